@@ -1,0 +1,109 @@
+"""Races kvx's decode and prefill kernels against torch, ggml, ONNX Runtime and plain reading."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import peers
+import torch
+from harness import print_machine, print_table, race
+
+import kvx
+
+BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.25, "fp8": 8, "q8_0": 8.5}
+BITS["q4_0"] = 4.5
+# The error that a format's own rounding causes, relative to the result, with room to spare.
+ERROR = {"float32": 1e-3, "q4_0": 0.3, "fp8": 0.1}
+PEERS = {
+    "torch": (peers.with_torch, ("float32", "float16", "bfloat16")),
+    "ggml": (peers.with_ggml, ("float32", "float16", "q8_0", "q4_0")),
+    "onnxruntime": (peers.with_onnxruntime, ("float32",)),
+}
+COLD_BYTES = 256 << 20  # each contender cycles through this much, so that no CPU cache holds it
+
+
+def checked(name: str, attend: peers.Attend, format: str, expected: np.ndarray) -> peers.Attend:
+    result = torch.as_tensor(attend())[-1].double().numpy()
+    error = np.linalg.norm(result - expected) / np.linalg.norm(expected)
+    # ggml sums float16 values in float16.
+    allowed = 0.1 if name == "ggml float16" else ERROR.get(format, 0.03)
+    assert error < allowed, f"{name} is off by {error:.2g}"
+    return attend
+
+
+def run_all(calls: list[Callable[[], object]]) -> None:
+    for call in calls:
+        call()
+
+
+def measure(case: peers.Case, options: argparse.Namespace) -> dict[str, float]:
+    """Milliseconds a call, by "contender format"."""
+    decoding, expected = len(case.q) == 1, case.last_row()
+    makers = {"kvx": (peers.with_kvx, tuple(BITS)), **({} if options.no_peers else PEERS)}
+    calls: dict[str, list[Callable[[], object]]] = {}
+    for format in options.formats:
+        stored = 2 * case.k.size * BITS[format] / 8
+        copies = int(np.ceil(COLD_BYTES / stored)) if decoding else 1
+        for contender, (make, formats) in makers.items():
+            # Their other prefills are several times slower, and would take most of the run.
+            skipped = not decoding and contender != "kvx" and format != "float32"
+            if format not in formats or (skipped and not options.all_peers):
+                continue
+            name = f"{contender} {format}"
+            calls[name] = [checked(name, make(case, format), format, expected)]
+            calls[name] += [make(case, format) for _ in range(copies - 1)]
+        for streams in (1, 4) if decoding else ():
+            reads = [peers.plain_read(case, format, streams) for _ in range(copies)]
+            calls[f"read{streams} {format}"] = reads
+    seconds = race({name: partial(run_all, each) for name, each in calls.items()}, options.rounds)
+    return {name: 1000 * seconds[name] / len(calls[name]) for name in calls}
+
+
+def report(title: str, times: dict[str, float], formats: list[str]) -> None:
+    others = {name: ms for name, ms in times.items() if name.split()[0] in PEERS}
+    fastest = min(others, key=others.__getitem__, default=None)
+    rows = []
+    for format in formats:
+        own = times[f"kvx {format}"]
+        read = min(times.get(f"read{streams} {format}", np.inf) for streams in (1, 4))
+        ggml = times.get(f"ggml {'q8_0' if format in ('int8', 'fp8') else format}")
+        rows.append(
+            [
+                format,
+                f"{own:.3g}",
+                f"{others[fastest] / own:.2f}x" if fastest else "",
+                f"{ggml / own:.1f}x" if ggml else "",
+                f"{read / own:.0%}" if read < np.inf else "",
+            ]
+        )
+    header = "format", "kvx, ms", f"against {fastest}", "against ggml", "of read bandwidth"
+    print_table(title, header, rows)
+    print("\nPeers, ms: " + ", ".join(f"{name} {ms:.3g}" for name, ms in others.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--decode", type=int, nargs="*", default=[4096, 32768], metavar="TOKENS")
+    parser.add_argument("--prefill", type=int, nargs="*", default=[1024, 4096], metavar="TOKENS")
+    parser.add_argument("--formats", nargs="+", default=list(BITS), choices=BITS)
+    parser.add_argument("--shape", type=int, nargs=3, default=[32, 8, 128], metavar="N",
+                        help="query heads, KV heads and head size")  # fmt: skip
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--all-peers", action="store_true", help="also their slow prefills")
+    options = parser.parse_args()
+    torch.set_num_threads(kvx.get_num_threads())
+    print_machine()
+    for tokens in options.decode:
+        times = measure(peers.Case.random(1, tokens, *options.shape), options)
+        report(f"Decode at {tokens:,} tokens", times, options.formats)
+    for tokens in options.prefill:
+        times = measure(peers.Case.random(tokens, tokens, *options.shape), options)
+        report(f"Causal prefill of {tokens:,} tokens", times, options.formats)
+
+
+if __name__ == "__main__":
+    main()

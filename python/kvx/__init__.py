@@ -1,0 +1,43 @@
+"""The KV cache of a language model as a library."""
+
+from __future__ import annotations
+
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from . import ops
+from ._cache import Buffers, Cache, Stats
+from ._core import Array, CacheFullError, DeviceError, devices, get_num_threads, set_num_threads
+from ._frameworks import from_dlpack
+from ._sequence import Batch, Sequence
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Array",
+    "Batch",
+    "Buffers",
+    "Cache",
+    "CacheFullError",
+    "DeviceError",
+    "Sequence",
+    "Stats",
+    "devices",
+    "from_dlpack",
+    "get_num_threads",
+    "ops",
+    "set_num_threads",
+]
+
+for _type in (Array, Batch, Buffers, Cache, CacheFullError, DeviceError, Sequence, Stats):
+    _type.__module__ = __name__
+
+if _TYPE_CHECKING:
+    from . import transformers as transformers
+else:
+
+    def __getattr__(name: str) -> object:
+        # Adapters import their framework, so they load on first use.
+        if name == "transformers":
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

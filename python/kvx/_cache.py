@@ -1,0 +1,178 @@
+"""kvx.Cache: the memory that sequences share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from collections.abc import Sequence as List
+from dataclasses import dataclass
+from typing import Any
+
+from . import _core, _options
+from ._core import Array
+from ._sequence import Batch, Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """What a cache holds, over all its layers."""
+
+    used_bytes: int
+    """The blocks that a sequence or a view holds."""
+    resident_bytes: int
+    """Those, and the free blocks whose pages kvx still has."""
+    reserved_bytes: int
+    """Address space, which takes no memory until it is used."""
+    used_blocks: int
+    free_blocks: int
+    """Within the reserved space."""
+    sequences: int
+    spilled_bytes: int = 0
+    """On disk. A cache that lives in memory has none."""
+
+
+@dataclass(frozen=True, slots=True)
+class Buffers:
+    """One layer's planes, for a host's own kernels. A value is its code times its scale."""
+
+    keys: Array
+    """[slots, heads, dim]. For q8_0 and q4_0, the last axis is the row's bytes."""
+    values: Array
+    key_scales: Array | None
+    """[slots, heads], where each token has its own scale."""
+    value_scales: Array | None
+    key_static_scales: tuple[float, ...] | None
+    """One for each head, where the scales are static."""
+    value_static_scales: tuple[float, ...] | None
+    key_format: str
+    value_format: str
+    keys_rotated: bool
+    """Whether the rows went through `kvx.ops.rotate`."""
+    values_rotated: bool
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.__slots__:
+            raise KeyError(f"buffers has no {name!r}. It has {', '.join(self.__slots__)}.")
+        return getattr(self, name)
+
+
+class Cache:
+    """Paged keys and values for any number of sequences of one model.
+
+    `kv_heads`, `head_dim`, `value_dim`, the formats and the scales also take a list with one value
+    for each layer.
+
+    Args:
+        layers: The number of layers that store keys and values.
+        format: float32, float16, bfloat16, int8, fp8, q8_0 or q4_0.
+        key_format, value_format: Replace `format` for the keys or the values.
+        value_dim: The width of V, if it is not `head_dim`.
+        key_scale, value_scale: Static scales for int8 and fp8: a number, or one for each head.
+        rotate: Whether to store rows Hadamard-rotated. By default, int8 without static scales does.
+        block_size: Tokens in a block, the unit of allocation and sharing.
+        memory_limit: Bytes, or text such as "2GiB". Going past it raises `CacheFullError`.
+    """
+
+    __slots__ = ("__weakref__", "_block_size", "_layers", "_native")
+
+    def __init__(
+        self,
+        layers: int,
+        kv_heads: int | List[int],
+        head_dim: int | List[int],
+        *,
+        format: str | List[str] = "float16",
+        key_format: str | List[str | None] | None = None,
+        value_format: str | List[str | None] | None = None,
+        value_dim: int | List[int | None] | None = None,
+        key_scale: Any = None,
+        value_scale: Any = None,
+        rotate: bool | None = None,
+        block_size: int = 16,
+        device: str = "cpu",
+        memory_limit: int | str | None = None,
+    ) -> None:
+        self._layers = layers = _options.layer_count(layers)
+        self._block_size = _options.integer("block_size", block_size)
+        heads = _options.per_layer("kv_heads", kv_heads, layers, _options.integer)
+        key_dims = _options.per_layer("head_dim", head_dim, layers, _options.integer)
+        value_dims = _options.or_default("value_dim", value_dim, key_dims, _options.integer)
+        formats = _options.per_layer("format", format, layers, _options.format_name)
+        rotate = _options.optional_flag("rotate", rotate)
+
+        def encodings(side: str, dims: list[int], own: Any, scale: Any) -> list[_core.Encoding]:
+            names = _options.or_default(f"{side}_format", own, formats, _options.format_name)
+            scales = _options.static_scales(f"{side}_scale", scale, heads)
+            return [_core.Encoding(*row, rotate) for row in zip(dims, names, scales, strict=True)]
+
+        keys = encodings("key", key_dims, key_format, key_scale)
+        values = encodings("value", value_dims, value_format, value_scale)
+        self._native = _core.Cache(
+            [_core.LayerOptions(*row) for row in zip(heads, keys, values, strict=True)],
+            self._block_size,
+            str(device),
+            None if memory_limit is None else _options.byte_count("memory_limit", memory_limit),
+        )
+
+    @property
+    def layers(self) -> int:
+        return self._layers
+
+    @property
+    def block_size(self) -> int:
+        return self._block_size
+
+    @property
+    def generation(self) -> int:
+        """Changes whenever `buffers` or a `block_table` may be out of date."""
+        return self._native.generation()
+
+    def sequence(self) -> Sequence:
+        """Start an empty sequence."""
+        return Sequence._wrap(self._native.sequence())
+
+    def batch(self, sequences: Iterable[Sequence]) -> Batch:
+        """Group distinct sequences of this cache, so that they step together."""
+        if not isinstance(sequences, Iterable):
+            raise TypeError(f"batch: sequences is {sequences!r} but must be a list of sequences.")
+        members = tuple(sequences)
+        for place, member in enumerate(members):
+            if not isinstance(member, Sequence):
+                raise TypeError(
+                    f"batch: entry {place} is of type {type(member).__name__}, but must come from "
+                    "cache.sequence() or fork()."
+                )
+        return Batch._wrap(self._native.batch([member._native for member in members]), members)
+
+    def reserve(self, tokens: int) -> None:
+        """Make room for this many more tokens, so that appending them moves no plane."""
+        self._native.reserve(tokens)
+
+    def clear(self) -> None:
+        """Release all memory. The sequences stay usable, and are empty."""
+        self._native.clear()
+
+    def buffers(self, layer: int) -> Buffers:
+        """A layer's planes, without a copy: safe to read for ever, current until `generation`."""
+        keys, values = self._native.buffers(layer)
+        return Buffers(
+            keys=keys[0],
+            values=values[0],
+            key_scales=keys[1],
+            value_scales=values[1],
+            key_static_scales=tuple(keys[2]) or None,
+            value_static_scales=tuple(values[2]) or None,
+            key_format=keys[3],
+            value_format=values[3],
+            keys_rotated=keys[4],
+            values_rotated=values[4],
+        )
+
+    def stats(self) -> Stats:
+        return Stats(*self._native.stats())
+
+    def __repr__(self) -> str:
+        stats = self.stats()
+        return (
+            f"<kvx.Cache: {self._layers} layers, {stats.sequences} sequences, "
+            f"{stats.used_bytes:,} bytes>"
+        )

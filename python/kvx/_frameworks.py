@@ -1,0 +1,141 @@
+"""Tensors on their way from and to numpy, torch, MLX and JAX. Only numpy is imported here."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from . import _core
+from ._core import Array
+
+# DLPack's codes for the types that numpy lacks. They travel as unsigned integers.
+_EXTENSION_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
+_UNSIGNED_CODE = 1
+_FLOAT_TYPES = {"float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16)}
+
+
+def from_dlpack(x: object) -> Array:
+    """Wrap any framework's tensor, without a copy, as an array that any other framework takes."""
+    return _core.take_array("from_dlpack", "x", x)
+
+
+@cache
+def _framework(kind: type) -> str:
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    if "jaxlib" in packages:
+        return "jax"
+    return next((name for name in ("numpy", "torch", "mlx", "jax") if name in packages), "")
+
+
+def to_array(operation: str, name: str, x: Any) -> Array:
+    """The way in for all but plain numpy arrays and torch tensors, which the bindings take."""
+    if type(x).__name__ == "PyCapsule":
+        return _core.from_capsule(x, False, False)
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(
+            f"{operation}: {name} is of type {type(x).__name__}, but must be a tensor with "
+            "__dlpack__, such as a numpy array. Convert it with numpy.asarray."
+        )
+    framework = _framework(type(x))
+    try:
+        if framework == "numpy":
+            return _from_numpy(x)
+        if framework == "torch":
+            _torch_converter()
+            x = x.detach().resolve_neg()
+        capsule = _capsule(x)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"{operation}: {name} cannot be shared through DLPack: {str(error).rstrip('.')}. "
+            "Pass a plain, dense array of numbers."
+        ) from error
+    # Their legacy capsules cannot say that the arrays are immutable.
+    return _core.from_capsule(capsule, framework in ("mlx", "jax"), framework == "torch")
+
+
+def _capsule(x: Any) -> object:
+    try:
+        return x.__dlpack__(max_version=(1, 0))
+    except TypeError:  # a producer from before DLPack 1.0
+        return x.__dlpack__()
+
+
+def _from_numpy(x: npt.NDArray[Any]) -> Array:
+    if not x.dtype.isnative:
+        raise TypeError("its byte order is foreign; astype(dtype.newbyteorder('=')) swaps it")
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError("it is a masked array, and its mask would be lost; call filled()")
+    code = _EXTENSION_CODES.get(x.dtype.name)
+    if code is not None:
+        return _core.retyped(_from_numpy(x.view(f"u{x.itemsize}")), code)
+    read_only = not x.flags.writeable
+    if read_only and np.lib.NumpyVersion(np.__version__) < "2.1.0":
+        x = x.copy()  # it has no versioned capsule to export them in
+    return _core.from_capsule(_capsule(x), read_only, False)
+
+
+def to_numpy(array: Array) -> npt.NDArray[Any]:
+    if array.dtype not in _EXTENSION_CODES:
+        try:
+            return np.asarray(memoryview(array))  # type: ignore[arg-type]
+        except BufferError:
+            raise TypeError(f"numpy has no {array.dtype}. Give the array to torch.") from None
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise TypeError(
+            f"numpy has no {array.dtype}. Install ml_dtypes, or ask kvx for float32."
+        ) from None
+    bits = to_numpy(_core.retyped(array, _UNSIGNED_CODE))
+    return bits.view(np.dtype(getattr(ml_dtypes, array.dtype)))
+
+
+def as_numpy(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> npt.NDArray[Any]:
+    """Array.__array__."""
+    values = to_numpy(array)
+    if copy is None:
+        return np.asarray(values, dtype)
+    return np.array(values, dtype, copy=copy)
+
+
+@cache
+def _torch_converter() -> Callable[[Array], Any]:
+    torch = sys.modules["torch"]
+    has_exchange_api = _core.connect_torch(torch.Tensor, os.fsencode(torch._C.__file__))
+    return _core.to_torch if has_exchange_api else torch.from_dlpack  # type: ignore[no-any-return]
+
+
+@cache
+def converter(kind: type) -> Callable[[Array], Any]:
+    """What turns a result into the framework of an input of this type."""
+    framework = _framework(kind)
+    if framework == "numpy":
+        return to_numpy
+    if framework == "torch":
+        return _torch_converter()
+    if framework == "mlx":
+        return sys.modules["mlx.core"].from_dlpack  # type: ignore[no-any-return]
+    if framework == "jax":
+        return sys.modules["jax.numpy"].from_dlpack  # type: ignore[no-any-return]
+    return lambda array: array
+
+
+def dtype_name(dtype: object) -> str:
+    """The name of any framework's dtype or scalar type; a string stays as it is."""
+    return str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
+
+
+def float_type(operation: str, dtype: object) -> tuple[int, int]:
+    """DLPack's code and width for a type that results can have."""
+    try:
+        return _FLOAT_TYPES[_core.format_name(dtype_name(dtype))]
+    except (KeyError, ValueError):
+        raise TypeError(
+            f"{operation}: dtype is {dtype!r} but must be float32, float16 or bfloat16."
+        ) from None

@@ -1,0 +1,208 @@
+"""kvx.Sequence and kvx.Batch: what a decoding loop calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from . import _core
+from ._core import Array
+from ._frameworks import converter, float_type
+
+Tensor = Any  # any DLPack producer
+
+
+def _results(q: Tensor, out: Tensor, result: Array, lse: Array | None) -> Any:
+    if out is None:
+        out = converter(type(q))(result)
+    return out if lse is None else (out, converter(type(q))(lse))
+
+
+class Sequence:
+    """The tokens of one request. Tensors are [tokens, heads, dim].
+
+    It frees itself when it is dropped, and at the end of a `with` block.
+    """
+
+    __slots__ = ("__weakref__", "_native")
+    _native: _core.Sequence
+
+    def __init__(self) -> None:
+        raise TypeError("A Sequence comes from cache.sequence(), or from fork().")
+
+    @classmethod
+    def _wrap(cls, native: _core.Sequence) -> Sequence:
+        sequence = object.__new__(cls)
+        sequence._native = native
+        return sequence
+
+    def append(self, layer: int, k: Tensor, v: Tensor) -> None:
+        """Store tokens in one layer. A step appends the same tokens to every layer."""
+        self._native.append(layer, k, v, None)
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        *,
+        k: Tensor = None,
+        v: Tensor = None,
+        causal: bool = True,
+        scale: float | None = None,
+        mask: Tensor = None,
+        softcap: float | None = None,
+        sink_logits: Tensor = None,
+        return_lse: bool = False,
+        out: Tensor = None,
+    ) -> Any:
+        """Attend to the layer's tokens. The result has the framework and the dtype of `q`.
+
+        Args:
+            q: [queries, query heads, dim]. The queries are the layer's last tokens.
+            k, v: Tokens to append first.
+            scale: Multiplies the scores; 1 / sqrt(dim) by default.
+            mask: Bool (True = visible) or additive; [queries, tokens] or [heads, queries, tokens].
+                A narrower one covers the last tokens, and earlier ones are visible.
+            softcap: Scores become softcap * tanh(score / softcap), before the mask.
+            sink_logits: [query heads]. Each joins its head's softmax as a score with no value.
+            return_lse: Also return the float32 natural log-sum-exp, [queries, query heads].
+            out: Where to write the result, in any float dtype.
+        """
+        results = self._native.attend(
+            layer, q, k, v, causal, scale, mask, softcap, sink_logits, return_lse, out, None
+        )
+        return _results(q, out, *results)
+
+    def read(
+        self,
+        layer: int,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        dtype: Any = None,
+        like: Tensor = None,
+    ) -> tuple[Any, Any]:
+        """Copies of the stored keys and values, as float32 `kvx.Array`s.
+
+        `like` gives them the framework and the dtype of another tensor; `dtype` overrides that.
+        """
+        if like is not None:
+            like_dtype = _core.take_array("read", "like", like).dtype
+            dtype = like_dtype if dtype is None else dtype
+        code, bits = float_type("read", "float32" if dtype is None else dtype)
+        keys, values = self._native.read(layer, start, stop, code, bits)
+        convert = converter(type(like))
+        return convert(keys), convert(values)
+
+    def view(self, layer: int) -> tuple[Array, Array]:
+        """The stored keys and values themselves. They are read-only, and never change."""
+        return self._native.view(layer)
+
+    def block_table(self, layer: int) -> Array:
+        """The blocks that hold the tokens, as int32: current until `cache.generation` changes."""
+        return self._native.block_table(layer)
+
+    def truncate(self, n: int) -> None:
+        """Keep the first `n` tokens in every layer. This also undoes an unfinished step."""
+        self._native.truncate(n)
+
+    def fork(self) -> Sequence:
+        """A second sequence with the same tokens. The two share blocks until one writes."""
+        return Sequence._wrap(self._native.fork())
+
+    def free(self) -> None:
+        """Give the blocks back. Any later use but `free` raises."""
+        self._native.free()
+
+    def length(self, layer: int) -> int:
+        """The tokens in one layer, which in mid-step may be more than `len`."""
+        return self._native.length(layer)
+
+    def __len__(self) -> int:
+        return len(self._native)
+
+    def __enter__(self) -> Sequence:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
+    def __copy__(self) -> Sequence:
+        return self.fork()
+
+    def __deepcopy__(self, _: object) -> Sequence:
+        return self.fork()
+
+    def __repr__(self) -> str:
+        try:
+            return f"<kvx.Sequence: {len(self)} tokens>"
+        except ValueError:
+            return "<kvx.Sequence: freed>"
+
+
+class Batch:
+    """Sequences that step together, in one launch.
+
+    Tensors are [batch, tokens, heads, dim]. With `counts`, they are packed as [tokens, heads, dim]:
+    the first counts[0] tokens belong to the first sequence, and so on.
+    """
+
+    __slots__ = ("_native", "_sequences")
+    _native: _core.Batch
+    _sequences: tuple[Sequence, ...]
+
+    def __init__(self) -> None:
+        raise TypeError("A Batch comes from cache.batch(sequences).")
+
+    @classmethod
+    def _wrap(cls, native: _core.Batch, sequences: tuple[Sequence, ...]) -> Batch:
+        batch = object.__new__(cls)
+        batch._native = native
+        batch._sequences = sequences
+        return batch
+
+    def append(self, layer: int, k: Tensor, v: Tensor, *, counts: Any = None) -> None:
+        """Store tokens in one layer of every sequence, or of none."""
+        self._native.append(layer, k, v, counts)
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        *,
+        k: Tensor = None,
+        v: Tensor = None,
+        counts: Any = None,
+        causal: bool = True,
+        scale: float | None = None,
+        mask: Tensor = None,
+        softcap: float | None = None,
+        sink_logits: Tensor = None,
+        return_lse: bool = False,
+        out: Tensor = None,
+    ) -> Any:
+        """`Sequence.attend` for every sequence.
+
+        `mask` is [batch, heads, queries, tokens], and any axis but the last may be 1. Its last
+        column is each sequence's last token, and its last row each sequence's last query.
+        """
+        results = self._native.attend(
+            layer, q, k, v, causal, scale, mask, softcap, sink_logits, return_lse, out, counts
+        )
+        return _results(q, out, *results)
+
+    def reorder(self, indices: Any) -> None:
+        """Make sequence i hold what sequence indices[i] held, as beam search does. No data moves."""
+        self._native.reorder(indices)
+
+    def __len__(self) -> int:
+        return len(self._sequences)
+
+    def __getitem__(self, index: int) -> Sequence:
+        return self._sequences[index]
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._sequences)
+
+    def __repr__(self) -> str:
+        return f"<kvx.Batch: {len(self)} sequences>"

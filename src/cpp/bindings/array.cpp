@@ -1,0 +1,196 @@
+#include "bindings/array.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+
+#include "bindings/capsule.h"
+#include "bindings/torch.h"
+#include "core/host_tensor.h"
+#include "core/manager.h"
+#include "core/message.h"
+
+namespace kvx::python {
+namespace {
+
+using namespace nb::literals;
+using Pair = std::optional<std::pair<int, int>>;
+
+nb::object frameworks(const char* function) {
+  return nb::module_::import_("kvx._frameworks").attr(function);
+}
+
+// numpy's common case. Anything unusual raises here, and Python then deals with it.
+std::optional<Tensor> take_numpy_array(nb::handle object) {
+  static PyObject* const type = nb::object(nb::module_::import_("numpy").attr("ndarray")).release().ptr();
+  if (object.type().ptr() != type) return std::nullopt;
+  const nb::object capsule = nb::steal(PyObject_CallMethod(object.ptr(), "__dlpack__", nullptr));
+  if (capsule.is_valid()) return consume_capsule(capsule);
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+nb::object export_capsule(const Array& array, nb::handle stream, Pair max_version, Pair dl_device,
+                          std::optional<bool> copy) {
+  const Tensor& tensor = array.tensor;
+  if (!stream.is_none() && !stream.equal(nb::int_(-1))) {
+    throw nb::buffer_error(text("__dlpack__: stream is ", nb::repr(stream).c_str(),
+                                " but must be None for an array on the CPU.")
+                               .c_str());
+  }
+  if (dl_device && *dl_device != std::pair<int, int>(tensor.device.device_type, 0)) {
+    throw nb::buffer_error(
+        text("__dlpack__: the array is on the CPU and cannot go to DLPack device type ",
+             dl_device->first, ".")
+            .c_str());
+  }
+  const bool versioned = max_version && max_version->first >= 1;
+  const bool unprotected = tensor.read_only && !versioned;
+  if (unprotected && copy == false) {
+    throw nb::buffer_error(
+        "__dlpack__: a legacy capsule cannot say that this array is read-only. "
+        "Pass max_version=(1, 0), or allow a copy.");
+  }
+  // torch ends the process when it is handed a negative stride.
+  const bool reversed = std::any_of(tensor.strides.begin(), tensor.strides.begin() + tensor.ndim,
+                                    [](int64_t stride) { return stride < 0; });
+  const bool copied = copy.value_or(unprotected || reversed);
+  return make_capsule(copied ? clone_host(tensor) : tensor, versioned, copied);
+}
+
+const char* buffer_format(DType dtype) {
+  constexpr std::pair<DType, const char*> kCodes[] = {
+      {kFloat32, "f"},      {kFloat16, "e"},      {kFloat64, "d"},
+      {kBool, "?"},         {kInt8, "b"},         {{kDLInt, 16}, "h"},
+      {kInt32, "i"},        {{kDLInt, 64}, sizeof(long) == 8 ? "l" : "q"},
+      {kUInt8, "B"},        {{kDLUInt, 16}, "H"}, {{kDLUInt, 32}, "I"},
+      {{kDLUInt, 64}, sizeof(long) == 8 ? "L" : "Q"},
+      {{kDLComplex, 64}, "Zf"}, {{kDLComplex, 128}, "Zd"}};
+  for (const auto& [known, code] : kCodes) {
+    if (known == dtype) return code;
+  }
+  return nullptr;
+}
+
+// The buffer protocol is numpy's quickest way in, and keeps the array writable in every version.
+int get_buffer(PyObject* self, Py_buffer* view, int flags) {
+  const auto refuse = [](const char* reason) {
+    PyErr_SetString(PyExc_BufferError, reason);
+    return -1;
+  };
+  if (!nb::inst_ready(self)) return refuse("the array is not initialized");
+  const Tensor& tensor = nb::inst_ptr<Array>(self)->tensor;
+  const char* const format = buffer_format(tensor.dtype);
+  if (!format) return refuse("the buffer protocol has no code for this array's dtype");
+  if (flags & PyBUF_WRITABLE && tensor.read_only) return refuse("the array is read-only");
+  auto* const sizes = static_cast<Py_ssize_t*>(PyMem_Malloc(2 * tensor.ndim * sizeof(Py_ssize_t)));
+  if (!sizes) return PyErr_NoMemory(), -1;
+  const int64_t item = tensor.dtype.bytes();
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    sizes[axis] = tensor.shape[axis];
+    sizes[tensor.ndim + axis] = tensor.strides[axis] * item;
+  }
+  *view = {.buf = tensor.data ? static_cast<void*>(tensor.bytes()) : sizes,
+           .len = tensor.size() * item,
+           .itemsize = item,
+           .readonly = tensor.read_only,
+           .ndim = tensor.ndim,
+           .format = flags & PyBUF_FORMAT ? const_cast<char*>(format) : nullptr,
+           .shape = sizes,
+           .strides = sizes + tensor.ndim,
+           .internal = sizes};
+  const auto wants = [flags](int request) { return (flags & request) == request; };
+  const char order = wants(PyBUF_F_CONTIGUOUS)                              ? 'F'
+                     : wants(PyBUF_ANY_CONTIGUOUS)                          ? 'A'
+                     : wants(PyBUF_C_CONTIGUOUS) || !wants(PyBUF_STRIDES) ? 'C'
+                                                                            : 0;
+  if (order && !PyBuffer_IsContiguous(view, order)) {
+    PyMem_Free(sizes);
+    return refuse("the array is not contiguous");
+  }
+  if (!wants(PyBUF_STRIDES)) view->strides = nullptr;
+  if (!wants(PyBUF_ND)) view->shape = nullptr, view->ndim = 1;
+  view->obj = Py_NewRef(self);
+  return 0;
+}
+
+void release_buffer(PyObject*, Py_buffer* view) { PyMem_Free(view->internal); }
+
+nb::tuple shape_of(const Array& array) {
+  nb::list sizes;
+  for (int axis = 0; axis < array.tensor.ndim; ++axis) sizes.append(array.tensor.shape[axis]);
+  return nb::tuple(sizes);
+}
+
+Array take_host_array(const char* operation, const char* name, nb::handle object) {
+  Array array = take_array(operation, name, object);
+  if (array.tensor.device.device_type != kDLCPU) {
+    fail<DeviceError>(operation, ": ", name, " is on ", device_text(array.tensor.device),
+                      ", and kvx has no back end for that. Move it to the CPU first.");
+  }
+  if (!array.tensor.data && array.tensor.size() > 0) fail(operation, ": ", name, " has no data.");
+  return array;
+}
+
+}  // namespace
+
+Array take_array(const char* operation, const char* name, nb::handle object) {
+  if (auto tensor = take_torch_tensor(object)) return {std::move(*tensor), true};
+  if (nb::isinstance<Array>(object)) return nb::cast<const Array&>(object);
+  if (auto tensor = take_numpy_array(object)) return {std::move(*tensor)};
+  return nb::cast<const Array&>(frameworks("to_array")(operation, name, object));
+}
+
+void bind_array(nb::module_& module) {
+  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
+                                {Py_bf_releasebuffer, reinterpret_cast<void*>(release_buffer)},
+                                {0, nullptr}};
+  nb::class_<Array>(module, "Array", nb::type_slots(slots), nb::is_final(),
+                    "A tensor that any DLPack consumer, and numpy.asarray, takes without a copy.")
+      .def_prop_ro("shape", shape_of)
+      .def_prop_ro("dtype", [](const Array& self) { return self.tensor.dtype.name(); })
+      .def_prop_ro("device", [](const Array& self) { return device_text(self.tensor.device); })
+      .def(
+          "to",
+          [](nb::handle_t<Array> self, nb::handle device) {
+            make_manager(nb::str(device).c_str());  // refuses all but the CPU, where arrays are
+            return nb::borrow(self);
+          },
+          "device"_a, "The array on that device: itself, if it is there already.")
+      .def("__dlpack__", export_capsule, nb::kw_only(), "stream"_a = nb::none(),
+           "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack_device__",
+           [](const Array& self) {
+             return std::pair<int, int>(self.tensor.device.device_type, 0);
+           })
+      .def(
+          "__array__",
+          [](nb::handle_t<Array> self, nb::handle dtype, nb::handle copy) {
+            return frameworks("as_numpy")(self, dtype, copy);
+          },
+          "dtype"_a = nb::none(), "copy"_a = nb::none())
+      .def("__repr__", [](const Array& self) {
+        return text("kvx.Array(shape=", shape_text(self.tensor), ", dtype=",
+                    self.tensor.dtype.name(), ", device=", device_text(self.tensor.device), ")");
+      });
+
+  module.def("take_array", take_host_array, "operation"_a, "name"_a, "x"_a.none());
+  module.def("from_capsule", [](nb::handle capsule, bool read_only, bool from_torch) {
+    Array array{consume_capsule(capsule), from_torch};
+    array.tensor.read_only |= read_only;
+    return array;
+  }, "capsule"_a.none(), "read_only"_a, "from_torch"_a);
+  module.def("retyped", [](Array array, uint8_t code) {
+    array.tensor.dtype.code = code;
+    return array;
+  });
+  module.def("swap_middle_axes", [](nb::handle object) {
+    Array array = take_host_array("update", "a tensor", object);
+    array.tensor.swap_axes(1, 2);
+    return array;
+  });
+}
+
+}  // namespace kvx::python

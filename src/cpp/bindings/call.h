@@ -1,0 +1,71 @@
+// One call from Python: its arguments, and running it without the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <optional>
+#include <vector>
+
+#include "bindings/array.h"
+#include "bindings/torch.h"
+
+namespace kvx::python {
+
+class ReleasedGil {
+ public:
+  ReleasedGil() : state_(PyEval_SaveThread()) {}
+  ReleasedGil(const ReleasedGil&) = delete;
+  ReleasedGil& operator=(const ReleasedGil&) = delete;
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      // An exiting interpreter unwinds its daemon threads here, which would abort the process.
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+// nanobind's own conversions would fail with a list of signatures instead of a reason.
+class Call {
+ public:
+  explicit Call(const char* operation) : operation_(operation) {}
+
+  int64_t integer(const char* name, nb::handle value) const;
+  std::vector<int64_t> integers(const char* name, nb::handle values) const;
+  bool flag(const char* name, nb::handle value) const;
+  std::optional<double> optional_number(const char* name, nb::handle value) const;
+
+  Tensor tensor(const char* name, nb::handle value) {
+    Array array = take_array(operation_, name, value);
+    uses_torch_ |= array.from_torch;
+    return std::move(array.tensor);
+  }
+  std::optional<Tensor> optional_tensor(const char* name, nb::handle value) {
+    if (value.is_none()) return std::nullopt;
+    return tensor(name, value);
+  }
+
+  template <class Body>
+  auto run(const Body& body) const {
+    const ScopedThreadHost threads(uses_torch_ ? torch_threads() : nullptr);
+    const ReleasedGil released;
+    return body();
+  }
+
+ private:
+  [[noreturn]] void refuse(const char* name, nb::handle value, const char* wanted) const;
+
+  const char* operation_;
+  bool uses_torch_ = false;
+};
+
+inline const Tensor* pointer(const std::optional<Tensor>& tensor) {
+  return tensor ? &*tensor : nullptr;
+}
+
+}  // namespace kvx::python

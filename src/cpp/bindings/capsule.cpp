@@ -1,0 +1,115 @@
+#include "bindings/capsule.h"
+
+#include <type_traits>
+
+#include "core/message.h"
+
+namespace kvx::python {
+namespace {
+
+namespace nb = nanobind;
+
+template <class Managed>
+constexpr bool kVersioned = std::is_same_v<Managed, DLManagedTensorVersioned>;
+template <class Managed>
+constexpr const char* kName = kVersioned<Managed> ? "dltensor_versioned" : "dltensor";
+template <class Managed>
+constexpr const char* kUsedName = kVersioned<Managed> ? "used_dltensor_versioned" : "used_dltensor";
+
+template <class Managed>
+Tensor adopt_managed(Managed* managed) {
+  std::shared_ptr<Managed> owner(managed, [](Managed* held) {
+    if (held->deleter) held->deleter(held);
+  });
+  bool read_only = false;
+  if constexpr (kVersioned<Managed>) {
+    if (managed->version.major != DLPACK_MAJOR_VERSION) {
+      fail<TypeError>("a tensor uses DLPack ", managed->version.major, ", but kvx knows version ",
+                      DLPACK_MAJOR_VERSION, ". Upgrade kvx.");
+    }
+    read_only = managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY;
+  }
+  Tensor tensor(managed->dl_tensor);
+  tensor.read_only = read_only;
+  tensor.owner = std::move(owner);
+  return tensor;
+}
+
+template <class Managed>
+Tensor consume(PyObject* capsule) {
+  auto* const managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule, kName<Managed>));
+  PyCapsule_SetName(capsule, kUsedName<Managed>);
+  return adopt_managed(managed);
+}
+
+template <class Managed>
+Managed* lend_managed(const Tensor& source, bool copied) {
+  struct Loan {
+    Managed managed;
+    Tensor tensor;
+  };
+  auto* const loan = new Loan{{}, source};
+  Tensor& tensor = loan->tensor;
+  if (tensor.device.device_type == kDLCPU) {
+    // Some consumers ignore byte_offset, and some refuse a null pointer even with no elements.
+    alignas(64) static std::byte nothing[1];
+    tensor.data = tensor.data ? tensor.bytes() : nothing;
+    tensor.byte_offset = 0;
+  }
+  Managed& managed = loan->managed;
+  managed.dl_tensor = {tensor.data,
+                       tensor.device,
+                       tensor.ndim,
+                       {tensor.dtype.code, tensor.dtype.bits, 1},
+                       tensor.shape.data(),
+                       tensor.strides.data(),
+                       static_cast<uint64_t>(tensor.byte_offset)};
+  managed.manager_ctx = loan;
+  managed.deleter = [](Managed* self) { delete static_cast<Loan*>(self->manager_ctx); };
+  if constexpr (kVersioned<Managed>) {
+    managed.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
+    managed.flags = (tensor.read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0) |
+                    (copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0);
+  }
+  return &managed;
+}
+
+template <class Managed>
+nb::object wrap(Managed* managed) {
+  // A consumer renames the capsule, and then the deleter is its to call.
+  PyObject* const capsule = PyCapsule_New(managed, kName<Managed>, [](PyObject* self) {
+    if (!PyCapsule_IsValid(self, kName<Managed>)) return;
+    auto* const unused = static_cast<Managed*>(PyCapsule_GetPointer(self, kName<Managed>));
+    const nb::error_scope pending_error;
+    unused->deleter(unused);
+  });
+  if (capsule) return nb::steal(capsule);
+  managed->deleter(managed);
+  throw nb::python_error();
+}
+
+}  // namespace
+
+Tensor adopt(DLManagedTensorVersioned* managed) { return adopt_managed(managed); }
+
+Tensor consume_capsule(nb::handle capsule) {
+  if (PyCapsule_IsValid(capsule.ptr(), kName<DLManagedTensorVersioned>)) {
+    return consume<DLManagedTensorVersioned>(capsule.ptr());
+  }
+  if (PyCapsule_IsValid(capsule.ptr(), kName<DLManagedTensor>)) {
+    return consume<DLManagedTensor>(capsule.ptr());
+  }
+  fail<TypeError>(nb::repr(capsule).c_str(),
+                  " is not an unused DLPack capsule. Pass the tensor itself.");
+}
+
+DLManagedTensorVersioned* lend(const Tensor& tensor, bool copied) {
+  return lend_managed<DLManagedTensorVersioned>(tensor, copied);
+}
+
+nb::object make_capsule(const Tensor& tensor, bool versioned, bool copied) {
+  if (versioned) return wrap(lend(tensor, copied));
+  return wrap(lend_managed<DLManagedTensor>(tensor, copied));
+}
+
+}  // namespace kvx::python

@@ -1,0 +1,18 @@
+// DLPack's managed tensors and their capsules, legacy and versioned.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "kvx/tensor.h"
+
+namespace kvx::python {
+
+// These take over the producer's tensor, also if they throw.
+Tensor adopt(DLManagedTensorVersioned* managed);
+Tensor consume_capsule(nanobind::handle capsule);
+
+// These share the tensor's owner. Their deleters touch no Python object.
+DLManagedTensorVersioned* lend(const Tensor& tensor, bool copied);
+nanobind::object make_capsule(const Tensor& tensor, bool versioned, bool copied);
+
+}  // namespace kvx::python

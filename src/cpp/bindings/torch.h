@@ -1,0 +1,23 @@
+// Two short cuts that torch offers at run time. kvx is not built against torch.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+
+#include "kvx/tensor.h"
+#include "kvx/threads.h"
+
+namespace kvx::python {
+
+// A plain torch tensor through DLPack's C exchange API, which skips `__dlpack__`'s microseconds.
+// Nothing for any other object, and before `connect_torch`.
+std::optional<Tensor> take_torch_tensor(nanobind::handle object);
+
+// torch's OpenMP team, or null. Its workers spin after every operation, so a second pool on the
+// same cores would have to fight them.
+ThreadHost* torch_threads();
+
+void bind_torch(nanobind::module_& module);
+
+}  // namespace kvx::python

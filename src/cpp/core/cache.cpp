@@ -1,0 +1,43 @@
+#include "kvx/cache.h"
+
+#include "core/message.h"
+#include "core/state.h"
+
+namespace kvx {
+
+Cache::Cache(const CacheOptions& options) : state_(std::make_shared<core::CacheState>(options)) {}
+
+Sequence Cache::sequence() { return Sequence(state_); }
+
+Batch Cache::batch(std::vector<Sequence> sequences) { return Batch(state_, std::move(sequences)); }
+
+void Cache::reserve(int64_t tokens) {
+  if (tokens < 0) fail("reserve: tokens is ", tokens, " but must be 0 or more.");
+  const int64_t block_size = state_->layout.block_size;
+  const std::lock_guard lock(state_->mutex);
+  state_->storage.make_room("reserve", tokens / block_size + (tokens % block_size != 0));
+}
+
+void Cache::clear() {
+  const std::lock_guard lock(state_->mutex);
+  state_->clear();
+}
+
+Buffers Cache::buffers(int64_t layer) const {
+  const std::lock_guard lock(state_->mutex);
+  return state_->storage.buffers(state_->checked_layer("buffers", layer));
+}
+
+uint64_t Cache::generation() const {
+  const std::lock_guard lock(state_->mutex);
+  return state_->generation();
+}
+
+Stats Cache::stats() const {
+  const std::lock_guard lock(state_->mutex);
+  Stats stats = state_->storage.stats();
+  stats.sequences = std::ssize(state_->sequences);
+  return stats;
+}
+
+}  // namespace kvx

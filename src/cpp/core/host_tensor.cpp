@@ -1,0 +1,74 @@
+#include "core/host_tensor.h"
+
+#include <cstring>
+#include <new>
+#include <utility>
+
+namespace kvx {
+namespace {
+
+// JAX shares memory only at this alignment.
+constexpr size_t kAlignment = 64;
+
+void copy_axis(const Tensor& to, const Tensor& from, int axis, std::byte* target,
+               const std::byte* source) {
+  const int64_t item = from.dtype.bytes();
+  if (axis == from.ndim) {
+    std::memcpy(target, source, item);
+  } else if (axis == from.ndim - 1 && to.strides[axis] == 1 && from.strides[axis] == 1) {
+    std::memcpy(target, source, from.shape[axis] * item);
+  } else {
+    for (int64_t i = 0; i < from.shape[axis]; ++i) {
+      copy_axis(to, from, axis + 1, target + i * to.strides[axis] * item,
+                source + i * from.strides[axis] * item);
+    }
+  }
+}
+
+std::pair<uintptr_t, uintptr_t> address_range(const Tensor& tensor) {
+  uintptr_t low = reinterpret_cast<uintptr_t>(tensor.bytes());
+  uintptr_t high = low + tensor.dtype.bytes();
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * tensor.dtype.bytes();
+    (reach < 0 ? low : high) += reach;
+  }
+  return {low, high};
+}
+
+}  // namespace
+
+Tensor allocate_host(const Tensor& like) {
+  Tensor tensor;
+  tensor.dtype = like.dtype;
+  tensor.ndim = like.ndim;
+  tensor.shape = like.shape;
+  tensor.set_row_major_strides();
+  size_t space = 0;
+  if (__builtin_mul_overflow(tensor.size(), tensor.dtype.bytes(), &space) || space > SIZE_MAX / 2) {
+    throw std::bad_alloc();
+  }
+  space += kAlignment;
+  void* memory = ::operator new(space);
+  tensor.owner = std::shared_ptr<void>(memory, [](void* block) { ::operator delete(block); });
+  tensor.data = std::align(kAlignment, 1, memory, space);
+  return tensor;
+}
+
+void copy_host(const Tensor& to, const Tensor& from) {
+  if (from.size() > 0) copy_axis(to, from, 0, to.bytes(), from.bytes());
+}
+
+Tensor clone_host(const Tensor& tensor) {
+  Tensor clone = allocate_host(tensor);
+  copy_host(clone, tensor);
+  return clone;
+}
+
+bool may_overlap(const Tensor& a, const Tensor& b) {
+  if (a.size() == 0 || b.size() == 0) return false;
+  const auto [a_low, a_high] = address_range(a);
+  const auto [b_low, b_high] = address_range(b);
+  return a_low < b_high && b_low < a_high;
+}
+
+}  // namespace kvx

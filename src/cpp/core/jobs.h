@@ -1,0 +1,96 @@
+// The plain structs that kernels see. They describe memory without owning it, and were checked
+// before a back end gets them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kvx/options.h"
+
+namespace kvx {
+
+// The paged keys, or values, of one layer. A row is one head of one slot.
+struct Pool {
+  Format format = Format::kFloat32;
+  bool rotated = false;
+  int heads = 0;
+  int dim = 0;
+  int64_t block_size = 0;
+
+  std::byte* codes = nullptr;
+  int64_t block_stride = 0;  // these three in bytes
+  int64_t slot_stride = 0;
+  int64_t head_stride = 0;
+
+  // Each row's factor, [slots, heads], or null. Static scales have a stride of 0.
+  float* scales = nullptr;
+  int64_t scale_stride = 0;
+
+  std::byte* slot_codes(int64_t block, int64_t offset) const {
+    return codes + block * block_stride + offset * slot_stride;
+  }
+  float* slot_scales(int64_t block, int64_t offset) const {
+    return scales ? scales + (block * block_size + offset) * scale_stride : nullptr;
+  }
+};
+
+// A caller's tensor as [batch, tokens, heads, dim], with strides in bytes.
+struct Rows {
+  void* data = nullptr;  // null for a tensor that was not given
+  int64_t byte_offset = 0;
+  DType dtype;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int64_t dim_stride = 0;
+
+  std::byte* at(int64_t batch, int64_t token, int64_t head) const {
+    return static_cast<std::byte*>(data) +
+           (byte_offset + batch * batch_stride + token * token_stride + head * head_stride);
+  }
+};
+
+// One sequence's part in a call: its tokens [end - count, end) are the tokens
+// [first, first + count) of entry `batch` in the caller's tensors.
+struct Segment {
+  const int32_t* blocks;
+  int64_t end;
+  int64_t count;
+  int64_t batch;
+  int64_t first;
+};
+
+// Rows to encode into the pools (store), or to decode from them (gather).
+struct TransferJob {
+  Pool keys, values;
+  Rows k, v;
+  std::span<const Segment> segments;
+};
+
+// The segments' tokens are the queries; each may see its sequence's tokens [0, end).
+struct AttendJob {
+  Pool keys, values;
+  std::span<const Segment> segments;
+  int query_heads = 0;
+  Rows q, out, lse;
+  bool causal = true;
+  float scale = 1;
+  float softcap = 0;  // 0 for none
+  Rows sink_logits;   // along the head axis
+  // [batch, mask_queries, heads, mask_tokens], aligned with each segment's last query and token.
+  Rows mask;
+  int64_t mask_queries = 0;
+  int64_t mask_tokens = 0;
+
+  int group() const { return query_heads / keys.heads; }
+};
+
+// `count` consecutive slots to copy.
+struct SlotMove {
+  int64_t to;
+  int64_t from;
+  int64_t count;
+};
+
+}  // namespace kvx

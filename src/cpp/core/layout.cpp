@@ -1,0 +1,76 @@
+#include "core/layout.h"
+
+#include <cmath>
+
+#include "core/limits.h"
+#include "core/message.h"
+
+namespace kvx {
+namespace {
+
+// What the options of keys, or of values, are called in messages.
+struct Names {
+  const char *dim, *format, *scale;
+};
+
+void check_size(const char* name, int64_t value, int64_t limit) {
+  if (value < 1 || value > limit) {
+    fail("Cache: ", name, " is ", value, " but must be from 1 to ", limit, ".");
+  }
+}
+
+std::vector<float> scales_per_head(const Encoding& encoding, int64_t heads, size_t layer,
+                                   const Names& names) {
+  const FormatInfo& format = info(encoding.format);
+  std::vector<float> scales = encoding.static_scales;
+  if (scales.empty()) return std::vector<float>(format.scaling == Scaling::kOne ? heads : 0, 1.0f);
+  if (format.scaling == Scaling::kNone) {
+    fail("Cache: ", names.scale, " is given, but layer ", layer, "'s ", names.format, " is ",
+         format.name, ", which takes no static scale. Use int8 or fp8, or give no scale there.");
+  }
+  if (scales.size() != 1 && std::ssize(scales) != heads) {
+    fail("Cache: ", names.scale, " has ", scales.size(), " numbers for layer ", layer,
+         ". Give one number, or one for each of its ", heads, " heads.");
+  }
+  for (float scale : scales) {
+    // The bounds keep every code times its scale a finite, normal float.
+    if (!(scale >= 1e-30f && scale <= 1e30f)) {
+      fail("Cache: ", names.scale, " is ", scale, " in layer ", layer,
+           " but must be a positive number from 1e-30 to 1e30.");
+    }
+  }
+  scales.resize(heads, float{scales[0]});
+  return scales;
+}
+
+PoolLayout resolve(const Encoding& encoding, int64_t heads, size_t layer, const Names& names) {
+  check_size(names.dim, encoding.dim, kMaxDim);
+  const std::string_view name = format_name(encoding.format);
+  const int block_values = info(encoding.format).block_values;
+  if (encoding.dim % block_values != 0) {
+    fail("Cache: ", name, " needs a multiple of ", block_values, " values in a head, but layer ",
+         layer, "'s ", names.dim, " is ", encoding.dim, ". Use int8, which takes any size.");
+  }
+  PoolLayout pool{encoding.format, static_cast<int>(heads), static_cast<int>(encoding.dim), false,
+                  scales_per_head(encoding, heads, layer, names)};
+  pool.rotated = encoding.rotate.value_or(pool.has_scale_plane());
+  return pool;
+}
+
+}  // namespace
+
+Layout::Layout(const CacheOptions& options) : block_size(options.block_size) {
+  check_size("layers", std::ssize(options.layers), kMaxLayers);
+  check_size("block_size", block_size, kMaxBlockSize);
+  for (const LayerOptions& layer : options.layers) {
+    check_size("kv_heads", layer.kv_heads, kMaxHeads);
+    const size_t index = layers.size();
+    PoolLayout keys =
+        resolve(layer.keys, layer.kv_heads, index, {"head_dim", "key_format", "key_scale"});
+    PoolLayout values =
+        resolve(layer.values, layer.kv_heads, index, {"value_dim", "value_format", "value_scale"});
+    layers.push_back({std::move(keys), std::move(values)});
+  }
+}
+
+}  // namespace kvx

@@ -1,0 +1,41 @@
+// A cache's options once they are checked and their defaults are filled in.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "formats/table.h"
+#include "kvx/options.h"
+
+namespace kvx {
+
+struct PoolLayout {
+  Format format;
+  int heads;
+  int dim;
+  bool rotated;
+  std::vector<float> static_scales;  // one per head, or none
+
+  bool has_scale_plane() const {
+    return info(format).scaling == Scaling::kPerToken && static_scales.empty();
+  }
+  int64_t code_bytes() const { return heads * info(format).row_bytes(dim); }  // per slot
+  int64_t scale_bytes() const { return has_scale_plane() ? heads * sizeof(float) : 0; }
+};
+
+struct LayerLayout {
+  PoolLayout keys, values;
+
+  int64_t slot_bytes() const {
+    return keys.code_bytes() + keys.scale_bytes() + values.code_bytes() + values.scale_bytes();
+  }
+};
+
+struct Layout {
+  explicit Layout(const CacheOptions& options);
+
+  std::vector<LayerLayout> layers;
+  int64_t block_size;
+};
+
+}  // namespace kvx

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/jobs.h"
+#include "core/layout.h"
+#include "kvx/cache.h"
+
+namespace kvx {
+
+struct LayerPools {
+  Pool keys, values;
+};
+
+// The one interface that a device implements. It owns the planes and runs the kernels. It knows
+// slots and block tables but no sequences, trusts its arguments, and is called by one thread at a
+// time: checks, bookkeeping and locking are written once, above it.
+class KVCacheManager {
+ public:
+  virtual ~KVCacheManager() = default;
+
+  virtual DLDevice device() const = 0;
+  // The most that all planes together could ever hold.
+  virtual int64_t memory_size() const = 0;
+  // Whether the kernels can serve such a layer. If not, `reason` says why.
+  virtual bool supports(const LayerLayout& layer, std::string& reason) const = 0;
+
+  // Sets the geometry and drops all planes.
+  virtual void resize(const Layout& layout) = 0;
+  // Gives a layer its first planes. Throws CacheFullError if there is no room.
+  virtual void alloc(int layer, int64_t slots) = 0;
+  // Grows a layer's planes to at least `slots`, keeping the first `live_slots`, also if it throws.
+  // An exported plane stays where it is, and the layer goes on with a copy.
+  virtual void realloc(int layer, int64_t slots, int64_t live_slots) = 0;
+  // Hints that these slots are about to be written, and that they hold nothing any more.
+  virtual void populate(int layer, int64_t first_slot, int64_t slots) noexcept = 0;
+  virtual void discard(int layer, int64_t first_slot, int64_t slots) noexcept = 0;
+  // Drops all planes. Exported ones live on with their last owner.
+  virtual void clear() noexcept = 0;
+
+  // A layer's planes for the kernels, valid until they grow.
+  virtual LayerPools pools(int layer) = 0;
+  // Their first `slots` slots, as tensors that own them.
+  virtual Buffers buffers(int layer, int64_t slots) = 0;
+  // Fresh memory for a result with the shape and dtype of `like`.
+  virtual Tensor allocate(const Tensor& like) = 0;
+
+  virtual void store(const TransferJob& job) = 0;
+  virtual void gather(const TransferJob& job) = 0;
+  // Copies codes and scales, one move after the other.
+  virtual void move(int layer, std::span<const SlotMove> moves) noexcept = 0;
+  virtual void attend(const AttendJob& job) = 0;
+  // Waits until the results of all earlier kernels can be read.
+  virtual void synchronize() = 0;
+};
+
+// Defined in devices.cpp, the only file that knows every back end.
+std::unique_ptr<KVCacheManager> make_manager(std::string_view device);
+
+}  // namespace kvx

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+#include "kvx/error.h"
+#include "kvx/tensor.h"
+
+namespace kvx {
+
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream stream;
+  stream.imbue(std::locale::classic());
+  (stream << ... << parts);
+  return stream.str();
+}
+
+template <class Error = std::invalid_argument, class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
+  throw Error(text(parts...));
+}
+
+std::string shape_text(const Tensor& tensor);  // "(8, 5, 128)"
+std::string bytes_text(double bytes);          // "1.5 GiB"
+std::string device_text(DLDevice device);      // "cuda:0"
+std::string lowercase_trimmed(std::string_view name);
+
+}  // namespace kvx

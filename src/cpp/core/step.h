@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+
+#include "core/checks.h"
+#include "core/state.h"
+#include "kvx/cache.h"
+
+namespace kvx::core {
+
+// One `append` or `attend` on one layer, for a lone sequence or a batch. It holds the cache's lock.
+class LayerStep {
+ public:
+  LayerStep(const char* operation, CacheState& cache, int64_t layer, Sequences members,
+            bool batched, Counts counts);
+
+  void append(const Tensor& k, const Tensor& v);
+  Attention attend(const Tensor& q, const AttendOptions& options);
+
+ private:
+  std::optional<int64_t> batch_axis() const;
+  void check_keys_and_values(const Tensor& k, const Tensor& v) const;
+  // Sets the segments to the tokens of `tensor`, which are the last or, if `appended`, the next.
+  void split(const char* name, const Tensor& tensor, bool appended);
+  Tensor checked_out(const Tensor& q, const Tensor* out) const;
+  // Appends `k` and `v`, runs `then`, and moves the cursors only if both succeed.
+  template <class Then>
+  void store_then(const Tensor& k, const Tensor& v, Then then);
+
+  const std::lock_guard<std::mutex> lock_;
+  CacheState& cache_;
+  KVCacheManager& manager_;
+  const Checks checks_;
+  const int layer_;
+  const LayerLayout& layout_;
+  const Sequences members_;
+  const bool batched_;
+  const Counts counts_;
+};
+
+}  // namespace kvx::core

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "core/jobs.h"
+#include "cpu/kernels.h"
+
+namespace kvx::cpu {
+
+// Cuts attention jobs into tasks and runs them on the threads. It keeps its memory between jobs.
+class AttentionRunner {
+ public:
+  void run(const Kernels& kernels, const AttendJob& job);
+
+ private:
+  // Aligned floats that only grow, and lose their contents when they do.
+  class Workspace {
+   public:
+    float* reserve(int64_t floats);
+
+   private:
+    struct alignas(64) Line {
+      float floats[16];
+    };
+    std::unique_ptr<Line[]> lines_;
+    int64_t capacity_ = 0;
+  };
+
+  // A task, and its place among those that share its rows and split its tokens.
+  struct Piece {
+    Task task;
+    int part, parts;
+    int64_t partials;  // offset in partials_ of part 0, if there are several
+    int counter;       // index in unfinished_
+  };
+
+  void plan(const AttendJob& job, const Segment& segment, int64_t wanted_tasks);
+  void launch(const Kernels& kernels, const AttendJob& job, int threads);
+
+  std::vector<Piece> pieces_;
+  std::vector<int> unfinished_;
+  int64_t partial_floats_ = 0;
+  Workspace partials_;
+  Workspace scratch_;
+};
+
+}  // namespace kvx::cpu

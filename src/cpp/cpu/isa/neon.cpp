@@ -1,0 +1,40 @@
+#ifdef __aarch64__
+#include <arm_neon.h>
+
+#include "cpu/isa/prelude.h"
+
+#define KVX_ISA neon
+#define KVX_LANES 4
+#include "cpu/isa/types.h"
+
+// Only what every 64-bit Arm has. portable.cpp says what each of these means.
+namespace kvx::neon {
+
+inline constexpr int kAccumulators = 16;
+inline constexpr int kPanelVectors = 4;
+inline constexpr int kPanelDepth = 4;
+inline constexpr bool kIntegerDots = true;
+
+KVX_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+KVX_INLINE Floats max(Floats a, Floats b) { return vmaxnmq_f32(a, b); }
+KVX_INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
+
+KVX_INLINE Ints load_int8(const std::byte* at) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(load<uint32_t>(at))))));
+}
+KVX_INLINE Shorts load_int8_as_shorts(const std::byte* at) { return vmovl_s8(load<int8x8_t>(at)); }
+KVX_INLINE Bits widen(Halves values) { return vmovl_u16(values); }
+KVX_INLINE Floats from_float16(Halves bits) { return vcvt_f32_f16(vreinterpret_f16_u16(bits)); }
+KVX_INLINE Halves to_float16(Floats values) { return vreinterpret_u16_f16(vcvt_f16_f32(values)); }
+KVX_INLINE Ints dot_add(Shorts a, Shorts b, Ints sums) {
+  return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(a), vget_low_s16(b)), a, b);
+}
+
+}  // namespace kvx::neon
+
+#include "cpu/kernels/all.h"
+
+namespace kvx::cpu {
+extern const Kernels neon_kernels = neon::make_kernels("neon");
+}
+#endif

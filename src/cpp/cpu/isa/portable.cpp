@@ -1,0 +1,65 @@
+// The kernels on the compiler's generic vectors, for any CPU. An instruction set supplies these
+// same few constants and functions, and gets all the kernels.
+#include "cpu/isa/prelude.h"
+
+#define KVX_ISA portable
+#define KVX_LANES 4
+#include "cpu/isa/types.h"
+
+namespace kvx::portable {
+
+// The vectors of sums that the decode kernel keeps in registers.
+inline constexpr int kAccumulators = 8;
+// Those of the prefill kernel: this many vectors of rows, by this many tokens or channels.
+inline constexpr int kPanelVectors = 2;
+inline constexpr int kPanelDepth = 4;
+// Whether dot_add is faster than converting to floats.
+inline constexpr bool kIntegerDots = false;
+
+// Fused or not.
+KVX_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
+// `b` where `a` is NaN.
+KVX_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+// Whether a comparison holds in any lane.
+KVX_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+
+// One signed byte for each lane of the result.
+KVX_INLINE Ints load_int8(const std::byte* at) {
+  const auto byte = [at](int i) { return static_cast<int8_t>(at[i]); };
+  return Ints{byte(0), byte(1), byte(2), byte(3)};
+}
+KVX_INLINE Shorts load_int8_as_shorts(const std::byte* at) {
+  using Signed = int8_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Signed>(at), Shorts);
+}
+KVX_INLINE Bits widen(Halves values) { return __builtin_convertvector(values, Bits); }
+
+KVX_INLINE Floats from_float16(Halves halves) {
+  const Ints bits = (Ints)widen(halves), magnitude = bits & 0x7fff;
+  const Ints rebiased = (magnitude << 13) + (112 << 23);
+  const Ints normal = rebiased + ((magnitude >= 0x7c00) & (112 << 23));
+  const Ints value = magnitude < 0x400 ? (Ints)(to_floats(magnitude) * 0x1p-24f) : normal;
+  return (Floats)((Bits)value | (Bits)(bits & 0x8000) << 16);
+}
+
+// Ties go to even. Finite values must be in range.
+KVX_INLINE Halves to_float16(Floats values) {
+  const Bits magnitude = (Bits)values & 0x7fffffff;
+  const Bits normal = (magnitude + 0xfff + (magnitude >> 13 & 1) - (112 << 23)) >> 13;
+  // Adding 0.5 leaves the multiples of 2^-24 in the low bits.
+  const Bits subnormal = (Bits)((Floats)magnitude + 0.5f) - (Bits)splat(0.5f);
+  Bits bits = magnitude < (113u << 23) ? subnormal : normal;
+  bits = magnitude >= 0x7f800000 ? ((Bits)(magnitude > 0x7f800000) & 0x200) | 0x7c00 : bits;
+  return __builtin_convertvector(bits | ((Bits)values >> 16 & 0x8000), Halves);
+}
+
+// Adds each product of two shorts to some lane of `sums`, two products a lane.
+Ints dot_add(Shorts a, Shorts b, Ints sums);  // not needed without kIntegerDots
+
+}  // namespace kvx::portable
+
+#include "cpu/kernels/all.h"
+
+namespace kvx::cpu {
+extern const Kernels portable_kernels = portable::make_kernels("portable");
+}

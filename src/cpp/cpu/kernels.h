@@ -1,0 +1,52 @@
+// The kernels of one instruction set, as the rest of the CPU back end calls them.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "core/jobs.h"
+#include "core/limits.h"
+
+namespace kvx::cpu {
+
+// One thread's piece of an attention job. The *rows* of a KV head are the query vectors that
+// read it: row r is query r / group, in the head's query head r % group.
+struct Task {
+  const Segment* segment;
+  int first_head, heads;  // KV heads
+  int64_t first_row;
+  int rows;            // of each of them
+  int64_t begin, end;  // tokens
+};
+
+// A task leaves one partial result for each head and row: the weighted sum of values, then the
+// score that the weights are relative to, then the sum of the weights.
+struct PartialLayout {
+  explicit constexpr PartialLayout(int dim)
+      : reference(static_cast<int>(round_up(dim, 16))), total(reference + 1), stride(reference + 16) {}
+  int reference, total, stride;
+};
+
+using TransferKernel = void (*)(const Pool& pool, const Rows& rows, const Segment& segment);
+
+struct Kernels {
+  std::string_view name;
+  bool (*has_codec)(Format format);
+  TransferKernel store;
+  TransferKernel gather;
+  void (*rotate)(std::byte* rows, DType dtype, int64_t count, int dim);
+
+  int64_t (*scratch_floats)(const AttendJob& job, const Task& task);
+  // Both buffers are aligned to 64 bytes.
+  void (*attend)(const AttendJob& job, const Task& task, float* scratch, float* partials);
+  // Merges the partials of `parts` tasks that differ only in their tokens, and writes the results.
+  void (*finish)(const AttendJob& job, const Task& task, const float* partials, int parts);
+};
+
+// The builds that this CPU can run, fastest first.
+std::vector<const Kernels*> runnable_kernels();
+// The fastest, or the one that the environment variable KVX_ISA names.
+const Kernels& chosen_kernels();
+
+}  // namespace kvx::cpu

@@ -1,0 +1,35 @@
+// Compiles every kernel for the instruction set KVX_ISA, whose vector functions come first.
+#pragma once
+
+#include "cpu/kernels/math.h"
+// The others build on math.h.
+#include "cpu/kernels/decode.h"
+#include "cpu/kernels/finish.h"
+#include "cpu/kernels/prefill.h"
+
+namespace kvx::KVX_ISA {
+
+inline int64_t scratch_floats(const AttendJob& job, const cpu::Task& task) {
+  Arena counter(nullptr);
+  if (DecodeKernel::suits(job, *task.segment)) {
+    DecodeKernel(job, task, counter);
+  } else {
+    PrefillKernel(job, task, counter);
+  }
+  return counter.used();
+}
+
+inline void attend(const AttendJob& job, const cpu::Task& task, float* scratch, float* partials) {
+  Arena arena(scratch);
+  const bool masked = DecodeKernel::suits(job, *task.segment)
+                          ? DecodeKernel(job, task, arena).run(partials)
+                          : PrefillKernel(job, task, arena).run(partials);
+  if (masked) repair_rows(TaskView(job, task), partials);
+}
+
+consteval cpu::Kernels make_kernels(std::string_view name) {
+  return {name,        has_codec,      transfer_rows<true>, transfer_rows<false>,
+          rotate_rows, scratch_floats, attend,              finish};
+}
+
+}  // namespace kvx::KVX_ISA

@@ -1,0 +1,128 @@
+// Vector arithmetic that is the same for every instruction set.
+#pragma once
+
+namespace kvx::KVX_ISA {
+
+// Lane i of the result is lane Source::of(i) of `a` followed by `b`.
+template <class Source, int... Lane>
+KVX_INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Source::of(Lane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Source::of(Lane)...});
+#endif
+}
+
+template <class Source>
+KVX_INLINE Floats shuffle(Floats a, Floats b) {
+  return shuffle<Source>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Lanes whose index has the bit `Bit` come from `b`; `Flip` is xor-ed into the index.
+template <int Bit, int Flip>
+struct Blend {
+  static constexpr int of(int lane) { return (lane & Bit ? kLanes : 0) + (lane ^ Flip); }
+};
+
+// In each four lanes: the even (or odd) lanes of `a`, then those of `b`.
+template <int Odd>
+struct Unzip {
+  static constexpr int of(int lane) {
+    return (lane & 2 ? kLanes : 0) + (lane & ~3) + (lane & 1) * 2 + Odd;
+  }
+};
+
+// Lane i of the result is the sum of all lanes of vectors[i].
+template <int Count = kLanes>
+KVX_INLINE Floats sum_each(const Floats* vectors) {
+  if constexpr (Count == 1) {
+    return vectors[0];
+  } else {
+    constexpr int kHalf = Count / 2;
+    const Floats a = sum_each<kHalf>(vectors), b = sum_each<kHalf>(vectors + kHalf);
+    if constexpr (Count <= 4) {
+      return shuffle<Unzip<0>>(a, b) + shuffle<Unzip<1>>(a, b);
+    } else {
+      return shuffle<Blend<kHalf, 0>>(a, b) + shuffle<Blend<kHalf, kHalf>>(a, b);
+    }
+  }
+}
+
+// Lane i of the result is the sum, or the greatest, of the lanes that equal i modulo `Period`.
+template <int Period = 1>
+KVX_INLINE Floats fold_sum(Floats x) {
+  if constexpr (Period >= kLanes) {
+    return x;
+  } else {
+    return fold_sum<2 * Period>(x + shuffle<Blend<0, Period>>(x, x));
+  }
+}
+
+template <int Period = 1>
+KVX_INLINE Floats fold_max(Floats x) {
+  if constexpr (Period >= kLanes) {
+    return x;
+  } else {
+    return fold_max<2 * Period>(max(x, shuffle<Blend<0, Period>>(x, x)));
+  }
+}
+
+KVX_INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
+KVX_INLINE Floats with_sign_of(Floats sign, Floats positive) {
+  return (Floats)((Bits)positive | ((Bits)sign & 0x80000000));
+}
+
+// Brings finite values within ±limit, and leaves infinities and NaN.
+KVX_INLINE Floats saturate(Floats x, float limit) {
+  const Floats size = magnitude(x);
+  return (size > limit) & (size < INFINITY) ? with_sign_of(x, splat(limit)) : x;
+}
+
+// Brings all values within [low, high]. NaN becomes 0.
+KVX_INLINE Floats clamp(Floats x, float low, float high) {
+  return x == x ? -max(-max(x, splat(low)), splat(-high)) : Floats{};
+}
+
+// Adding this to a small number rounds it, ties to even, into the low bits of the sum.
+inline constexpr float kRounder = 0x1.8p23f;
+
+KVX_INLINE Ints round_to_even(Floats x) { return (Ints)(x + kRounder) - (Ints)splat(kRounder); }
+KVX_INLINE Ints truncate(Floats x) { return __builtin_convertvector(x, Ints); }
+
+// The greatest magnitude among `count` values, a multiple of kLanes; NaN if one is NaN.
+KVX_INLINE float greatest_magnitude(const float* values, int count) {
+  Floats greatest{};
+  Ints any_nan{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load(values + i);
+    greatest = max(magnitude(x), greatest);
+    any_nan |= x != x;
+  }
+  return any(any_nan) ? NAN : fold_max(greatest)[0];
+}
+
+// e^x to about 2e-7, for x up to 80. Results under 1e-30 become 0: they count for nothing in a
+// softmax, and their subnormal products would be slow.
+KVX_INLINE Floats exp(Floats x) {
+  const Floats rounded = mul_add(x, splat(1.44269504f), splat(kRounder + 127));
+  const Floats r = mul_add(rounded - (kRounder + 127), splat(-0.693147181f), x);
+  Floats series = mul_add(r, splat(0.00829031866f), splat(0.0418979517f));
+  series = mul_add(r, series, splat(0.166676363f));
+  series = mul_add(r, series, splat(0.499991494f));
+  series = mul_add(r, series, splat(0.999999707f));
+  series = mul_add(r, series, splat(1));
+  return x < -69.0f ? Floats{} : series * (Floats)((Bits)rounded << 23);
+}
+
+KVX_INLINE Floats tanh(Floats x) {
+  const Floats size = magnitude(x), square = x * x;
+  // Near 0 the quotient cancels, so Taylor's series takes over.
+  Floats series = mul_add(square, splat(62.0f / 2835), splat(-17.0f / 315));
+  series = mul_add(square, series, splat(2.0f / 15));
+  series = mul_add(square, series, splat(-1.0f / 3));
+  series = mul_add(square * x, series, x);
+  const Floats decay = exp(size * -2.0f);
+  return size < 0.25f ? series : with_sign_of(x, (1.0f - decay) / (1.0f + decay));
+}
+
+}  // namespace kvx::KVX_ISA

@@ -1,0 +1,84 @@
+// What the decode and prefill kernels share: their view of a task, and the running softmax.
+#pragma once
+
+#include "cpu/kernels/rows.h"
+
+namespace kvx::KVX_ISA {
+
+using cpu::Cover;
+using cpu::Range;
+
+// Hands out aligned pieces of a worker's scratch memory. Without memory, it only counts.
+class Arena {
+ public:
+  explicit Arena(float* memory) : memory_(memory) {}
+
+  float* take(int64_t floats) {
+    float* const piece = memory_ ? memory_ + used_ : nullptr;
+    used_ += round_up(floats, 16);
+    return piece;
+  }
+  int64_t used() const { return used_; }
+
+ private:
+  float* memory_;
+  int64_t used_ = 0;
+};
+
+// Heads and rows are counted from the task's first.
+struct TaskView {
+  TaskView(const AttendJob& job_, const cpu::Task& task_)
+      : job(job_),
+        task(task_),
+        visibility(job_, *task_.segment),
+        partial(job_.values.dim),
+        group(job_.group()) {}
+
+  int64_t query(int row) const { return (task.first_row + row) / group; }
+  int64_t query_head(int head, int row) const {
+    return (task.first_head + head) * group + (task.first_row + row) % group;
+  }
+  Range queries(int row, int rows) const { return {query(row), query(row + rows - 1) + 1}; }
+  Range query_heads(int head, int heads) const {
+    return {(task.first_head + head) * group, (task.first_head + head + heads) * group};
+  }
+  // The task's tokens that any of its rows can see.
+  int64_t visible_end() const { return std::min(task.end, visibility.limit(query(task.rows - 1))); }
+
+  std::byte* row_of(const Rows& tensor, int head, int row) const {
+    return tensor.at(task.segment->batch, task.segment->first + query(row), query_head(head, row));
+  }
+  int64_t partial_offset(int head, int row) const {
+    return (int64_t{head} * task.rows + row) * partial.stride;
+  }
+
+  // Scaled, and rotated as the keys are.
+  void read_query(int head, int row, float* values) const {
+    TensorRows(job.q, job.keys.dim).read(row_of(job.q, head, row), job.scale, values);
+    if (job.keys.rotated) rotate_row(values, job.keys.dim);
+  }
+
+  const AttendJob& job;
+  const cpu::Task& task;
+  const cpu::Visibility visibility;
+  const cpu::PartialLayout partial;
+  const int64_t group;
+};
+
+// Weights are e^(score - reference). The reference starts at the lowest float, so that it is never
+// infinite, and is raised only for a score this far above it, so that sums are seldom rescaled.
+inline constexpr float kLowestReference = -FLT_MAX;
+inline constexpr float kHeadroom = 8;
+
+inline void cap_scores(float* scores, int count, float softcap) {
+  const float reciprocal = 1 / softcap;
+  for (int i = 0; i < count; i += kLanes) {
+    store(scores + i, tanh(load(scores + i) * reciprocal) * softcap);
+  }
+}
+
+KVX_INLINE void prefetch(const std::byte* start, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at, 0, 2);
+}
+
+}  // namespace kvx::KVX_ISA

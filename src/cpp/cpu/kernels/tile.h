@@ -1,0 +1,192 @@
+// The decode kernel's inner loops: one head of a tile of tokens, straight from the stored bytes,
+// for a *bundle* of up to 4 rows. Scores and weights are laid out as [token][padded row].
+#pragma once
+
+#include "cpu/kernels/task.h"
+
+namespace kvx::KVX_ISA {
+
+inline constexpr int kTile = 16;
+inline constexpr int kBundle = 4;
+constexpr int padded_rows(int rows) { return rows == 3 ? 4 : rows; }
+
+// A row that is no whole number of groups ends with one that overlaps the one before it, so that
+// no load leaves the row. Queries and sums have a place for each value of each group.
+struct Groups {
+  Groups(const Pool& pool, int values_, int bytes)
+      : values(values_),
+        count(static_cast<int>(ceil_div(pool.dim, values))),
+        last_value(pool.dim - values),
+        last_byte(static_cast<int>(info(pool.format).row_bytes(pool.dim)) - bytes) {}
+
+  int first_value(int group) const { return std::min(group * values, last_value); }
+
+  int values, count, last_value, last_byte;
+};
+
+struct TileRows {
+  const std::byte* const* slots;  // kTile of them; those past the tile's end repeat its last
+  int64_t offset;                 // of the head in a slot
+  // kTile rows to prefetch meanwhile. Without this, memory stands idle while the CPU computes.
+  const std::byte* const* ahead;
+  int ahead_bytes;
+};
+
+template <class C>
+inline constexpr bool kUsesShorts = C::kHasShorts && kIntegerDots;
+
+// `queries` is [group][row][value], in floats or, for kUsesShorts, in shorts.
+template <class C, int kRows>
+void score_tile(const TileRows& tile, const Groups& groups, const void* queries, float* scores) {
+  constexpr int kPadded = padded_rows(kRows), kTokens = kAccumulators / kPadded;
+  constexpr int kStep = kUsesShorts<C> ? 2 * kLanes : kLanes, kParts = C::kValues / kStep;
+  using Query = std::conditional_t<kUsesShorts<C>, Shorts, Floats>;
+  using Sum = std::conditional_t<kUsesShorts<C> && !C::kHasFactor, Ints, Floats>;
+  const int count = groups.count, last_byte = groups.last_byte;
+
+  for (int first = 0; first < kTile; first += kTokens) {
+    const std::byte* keys[kTokens];
+    KVX_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      keys[t] = tile.slots[first + t] + tile.offset;
+      prefetch(tile.ahead[first + t], tile.ahead_bytes);
+    }
+    Sum sums[kTokens][kPadded] = {};
+    const Query* query = static_cast<const Query*>(queries);
+    for (int group = 0; group < count; ++group, query += kRows * kParts) {
+      const int64_t at = std::min(group * C::kBytes, last_byte);
+      if constexpr (kUsesShorts<C> && C::kHasFactor) {
+        KVX_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+          const Floats factor = C::factor(keys[t] + at);
+          Shorts key[kParts];
+          KVX_UNROLL
+          for (int part = 0; part < kParts; ++part) key[part] = C::shorts(keys[t] + at, part);
+          KVX_UNROLL
+          for (int row = 0; row < kRows; ++row) {
+            Ints dot{};
+            KVX_UNROLL
+            for (int part = 0; part < kParts; ++part) {
+              dot = dot_add(key[part], query[row * kParts + part], dot);
+            }
+            sums[t][row] = mul_add(to_floats(dot), factor, sums[t][row]);
+          }
+          // Holding the queries for the next token would push the sums out of the registers.
+          asm volatile("" : "+r"(query));
+        }
+      } else {
+        KVX_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          KVX_UNROLL
+          for (int t = 0; t < kTokens; ++t) {
+            Query key;
+            if constexpr (kUsesShorts<C>) {
+              key = C::shorts(keys[t] + at, part);
+            } else {
+              key = C::decode(keys[t] + at, part);
+              if constexpr (C::kHasFactor) key *= C::factor(keys[t] + at);
+            }
+            KVX_UNROLL
+            for (int row = 0; row < kRows; ++row) {
+              if constexpr (kUsesShorts<C>) {
+                sums[t][row] = dot_add(key, query[row * kParts + part], sums[t][row]);
+              } else {
+                sums[t][row] = mul_add(key, query[row * kParts + part], sums[t][row]);
+              }
+            }
+          }
+        }
+      }
+    }
+    Floats dots[kAccumulators];
+    KVX_UNROLL
+    for (int i = 0; i < kAccumulators; ++i) {
+      dots[i] = __builtin_convertvector(sums[i / kPadded][i % kPadded], Floats);
+    }
+    KVX_UNROLL
+    for (int i = 0; i < kAccumulators; i += kLanes) {
+      store(scores + first * kPadded + i, sum_each(dots + i));
+    }
+  }
+}
+
+// Adds the weighted values of the first `tokens` tokens to `sums`, which is [group][row][value].
+template <class C, int kRows>
+void accumulate_tile(const TileRows& tile, const Groups& groups, int tokens, const float* weights,
+                     float* sums) {
+  constexpr int kPadded = padded_rows(kRows), kParts = C::kValues / kLanes;
+  constexpr int kPassParts = std::min(kParts, kAccumulators / kPadded);
+  const int64_t share = round_up(ceil_div(tile.ahead_bytes, groups.count), 64);
+  const std::byte* const* const slots = tile.slots;
+
+  for (int group = 0; group < groups.count; ++group, sums += kRows * C::kValues) {
+    const int64_t at = tile.offset + std::min(group * C::kBytes, groups.last_byte);
+    // Scaling a few weights by the group's factor is cheaper than scaling its values.
+    Floats scaled[kTile];
+    if constexpr (C::kHasFactor) {
+      for (int t = 0; t < tokens; ++t) {
+        scaled[t] = load(weights + t * kPadded) * C::factor(slots[t] + at);
+      }
+    }
+    const float* const weight = C::kHasFactor ? reinterpret_cast<float*>(scaled) : weights;
+    constexpr int kWeightStride = C::kHasFactor ? kLanes : kPadded;
+    for (int t = group * kTile / groups.count; t < (group + 1) * kTile / groups.count; ++t) {
+      prefetch(tile.ahead[t], tile.ahead_bytes);
+    }
+    (void)share;
+
+    KVX_UNROLL
+    for (int first = 0; first < kParts; first += kPassParts) {
+      Floats totals[kRows][kPassParts];
+      KVX_UNROLL
+      for (int i = 0; i < kRows * kPassParts; ++i) {
+        const int row = i / kPassParts, part = i % kPassParts;
+        totals[row][part] = load(sums + row * C::kValues + (first + part) * kLanes);
+      }
+      for (int t = 0; t < tokens; ++t) {
+        Floats value[kPassParts];
+        KVX_UNROLL
+        for (int part = 0; part < kPassParts; ++part) {
+          value[part] = C::decode(slots[t] + at, first + part);
+        }
+        KVX_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          const Floats factor = splat(weight[t * kWeightStride + row]);
+          KVX_UNROLL
+          for (int part = 0; part < kPassParts; ++part) {
+            totals[row][part] = mul_add(factor, value[part], totals[row][part]);
+          }
+        }
+      }
+      KVX_UNROLL
+      for (int i = 0; i < kRows * kPassParts; ++i) {
+        const int row = i / kPassParts, part = i % kPassParts;
+        store(sums + row * C::kValues + (first + part) * kLanes, totals[row][part]);
+      }
+    }
+  }
+}
+
+// A codec's loops, for bundles of 1 to 4 rows.
+struct TileCodec {
+  int values, bytes;
+  float unit;
+  bool uses_shorts;
+  decltype(&score_tile<Float32, 1>) score[kBundle];
+  decltype(&accumulate_tile<Float32, 1>) accumulate[kBundle];
+};
+
+template <class C>
+struct TileCodecOf {
+  static constexpr TileCodec kValue{
+      C::kValues,
+      C::kBytes,
+      C::kUnit,
+      kUsesShorts<C>,
+      {score_tile<C, 1>, score_tile<C, 2>, score_tile<C, 3>, score_tile<C, 4>},
+      {accumulate_tile<C, 1>, accumulate_tile<C, 2>, accumulate_tile<C, 3>, accumulate_tile<C, 4>}};
+};
+
+inline const TileCodec& tile_codec(const Pool& pool) { return for_format<TileCodecOf>(pool.format); }
+
+}  // namespace kvx::KVX_ISA

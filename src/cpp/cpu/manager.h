@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "core/manager.h"
+#include "cpu/attention.h"
+#include "cpu/plane.h"
+
+namespace kvx::cpu {
+
+class CpuKVCacheManager final : public KVCacheManager {
+ public:
+  DLDevice device() const override { return {kDLCPU, 0}; }
+  int64_t memory_size() const override { return system_memory(); }
+  bool supports(const LayerLayout& layer, std::string& reason) const override;
+
+  void resize(const Layout& layout) override;
+  void alloc(int layer, int64_t slots) override { realloc(layer, slots, 0); }
+  void realloc(int layer, int64_t slots, int64_t live_slots) override;
+  void populate(int layer, int64_t first_slot, int64_t slots) noexcept override;
+  void discard(int layer, int64_t first_slot, int64_t slots) noexcept override;
+  void clear() noexcept override;
+
+  LayerPools pools(int layer) override;
+  Buffers buffers(int layer, int64_t slots) override;
+  Tensor allocate(const Tensor& like) override;
+
+  void store(const TransferJob& job) override;
+  void gather(const TransferJob& job) override;
+  void move(int layer, std::span<const SlotMove> moves) noexcept override;
+  void attend(const AttendJob& job) override { attention_.run(kernels_, job); }
+  void synchronize() override {}  // the kernels finish before they return
+
+ private:
+  enum PlaneIndex { kKeys, kValues, kKeyScales, kValueScales };
+  struct Layer {
+    LayerLayout layout;
+    std::array<Plane, 4> planes;
+  };
+
+  const Kernels& kernels_ = chosen_kernels();
+  std::vector<Layer> layers_;
+  int64_t block_size_ = 0;
+  AttentionRunner attention_;
+};
+
+}  // namespace kvx::cpu

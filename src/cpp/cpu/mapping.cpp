@@ -1,0 +1,95 @@
+#include "cpu/mapping.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+#ifdef __linux__
+#include <sys/sysinfo.h>
+#endif
+
+#include <algorithm>
+#include <utility>
+
+#include "core/limits.h"
+#include "core/message.h"
+
+namespace kvx::cpu {
+namespace {
+
+constexpr int64_t kHugePage = 2 << 20;
+
+int64_t page_size() {
+  static const int64_t size = sysconf(_SC_PAGESIZE);
+  return size;
+}
+
+// Linux aligns mappings of whole huge pages, and then keeps those pages whole when they move.
+int64_t mapped_size(int64_t bytes) {
+  return round_up(std::max<int64_t>(bytes, 1), bytes >= kHugePage ? kHugePage : page_size());
+}
+
+// The part of [start, start + bytes) that is made of whole aligned units. Its size may be negative.
+std::pair<std::byte*, int64_t> whole_units(std::byte* start, int64_t bytes, int64_t unit) {
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(start) & (unit - 1);
+  return {start + skipped, (bytes - skipped) / unit * unit};
+}
+
+}  // namespace
+
+Mapping::Mapping(int64_t bytes) : size_(mapped_size(bytes)) {
+  void* memory = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) {
+    fail<CacheFullError>("the system refused ", bytes_text(size_), " for a plane.",
+                         " Free or truncate a sequence, or use a smaller format.");
+  }
+  data_ = static_cast<std::byte*>(memory);
+#ifdef __linux__
+  // A huge page behind the last token of every plane would waste 2 MiB on each.
+  madvise(data_, size_, MADV_NOHUGEPAGE);
+#endif
+}
+
+Mapping::~Mapping() { munmap(data_, size_); }
+
+bool Mapping::remap([[maybe_unused]] int64_t bytes) noexcept {
+#ifdef __linux__
+  const int64_t size = mapped_size(bytes);
+  void* memory = mremap(data_, size_, size, MREMAP_MAYMOVE);
+  if (memory == MAP_FAILED) return false;
+  data_ = static_cast<std::byte*>(memory);
+  size_ = size;
+  return true;
+#else
+  return false;
+#endif
+}
+
+void Mapping::populate([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t bytes) noexcept {
+#ifdef __linux__
+  const auto [first, size] = whole_units(data_ + offset, bytes, kHugePage);
+  if (size <= 0) return;
+  // Advice on a part would split the mapping, and mremap moves only whole ones.
+  if (madvise(data_, size_, MADV_HUGEPAGE) != 0) return;
+  for (int64_t at = 0; at < size; at += kHugePage) *static_cast<volatile std::byte*>(first + at) = {};
+  madvise(data_, size_, MADV_NOHUGEPAGE);
+#endif
+}
+
+void Mapping::discard(int64_t offset, int64_t bytes) noexcept {
+  const auto [first, size] = whole_units(data_ + offset, bytes, page_size());
+#ifdef __APPLE__
+  if (size > 0) madvise(first, size, MADV_FREE);
+#else
+  if (size > 0) madvise(first, size, MADV_DONTNEED);
+#endif
+}
+
+int64_t system_memory() {
+#ifdef __linux__
+  if (struct sysinfo info; sysinfo(&info) == 0) {
+    return (static_cast<int64_t>(info.totalram) + info.totalswap) * info.mem_unit;
+  }
+#endif
+  return INT64_MAX;
+}
+
+}  // namespace kvx::cpu

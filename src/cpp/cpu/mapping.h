@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvx::cpu {
+
+// Address space whose pages take memory once they are written.
+class Mapping {
+ public:
+  // Throws CacheFullError if the system refuses.
+  explicit Mapping(int64_t bytes);
+  ~Mapping();
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+
+  std::byte* data() const { return data_; }
+  int64_t size() const { return size_; }
+
+  // Grows by moving pages, which may change data(). False, and no change, where that cannot be done.
+  bool remap(int64_t bytes) noexcept;
+  // Backs what it can of a range that is about to be written with huge pages.
+  void populate(int64_t offset, int64_t bytes) noexcept;
+  // Returns the whole pages of a range to the system. They stay readable.
+  void discard(int64_t offset, int64_t bytes) noexcept;
+
+ private:
+  std::byte* data_ = nullptr;
+  int64_t size_ = 0;
+};
+
+// Main memory and swap together, in bytes; INT64_MAX where the system sets no such bound.
+int64_t system_memory();
+
+}  // namespace kvx::cpu

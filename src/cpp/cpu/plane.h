@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+
+#include "cpu/mapping.h"
+
+namespace kvx::cpu {
+
+// One growable buffer of slots. A plane of 0 bytes a slot is absent, and every call ignores it.
+class Plane {
+ public:
+  explicit Plane(int64_t slot_bytes) : slot_bytes_(slot_bytes) {}
+
+  std::byte* data() const { return mapping_ ? mapping_->data() : nullptr; }
+  std::shared_ptr<const void> share() const { return mapping_; }
+
+  void grow(int64_t slots, int64_t live_slots) {
+    const int64_t bytes = slots * slot_bytes_;
+    if (bytes <= (mapping_ ? mapping_->size() : 0)) return;
+    const bool exported = mapping_.use_count() > 1;
+    if (mapping_ && !exported && mapping_->remap(bytes)) return;
+    auto larger = std::make_shared<Mapping>(bytes);
+    if (mapping_) {
+      larger->populate(0, live_slots * slot_bytes_);
+      std::memcpy(larger->data(), data(), live_slots * slot_bytes_);
+    }
+    mapping_ = std::move(larger);
+  }
+  void populate(int64_t first, int64_t slots) noexcept {
+    if (mapping_) mapping_->populate(first * slot_bytes_, slots * slot_bytes_);
+  }
+  void discard(int64_t first, int64_t slots) noexcept {
+    if (mapping_) mapping_->discard(first * slot_bytes_, slots * slot_bytes_);
+  }
+  void move(int64_t to, int64_t from, int64_t slots) noexcept {
+    if (!mapping_) return;
+    std::memmove(data() + to * slot_bytes_, data() + from * slot_bytes_, slots * slot_bytes_);
+  }
+  void clear() noexcept { mapping_.reset(); }
+
+ private:
+  int64_t slot_bytes_;
+  std::shared_ptr<Mapping> mapping_;
+};
+
+}  // namespace kvx::cpu

@@ -1,0 +1,31 @@
+// What a codec provides. Codecs are written over the vector types, and are compiled with the
+// kernels once for each instruction set.
+//
+// A codec reads and writes a row in *groups*, and has:
+//   kFormat                  the format
+//   kValues, kBytes          the size of a group
+//   decode(group, part)      the codes [part * kLanes, (part + 1) * kLanes) as floats
+//   encode(values, group)    stores kValues floats, already divided by the row's scale
+// and may replace the defaults below. A value is decode() * factor() * kUnit * the row's scale.
+#pragma once
+
+namespace kvx::KVX_ISA {
+
+struct Codec {
+  // Whether groups have their own `factor(group)`. Rows of such codecs are whole groups.
+  static constexpr bool kHasFactor = false;
+  // Whether `shorts(group, part)` gives the codes [part * 2 * kLanes, ...) as small integers.
+  static constexpr bool kHasShorts = false;
+  static constexpr float kUnit = 1;
+  // For formats with a scale per token: the code of the row's greatest magnitude.
+  static constexpr float kGreatestCode = 0;
+};
+
+// A codec without a structure of its own takes as many values as the kernels like at once.
+template <int ValueBytes>
+struct ElementCodec : Codec {
+  static constexpr int kValues = kLanes * kAccumulators / 4;
+  static constexpr int kBytes = kValues * ValueBytes;
+};
+
+}  // namespace kvx::KVX_ISA

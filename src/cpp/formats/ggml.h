@@ -1,0 +1,91 @@
+// ggml's Q8_0 and Q4_0: a float16 factor, then 32 codes. The bytes are those of its reference
+// quantizer, except that a factor too large for float16 saturates instead of becoming infinite.
+#pragma once
+
+#include "formats/floats.h"
+
+namespace kvx::KVX_ISA {
+
+template <int CodeBytes>
+struct GgmlCodec : Codec {
+  static constexpr int kValues = 32;
+  static constexpr int kBytes = 2 + CodeBytes;
+  static constexpr bool kHasFactor = true;
+  static constexpr bool kHasShorts = true;
+
+  KVX_INLINE static Floats factor(const std::byte* group) {
+    return from_float16(load<uint16_t>(group) - Halves{});
+  }
+
+  // Stores the factor, and returns what to multiply the values by. As in the reference, that comes
+  // from the factor before it is rounded to float16.
+  KVX_INLINE static float put_factor(float factor, std::byte* group) {
+    if (std::abs(factor) >= 65520 && std::isfinite(factor)) {
+      factor = std::copysign(Float16::kGreatest, factor);
+    }
+    store(group, to_float16(saturate(splat(factor), Float16::kGreatest))[0]);
+    return factor == 0 ? 0 : 1 / factor;
+  }
+
+  // A reciprocal that overflowed gives the code 0, as in the reference.
+  KVX_INLINE static Floats scaled(const float* values, float reciprocal) {
+    return load(values) * (std::isinf(reciprocal) ? NAN : reciprocal);
+  }
+};
+
+struct Q8_0 : GgmlCodec<32> {
+  static constexpr Format kFormat = Format::kQ8_0;
+
+  KVX_INLINE static Floats decode(const std::byte* group, int part) {
+    return to_floats(load_int8(group + 2 + part * kLanes));
+  }
+  KVX_INLINE static Shorts shorts(const std::byte* group, int part) {
+    return load_int8_as_shorts(group + 2 + part * 2 * kLanes);
+  }
+  KVX_INLINE static void encode(const float* values, std::byte* group) {
+    const float reciprocal = put_factor(greatest_magnitude(values, kValues) / 127, group);
+    for (int i = 0; i < kValues; i += kLanes) {
+      const Floats x = clamp(scaled(values + i, reciprocal), -127, 127);
+      const Ints whole = truncate(x);
+      const Ints codes = whole + truncate((x - to_floats(whole)) * 2.0f);  // ties away from 0
+      store(group + 2 + i, __builtin_convertvector(codes, Bytes));
+    }
+  }
+};
+
+// Byte j holds code j in its low half and code j + 16 in its high half. Codes are offset by 8.
+struct Q4_0 : GgmlCodec<16> {
+  static constexpr Format kFormat = Format::kQ4_0;
+
+  KVX_INLINE static Floats decode(const std::byte* group, int part) {
+    const Ints pairs = load_int8(group + 2 + part * kLanes % 16);
+    return part * kLanes < 16 ? to_floats(pairs & 15) - 8.0f : to_floats((pairs >> 4) ^ -8);
+  }
+  KVX_INLINE static Shorts shorts(const std::byte* group, int part) {
+    if constexpr (kLanes == 16) {
+      // One vector holds the whole group.
+      const auto packed = load<Bytes>(group + 2);
+      const Bytes codes[] = {(packed & 15) - 8, (packed >> 4) - 8};
+      return load_int8_as_shorts(reinterpret_cast<const std::byte*>(codes));
+    } else {
+      const Shorts pairs = load_int8_as_shorts(group + 2 + part * 2 * kLanes % 16);
+      return part * 2 * kLanes < 16 ? (pairs & 15) - 8 : (pairs >> 4) ^ -8;
+    }
+  }
+  KVX_INLINE static void encode(const float* values, std::byte* group) {
+    float extreme = greatest_magnitude(values, kValues);
+    for (int i = 0; i < kValues; ++i) {
+      if (std::abs(values[i]) != extreme) continue;
+      extreme = values[i];
+      break;
+    }
+    const float reciprocal = put_factor(extreme / -8, group);
+    for (int i = 0; i < 16; i += kLanes) {
+      const Ints low = truncate(clamp(scaled(values + i, reciprocal) + 8.5f, 0, 15));
+      const Ints high = truncate(clamp(scaled(values + i + 16, reciprocal) + 8.5f, 0, 15));
+      store(group + 2 + i, __builtin_convertvector(low | high << 4, Bytes));
+    }
+  }
+};
+
+}  // namespace kvx::KVX_ISA

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "formats/codec.h"
+
+namespace kvx::KVX_ISA {
+
+// Symmetric codes from -127 to 127. Ties round to even.
+struct Int8 : ElementCodec<1> {
+  static constexpr Format kFormat = Format::kInt8;
+  static constexpr bool kHasShorts = true;
+  static constexpr float kGreatestCode = 127;
+
+  KVX_INLINE static Floats decode(const std::byte* group, int part) {
+    return to_floats(load_int8(group + part * kLanes));
+  }
+  KVX_INLINE static Shorts shorts(const std::byte* group, int part) {
+    return load_int8_as_shorts(group + part * 2 * kLanes);
+  }
+  KVX_INLINE static void encode(const float* values, std::byte* group) {
+    for (int i = 0; i < kValues; i += kLanes) {
+      const Ints codes = round_to_even(clamp(load(values + i), -kGreatestCode, kGreatestCode));
+      store(group + i, __builtin_convertvector(codes, Bytes));
+    }
+  }
+};
+
+}  // namespace kvx::KVX_ISA

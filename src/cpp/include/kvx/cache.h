@@ -1,0 +1,129 @@
+// The C++ API. Cache, Sequence and Batch are handles: a copy names the same object.
+// Any thread may call any of them; the calls on one cache take turns.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kvx/error.h"
+#include "kvx/options.h"
+#include "kvx/tensor.h"
+
+namespace kvx {
+
+namespace core {
+class CacheState;
+struct SequenceState;
+}  // namespace core
+
+struct KeysValues {
+  Tensor keys;
+  Tensor values;
+};
+
+struct Attention {
+  Tensor out;
+  std::optional<Tensor> lse;  // float32, natural log; `out`'s shape without the last axis
+};
+
+// One layer's stored keys, or values: a value is its decoded code times its scale.
+struct Planes {
+  Format format;
+  bool rotated;
+  Tensor codes;                      // [slots, heads, dim]; bytes for the block formats
+  std::optional<Tensor> scales;      // [slots, heads], where each token has its own
+  std::vector<float> static_scales;  // one per head, or none
+};
+
+struct Buffers {
+  Planes keys;
+  Planes values;
+};
+
+struct Stats {
+  int64_t used_bytes = 0;      // blocks that a sequence or a view holds
+  int64_t resident_bytes = 0;  // those, and free blocks whose pages kvx still has
+  int64_t reserved_bytes = 0;  // address space
+  int64_t used_blocks = 0;
+  int64_t free_blocks = 0;  // within the reserved space
+  int64_t sequences = 0;
+};
+
+// The tokens of one request. Tensors are [tokens, heads, dim]. The last handle frees it.
+class Sequence {
+ public:
+  void append(int64_t layer, const Tensor& k, const Tensor& v);
+  // The queries are the layer's last tokens.
+  Attention attend(int64_t layer, const Tensor& q, const AttendOptions& options = {});
+  KeysValues read(int64_t layer, int64_t start = 0, std::optional<int64_t> stop = {},
+                  DType dtype = kFloat32) const;
+  // The stored tokens themselves, read-only. They stay as they are while the tensors live.
+  KeysValues view(int64_t layer) const;
+  // int32, read-only and live: current until Cache::generation() changes.
+  Tensor block_table(int64_t layer) const;
+
+  void truncate(int64_t length);
+  Sequence fork() const;
+  void free();
+
+  // The tokens that every layer holds.
+  int64_t length() const;
+  int64_t length(int64_t layer) const;
+
+ private:
+  friend class Batch;
+  friend class Cache;
+  explicit Sequence(std::shared_ptr<core::CacheState> cache);
+  std::shared_ptr<core::SequenceState> state_;
+};
+
+// Sequences that step together. Tensors are [batch, tokens, heads, dim], or, with `counts`,
+// packed as [tokens, heads, dim].
+class Batch {
+ public:
+  void append(int64_t layer, const Tensor& k, const Tensor& v, Counts counts = {});
+  Attention attend(int64_t layer, const Tensor& q, const AttendOptions& options = {},
+                   Counts counts = {});
+  // Sequence i takes over what sequence indices[i] held, sharing its blocks.
+  void reorder(std::span<const int64_t> indices);
+
+ private:
+  friend class Cache;
+  Batch(std::shared_ptr<core::CacheState> cache, std::vector<Sequence> sequences);
+  std::shared_ptr<core::CacheState> cache_;
+  std::vector<Sequence> sequences_;
+  std::vector<core::SequenceState*> states_;
+};
+
+class Cache {
+ public:
+  explicit Cache(const CacheOptions& options);
+
+  Sequence sequence();
+  Batch batch(std::vector<Sequence> sequences);
+
+  // Makes room for `tokens` more tokens, so that appending them moves no plane.
+  void reserve(int64_t tokens);
+  // Releases all memory. The sequences stay usable, and are empty.
+  void clear();
+
+  // Live: always safe to read, and current until generation() changes.
+  Buffers buffers(int64_t layer) const;
+  uint64_t generation() const;
+  Stats stats() const;
+
+ private:
+  std::shared_ptr<core::CacheState> state_;
+};
+
+// The devices that this build can use on this machine.
+std::vector<std::string> devices();
+
+// The rotation of rotated planes, along the last axis of a host tensor. It is its own inverse.
+Tensor rotate(const Tensor& x);
+
+}  // namespace kvx

@@ -1,0 +1,24 @@
+// What kvx throws besides std::invalid_argument, std::out_of_range and std::bad_alloc.
+// A call that throws has changed nothing.
+#pragma once
+
+#include <stdexcept>
+
+namespace kvx {
+
+// A tensor has an element type that the call does not take.
+struct TypeError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// The memory limit, or the system, has no room for more tokens.
+struct CacheFullError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A device is absent or failed, or a tensor is on another one.
+struct DeviceError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace kvx

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kvx/tensor.h"
+
+namespace kvx {
+
+enum class Format : uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kFp8, kQ8_0, kQ4_0 };
+
+std::string_view format_name(Format format);
+// Ignores case, and knows the usual short names, such as "bf16".
+Format parse_format(std::string_view name);
+
+// How one layer stores its keys, or its values.
+struct Encoding {
+  int64_t dim = 0;
+  Format format = Format::kFloat16;
+  // For int8 and fp8: one number, or one per head. Without any, int8 scales each token itself.
+  std::vector<float> static_scales = {};
+  // Hadamard rotation before storing. By default only for int8 without static scales.
+  std::optional<bool> rotate = {};
+};
+
+struct LayerOptions {
+  int64_t kv_heads = 0;
+  Encoding keys;
+  Encoding values;
+};
+
+struct CacheOptions {
+  std::vector<LayerOptions> layers;
+  int64_t block_size = 16;
+  std::string device = "cpu";
+  std::optional<int64_t> memory_limit = {};  // bytes
+};
+
+// The pointers are optional, and are only used during the call.
+struct AttendOptions {
+  const Tensor* k = nullptr;  // with `v`: tokens to append first
+  const Tensor* v = nullptr;
+  bool causal = true;
+  std::optional<double> scale = {};  // 1 / sqrt(head size) by default
+  // Bool (true = visible) or additive. Its last column is a sequence's last token.
+  const Tensor* mask = nullptr;
+  std::optional<double> softcap = {};
+  const Tensor* sink_logits = nullptr;  // [query heads]
+  bool return_lse = false;
+  const Tensor* out = nullptr;
+};
+
+// For packed batches: how many of the tensors' tokens belong to each sequence.
+using Counts = std::optional<std::span<const int64_t>>;
+
+}  // namespace kvx

@@ -1,0 +1,33 @@
+// Who runs the CPU kernels. Results do not depend on it.
+#pragma once
+
+#include <cstdint>
+
+namespace kvx {
+
+// The default follows the CPU affinity and the container's quota.
+void set_num_threads(int64_t count);
+int get_num_threads();
+
+// A host's own thread pool, for hosts whose workers would compete with kvx's.
+class ThreadHost {
+ public:
+  virtual ~ThreadHost() = default;
+  // Calls work(argument) on any number of threads, ideally `threads`, and waits for all of them.
+  // Returning false without calling it leaves the job to kvx's own pool.
+  virtual bool run(int threads, void (*work)(void*), void* argument) noexcept = 0;
+};
+
+// While it lives, this thread's calls run their kernels on `host` (null: on kvx's own pool).
+class ScopedThreadHost {
+ public:
+  explicit ScopedThreadHost(ThreadHost* host);
+  ~ScopedThreadHost();
+  ScopedThreadHost(const ScopedThreadHost&) = delete;
+  ScopedThreadHost& operator=(const ScopedThreadHost&) = delete;
+
+ private:
+  ThreadHost* previous_;
+};
+
+}  // namespace kvx
