@@ -21,10 +21,10 @@ struct Codec {
   static constexpr float kGreatestCode = 0;
 };
 
-// A codec without a structure of its own takes as many values as the kernels like at once.
+// A codec without a structure of its own takes values in the groups that suit the kernels.
 template <int ValueBytes>
 struct ElementCodec : Codec {
-  static constexpr int kValues = kLanes * kAccumulators / 4;
+  static constexpr int kValues = 32;
   static constexpr int kBytes = kValues * ValueBytes;
 };
 

@@ -53,9 +53,10 @@ struct Fp8 : ElementCodec<1> {
   static constexpr float kUnit = 256;
 
   KVX_INLINE static Floats decode(const std::byte* group, int part) {
-    Shorts bits = (load_int8_as_shorts(group + part / 2 * 2 * kLanes) * 128) & ~0x4000;
-    // Only the code for NaN carries into the top bit of the exponent.
-    bits |= (bits + 0x80) & 0x4000;
+    Shorts bits = load_int8_as_shorts(group + part / 2 * 2 * kLanes) * 128;
+    // The exponent's top bit now repeats the sign. This leaves in it the carry of adding 1 to the
+    // code, which only the code for NaN has.
+    bits ^= (bits + 0x80) & 0x4000;
     return from_float16(load<Halves>(reinterpret_cast<const Halves*>(&bits) + part % 2));
   }
   KVX_INLINE static void encode(const float* values, std::byte* group) {

@@ -13,17 +13,16 @@ class TileStream {
       : pool_(pool),
         task_(task),
         walk_(pool, task.segment->blocks, task.begin),
-        row_bytes_(static_cast<int>(info(pool.format).row_bytes(pool.dim))) {}
+        row_bytes_(info(pool.format).row_bytes(pool.dim)) {}
 
   // The tile that was ahead becomes current, and the next `count` tokens are ahead.
   void advance(int count) {
     std::swap(current_, ahead_);
     ahead_count_ = count;
-    ahead_token_ = ahead_head_ = 0;
     if (count == 0) return;
     for (int t = 0; t < count; ++t, walk_.advance()) {
       ahead_->slots[t] = walk_.codes() + task_.first_head * pool_.head_stride;
-      if (!pool_.scales) continue;
+      if (!has_token_scales()) continue;
       ahead_->scales[t] = walk_.scales() + task_.first_head;
       prefetch(reinterpret_cast<const std::byte*>(ahead_->scales[t]), task_.heads * sizeof(float));
     }
@@ -33,27 +32,30 @@ class TileStream {
     }
   }
 
-  // One head of the current tile. With `fetch`, also that head's share of the tile ahead, which
-  // goes in the order of addresses.
-  TileRows rows(int head, bool fetch) {
-    if (!fetch || ahead_count_ == 0) {
-      return {current_->slots, head * pool_.head_stride, current_->slots, 0};
-    }
-    if (getenv_mode == 1) {
-      for (int t = 0; t < kTile; ++t) fetched_[t] = ahead_->slots[t] + head * pool_.head_stride;
-    } else
-    for (const std::byte*& row : fetched_) {
-      row = ahead_->slots[ahead_token_] + ahead_head_ * pool_.head_stride;
-      if (++ahead_head_ < task_.heads) continue;
-      ahead_head_ = 0;
-      ++ahead_token_;
-    }
-    return {current_->slots, head * pool_.head_stride, fetched_, row_bytes_};
+  // One head of the current tile. With `fetch`, also that head's share of the tile ahead, which is
+  // taken to lie in one block. Where it is one run of bytes, the shares go in address order.
+  KVX_INLINE TileRows rows(int head, bool fetch) const {
+    TileRows rows{current_->slots, head * pool_.head_stride, ahead_->slots[0], 0, 0};
+    if (!fetch || ahead_count_ == 0) return rows;
+    const bool one_run = pool_.slot_stride == task_.heads * row_bytes_;
+    rows.ahead += one_run ? head * kTile * row_bytes_ : rows.offset;
+    rows.ahead_stride = one_run ? row_bytes_ : pool_.slot_stride;
+    rows.ahead_bytes = row_bytes_;
+    return rows;
   }
 
-  // Writes each token's scale `copies` times, as scores are laid out. Overruns by a vector.
-  void spread_scales(int head, int copies, float* scales) const {
-    for (int t = 0; t < kTile; ++t) store(scales + t * copies, splat(current_->scales[t][head]));
+  bool has_token_scales() const { return pool_.scale_stride != 0; }
+
+  // The scales of the tokens from `first` on, each in kPadded lanes as the scores are.
+  template <int kPadded, int kCount = kLanes / kPadded>
+  KVX_INLINE Floats token_scales(int head, int first) const {
+    if constexpr (kCount == 1) {
+      return splat(current_->scales[first][head]);
+    } else {
+      return shuffle<Blend<kCount / 2 * kPadded, 0>>(
+          token_scales<kPadded, kCount / 2>(head, first),
+          token_scales<kPadded, kCount / 2>(head, first + kCount / 2));
+    }
   }
 
  private:
@@ -65,12 +67,10 @@ class TileStream {
   const Pool& pool_;
   const cpu::Task& task_;
   SlotWalk walk_;
-  const int row_bytes_;
+  const int64_t row_bytes_;
   Tile tiles_[2] = {};
   Tile *current_ = tiles_, *ahead_ = tiles_ + 1;
-  int ahead_count_ = 0, ahead_token_ = 0, ahead_head_ = 0;
-  const std::byte* fetched_[kTile];
-  int getenv_mode = getenv("PF") ? atoi(getenv("PF")) : 0;
+  int ahead_count_ = 0;
 };
 
 class DecodeKernel : TaskView {
@@ -95,7 +95,7 @@ class DecodeKernel : TaskView {
         sum_floats_(std::min(task.rows, kBundle) * padded(job.values.dim)),
         queries_(arena.take(int64_t{task.heads} * bundles_ * query_floats_)),
         sums_(arena.take(int64_t{task.heads} * bundles_ * sum_floats_)),
-        states_(reinterpret_cast<State*>(arena.take(task.heads * bundles_ * 3 * kLanes))) {}
+        states_(reinterpret_cast<State*>(arena.take(task.heads * bundles_ * sizeof(State) / sizeof(float)))) {}
 
   // Returns whether any token was hidden from some of the rows that read it.
   bool run(float* partials) {
@@ -106,9 +106,7 @@ class DecodeKernel : TaskView {
     TileStream keys(job.keys, task), values(job.values, task);
     keys.advance(tokens_from(task.begin));
     values.advance(tokens_from(task.begin));
-    for (int head = 0; head < task.heads; ++head) {
-      for (int row = 0; row < task.rows; row += kBundle) start(bundle(head, row));
-    }
+    for_bundles([&](const Bundle& rows) { start(rows); });
 
     bool masked = false;
     const Range all_queries = queries(0, task.rows), all_heads = query_heads(0, task.heads);
@@ -118,24 +116,23 @@ class DecodeKernel : TaskView {
       const Range tokens{token, token + tokens_from(token)};
       const Cover cover = visibility.cover(all_queries, all_heads, tokens);
       if (cover == Cover::kNone) continue;
-      masked |= cover == Cover::kSome;
-      for (int head = 0; head < task.heads; ++head) {
-        for (int row = 0; row < task.rows; row += kBundle) {
-          const Bundle rows = bundle(head, row);
-          if (rows.count == 1) {
-            step<1>(rows, keys, values, tokens, cover);
-          } else if (rows.count == 2) {
-            step<2>(rows, keys, values, tokens, cover);
-          } else {
-            step<4>(rows, keys, values, tokens, cover);
-          }
-        }
-      }
+      masked |= cover == Cover::kSome || tokens.end - tokens.begin < kTile;
+      // In three passes, so that one bundle's latencies hide behind the next one's work.
+      for_bundles([&](const Bundle& rows) {
+        key_codec_.score[rows.count - 1](keys.rows(rows.head, rows.row == 0), key_groups_,
+                                         rows.queries, rows.state.scores);
+      });
+      for_bundles([&](const Bundle& rows) {
+        if (rows.count == 1) return weigh<1>(rows, keys, values, tokens, cover);
+        if (rows.count == 2) return weigh<2>(rows, keys, values, tokens, cover);
+        weigh<4>(rows, keys, values, tokens, cover);
+      });
+      for_bundles([&](const Bundle& rows) {
+        value_codec_.accumulate[rows.count - 1](values.rows(rows.head, rows.row == 0),
+                                                value_groups_, rows.state.scores, rows.sums);
+      });
     }
-
-    for (int head = 0; head < task.heads; ++head) {
-      for (int row = 0; row < task.rows; row += kBundle) write(bundle(head, row), partials);
-    }
+    for_bundles([&](const Bundle& rows) { write(rows, partials); });
     return masked;
   }
 
@@ -143,6 +140,7 @@ class DecodeKernel : TaskView {
   // Lane i of each belongs to row i % padded_rows(count), as in the scores.
   struct State {
     Floats reference, total, query_scale;
+    float scores[kTile * kBundle + kLanes];  // of the current tile; then its weights
   };
   struct Bundle {
     int head, row, count;
@@ -151,15 +149,26 @@ class DecodeKernel : TaskView {
     State& state;
   };
 
-  KVX_INLINE Bundle bundle(int head, int row) const {
-    const int64_t index = head * bundles_ + row / kBundle;
-    return {head, row, std::min(kBundle, task.rows - row), queries_ + index * query_floats_,
-            sums_ + index * sum_floats_, states_[index]};
+  template <class Body>
+  KVX_INLINE void for_bundles(const Body& body) const {
+    int64_t index = 0;
+    for (int head = 0; head < task.heads; ++head) {
+      for (int row = 0; row < task.rows; row += kBundle, ++index) {
+        body(Bundle{head, row, std::min(kBundle, task.rows - row), queries_ + index * query_floats_,
+                    sums_ + index * sum_floats_, states_[index]});
+      }
+    }
+  }
+
+  // The part of a value's scale that is the same for all of a head's tokens.
+  float head_scale(const Pool& pool, const TileCodec& codec, int head) const {
+    const bool is_static = pool.scales && pool.scale_stride == 0;
+    return codec.unit * (is_static ? pool.scales[task.first_head + head] : 1);
   }
 
   void start(const Bundle& rows) const {
     std::fill_n(rows.sums, sum_floats_, 0.0f);
-    rows.state = {splat(kLowestReference), Floats{}, Floats{}};
+    rows.state = State{splat(kLowestReference), Floats{}, Floats{}, {}};
     const int size = key_groups_.values, overlap = key_groups_.count * size - job.keys.dim;
     RowBuffer buffer;
     float* const query = buffer.values;
@@ -174,7 +183,7 @@ class DecodeKernel : TaskView {
       const float scale =
           key_codec_.uses_shorts ? greatest_magnitude(query, padded(job.keys.dim)) / INT16_MAX : 1;
       for (int lane = row; lane < kLanes; lane += padded_rows(rows.count)) {
-        rows.state.query_scale[lane] = scale * key_codec_.unit;
+        rows.state.query_scale[lane] = scale * head_scale(job.keys, key_codec_, rows.head);
       }
       for (int group = 0; group < key_groups_.count; ++group) {
         for (int i = 0; i < size; i += kLanes) {
@@ -192,48 +201,40 @@ class DecodeKernel : TaskView {
     }
   }
 
+  // Turns a tile's dot products into weights.
   template <int kPadded>
-  KVX_INLINE void step(const Bundle& rows, TileStream& keys, TileStream& values, Range tokens,
-                       Cover cover) const {
+  KVX_INLINE void weigh(const Bundle& rows, const TileStream& keys, const TileStream& values,
+                        Range tokens, Cover cover) const {
     constexpr int kScores = kTile * kPadded;
-    const int count = static_cast<int>(tokens.end - tokens.begin);
-    alignas(64) float scores[kScores + kLanes], key_scales[kScores + kLanes],
-        value_scales[kScores + kLanes];
-    const bool keys_scaled = job.keys.scales, values_scaled = job.values.scales;
-    if (keys_scaled) keys.spread_scales(rows.head, kPadded, key_scales);
-    if (values_scaled) values.spread_scales(rows.head, kPadded, value_scales);
-    store(scores + kScores, Floats{});
+    const int count = static_cast<int>(tokens.end - tokens.begin), head = rows.head;
     State& state = rows.state;
-
-    key_codec_.score[rows.count - 1](keys.rows(rows.head, rows.row == 0), key_groups_, rows.queries,
-                                     scores);
-    if (keys_scaled || key_codec_.uses_shorts) {
+    float* const scores = state.scores;
+    const Floats query_scale = state.query_scale;
+    if (keys.has_token_scales()) {
       for (int i = 0; i < kScores; i += kLanes) {
-        Floats score = load(scores + i) * state.query_scale;
-        if (keys_scaled) score *= load(key_scales + i);
-        store(scores + i, score);
+        store(scores + i, load(scores + i) * query_scale * keys.token_scales<kPadded>(head, i / kPadded));
       }
+    } else if (job.keys.scales || key_codec_.uses_shorts) {
+      for (int i = 0; i < kScores; i += kLanes) store(scores + i, load(scores + i) * query_scale);
     }
     if (job.softcap > 0) cap_scores(scores, kScores, job.softcap);
     if (count < kTile) std::fill(scores + count * kPadded, scores + kScores, -INFINITY);
     for (int row = rows.row; cover == Cover::kSome && row < rows.row + rows.count; ++row) {
-      visibility.apply(query(row), query_head(rows.head, row), tokens, scores + row - rows.row,
-                       kPadded);
+      visibility.apply(query(row), query_head(head, row), tokens, scores + row - rows.row, kPadded);
     }
 
     Floats greatest = state.reference;
     for (int i = 0; i < kScores; i += kLanes) greatest = max(load(scores + i), greatest);
     if (any(greatest - state.reference > kHeadroom)) raise(rows, fold_max<kPadded>(greatest));
     const Floats reference = state.reference;
-    Floats total = state.total;
+    const bool scaled = values.has_token_scales();
+    Floats total{};
     for (int i = 0; i < kScores; i += kLanes) {
       const Floats weight = exp(load(scores + i) - reference);
       total += weight;
-      store(scores + i, values_scaled ? weight * load(value_scales + i) : weight);
+      store(scores + i, scaled ? weight * values.token_scales<kPadded>(head, i / kPadded) : weight);
     }
-    state.total = total;
-    value_codec_.accumulate[rows.count - 1](values.rows(rows.head, rows.row == 0), value_groups_,
-                                            count, scores, rows.sums);
+    state.total += total;
   }
 
   void raise(const Bundle& rows, Floats reference) const {
@@ -252,13 +253,14 @@ class DecodeKernel : TaskView {
 
   void write(const Bundle& rows, float* partials) const {
     const int size = value_groups_.values;
+    const float scale = head_scale(job.values, value_codec_, rows.head);
     for (int row = 0; row < rows.count; ++row) {
       float* const result = partials + partial_offset(rows.head, rows.row + row);
       std::fill(result + job.values.dim, result + partial.reference, 0.0f);
       for (int group = 0; group < value_groups_.count; ++group) {
         const float* const sums = rows.sums + (group * rows.count + row) * size;
         for (int i = 0; i < size; i += kLanes) {
-          store(result + value_groups_.first_value(group) + i, load(sums + i) * value_codec_.unit);
+          store(result + value_groups_.first_value(group) + i, load(sums + i) * scale);
         }
       }
       float total = 0;

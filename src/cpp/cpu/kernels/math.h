@@ -75,7 +75,7 @@ KVX_INLINE Floats with_sign_of(Floats sign, Floats positive) {
 // Brings finite values within ±limit, and leaves infinities and NaN.
 KVX_INLINE Floats saturate(Floats x, float limit) {
   const Floats size = magnitude(x);
-  return (size > limit) & (size < INFINITY) ? with_sign_of(x, splat(limit)) : x;
+  return ((size > limit) & (size < INFINITY)) ? with_sign_of(x, splat(limit)) : x;
 }
 
 // Brings all values within [low, high]. NaN becomes 0.

@@ -17,19 +17,28 @@ struct Groups {
       : values(values_),
         count(static_cast<int>(ceil_div(pool.dim, values))),
         last_value(pool.dim - values),
-        last_byte(static_cast<int>(info(pool.format).row_bytes(pool.dim)) - bytes) {}
+        last_byte(static_cast<int>(info(pool.format).row_bytes(pool.dim)) - bytes),
+        tokens_each(static_cast<int>(ceil_div(kTile, count))) {}
 
   int first_value(int group) const { return std::min(group * values, last_value); }
 
   int values, count, last_value, last_byte;
+  int tokens_each;  // a group's share of a tile's prefetching
 };
 
 struct TileRows {
   const std::byte* const* slots;  // kTile of them; those past the tile's end repeat its last
   int64_t offset;                 // of the head in a slot
   // kTile rows to prefetch meanwhile. Without this, memory stands idle while the CPU computes.
-  const std::byte* const* ahead;
-  int ahead_bytes;
+  const std::byte* ahead;
+  int64_t ahead_stride;
+  int64_t ahead_bytes;
+
+  // `count` of those rows.
+  KVX_INLINE void fetch(int first, int count) const {
+    if (ahead_stride == ahead_bytes) return prefetch(ahead + first * ahead_bytes, count * ahead_bytes);
+    for (int t = first; t < first + count; ++t) prefetch(ahead + t * ahead_stride, ahead_bytes);
+  }
 };
 
 template <class C>
@@ -47,10 +56,8 @@ void score_tile(const TileRows& tile, const Groups& groups, const void* queries,
   for (int first = 0; first < kTile; first += kTokens) {
     const std::byte* keys[kTokens];
     KVX_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      keys[t] = tile.slots[first + t] + tile.offset;
-      prefetch(tile.ahead[first + t], tile.ahead_bytes);
-    }
+    for (int t = 0; t < kTokens; ++t) keys[t] = tile.slots[first + t] + tile.offset;
+    tile.fetch(first, kTokens);
     Sum sums[kTokens][kPadded] = {};
     const Query* query = static_cast<const Query*>(queries);
     for (int group = 0; group < count; ++group, query += kRows * kParts) {
@@ -110,13 +117,13 @@ void score_tile(const TileRows& tile, const Groups& groups, const void* queries,
   }
 }
 
-// Adds the weighted values of the first `tokens` tokens to `sums`, which is [group][row][value].
+// Adds the weighted values to `sums`, which is [group][row][value].
 template <class C, int kRows>
-void accumulate_tile(const TileRows& tile, const Groups& groups, int tokens, const float* weights,
+void accumulate_tile(const TileRows& tile, const Groups& groups, const float* weights,
                      float* sums) {
   constexpr int kPadded = padded_rows(kRows), kParts = C::kValues / kLanes;
   constexpr int kPassParts = std::min(kParts, kAccumulators / kPadded);
-  const int64_t share = round_up(ceil_div(tile.ahead_bytes, groups.count), 64);
+  const int share = groups.tokens_each;
   const std::byte* const* const slots = tile.slots;
 
   for (int group = 0; group < groups.count; ++group, sums += kRows * C::kValues) {
@@ -124,16 +131,13 @@ void accumulate_tile(const TileRows& tile, const Groups& groups, int tokens, con
     // Scaling a few weights by the group's factor is cheaper than scaling its values.
     Floats scaled[kTile];
     if constexpr (C::kHasFactor) {
-      for (int t = 0; t < tokens; ++t) {
+      for (int t = 0; t < kTile; ++t) {
         scaled[t] = load(weights + t * kPadded) * C::factor(slots[t] + at);
       }
     }
     const float* const weight = C::kHasFactor ? reinterpret_cast<float*>(scaled) : weights;
     constexpr int kWeightStride = C::kHasFactor ? kLanes : kPadded;
-    for (int t = group * kTile / groups.count; t < (group + 1) * kTile / groups.count; ++t) {
-      prefetch(tile.ahead[t], tile.ahead_bytes);
-    }
-    (void)share;
+    tile.fetch(group * share, std::min(share, kTile - group * share));
 
     KVX_UNROLL
     for (int first = 0; first < kParts; first += kPassParts) {
@@ -143,7 +147,8 @@ void accumulate_tile(const TileRows& tile, const Groups& groups, int tokens, con
         const int row = i / kPassParts, part = i % kPassParts;
         totals[row][part] = load(sums + row * C::kValues + (first + part) * kLanes);
       }
-      for (int t = 0; t < tokens; ++t) {
+      KVX_PRAGMA(GCC unroll 4)
+      for (int t = 0; t < kTile; ++t) {
         Floats value[kPassParts];
         KVX_UNROLL
         for (int part = 0; part < kPassParts; ++part) {

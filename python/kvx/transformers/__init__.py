@@ -1,0 +1,17 @@
+"""kvx as the cache of a Hugging Face transformers model."""
+
+try:
+    import torch as _torch  # noqa: F401
+    import transformers as _transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"kvx.transformers needs {error.name}. Install kvx with its extra: "
+        'pip install ".[transformers]"',
+        name=error.name,
+    ) from error
+
+from ._cache import Cache
+
+__all__ = ["Cache"]
+
+Cache.__module__ = __name__

@@ -1,0 +1,222 @@
+"""Tensors with no data that stand for a layer's keys or values.
+
+A model passes them on to scaled_dot_product_attention, which they turn into a kvx call. For any
+other use they make dense tensors, so a model that kvx does not know is slow but never wrong.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from .. import _core
+from .._frameworks import converter
+from ._store import Store
+
+KEYS, VALUES = 0, 1
+
+_Tensor: Any = torch.Tensor
+_make_wrapper = _Tensor._make_wrapper_subclass
+_to_torch = converter(torch.Tensor)
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
+_ALL = slice(None)
+_PROPERTIES = ("dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta")
+_METADATA = {
+    *(getattr(_Tensor, name).__get__ for name in _PROPERTIES),
+    *(getattr(_Tensor, name) for name in ("size", "dim", "numel", "element_size", "__len__")),
+    _Tensor.is_floating_point,
+}
+_WRITERS = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+
+
+class Moment:
+    """One layer's tokens at one moment: what a pair of handles stands for."""
+
+    __slots__ = ("dense", "edits", "layer", "length", "store")
+
+    def __init__(self, store: Store, layer: int) -> None:
+        self.store = store
+        self.layer = layer
+        self.length = store.lengths[layer]
+        self.edits = store.edits
+        self.dense: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def handles(self) -> tuple[Handle, Handle]:
+        rows, (heads, key_dim, value_dim) = self.store.rows, self.store.geometry[self.layer]
+        return (
+            _handle(self, KEYS, (rows, heads, self.length, key_dim)),
+            _handle(self, VALUES, (rows, heads, self.length, value_dim)),
+        )
+
+    def check_current(self) -> None:
+        if self.edits != self.store.edits:
+            raise RuntimeError(
+                f"The keys and values of layer {self.layer} were taken before the kvx cache was "
+                "reordered, cropped or reset. Take them again, or clone() them before the edit."
+            )
+
+
+class Handle(torch.Tensor):
+    """[batch, heads, tokens, dim], with each head repeated if the model has called repeat_kv."""
+
+    moment: Moment
+    side: int
+    sizes: torch.Size
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        # Models ask for it often, and this way costs no __torch_function__ call.
+        return self.sizes
+
+    def to_dense(self, reason: str) -> torch.Tensor:  # type: ignore[override]
+        moment = self.moment
+        moment.check_current()
+        if moment.dense is None:
+            moment.dense = moment.store.read(moment.layer, moment.length, reason)
+        dense = moment.dense[self.side]
+        if len(self.sizes) == 5:
+            return dense[:, :, None].expand(self.sizes)
+        repeats = self.sizes[1] // dense.shape[1]
+        return dense if repeats == 1 else dense.repeat_interleave(repeats, 1)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        follow = _FOLLOWED.get(func)
+        if follow is not None and (result := follow(*args, **kwargs)) is not None:
+            return result
+        if func in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        return _run_dense(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _run_dense(func, args, kwargs or {})
+
+
+def _handle(moment: Moment, side: int, sizes: tuple[int, ...]) -> Handle:
+    handle: Handle = _make_wrapper(Handle, sizes, dtype=moment.store.dtype)
+    handle.moment = moment
+    handle.side = side
+    handle.sizes = torch.Size(sizes)
+    return handle
+
+
+def _run_dense(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", str(func)).partition(".")[0]
+    in_place = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
+    if (in_place and isinstance(args[0], Handle)) or isinstance(kwargs.get("out"), Handle):
+        raise RuntimeError(
+            f"{name} would write into keys or values that kvx holds in its own format, and the "
+            "write would be lost. clone() them first."
+        )
+    reason = f"the model applies {name} to its keys or values"
+    args, kwargs = tree_map_only(Handle, lambda handle: handle.to_dense(reason), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+# Each of the following returns None for a call that it does not recognize.
+
+
+def _sizes(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(arguments[0]) if arguments and isinstance(arguments[0], tuple | list) else arguments
+
+
+def _index(handle: Any, index: Any) -> Handle | None:
+    """The first step of repeat_kv: x[:, :, None, :, :]."""
+    if not isinstance(handle, Handle) or len(handle.sizes) != 4 or not isinstance(index, tuple):
+        return None
+    if any(isinstance(x, torch.Tensor) for x in index) or index != (_ALL, _ALL, None, _ALL, _ALL):
+        return None
+    rows, heads, tokens, dim = handle.sizes
+    if heads != handle.moment.store.geometry[handle.moment.layer].kv_heads:
+        return None
+    return _handle(handle.moment, handle.side, (rows, heads, 1, tokens, dim))
+
+
+def _expand(handle: Handle, *arguments: Any, **named: Any) -> Handle | None:
+    old, new = tuple(handle.sizes), _sizes(arguments)
+    if named or not len(old) == len(new) == 5 or new != (*old[:2], new[2], *old[3:]):
+        return None
+    return _handle(handle.moment, handle.side, new) if old[2] == 1 and new[2] > 0 else None
+
+
+def _reshape(handle: Handle, *arguments: Any, **named: Any) -> Handle | None:
+    old, new = tuple(handle.sizes), _sizes(arguments)
+    if named or len(old) != 5 or new != (old[0], old[1] * old[2], *old[3:]):
+        return None
+    return _handle(handle.moment, handle.side, new)
+
+
+def _to(handle: Any, *arguments: Any, **named: Any) -> Handle | None:
+    if not isinstance(handle, Handle) or named.keys() - {"device", "dtype"}:
+        return None
+    own = (handle.moment.store.dtype, torch.device("cpu"), "cpu")
+    targets = (*arguments, *named.values())
+    return handle if all(not torch.is_tensor(x) and x in own for x in targets) else None
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward pass run with autograd on, but refuses to give wrong gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
+        raise RuntimeError("kvx computes no gradients. Train without a cache: use_cache=False.")
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor | None:
+    if type(key) is not Handle or type(value) is not Handle or type(query) is Handle:
+        return None
+    moment, sizes, asked = key.moment, key.sizes, query.shape
+    moment.check_current()
+    if (
+        value.moment is not moment
+        or (key.side, value.side) != (KEYS, VALUES)
+        or moment.length != moment.store.lengths[moment.layer]
+        or dropout_p
+        or not len(sizes) == len(value.sizes) == len(asked) == 4
+        or asked[0] != sizes[0]
+        or not (enable_gqa or asked[1] == sizes[1] == value.sizes[1])
+        # torch aligns its causal mask with the first token, and kvx with the last.
+        or (is_causal and asked[2] != sizes[2])
+    ):
+        return None
+    if attn_mask is not None:
+        attn_mask = attn_mask.expand(*asked[:3], sizes[2])
+    # Some models pass a KV head's query heads as the queries. Without causality that is the same.
+    result = moment.store.batch.attend(
+        moment.layer, _core.swap_middle_axes(query), causal=is_causal, scale=scale, mask=attn_mask
+    )
+    out: torch.Tensor = _to_torch(_core.swap_middle_axes(result))
+    return _NoGradient.apply(out, query) if query.requires_grad else out  # type: ignore[no-untyped-call,no-any-return]
+
+
+_FOLLOWED: dict[Callable[..., Any], Callable[..., torch.Tensor | None]] = {
+    _ATTENTION: _attention,
+    _Tensor.__getitem__: _index,
+    _Tensor.expand: _expand,
+    _Tensor.reshape: _reshape,
+    _Tensor.to: _to,
+    _Tensor.contiguous: lambda handle, **named: None if named else handle,
+}
