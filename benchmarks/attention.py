@@ -6,12 +6,11 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 
+import kvx
 import numpy as np
 import peers
 import torch
 from harness import print_machine, print_table, race
-
-import kvx
 
 BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.25, "fp8": 8, "q8_0": 8.5}
 BITS["q4_0"] = 4.5

@@ -8,11 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+import kvx
 import torch
 from harness import print_machine, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
-
-import kvx
 
 CHUNK = 512
 STEPS = 4  # a turn's steps; the first only warms the CPU's caches

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import kvx
 import native_build
 import numpy as np
 import onnx
 import onnxruntime
 import torch
-
-import kvx
 
 # Runs one attention call. The result is [queries, query heads, dim], in any framework.
 Attend = Callable[[], Any]

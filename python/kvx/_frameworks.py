@@ -48,7 +48,7 @@ def to_array(operation: str, name: str, x: Any) -> Array:
             return _from_numpy(x)
         if framework == "torch":
             _torch_converter()
-            x = x.detach().resolve_neg()
+            x = x.detach().resolve_conj().resolve_neg()
         capsule = _capsule(x)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(

@@ -12,7 +12,8 @@ std::unique_ptr<KVCacheManager> make_manager(std::string_view device) {
   if (name == "cpu" || name == "cpu:0") return std::make_unique<cpu::CpuKVCacheManager>();
   const std::string kind = name.substr(0, name.find(':'));
   if (kind == "cuda" || kind == "metal" || kind == "mps") {
-    fail<DeviceError>("device '", device, "' is not available: kvx has no back end for it. Use 'cpu'.");
+    fail<DeviceError>("device '", device,
+                      "' is not available: kvx has no back end for it. Use 'cpu'.");
   }
   fail("device '", device, "' is unknown. Use 'cpu'.");
 }

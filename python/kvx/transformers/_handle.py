@@ -127,7 +127,9 @@ def _run_dense(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> A
 
 
 def _sizes(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(arguments[0]) if arguments and isinstance(arguments[0], tuple | list) else arguments
+    return (
+        tuple(arguments[0]) if arguments and isinstance(arguments[0], tuple | list) else arguments
+    )
 
 
 def _index(handle: Any, index: Any) -> Handle | None:

@@ -24,7 +24,8 @@ nb::object frameworks(const char* function) {
 
 // numpy's common case. Anything unusual raises here, and Python then deals with it.
 std::optional<Tensor> take_numpy_array(nb::handle object) {
-  static PyObject* const type = nb::object(nb::module_::import_("numpy").attr("ndarray")).release().ptr();
+  static PyObject* const type =
+      nb::object(nb::module_::import_("numpy").attr("ndarray")).release().ptr();
   if (object.type().ptr() != type) return std::nullopt;
   const nb::object capsule = nb::steal(PyObject_CallMethod(object.ptr(), "__dlpack__", nullptr));
   if (capsule.is_valid()) return consume_capsule(capsule);
@@ -62,12 +63,20 @@ nb::object export_capsule(const Array& array, nb::handle stream, Pair max_versio
 
 const char* buffer_format(DType dtype) {
   constexpr std::pair<DType, const char*> kCodes[] = {
-      {kFloat32, "f"},      {kFloat16, "e"},      {kFloat64, "d"},
-      {kBool, "?"},         {kInt8, "b"},         {{kDLInt, 16}, "h"},
-      {kInt32, "i"},        {{kDLInt, 64}, sizeof(long) == 8 ? "l" : "q"},
-      {kUInt8, "B"},        {{kDLUInt, 16}, "H"}, {{kDLUInt, 32}, "I"},
+      {kFloat32, "f"},
+      {kFloat16, "e"},
+      {kFloat64, "d"},
+      {kBool, "?"},
+      {kInt8, "b"},
+      {{kDLInt, 16}, "h"},
+      {kInt32, "i"},
+      {{kDLInt, 64}, sizeof(long) == 8 ? "l" : "q"},
+      {kUInt8, "B"},
+      {{kDLUInt, 16}, "H"},
+      {{kDLUInt, 32}, "I"},
       {{kDLUInt, 64}, sizeof(long) == 8 ? "L" : "Q"},
-      {{kDLComplex, 64}, "Zf"}, {{kDLComplex, 128}, "Zd"}};
+      {{kDLComplex, 64}, "Zf"},
+      {{kDLComplex, 128}, "Zd"}};
   for (const auto& [known, code] : kCodes) {
     if (known == dtype) return code;
   }
@@ -102,10 +111,10 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
            .strides = sizes + tensor.ndim,
            .internal = sizes};
   const auto wants = [flags](int request) { return (flags & request) == request; };
-  const char order = wants(PyBUF_F_CONTIGUOUS)                              ? 'F'
-                     : wants(PyBUF_ANY_CONTIGUOUS)                          ? 'A'
+  const char order = wants(PyBUF_F_CONTIGUOUS)                            ? 'F'
+                     : wants(PyBUF_ANY_CONTIGUOUS)                        ? 'A'
                      : wants(PyBUF_C_CONTIGUOUS) || !wants(PyBUF_STRIDES) ? 'C'
-                                                                            : 0;
+                                                                          : 0;
   if (order && !PyBuffer_IsContiguous(view, order)) {
     PyMem_Free(sizes);
     return refuse("the array is not contiguous");
@@ -162,9 +171,7 @@ void bind_array(nb::module_& module) {
       .def("__dlpack__", export_capsule, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__",
-           [](const Array& self) {
-             return std::pair<int, int>(self.tensor.device.device_type, 0);
-           })
+           [](const Array& self) { return std::pair<int, int>(self.tensor.device.device_type, 0); })
       .def(
           "__array__",
           [](nb::handle_t<Array> self, nb::handle dtype, nb::handle copy) {
@@ -172,16 +179,20 @@ void bind_array(nb::module_& module) {
           },
           "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def("__repr__", [](const Array& self) {
-        return text("kvx.Array(shape=", shape_text(self.tensor), ", dtype=",
-                    self.tensor.dtype.name(), ", device=", device_text(self.tensor.device), ")");
+        return text("kvx.Array(shape=", shape_text(self.tensor),
+                    ", dtype=", self.tensor.dtype.name(),
+                    ", device=", device_text(self.tensor.device), ")");
       });
 
   module.def("take_array", take_host_array, "operation"_a, "name"_a, "x"_a.none());
-  module.def("from_capsule", [](nb::handle capsule, bool read_only, bool from_torch) {
-    Array array{consume_capsule(capsule), from_torch};
-    array.tensor.read_only |= read_only;
-    return array;
-  }, "capsule"_a.none(), "read_only"_a, "from_torch"_a);
+  module.def(
+      "from_capsule",
+      [](nb::handle capsule, bool read_only, bool from_torch) {
+        Array array{consume_capsule(capsule), from_torch};
+        array.tensor.read_only |= read_only;
+        return array;
+      },
+      "capsule"_a.none(), "read_only"_a, "from_torch"_a);
   module.def("retyped", [](Array array, uint8_t code) {
     array.tensor.dtype.code = code;
     return array;

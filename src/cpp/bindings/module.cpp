@@ -56,31 +56,32 @@ void bind_steps(nb::class_<Target>& type) {
     with_counts(call, counts, [&](auto... packed) { self.append(index, keys, values, packed...); });
   });
 
-  define<12>(type, "attend",
-             [=](Target& self, Object layer, Object q, Object k, Object v, Object causal,
-                 Object scale, Object mask, Object softcap, Object sink_logits, Object return_lse,
-                 Object out, Object counts) {
-               Call call("attend");
-               const int64_t index = call.integer("layer", layer);
-               const Tensor queries = call.tensor("q", q);
-               const auto keys = call.optional_tensor("k", k), values = call.optional_tensor("v", v);
-               const auto masks = call.optional_tensor("mask", mask);
-               const auto sinks = call.optional_tensor("sink_logits", sink_logits);
-               const auto target = call.optional_tensor("out", out);
-               const AttendOptions options{.k = pointer(keys),
-                                           .v = pointer(values),
-                                           .causal = call.flag("causal", causal),
-                                           .scale = call.optional_number("scale", scale),
-                                           .mask = pointer(masks),
-                                           .softcap = call.optional_number("softcap", softcap),
-                                           .sink_logits = pointer(sinks),
-                                           .return_lse = call.flag("return_lse", return_lse),
-                                           .out = pointer(target)};
-               Attention result = with_counts(call, counts, [&](auto... packed) {
-                 return self.attend(index, queries, options, packed...);
-               });
-               return nb::make_tuple(Array{std::move(result.out)}, to_python(std::move(result.lse)));
-             });
+  define<12>(
+      type, "attend",
+      [=](Target& self, Object layer, Object q, Object k, Object v, Object causal, Object scale,
+          Object mask, Object softcap, Object sink_logits, Object return_lse, Object out,
+          Object counts) {
+        Call call("attend");
+        const int64_t index = call.integer("layer", layer);
+        const Tensor queries = call.tensor("q", q);
+        const auto keys = call.optional_tensor("k", k), values = call.optional_tensor("v", v);
+        const auto masks = call.optional_tensor("mask", mask);
+        const auto sinks = call.optional_tensor("sink_logits", sink_logits);
+        const auto target = call.optional_tensor("out", out);
+        const AttendOptions options{.k = pointer(keys),
+                                    .v = pointer(values),
+                                    .causal = call.flag("causal", causal),
+                                    .scale = call.optional_number("scale", scale),
+                                    .mask = pointer(masks),
+                                    .softcap = call.optional_number("softcap", softcap),
+                                    .sink_logits = pointer(sinks),
+                                    .return_lse = call.flag("return_lse", return_lse),
+                                    .out = pointer(target)};
+        Attention result = with_counts(call, counts, [&](auto... packed) {
+          return self.attend(index, queries, options, packed...);
+        });
+        return nb::make_tuple(Array{std::move(result.out)}, to_python(std::move(result.lse)));
+      });
 }
 
 // Binds a method whose only argument is an integer.
@@ -98,14 +99,15 @@ void bind_sequence(nb::module_& module) {
   using Unlocked = nb::call_guard<ReleasedGil>;
   nb::class_<Sequence> type(module, "Sequence");
   bind_steps(type);
-  define<5>(type, "read",
-            [](Sequence& self, Object layer, Object start, Object stop, uint8_t code, uint8_t bits) {
-              const Call call("read");
-              const int64_t index = call.integer("layer", layer), first = call.integer("start", start);
-              std::optional<int64_t> end;
-              if (!stop.is_none()) end = call.integer("stop", stop);
-              return to_python(call.run([&] { return self.read(index, first, end, {code, bits}); }));
-            });
+  define<5>(
+      type, "read",
+      [](Sequence& self, Object layer, Object start, Object stop, uint8_t code, uint8_t bits) {
+        const Call call("read");
+        const int64_t index = call.integer("layer", layer), first = call.integer("start", start);
+        std::optional<int64_t> end;
+        if (!stop.is_none()) end = call.integer("stop", stop);
+        return to_python(call.run([&] { return self.read(index, first, end, {code, bits}); }));
+      });
   define<1>(type, "view", [](Sequence& self, Object layer) {
     const Call call("view");
     const int64_t index = call.integer("layer", layer);
@@ -134,10 +136,13 @@ void bind_batch(nb::module_& module) {
 
 void bind_options(nb::module_& module) {
   nb::class_<Encoding>(module, "Encoding")
-      .def("__init__", [](Encoding* self, int64_t dim, std::string_view format,
-                          std::vector<float> scales, std::optional<bool> rotate) {
-        new (self) Encoding{dim, parse_format(format), std::move(scales), rotate};
-      }, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      .def(
+          "__init__",
+          [](Encoding* self, int64_t dim, std::string_view format, std::vector<float> scales,
+             std::optional<bool> rotate) {
+            new (self) Encoding{dim, parse_format(format), std::move(scales), rotate};
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<LayerOptions>(module, "LayerOptions").def(nb::init<int64_t, Encoding, Encoding>());
   module.def("format_name", [](std::string_view name) { return format_name(parse_format(name)); });
 }
@@ -145,10 +150,13 @@ void bind_options(nb::module_& module) {
 void bind_cache(nb::module_& module) {
   using Unlocked = nb::call_guard<ReleasedGil>;
   nb::class_<Cache> type(module, "Cache");
-  type.def("__init__", [](Cache* self, std::vector<LayerOptions> layers, int64_t block_size,
-                          std::string device, std::optional<int64_t> memory_limit) {
-    new (self) Cache({std::move(layers), block_size, std::move(device), memory_limit});
-  }, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  type.def(
+      "__init__",
+      [](Cache* self, std::vector<LayerOptions> layers, int64_t block_size, std::string device,
+         std::optional<int64_t> memory_limit) {
+        new (self) Cache({std::move(layers), block_size, std::move(device), memory_limit});
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   type.def("sequence", &Cache::sequence, Unlocked());
   type.def("batch", &Cache::batch, Unlocked());
   type.def("clear", &Cache::clear, Unlocked());

@@ -37,8 +37,7 @@ class OpenMpHost final : public ThreadHost {
   int (*team_size_)() = nullptr;
 };
 
-PyObject* tensor_type = nullptr;  // both are kept for good
-PyObject* is_neg = nullptr;
+PyObject* tensor_type = nullptr;  // kept for good
 const DLPackExchangeAPI* exchange = nullptr;
 std::atomic<ThreadHost*> host = nullptr;
 std::atomic<bool> forked = false;
@@ -54,7 +53,6 @@ const DLPackExchangeAPI* find_exchange_api(nb::handle type) {
 
 bool connect_torch(nb::handle type, nb::bytes library) {
   if (!tensor_type) {
-    is_neg = nb::object(type.attr("is_neg")).release().ptr();
     exchange = find_exchange_api(type);
     tensor_type = type.inc_ref().ptr();
     if (auto* openmp = new OpenMpHost; openmp->connect(library.c_str())) host = openmp;
@@ -75,14 +73,20 @@ nb::object to_torch(const Array& array) {
 
 std::optional<Tensor> take_torch_tensor(nb::handle object) {
   if (!exchange || object.type().ptr() != tensor_type) return std::nullopt;
-  // DLPack cannot say that a tensor is lazily negated.
-  if (nb::handle(is_neg)(object).is(Py_True)) return std::nullopt;
   DLManagedTensorVersioned* managed = nullptr;
   if (exchange->managed_tensor_from_py_object_no_sync(object.ptr(), &managed) != 0) {
     PyErr_Clear();  // the slow path explains it
     return std::nullopt;
   }
-  return adopt(managed);
+  Tensor tensor = adopt(managed);
+  // DLPack cannot say that a tensor is lazily conjugated or negated. Only complex tensors and their
+  // imaginary parts are, and those have no stride of 1. The slow path resolves them.
+  bool has_unit_stride = false;
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    has_unit_stride |= tensor.strides[axis] == 1 && tensor.shape[axis] > 1;
+  }
+  if (tensor.dtype.code == kDLComplex || !has_unit_stride) return std::nullopt;
+  return tensor;
 }
 
 ThreadHost* torch_threads() { return forked ? nullptr : host.load(); }

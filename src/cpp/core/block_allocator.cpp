@@ -26,7 +26,8 @@ void BlockAllocator::grow(int64_t blocks) noexcept {
 
 int32_t BlockAllocator::lowest_free() noexcept {
   while (used_bits_[first_open_word_] == UINT64_MAX) ++first_open_word_;
-  return static_cast<int32_t>(first_open_word_ * 64 + std::countr_one(used_bits_[first_open_word_]));
+  return static_cast<int32_t>(first_open_word_ * 64 +
+                              std::countr_one(used_bits_[first_open_word_]));
 }
 
 int32_t BlockAllocator::take(int32_t previous) noexcept {

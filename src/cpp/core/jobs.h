@@ -27,6 +27,7 @@ struct Pool {
   float* scales = nullptr;
   int64_t scale_stride = 0;
 
+  bool has_token_scales() const { return scale_stride != 0; }
   std::byte* slot_codes(int64_t block, int64_t offset) const {
     return codes + block * block_stride + offset * slot_stride;
   }

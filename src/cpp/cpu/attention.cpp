@@ -77,7 +77,9 @@ void AttentionRunner::plan(const AttendJob& job, const Segment& segment, int64_t
   // A task takes whole slots if it can, as those are contiguous in memory.
   int64_t task_rows = std::min(rows, kTaskRows);
   int64_t task_heads = std::min<int64_t>(heads, kTaskRows / task_rows);
-  const auto tasks = [&] { return parts * ceil_div(heads, task_heads) * ceil_div(rows, task_rows); };
+  const auto tasks = [&] {
+    return parts * ceil_div(heads, task_heads) * ceil_div(rows, task_rows);
+  };
   while (tasks() < wanted_tasks && task_heads > 1) task_heads = ceil_div(task_heads, 2);
   while (tasks() < wanted_tasks && task_rows > kLeastTaskRows) {
     task_rows = round_up(task_rows / 2, kLeastTaskRows);
@@ -86,12 +88,18 @@ void AttentionRunner::plan(const AttendJob& job, const Segment& segment, int64_t
   for (int head = 0; head < heads; head += task_heads) {
     // Later queries see more tokens, and the dearest tasks should start first.
     for (int64_t row = (rows - 1) / task_rows * task_rows; row >= 0; row -= task_rows) {
-      Task task{&segment, head, static_cast<int>(std::min<int64_t>(task_heads, heads - head)),
-                row,      static_cast<int>(std::min(task_rows, rows - row)), 0, 0};
+      Task task{&segment,
+                head,
+                static_cast<int>(std::min<int64_t>(task_heads, heads - head)),
+                row,
+                static_cast<int>(std::min(task_rows, rows - row)),
+                0,
+                0};
       for (int part = 0; part < parts; ++part) {
         task.begin = std::min(part * part_tokens, segment.end);
         task.end = std::min(task.begin + part_tokens, segment.end);
-        pieces_.push_back({task, part, parts, partial_floats_, static_cast<int>(unfinished_.size())});
+        pieces_.push_back(
+            {task, part, parts, partial_floats_, static_cast<int>(unfinished_.size())});
       }
       if (parts == 1) continue;
       unfinished_.push_back(parts);

@@ -24,7 +24,9 @@ struct Task {
 // score that the weights are relative to, then the sum of the weights.
 struct PartialLayout {
   explicit constexpr PartialLayout(int dim)
-      : reference(static_cast<int>(round_up(dim, 16))), total(reference + 1), stride(reference + 16) {}
+      : reference(static_cast<int>(round_up(dim, 16))),
+        total(reference + 1),
+        stride(reference + 16) {}
   int reference, total, stride;
 };
 

@@ -62,7 +62,7 @@ void CpuKVCacheManager::resize(const Layout& layout) {
 }
 
 void CpuKVCacheManager::realloc(int layer, int64_t slots, int64_t live_slots) {
-  for (Plane& plane : layers_[layer].planes) plane.grow(slots, live_slots);
+  for (Plane& plane : layers_[layer].planes) plane.resize(slots, live_slots);
 }
 
 void CpuKVCacheManager::populate(int layer, int64_t first_slot, int64_t slots) noexcept {

@@ -63,13 +63,19 @@ bool Mapping::remap([[maybe_unused]] int64_t bytes) noexcept {
 #endif
 }
 
+void Mapping::shrink(int64_t bytes) noexcept {
+  const int64_t size = mapped_size(bytes);
+  if (size < size_ && munmap(data_ + size, size_ - size) == 0) size_ = size;
+}
+
 void Mapping::populate([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t bytes) noexcept {
 #ifdef __linux__
   const auto [first, size] = whole_units(data_ + offset, bytes, kHugePage);
   if (size <= 0) return;
   // Advice on a part would split the mapping, and mremap moves only whole ones.
   if (madvise(data_, size_, MADV_HUGEPAGE) != 0) return;
-  for (int64_t at = 0; at < size; at += kHugePage) *static_cast<volatile std::byte*>(first + at) = {};
+  for (int64_t at = 0; at < size; at += kHugePage)
+    *static_cast<volatile std::byte*>(first + at) = {};
   madvise(data_, size_, MADV_NOHUGEPAGE);
 #endif
 }

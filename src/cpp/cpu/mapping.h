@@ -17,8 +17,10 @@ class Mapping {
   std::byte* data() const { return data_; }
   int64_t size() const { return size_; }
 
-  // Grows by moving pages, which may change data(). False, and no change, where that cannot be done.
+  // Grows by moving pages, which may change data(). False, and no change, where that cannot be
+  // done.
   bool remap(int64_t bytes) noexcept;
+  void shrink(int64_t bytes) noexcept;
   // Backs what it can of a range that is about to be written with huge pages.
   void populate(int64_t offset, int64_t bytes) noexcept;
   // Returns the whole pages of a range to the system. They stay readable.

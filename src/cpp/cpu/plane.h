@@ -17,10 +17,14 @@ class Plane {
   std::byte* data() const { return mapping_ ? mapping_->data() : nullptr; }
   std::shared_ptr<const void> share() const { return mapping_; }
 
-  void grow(int64_t slots, int64_t live_slots) {
+  void resize(int64_t slots, int64_t live_slots) {
     const int64_t bytes = slots * slot_bytes_;
-    if (bytes <= (mapping_ ? mapping_->size() : 0)) return;
     const bool exported = mapping_.use_count() > 1;
+    if (bytes <= (mapping_ ? mapping_->size() : 0)) {
+      // A larger growth that failed in a later plane may have left this one too large.
+      if (mapping_ && !exported) mapping_->shrink(bytes);
+      return;
+    }
     if (mapping_ && !exported && mapping_->remap(bytes)) return;
     auto larger = std::make_shared<Mapping>(bytes);
     if (mapping_) {

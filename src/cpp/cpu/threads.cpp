@@ -127,7 +127,9 @@ int get_num_threads() {
   return usable;
 }
 
-ScopedThreadHost::ScopedThreadHost(ThreadHost* host) : previous_(thread_host) { thread_host = host; }
+ScopedThreadHost::ScopedThreadHost(ThreadHost* host) : previous_(thread_host) {
+  thread_host = host;
+}
 
 ScopedThreadHost::~ScopedThreadHost() { thread_host = previous_; }
 

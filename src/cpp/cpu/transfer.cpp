@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/host_tensor.h"
 #include "core/checks.h"
+#include "core/host_tensor.h"
 #include "core/limits.h"
 #include "core/message.h"
 #include "cpu/threads.h"

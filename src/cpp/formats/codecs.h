@@ -17,7 +17,8 @@ constexpr auto table_of() {
 
 template <template <class> class Entry>
 inline const auto& for_format(Format format) {
-  static constexpr auto kTable = table_of<Entry, Float32, Float16, BFloat16, Int8, Fp8, Q8_0, Q4_0>();
+  static constexpr auto kTable =
+      table_of<Entry, Float32, Float16, BFloat16, Int8, Fp8, Q8_0, Q4_0>();
   return kTable[static_cast<int>(format)];
 }
 

@@ -64,7 +64,8 @@ struct Fp8 : ElementCodec<1> {
       const Floats x = load(values + i), size = clamp(magnitude(x), 0, 448);
       const Ints bits = (Ints)size;
       const Ints normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
-      const Ints code = (size < 0x1p-6f ? round_to_even(size * 512.0f) : normal) | ((x != x) & 0x7f);
+      const Ints code =
+          (size < 0x1p-6f ? round_to_even(size * 512.0f) : normal) | ((x != x) & 0x7f);
       store(group + i, __builtin_convertvector(code | ((Ints)x >> 24 & 0x80), Bytes));
     }
   }

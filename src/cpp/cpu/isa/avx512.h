@@ -17,10 +17,10 @@ KVX_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 KVX_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0; }
 
 KVX_INLINE Ints load_int8(const std::byte* at) {
-  return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(at));
+  return (Ints)_mm512_cvtepi8_epi32((__m128i)load<Bytes>(at));
 }
 KVX_INLINE Shorts load_int8_as_shorts(const std::byte* at) {
-  return (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(at));
+  return (Shorts)_mm512_cvtepi8_epi16((__m256i)load<Halves>(at));
 }
 KVX_INLINE Bits widen(Halves values) { return (Bits)_mm512_cvtepu16_epi32((__m256i)values); }
 KVX_INLINE Floats from_float16(Halves bits) { return _mm512_cvtph_ps((__m256i)bits); }

@@ -12,17 +12,20 @@ using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));  // twice as ma
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
-// Neither needs alignment.
+// Unlike memcpy, this keeps a vector's type, and so keeps it in its kind of register.
+template <class Vector>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  Vector vector;
+};
+
 template <class Vector = Floats>
 KVX_INLINE Vector load(const void* at) {
-  Vector vector;
-  __builtin_memcpy(&vector, at, sizeof vector);
-  return vector;
+  return static_cast<const Unaligned<Vector>*>(at)->vector;
 }
 
 template <class Vector>
 KVX_INLINE void store(void* at, Vector vector) {
-  __builtin_memcpy(at, &vector, sizeof vector);
+  static_cast<Unaligned<Vector>*>(at)->vector = vector;
 }
 
 KVX_INLINE Floats splat(float value) { return value - Floats{}; }

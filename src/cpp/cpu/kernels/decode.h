@@ -6,73 +6,6 @@
 
 namespace kvx::KVX_ISA {
 
-// The tile of a pool that is being used, and the one after it.
-class TileStream {
- public:
-  TileStream(const Pool& pool, const cpu::Task& task)
-      : pool_(pool),
-        task_(task),
-        walk_(pool, task.segment->blocks, task.begin),
-        row_bytes_(info(pool.format).row_bytes(pool.dim)) {}
-
-  // The tile that was ahead becomes current, and the next `count` tokens are ahead.
-  void advance(int count) {
-    std::swap(current_, ahead_);
-    ahead_count_ = count;
-    if (count == 0) return;
-    for (int t = 0; t < count; ++t, walk_.advance()) {
-      ahead_->slots[t] = walk_.codes() + task_.first_head * pool_.head_stride;
-      if (!has_token_scales()) continue;
-      ahead_->scales[t] = walk_.scales() + task_.first_head;
-      prefetch(reinterpret_cast<const std::byte*>(ahead_->scales[t]), task_.heads * sizeof(float));
-    }
-    for (int t = count; t < kTile; ++t) {
-      ahead_->slots[t] = ahead_->slots[count - 1];
-      ahead_->scales[t] = ahead_->scales[count - 1];
-    }
-  }
-
-  // One head of the current tile. With `fetch`, also that head's share of the tile ahead, which is
-  // taken to lie in one block. Where it is one run of bytes, the shares go in address order.
-  KVX_INLINE TileRows rows(int head, bool fetch) const {
-    TileRows rows{current_->slots, head * pool_.head_stride, ahead_->slots[0], 0, 0};
-    if (!fetch || ahead_count_ == 0) return rows;
-    const bool one_run = pool_.slot_stride == task_.heads * row_bytes_;
-    rows.ahead += one_run ? head * kTile * row_bytes_ : rows.offset;
-    rows.ahead_stride = one_run ? row_bytes_ : pool_.slot_stride;
-    rows.ahead_bytes = row_bytes_;
-    return rows;
-  }
-
-  bool has_token_scales() const { return pool_.scale_stride != 0; }
-
-  // The scales of the tokens from `first` on, each in kPadded lanes as the scores are.
-  template <int kPadded, int kCount = kLanes / kPadded>
-  KVX_INLINE Floats token_scales(int head, int first) const {
-    if constexpr (kCount == 1) {
-      return splat(current_->scales[first][head]);
-    } else {
-      return shuffle<Blend<kCount / 2 * kPadded, 0>>(
-          token_scales<kPadded, kCount / 2>(head, first),
-          token_scales<kPadded, kCount / 2>(head, first + kCount / 2));
-    }
-  }
-
- private:
-  struct Tile {
-    const std::byte* slots[kTile];
-    const float* scales[kTile];
-  };
-
-  const Pool& pool_;
-  const cpu::Task& task_;
-  SlotWalk walk_;
-  const int64_t row_bytes_;
-  Tile tiles_[2] = {};
-  Tile *current_ = tiles_, *ahead_ = tiles_ + 1;
-  int ahead_count_ = 0;
-};
-
 class DecodeKernel : TaskView {
  public:
   // Past this many rows, decoding each token once for all of them is faster.
@@ -95,7 +28,8 @@ class DecodeKernel : TaskView {
         sum_floats_(std::min(task.rows, kBundle) * padded(job.values.dim)),
         queries_(arena.take(int64_t{task.heads} * bundles_ * query_floats_)),
         sums_(arena.take(int64_t{task.heads} * bundles_ * sum_floats_)),
-        states_(reinterpret_cast<State*>(arena.take(task.heads * bundles_ * sizeof(State) / sizeof(float)))) {}
+        states_(reinterpret_cast<State*>(
+            arena.take(task.heads * bundles_ * sizeof(State) / sizeof(float)))) {}
 
   // Returns whether any token was hidden from some of the rows that read it.
   bool run(float* partials) {
@@ -108,28 +42,34 @@ class DecodeKernel : TaskView {
     values.advance(tokens_from(task.begin));
     for_bundles([&](const Bundle& rows) { start(rows); });
 
+    Lookahead lookahead(
+        job, task.heads,
+        int64_t{task.heads} * bundles_ * kTile * (key_groups_.count + 1 + value_groups_.count));
     bool masked = false;
     const Range all_queries = queries(0, task.rows), all_heads = query_heads(0, task.heads);
     for (int64_t token = task.begin; token < end; token += kTile) {
       keys.advance(tokens_from(token + kTile));
       values.advance(tokens_from(token + kTile));
+      tokens_from(token + kTile) ? lookahead.aim(keys.ahead(), values.ahead()) : lookahead.stop();
       const Range tokens{token, token + tokens_from(token)};
       const Cover cover = visibility.cover(all_queries, all_heads, tokens);
       if (cover == Cover::kNone) continue;
       masked |= cover == Cover::kSome || tokens.end - tokens.begin < kTile;
       // In three passes, so that one bundle's latencies hide behind the next one's work.
       for_bundles([&](const Bundle& rows) {
-        key_codec_.score[rows.count - 1](keys.rows(rows.head, rows.row == 0), key_groups_,
-                                         rows.queries, rows.state.scores);
+        key_codec_.score[rows.count - 1](keys.current(), rows.head * job.keys.head_stride,
+                                         key_groups_, rows.queries, rows.state.scores, lookahead);
       });
       for_bundles([&](const Bundle& rows) {
-        if (rows.count == 1) return weigh<1>(rows, keys, values, tokens, cover);
-        if (rows.count == 2) return weigh<2>(rows, keys, values, tokens, cover);
-        weigh<4>(rows, keys, values, tokens, cover);
+        lookahead.pace(kTile);
+        if (rows.count == 1) return weigh<1>(rows, keys.current(), values.current(), tokens, cover);
+        if (rows.count == 2) return weigh<2>(rows, keys.current(), values.current(), tokens, cover);
+        weigh<4>(rows, keys.current(), values.current(), tokens, cover);
       });
       for_bundles([&](const Bundle& rows) {
-        value_codec_.accumulate[rows.count - 1](values.rows(rows.head, rows.row == 0),
-                                                value_groups_, rows.state.scores, rows.sums);
+        value_codec_.accumulate[rows.count - 1](values.current(),
+                                                rows.head * job.values.head_stride, value_groups_,
+                                                rows.state.scores, rows.sums, lookahead);
       });
     }
     for_bundles([&](const Bundle& rows) { write(rows, partials); });
@@ -162,7 +102,7 @@ class DecodeKernel : TaskView {
 
   // The part of a value's scale that is the same for all of a head's tokens.
   float head_scale(const Pool& pool, const TileCodec& codec, int head) const {
-    const bool is_static = pool.scales && pool.scale_stride == 0;
+    const bool is_static = pool.scales && !pool.has_token_scales();
     return codec.unit * (is_static ? pool.scales[task.first_head + head] : 1);
   }
 
@@ -203,16 +143,17 @@ class DecodeKernel : TaskView {
 
   // Turns a tile's dot products into weights.
   template <int kPadded>
-  KVX_INLINE void weigh(const Bundle& rows, const TileStream& keys, const TileStream& values,
-                        Range tokens, Cover cover) const {
+  KVX_INLINE void weigh(const Bundle& rows, const Tile& keys, const Tile& values, Range tokens,
+                        Cover cover) const {
     constexpr int kScores = kTile * kPadded;
     const int count = static_cast<int>(tokens.end - tokens.begin), head = rows.head;
     State& state = rows.state;
     float* const scores = state.scores;
     const Floats query_scale = state.query_scale;
-    if (keys.has_token_scales()) {
+    if (job.keys.has_token_scales()) {
       for (int i = 0; i < kScores; i += kLanes) {
-        store(scores + i, load(scores + i) * query_scale * keys.token_scales<kPadded>(head, i / kPadded));
+        store(scores + i,
+              load(scores + i) * query_scale * keys.token_scales<kPadded>(head, i / kPadded));
       }
     } else if (job.keys.scales || key_codec_.uses_shorts) {
       for (int i = 0; i < kScores; i += kLanes) store(scores + i, load(scores + i) * query_scale);
@@ -227,7 +168,7 @@ class DecodeKernel : TaskView {
     for (int i = 0; i < kScores; i += kLanes) greatest = max(load(scores + i), greatest);
     if (any(greatest - state.reference > kHeadroom)) raise(rows, fold_max<kPadded>(greatest));
     const Floats reference = state.reference;
-    const bool scaled = values.has_token_scales();
+    const bool scaled = job.values.has_token_scales();
     Floats total{};
     for (int i = 0; i < kScores; i += kLanes) {
       const Floats weight = exp(load(scores + i) - reference);

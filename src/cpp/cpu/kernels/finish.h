@@ -31,7 +31,8 @@ inline void attend_row(const TaskView& view, int head, int row, float* result) {
     float score[kLanes];
     store(score, fold_sum(dot));
     if (job.softcap > 0) cap_scores(score, 1, job.softcap);
-    view.visibility.apply(view.query(row), view.query_head(head, row), {token, token + 1}, score, 1);
+    view.visibility.apply(view.query(row), view.query_head(head, row), {token, token + 1}, score,
+                          1);
     if (score[0] == -INFINITY) continue;
     const float raised = std::max(reference, score[0]);
     const float keep = exp(splat(reference - raised))[0], weight = exp(splat(score[0] - raised))[0];
@@ -62,9 +63,9 @@ inline void finish_row(const TaskView& view, int head, int row, const float* par
   const int64_t part_stride = view.partial_offset(view.task.heads, 0);
   const float* const first = partials + view.partial_offset(head, row);
   const Rows& sinks = job.sink_logits;
-  const float sink =
-      sinks.data ? cpu::load_number(sinks.at(0, 0, view.query_head(head, row)), sinks.dtype)
-                 : -INFINITY;
+  const float sink = sinks.data
+                         ? cpu::load_number(sinks.at(0, 0, view.query_head(head, row)), sinks.dtype)
+                         : -INFINITY;
 
   float reference = std::max(kLowestReference, sink);
   for (int part = 0; part < parts; ++part) {

@@ -48,6 +48,28 @@ KVX_INLINE Floats sum_each(const Floats* vectors) {
   }
 }
 
+// Exchanges the off-diagonal blocks of each square of 2 * Size lanes and vectors.
+template <int Size, int Upper>
+struct Exchange {
+  static constexpr int of(int lane) {
+    return (lane & Size ? kLanes : 0) + (lane & ~Size) + Upper * Size;
+  }
+};
+
+template <int Size = 1>
+KVX_INLINE void transpose(Floats (&square)[kLanes]) {
+  if constexpr (Size < kLanes) {
+    KVX_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & Size) continue;
+      const Floats a = square[i], b = square[i | Size];
+      square[i] = shuffle<Exchange<Size, 0>>(a, b);
+      square[i | Size] = shuffle<Exchange<Size, 1>>(a, b);
+    }
+    transpose<2 * Size>(square);
+  }
+}
+
 // Lane i of the result is the sum, or the greatest, of the lanes that equal i modulo `Period`.
 template <int Period = 1>
 KVX_INLINE Floats fold_sum(Floats x) {

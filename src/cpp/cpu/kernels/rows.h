@@ -133,7 +133,7 @@ class SlotWalk {
     const RowCodec& codec = row_codec(pool_.format);
     if (pool_.scales) {
       float& scale = scales()[head];
-      if (pool_.scale_stride != 0) {
+      if (pool_.has_token_scales()) {
         // Without the cap, the greatest code times the rounded scale could overflow.
         const float greatest = greatest_magnitude(values, padded(pool_.dim));
         scale = saturate(splat(greatest), FLT_MAX * 0.999f)[0] / codec.greatest_code;
@@ -155,7 +155,8 @@ void transfer_rows(const Pool& pool, const Rows& rows, const Segment& segment) {
   const TensorRows tensor(rows, pool.dim);
   const bool same_bytes = tensor.same_bytes(pool);
   const int64_t row_bytes = info(pool.format).row_bytes(pool.dim);
-  const bool whole_slots = same_bytes && rows.head_stride == row_bytes && pool.head_stride == row_bytes;
+  const bool whole_slots =
+      same_bytes && rows.head_stride == row_bytes && pool.head_stride == row_bytes;
   const int heads_at_once = whole_slots ? pool.heads : 1;
   RowBuffer buffer;
   SlotWalk slot(pool, segment.blocks, segment.end - segment.count);

@@ -1,12 +1,12 @@
 // The decode kernel's inner loops: one head of a tile of tokens, straight from the stored bytes,
 // for a *bundle* of up to 4 rows. Scores and weights are laid out as [token][padded row].
+// `offset` is the head's in a slot, and the unit of work is one group of one token.
 #pragma once
 
-#include "cpu/kernels/task.h"
+#include "cpu/kernels/stream.h"
 
 namespace kvx::KVX_ISA {
 
-inline constexpr int kTile = 16;
 inline constexpr int kBundle = 4;
 constexpr int padded_rows(int rows) { return rows == 3 ? 4 : rows; }
 
@@ -17,28 +17,11 @@ struct Groups {
       : values(values_),
         count(static_cast<int>(ceil_div(pool.dim, values))),
         last_value(pool.dim - values),
-        last_byte(static_cast<int>(info(pool.format).row_bytes(pool.dim)) - bytes),
-        tokens_each(static_cast<int>(ceil_div(kTile, count))) {}
+        last_byte(static_cast<int>(info(pool.format).row_bytes(pool.dim)) - bytes) {}
 
   int first_value(int group) const { return std::min(group * values, last_value); }
 
   int values, count, last_value, last_byte;
-  int tokens_each;  // a group's share of a tile's prefetching
-};
-
-struct TileRows {
-  const std::byte* const* slots;  // kTile of them; those past the tile's end repeat its last
-  int64_t offset;                 // of the head in a slot
-  // kTile rows to prefetch meanwhile. Without this, memory stands idle while the CPU computes.
-  const std::byte* ahead;
-  int64_t ahead_stride;
-  int64_t ahead_bytes;
-
-  // `count` of those rows.
-  KVX_INLINE void fetch(int first, int count) const {
-    if (ahead_stride == ahead_bytes) return prefetch(ahead + first * ahead_bytes, count * ahead_bytes);
-    for (int t = first; t < first + count; ++t) prefetch(ahead + t * ahead_stride, ahead_bytes);
-  }
 };
 
 template <class C>
@@ -46,7 +29,8 @@ inline constexpr bool kUsesShorts = C::kHasShorts && kIntegerDots;
 
 // `queries` is [group][row][value], in floats or, for kUsesShorts, in shorts.
 template <class C, int kRows>
-void score_tile(const TileRows& tile, const Groups& groups, const void* queries, float* scores) {
+void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const void* queries,
+                float* scores, Lookahead& lookahead) {
   constexpr int kPadded = padded_rows(kRows), kTokens = kAccumulators / kPadded;
   constexpr int kStep = kUsesShorts<C> ? 2 * kLanes : kLanes, kParts = C::kValues / kStep;
   using Query = std::conditional_t<kUsesShorts<C>, Shorts, Floats>;
@@ -56,8 +40,8 @@ void score_tile(const TileRows& tile, const Groups& groups, const void* queries,
   for (int first = 0; first < kTile; first += kTokens) {
     const std::byte* keys[kTokens];
     KVX_UNROLL
-    for (int t = 0; t < kTokens; ++t) keys[t] = tile.slots[first + t] + tile.offset;
-    tile.fetch(first, kTokens);
+    for (int t = 0; t < kTokens; ++t) keys[t] = tile.slots[first + t] + offset;
+    lookahead.pace(kTokens * count);
     Sum sums[kTokens][kPadded] = {};
     const Query* query = static_cast<const Query*>(queries);
     for (int group = 0; group < count; ++group, query += kRows * kParts) {
@@ -119,15 +103,14 @@ void score_tile(const TileRows& tile, const Groups& groups, const void* queries,
 
 // Adds the weighted values to `sums`, which is [group][row][value].
 template <class C, int kRows>
-void accumulate_tile(const TileRows& tile, const Groups& groups, const float* weights,
-                     float* sums) {
+void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, const float* weights,
+                     float* sums, Lookahead& lookahead) {
   constexpr int kPadded = padded_rows(kRows), kParts = C::kValues / kLanes;
   constexpr int kPassParts = std::min(kParts, kAccumulators / kPadded);
-  const int share = groups.tokens_each;
   const std::byte* const* const slots = tile.slots;
 
   for (int group = 0; group < groups.count; ++group, sums += kRows * C::kValues) {
-    const int64_t at = tile.offset + std::min(group * C::kBytes, groups.last_byte);
+    const int64_t at = offset + std::min(group * C::kBytes, groups.last_byte);
     // Scaling a few weights by the group's factor is cheaper than scaling its values.
     Floats scaled[kTile];
     if constexpr (C::kHasFactor) {
@@ -137,10 +120,10 @@ void accumulate_tile(const TileRows& tile, const Groups& groups, const float* we
     }
     const float* const weight = C::kHasFactor ? reinterpret_cast<float*>(scaled) : weights;
     constexpr int kWeightStride = C::kHasFactor ? kLanes : kPadded;
-    tile.fetch(group * share, std::min(share, kTile - group * share));
 
     KVX_UNROLL
     for (int first = 0; first < kParts; first += kPassParts) {
+      lookahead.pace(kTile * kPassParts / kParts);
       Floats totals[kRows][kPassParts];
       KVX_UNROLL
       for (int i = 0; i < kRows * kPassParts; ++i) {
@@ -192,6 +175,8 @@ struct TileCodecOf {
       {accumulate_tile<C, 1>, accumulate_tile<C, 2>, accumulate_tile<C, 3>, accumulate_tile<C, 4>}};
 };
 
-inline const TileCodec& tile_codec(const Pool& pool) { return for_format<TileCodecOf>(pool.format); }
+inline const TileCodec& tile_codec(const Pool& pool) {
+  return for_format<TileCodecOf>(pool.format);
+}
 
 }  // namespace kvx::KVX_ISA

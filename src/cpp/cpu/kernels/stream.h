@@ -1,0 +1,130 @@
+// How the decode kernel moves through memory: tile by tile, fetching the next while it uses one.
+#pragma once
+
+#include "cpu/kernels/task.h"
+
+namespace kvx::KVX_ISA {
+
+inline constexpr int kTile = 16;
+
+// Where the task's first head is in each of a tile's slots. Past the tile's end, its last repeats.
+struct Tile {
+  const std::byte* slots[kTile];
+  const float* scales[kTile];
+
+  // The scales of the tokens from `first` on, each in kCopies lanes.
+  template <int kCopies, int kCount = kLanes / kCopies>
+  KVX_INLINE Floats token_scales(int head, int first) const {
+    if constexpr (kCount == 1) {
+      return splat(scales[first][head]);
+    } else {
+      return shuffle<Blend<kCount / 2 * kCopies, 0>>(
+          token_scales<kCopies, kCount / 2>(head, first),
+          token_scales<kCopies, kCount / 2>(head, first + kCount / 2));
+    }
+  }
+};
+
+// The tile of a pool that is in use, and the one ahead of it.
+class TileStream {
+ public:
+  TileStream(const Pool& pool, const cpu::Task& task)
+      : pool_(pool), task_(task), walk_(pool, task.segment->blocks, task.begin) {}
+
+  const Tile& current() const { return *current_; }
+  const Tile& ahead() const { return *ahead_; }
+
+  // The tile that was ahead becomes current, and the next `count` tokens are ahead.
+  void advance(int count) {
+    std::swap(current_, ahead_);
+    if (count == 0) return;
+    for (int t = 0; t < count; ++t, walk_.advance()) {
+      ahead_->slots[t] = walk_.codes() + task_.first_head * pool_.head_stride;
+      if (!pool_.has_token_scales()) continue;
+      ahead_->scales[t] = walk_.scales() + task_.first_head;
+      prefetch(reinterpret_cast<const std::byte*>(ahead_->scales[t]), task_.heads * sizeof(float));
+    }
+    for (int t = count; t < kTile; ++t) {
+      ahead_->slots[t] = ahead_->slots[count - 1];
+      ahead_->scales[t] = ahead_->scales[count - 1];
+    }
+  }
+
+ private:
+  const Pool& pool_;
+  const cpu::Task& task_;
+  SlotWalk walk_;
+  Tile tiles_[2] = {};
+  Tile *current_ = tiles_, *ahead_ = tiles_ + 1;
+};
+
+// Prefetches the tile ahead at the pace of the work on the current one. Without it, memory stands
+// idle while the CPU computes, and decoding takes twice as long. It follows four runs of addresses
+// at once, each half of the keys and of the values, which is up to 10% faster than one.
+class Lookahead {
+ public:
+  // `work` is what the calls of `pace` for one tile add up to.
+  Lookahead(const AttendJob& job, int heads, int64_t work)
+      : steps_per_token_(ceil_div(std::max(reach(job.keys, heads), reach(job.values, heads)), 64)),
+        keys_(job.keys, heads, steps_per_token_),
+        values_(job.values, heads, steps_per_token_),
+        full_rate_(ceil_div(kTile / 2 * steps_per_token_ * kStep, work)) {}
+
+  void aim(const Tile& keys, const Tile& values) {
+    keys_.aim(keys);
+    values_.aim(values);
+    steps_left_ = steps_per_token_;
+    rate_ = full_rate_;
+    credit_ = 0;
+  }
+  void stop() { rate_ = credit_ = 0; }
+
+  KVX_INLINE void pace(int work) {
+    int64_t credit = credit_ + work * rate_;
+    for (; credit >= kStep; credit -= kStep) {
+      keys_.step();
+      values_.step();
+      if (--steps_left_ > 0) continue;
+      steps_left_ = steps_per_token_;
+      keys_.at += keys_.skip;
+      values_.at += values_.skip;
+    }
+    credit_ = credit;
+  }
+
+ private:
+  static constexpr int64_t kStep = 1 << 16;
+
+  // The bytes of a slot that the task reads, and a line more where they may straddle one.
+  static int64_t reach(const Pool& pool, int heads) {
+    const int64_t bytes = (heads - 1) * pool.head_stride + info(pool.format).row_bytes(pool.dim);
+    return bytes == pool.slot_stride || bytes % 64 == 0 ? bytes : bytes + 64;
+  }
+
+  // Each half of a tile is taken to lie in one block. A wrong address only wastes a fetch.
+  struct Runs {
+    Runs(const Pool& pool, int heads, int64_t steps)
+        : stride(ceil_div(reach(pool, heads), steps)), skip(pool.slot_stride - steps * stride) {}
+
+    void aim(const Tile& tile) {
+      at = reinterpret_cast<uintptr_t>(tile.slots[0]);
+      second_half = tile.slots[kTile / 2] - tile.slots[0];
+    }
+    KVX_INLINE void step() {
+      prefetch(reinterpret_cast<const std::byte*>(at), 1);
+      prefetch(reinterpret_cast<const std::byte*>(at + second_half), 1);
+      at += stride;
+    }
+
+    const int64_t stride, skip;
+    uintptr_t at = 0;
+    int64_t second_half = 0;
+  };
+
+  const int64_t steps_per_token_;
+  Runs keys_, values_;
+  const int64_t full_rate_;
+  int64_t rate_ = 0, credit_ = 0, steps_left_ = 0;
+};
+
+}  // namespace kvx::KVX_ISA

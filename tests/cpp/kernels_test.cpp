@@ -1,0 +1,155 @@
+// Every instruction set that this build can run, against the float64 model.
+#include <cstdlib>
+
+#include "check.h"
+#include "cpu/kernels.h"
+#include "formats/table.h"
+#include "model.h"
+
+using kvx::Format;
+using test::Floats;
+
+namespace {
+
+template <class Body>
+void for_each_isa(const Body& body) {
+  for (const kvx::cpu::Kernels* build : kvx::cpu::runnable_kernels()) {
+    setenv("KVX_ISA", std::string(build->name).c_str(), 1);
+    body(build->name);
+  }
+  unsetenv("KVX_ISA");
+}
+
+kvx::Cache make_cache(int heads, kvx::Encoding keys, kvx::Encoding values) {
+  return kvx::Cache({.layers = {{heads, keys, values}}});
+}
+
+struct Case {
+  int tokens, queries, group, dim, value_dim;
+  bool options;  // a mask, a soft cap and sink logits
+};
+
+void check_attention(Format format, const Case& c) {
+  constexpr int kHeads = 2;
+  const int query_heads = kHeads * c.group;
+  Floats q(c.queries, query_heads, c.dim, 1), k(c.tokens, kHeads, c.dim, 2);
+  Floats v(c.tokens, kHeads, c.value_dim, 3), mask(1, c.queries, c.tokens, 4),
+      sinks(1, 1, query_heads, 5);
+  for (float& term : mask.values) term = term < -1 ? -INFINITY : term;
+  const kvx::Tensor mask_tensor = mask.tensor();
+  const kvx::Tensor sink_tensor(sinks.values.data(), kvx::kFloat32, {query_heads});
+  kvx::AttendOptions options{.return_lse = true};
+  if (c.options) {
+    options = {.mask = &mask_tensor, .softcap = 2, .sink_logits = &sink_tensor, .return_lse = true};
+  }
+  const bool integer_keys = format == Format::kInt8 || kvx::info(format).block_values > 1;
+  const double tolerance = integer_keys ? 2e-4 : 2e-5;
+
+  std::vector<test::Row> expected;
+  for_each_isa([&](std::string_view isa) {
+    kvx::Cache cache = make_cache(kHeads, {c.dim, format}, {c.value_dim, format});
+    kvx::Sequence sequence = cache.sequence();
+    sequence.append(0, k.tensor(), v.tensor());
+    // All instruction sets store the same bytes, so one model serves them all.
+    if (expected.empty()) {
+      const auto keys = test::stored_rows(cache.buffers(0).keys, c.tokens, c.dim);
+      const auto values = test::stored_rows(cache.buffers(0).values, c.tokens, c.value_dim);
+      for (int row = 0; row < c.queries * query_heads; ++row) {
+        const int query = row / query_heads, head = row % query_heads;
+        test::Row scores;
+        std::vector<const test::Row*> seen;
+        for (int t = 0; t <= c.tokens - c.queries + query; ++t) {
+          const int own = t * kHeads + head / c.group;
+          double score = 0;
+          for (int i = 0; i < c.dim; ++i) score += q.row(query, head)[i] * keys[own][i];
+          score /= std::sqrt(c.dim);
+          scores.push_back(c.options ? 2 * std::tanh(score / 2) + mask.row(0, query)[t] : score);
+          seen.push_back(&values[own]);
+        }
+        expected.push_back(
+            test::softmax_mean(scores, seen, c.options ? sinks.values[head] : -INFINITY));
+      }
+    }
+    const kvx::Attention result = sequence.attend(0, q.tensor(), options);
+    const auto* out = reinterpret_cast<const float*>(result.out.bytes());
+    const auto* lse = reinterpret_cast<const float*>(result.lse->bytes());
+    for (size_t row = 0; row < expected.size(); ++row) {
+      for (int i = 0; i <= c.value_dim; ++i) {
+        const double got = i < c.value_dim ? out[row * c.value_dim + i] : lse[row];
+        CHECK(std::abs(got - expected[row][i]) < tolerance, isa, " ", kvx::format_name(format),
+              " group ", c.group, " dim ", c.dim, " row ", row, ": ", got, " for ",
+              expected[row][i]);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+TEST(attention_agrees_with_float64) {
+  const Case cases[] = {
+      {37, 1, 1, 64, 32, false},   {37, 1, 2, 32, 64, true},   {37, 1, 3, 96, 96, false},
+      {33, 1, 4, 128, 128, false}, {21, 2, 5, 32, 32, true},   {530, 1, 4, 32, 32, false},
+      {530, 5, 3, 32, 32, true},   {61, 61, 1, 64, 32, false}, {50, 13, 3, 32, 96, true},
+      {19, 1, 7, 80, 100, false},  {19, 9, 2, 100, 35, true},  {19, 1, 2, 6, 3, false},
+  };
+  for (const kvx::FormatInfo& format : kvx::kFormats) {
+    for (const Case& c : cases) {
+      if (c.dim % format.block_values || c.value_dim % format.block_values) continue;
+      check_attention(format.format, c);
+    }
+  }
+}
+
+// The Python tests tie the portable bytes to other quantizers; this ties all the others to those.
+TEST(every_instruction_set_stores_and_reads_the_same) {
+  constexpr int kTokens = 60, kDim = 96;
+  Floats x(kTokens, 1, kDim, 1);
+  for (int t = 0; t < kTokens; ++t) {
+    for (int i = 0; i < kDim; ++i) {
+      float& value = x.row(t, 0)[i];
+      value = t < 40 ? std::ldexp(value, 2 * t - 50) : std::round(value * 127) / 2;  // ties
+      if (t >= 40 && i % 32 == 0) value = t % 2 ? 127 : -127;
+      if (t == kTokens - 1) value = 0;
+    }
+  }
+  for (const kvx::FormatInfo& format : kvx::kFormats) {
+    std::vector<test::Row> first;
+    for_each_isa([&](std::string_view isa) {
+      kvx::Cache cache = make_cache(1, {kDim, format.format}, {kDim, format.format});
+      kvx::Sequence sequence = cache.sequence();
+      sequence.append(0, x.tensor(), x.tensor());
+      const auto rows = test::stored_rows(cache.buffers(0).keys, kTokens, kDim);
+      if (first.empty()) first = rows;
+      CHECK(rows == first, isa, " ", format.name);
+      const kvx::Tensor keys = sequence.read(0).keys;
+      for (int t = 0; t < kTokens; ++t) {
+        double size = 0;
+        for (double value : rows[t]) size = std::max(size, std::abs(value));
+        for (int i = 0; i < kDim; ++i) {
+          const float value = reinterpret_cast<const float*>(keys.bytes())[t * kDim + i];
+          CHECK(std::abs(value - rows[t][i]) <= 1e-6 * size, isa, " ", format.name, " token ", t);
+        }
+      }
+    });
+  }
+}
+
+TEST(nan_spoils_only_the_queries_that_see_it) {
+  Floats q(20, 2, 32, 1), x(20, 1, 32, 2);
+  x.row(19, 0)[3] = NAN;
+  for (const kvx::FormatInfo& format : kvx::kFormats) {
+    for_each_isa([&](std::string_view isa) {
+      kvx::Sequence sequence = make_cache(1, {32, format.format}, {32, format.format}).sequence();
+      sequence.append(0, x.tensor(), x.tensor());
+      for (const int queries : {2, 20}) {
+        const kvx::Tensor out =
+            sequence.attend(0, {q.values.data(), kvx::kFloat32, {queries, 2, 32}}).out;
+        for (int i = 0; i < queries * 64; ++i) {
+          const bool spoiled = std::isnan(reinterpret_cast<const float*>(out.bytes())[i]);
+          CHECK(spoiled == (i / 64 == queries - 1), isa, " ", format.name, " value ", i);
+        }
+      }
+    });
+  }
+}

@@ -1,0 +1,110 @@
+"""The independent model: stored bytes decoded by other libraries, and attention in float64."""
+
+import gguf
+import ml_dtypes
+import numpy as np
+
+FORMATS = ["float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0"]
+PLAIN_FORMATS = FORMATS[:3]
+GGUF_TYPES = {"q8_0": gguf.GGMLQuantizationType.Q8_0, "q4_0": gguf.GGMLQuantizationType.Q4_0}
+NUMPY_TYPES = {
+    "float32": np.float32,
+    "float16": np.float16,
+    "bfloat16": ml_dtypes.bfloat16,
+    "fp8": ml_dtypes.float8_e4m3fn,
+}
+
+
+def tolerance(key_format):
+    """For unit normal data. Integer keys meet queries rounded to 16 bits, hence their own."""
+    return 2e-4 if key_format in ("int8", "q8_0", "q4_0") else 2e-5
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def rotate(x):
+    size = x.shape[-1] & -x.shape[-1]
+    matrix = np.ones((1, 1))
+    while len(matrix) < size:
+        matrix = np.kron([[1, 1], [1, -1]], matrix) / np.sqrt(2)
+    return (x.astype(np.float64).reshape(-1, size) @ matrix).reshape(x.shape)
+
+
+def slots(cache, seq, layer):
+    tokens = np.arange(seq.length(layer))
+    table = np.asarray(seq.block_table(layer)).astype(np.int64)
+    return table[tokens // cache.block_size] * cache.block_size + tokens % cache.block_size
+
+
+def stored(cache, seq, layer):
+    """A layer's keys and values in float64, from the planes alone."""
+    buffers, where = cache.buffers(layer), slots(cache, seq, layer)
+
+    def decode(side):
+        codes, format = np.asarray(buffers[f"{side}s"])[where], buffers[f"{side}_format"]
+        if format in GGUF_TYPES:
+            values = gguf.dequantize(codes, GGUF_TYPES[format]).astype(np.float64)
+        else:
+            values = codes.astype(np.float64)
+        if buffers[f"{side}_scales"] is not None:
+            values *= np.asarray(buffers[f"{side}_scales"])[where][..., None]
+        if buffers[f"{side}_static_scales"] is not None:
+            values *= np.array(buffers[f"{side}_static_scales"])[:, None]
+        return rotate(values) if buffers[f"{side}s_rotated"] else values
+
+    return decode("key"), decode("value")
+
+
+def attention(q, k, v, causal=True, scale=None, mask=None, softcap=None, sink_logits=None):
+    """Returns the output and the log-sum-exp. All are [tokens, heads, dim], as in kvx."""
+    q, k, v = (np.asarray(x).astype(np.float64) for x in (q, k, v))
+    queries, heads, dim = q.shape
+    tokens, group = len(k), heads // k.shape[1]
+    k, v = np.repeat(k, group, 1), np.repeat(v, group, 1)
+    scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * (dim**-0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * np.tanh(scores / softcap)
+    if mask is not None and tokens:
+        mask = np.asarray(mask)[..., -tokens:]
+        terms = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask.astype(np.float64)
+        scores[..., tokens - mask.shape[-1] :] += terms
+    if causal:
+        scores[:, np.arange(tokens) > np.arange(tokens - queries, tokens)[:, None]] = -np.inf
+    sinks = np.full(heads, -np.inf) if sink_logits is None else np.asarray(sink_logits, np.float64)
+    scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (heads, queries, 1))], 2)
+    top = np.maximum(scores.max(-1, keepdims=True), -1e300)
+    weights = np.exp(scores - top)
+    total = weights.sum(-1, keepdims=True)
+    out = (weights / np.where(total == 0, 1, total))[..., :-1] @ v.transpose(1, 0, 2)
+    with np.errstate(divide="ignore"):
+        return out.transpose(1, 0, 2), (top + np.log(total))[..., 0].T
+
+
+def assert_close(results, expected, allowed):
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=allowed, atol=allowed, equal_nan=False)
+
+
+def check_attend(cache, seq, layer, q, **options):
+    results = seq.attend(layer, q, return_lse=True, **options)
+    expected = attention(q, *stored(cache, seq, layer), **options)
+    assert_close(results, expected, tolerance(cache.buffers(layer).key_format))
+    return results
+
+
+def poison_free_slots(cache, sequences, layer, keep=()):
+    """Fills the slots that no sequence holds with bytes that are NaN in every format with one."""
+    buffers = cache.buffers(layer)
+    free = np.ones(buffers.keys.shape[0], bool)
+    for held in (*(slots(cache, seq, layer) for seq in sequences), *keep):
+        free[held] = False
+    for plane in buffers.keys, buffers.values, buffers.key_scales, buffers.value_scales:
+        if plane is not None and free.any():
+            np.asarray(plane).view(np.uint8)[free] = 0xFF
+
+
+def contents(seq, layers):
+    """Everything that a sequence holds, to compare bit for bit."""
+    return [np.asarray(x).tobytes() for layer in range(layers) for x in seq.read(layer)]

@@ -1,0 +1,89 @@
+"""Builds the C++ tests with CMake alone, and runs them here and on emulated CPUs."""
+
+import importlib.util
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, need_program, run_python
+
+on_x86_linux = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux"
+)
+
+
+def run(*command):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def build(name, *options):
+    """Returns the folder of the test programs. It is kept, so that a second run is quick."""
+    folder, cmake = ROOT / "build" / f"tests-{name}", need_program("cmake", "cmake")
+    dlpack = Path(importlib.util.find_spec("tvm_ffi").origin).parent / "include"
+    ninja = need_program("ninja", "ninja-build")
+    common = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}", f"-DKVX_DLPACK_INCLUDE_DIR={dlpack}"]
+    run(
+        cmake,
+        "-S",
+        ROOT,
+        "-B",
+        folder,
+        *common,
+        "-DKVX_BUILD_TESTS=ON",
+        "-DKVX_WERROR=ON",
+        *options,
+    )
+    run(cmake, "--build", folder, "--", "--quiet")
+    return folder / "tests" / "cpp"
+
+
+def instruction_sets(report):
+    return report.splitlines()[0].split()[2:]
+
+
+@pytest.fixture(scope="module")
+def native():
+    return build("native", "-DKVX_TEST_EMULATED_AVX512=ON")
+
+
+def test_this_cpu_and_emulated_avx512(native):
+    assert {"portable", "avx512-emulated"} <= set(instruction_sets(run(native / "kvx_tests")))
+
+
+def test_the_cpp_example(native):
+    assert run(native / "kvx_example") == "101 tokens, first output 0.50\n"
+
+
+@on_x86_linux
+def test_neon_under_qemu():
+    compiler = need_program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
+    qemu = need_program("qemu-aarch64", "qemu-user")
+    programs = build(
+        "aarch64",
+        f"-DCMAKE_CXX_COMPILER={compiler}",
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+    )
+    for cpu in "cortex-a53", "cortex-a76":
+        report = run(qemu, "-cpu", cpu, programs / "kvx_tests")
+        assert instruction_sets(report) == ["neon", "portable"]
+
+
+@on_x86_linux
+def test_the_module_runs_on_a_cpu_without_avx():
+    source = """
+        import numpy as np, kvx
+        x = np.ones((20, 2, 32), np.float32)
+        for format in "float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0":
+            seq = kvx.Cache(1, 2, 32, format=format).sequence()
+            assert np.allclose(seq.attend(0, x, k=x, v=x), 1, atol=0.01)
+            assert np.allclose(seq.attend(0, x[:1]), 1, atol=0.01)
+        print(*kvx._core.instruction_sets())
+    """
+    qemu = need_program("qemu-x86_64", "qemu-user")
+    assert run_python(source, prefix=[qemu, "-cpu", "Nehalem"]) == "portable"
