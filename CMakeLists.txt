@@ -25,7 +25,8 @@ function(kvx_configure target)
 endfunction()
 
 file(GLOB kvx_sources CONFIGURE_DEPENDS
-  src/cpp/*.cpp src/cpp/core/*.cpp src/cpp/formats/*.cpp src/cpp/cpu/*.cpp src/cpp/cpu/isa/*.cpp)
+  src/cpp/*.cpp src/cpp/core/*.cpp src/cpp/formats/*.cpp src/cpp/ops/*.cpp
+  src/cpp/cpu/*.cpp src/cpp/cpu/isa/*.cpp)
 add_library(kvx STATIC ${kvx_sources})
 add_library(kvx::kvx ALIAS kvx)
 kvx_configure(kvx)

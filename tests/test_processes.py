@@ -46,7 +46,8 @@ def test_threads_share_a_cache():
 
 def test_kernels_release_the_gil():
     # With this switch interval, the main thread only runs again if the other lets go.
-    assert run_python(f"""{SETUP}
+    assert (
+        run_python(f"""{SETUP}
         sys.setswitchinterval(1000)
         stop, finished = [], []
         def attend():
@@ -59,12 +60,15 @@ def test_kernels_release_the_gil():
         stop.append(True)
         thread.join()
         print(not finished)
-    """) == "True"
+    """)
+        == "True"
+    )
 
 
 @pytest.mark.parametrize("queries", ["x[:50]", "__import__('torch').from_numpy(x[:50])"])
 def test_fork_while_another_thread_attends(queries):
-    assert run_python(f"""{SETUP}
+    assert (
+        run_python(f"""{SETUP}
         q = {queries}
         seq.attend(0, q)
         def attend():
@@ -76,11 +80,14 @@ def test_fork_while_another_thread_attends(queries):
                 os._exit(int(not np.array_equal(seq.fork().attend(0, q), expected)))
             right += os.waitpid(child, 0)[1] == 0
         print(right)
-    """) == "20"
+    """)
+        == "20"
+    )
 
 
 def test_exports_outlive_everything():
-    assert run_python(f"""{SETUP}
+    assert (
+        run_python(f"""{SETUP}
         import torch
         cache = kvx.Cache(1, 4, 64, format="float32")
         seq = cache.sequence()
@@ -92,7 +99,9 @@ def test_exports_outlive_everything():
         seq.free()
         del seq, cache
         print(all(np.array_equal(keys, x) for keys in kept[:2]))
-    """) == "True"
+    """)
+        == "True"
+    )
 
 
 def test_import_loads_no_framework():
@@ -102,25 +111,31 @@ def test_import_loads_no_framework():
 
 @on_linux
 def test_the_default_threads_follow_the_affinity():
-    assert run_python("""
+    assert (
+        run_python("""
         import os
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         import kvx
         print(kvx.get_num_threads())
-    """) == "1"
+    """)
+        == "1"
+    )
 
 
 @on_linux
 def test_prefill_needs_no_dense_copy_and_no_score_matrix():
     # The codes take 4.3 MB. Float32 keys alone would take 8.4, and one head's scores 268.
-    assert run_python(f"""{SETUP}
+    assert (
+        run_python(f"""{SETUP}
         q = np.resize(x, (8192, 4, 64))
         out, seq = np.empty_like(q), kvx.Cache(1, 4, 64, format="int8").sequence()
         allow(8 << 20)
         seq.attend(0, q, k=q, v=q, out=out)
         allow(1 << 30)
         print(np.isfinite(out).all())
-    """) == "True"
+    """)
+        == "True"
+    )
 
 
 @on_linux

@@ -131,7 +131,8 @@ class Machine(RuleBasedStateMachine):
     def fork(self, index):
         twin = self.pick(index)
         if twin.in_step():
-            pytest.raises(ValueError, twin.seq.fork).match("mid-step")
+            with pytest.raises(ValueError, match="mid-step"):
+                twin.seq.fork()
         else:
             self.sequences.append(Twin(twin.seq.fork(), twin.layers))
 

@@ -9,7 +9,8 @@ from . import ops
 from ._cache import Buffers, Cache, Stats
 from ._core import Array, CacheFullError, DeviceError, devices, get_num_threads, set_num_threads
 from ._frameworks import from_dlpack
-from ._sequence import Batch, Sequence
+from ._queue import Queue
+from ._sequence import Batch, Codes, Sequence
 
 __version__ = "0.1.0"
 
@@ -19,7 +20,9 @@ __all__ = [
     "Buffers",
     "Cache",
     "CacheFullError",
+    "Codes",
     "DeviceError",
+    "Queue",
     "Sequence",
     "Stats",
     "devices",
@@ -29,8 +32,9 @@ __all__ = [
     "set_num_threads",
 ]
 
-for _type in (Array, Batch, Buffers, Cache, CacheFullError, DeviceError, Sequence, Stats):
-    _type.__module__ = __name__
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__
 
 if _TYPE_CHECKING:
     from . import transformers as transformers

@@ -58,8 +58,8 @@ class Buffers:
 class Cache:
     """Paged keys and values for any number of sequences of one model.
 
-    `kv_heads`, `head_dim`, `value_dim`, the formats and the scales also take a list with one value
-    for each layer.
+    `kv_heads`, `head_dim`, `value_dim`, `window`, the formats and the scales also take a list with
+    one value for each layer.
 
     Args:
         layers: The number of layers that store keys and values.
@@ -68,6 +68,9 @@ class Cache:
         value_dim: The width of V, if it is not `head_dim`.
         key_scale, value_scale: Static scales for int8 and fp8: a number, or one for each head.
         rotate: Whether to store rows Hadamard-rotated. By default, int8 without static scales does.
+        window: A query sees only this many tokens, itself included. Older blocks are freed.
+        sink_tokens: The first tokens, which a window never hides.
+        max_rollback: How many tokens a sequence with a window can always take back.
         block_size: Tokens in a block, the unit of allocation and sharing.
         memory_limit: Bytes, or text such as "2GiB". Going past it raises `CacheFullError`.
     """
@@ -87,6 +90,9 @@ class Cache:
         key_scale: Any = None,
         value_scale: Any = None,
         rotate: bool | None = None,
+        window: int | List[int | None] | None = None,
+        sink_tokens: int = 0,
+        max_rollback: int = 64,
         block_size: int = 16,
         device: str = "cpu",
         memory_limit: int | str | None = None,
@@ -106,11 +112,15 @@ class Cache:
 
         keys = encodings("key", key_dims, key_format, key_scale)
         values = encodings("value", value_dims, value_format, value_scale)
+        no_windows: list[int | None] = [None] * layers
+        windows = _options.or_default("window", window, no_windows, _options.integer)
         self._native = _core.Cache(
-            [_core.LayerOptions(*row) for row in zip(heads, keys, values, strict=True)],
+            [_core.LayerOptions(*row) for row in zip(heads, keys, values, windows, strict=True)],
             self._block_size,
             str(device),
             None if memory_limit is None else _options.byte_count("memory_limit", memory_limit),
+            _options.integer("sink_tokens", sink_tokens),
+            _options.integer("max_rollback", max_rollback),
         )
 
     @property

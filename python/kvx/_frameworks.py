@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -14,9 +14,12 @@ import numpy.typing as npt
 from . import _core
 from ._core import Array
 
+Converter = Callable[[Array], Any]
+
 # DLPack's codes for the types that numpy lacks. They travel as unsigned integers.
 _EXTENSION_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
 _UNSIGNED_CODE = 1
+_IMMUTABLE = ("mlx", "jax")
 _FLOAT_TYPES = {"float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16)}
 
 
@@ -26,7 +29,7 @@ def from_dlpack(x: object) -> Array:
 
 
 @cache
-def _framework(kind: type) -> str:
+def _framework(kind: Any) -> str:
     packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
     if "jaxlib" in packages:
         return "jax"
@@ -42,12 +45,12 @@ def to_array(operation: str, name: str, x: Any) -> Array:
             f"{operation}: {name} is of type {type(x).__name__}, but must be a tensor with "
             "__dlpack__, such as a numpy array. Convert it with numpy.asarray."
         )
-    framework = _framework(type(x))
+    framework = _framework(cast(Hashable, type(x)))
     try:
         if framework == "numpy":
             return _from_numpy(x)
         if framework == "torch":
-            _torch_converter()
+            torch_converter()
             x = x.detach().resolve_conj().resolve_neg()
         capsule = _capsule(x)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -56,7 +59,7 @@ def to_array(operation: str, name: str, x: Any) -> Array:
             "Pass a plain, dense array of numbers."
         ) from error
     # Their legacy capsules cannot say that the arrays are immutable.
-    return _core.from_capsule(capsule, framework in ("mlx", "jax"), framework == "torch")
+    return _core.from_capsule(capsule, framework in _IMMUTABLE, framework == "torch")
 
 
 def _capsule(x: Any) -> object:
@@ -93,7 +96,8 @@ def to_numpy(array: Array) -> npt.NDArray[Any]:
             f"numpy has no {array.dtype}. Install ml_dtypes, or ask kvx for float32."
         ) from None
     bits = to_numpy(_core.retyped(array, _UNSIGNED_CODE))
-    return bits.view(np.dtype(getattr(ml_dtypes, array.dtype)))
+    values: npt.NDArray[Any] = bits.view(np.dtype(getattr(ml_dtypes, array.dtype)))
+    return values
 
 
 def as_numpy(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> npt.NDArray[Any]:
@@ -105,25 +109,31 @@ def as_numpy(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> np
 
 
 @cache
-def _torch_converter() -> Callable[[Array], Any]:
+def torch_converter() -> Converter:
     torch = sys.modules["torch"]
     has_exchange_api = _core.connect_torch(torch.Tensor, os.fsencode(torch._C.__file__))
-    return _core.to_torch if has_exchange_api else torch.from_dlpack  # type: ignore[no-any-return]
+    return _core.to_torch if has_exchange_api else torch.from_dlpack
 
 
-@cache
-def converter(kind: type) -> Callable[[Array], Any]:
-    """What turns a result into the framework of an input of this type."""
-    framework = _framework(kind)
+def converter(like: object, *, pending: bool = False) -> Converter:
+    """What turns a result into the framework of `like`.
+
+    A `pending` result is not written yet, so it stays an Array where arrays are immutable.
+    """
+    framework = _framework(cast(Hashable, type(like)))
     if framework == "numpy":
         return to_numpy
     if framework == "torch":
-        return _torch_converter()
-    if framework == "mlx":
-        return sys.modules["mlx.core"].from_dlpack  # type: ignore[no-any-return]
-    if framework == "jax":
-        return sys.modules["jax.numpy"].from_dlpack  # type: ignore[no-any-return]
+        return torch_converter()
+    if framework in _IMMUTABLE and not pending:
+        module = sys.modules["mlx.core" if framework == "mlx" else "jax.numpy"]
+        return cast(Converter, module.from_dlpack)
     return lambda array: array
+
+
+def attention_results(convert: Converter, out: Any, result: Array, lse: Array | None) -> Any:
+    out = convert(result) if out is None else out
+    return out if lse is None else (out, convert(lse))
 
 
 def dtype_name(dtype: object) -> str:

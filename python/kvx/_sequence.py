@@ -3,19 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _core
 from ._core import Array
-from ._frameworks import converter, float_type
+from ._frameworks import attention_results, converter, float_type
+from ._queue import Queue, native_queue
 
 Tensor = Any  # any DLPack producer
 
 
-def _results(q: Tensor, out: Tensor, result: Array, lse: Array | None) -> Any:
-    if out is None:
-        out = converter(type(q))(result)
-    return out if lse is None else (out, converter(type(q))(lse))
+class Codes(NamedTuple):
+    """Tokens as they are stored: shaped like the planes of `Buffers`, with tokens for slots."""
+
+    keys: Array
+    values: Array
+    key_scales: Array | None
+    value_scales: Array | None
+
+
+def _append(
+    target: _core.Sequence | _core.Batch, layer: int, k: Tensor, v: Tensor, counts: Any, queue: Any
+) -> None:
+    target.append(layer, k, v, counts, queue if queue is None else native_queue("append", queue))
+
+
+def _attend(
+    target: _core.Sequence | _core.Batch,
+    layer: int,
+    q: Tensor,
+    options: tuple[Any, ...],
+    counts: Any,
+    queue: Any,
+) -> Any:
+    native = queue if queue is None else native_queue("attend", queue)
+    results = target.attend(layer, q, options, counts, native)
+    return attention_results(converter(q, pending=queue is not None), options[-1], *results)
 
 
 class Sequence:
@@ -36,9 +59,9 @@ class Sequence:
         sequence._native = native
         return sequence
 
-    def append(self, layer: int, k: Tensor, v: Tensor) -> None:
+    def append(self, layer: int, k: Tensor, v: Tensor, *, queue: Queue | None = None) -> None:
         """Store tokens in one layer. A step appends the same tokens to every layer."""
-        self._native.append(layer, k, v, None)
+        _append(self._native, layer, k, v, None, queue)
 
     def attend(
         self,
@@ -50,10 +73,12 @@ class Sequence:
         causal: bool = True,
         scale: float | None = None,
         mask: Tensor = None,
+        positions: Tensor = None,
         softcap: float | None = None,
         sink_logits: Tensor = None,
         return_lse: bool = False,
         out: Tensor = None,
+        queue: Queue | None = None,
     ) -> Any:
         """Attend to the layer's tokens. The result has the framework and the dtype of `q`.
 
@@ -63,15 +88,14 @@ class Sequence:
             scale: Multiplies the scores; 1 / sqrt(dim) by default.
             mask: Bool (True = visible) or additive; [queries, tokens] or [heads, queries, tokens].
                 A narrower one covers the last tokens, and earlier ones are visible.
+            positions: The newest tokens' positions, if they are a draft tree. Windows use them.
             softcap: Scores become softcap * tanh(score / softcap), before the mask.
             sink_logits: [query heads]. Each joins its head's softmax as a score with no value.
             return_lse: Also return the float32 natural log-sum-exp, [queries, query heads].
             out: Where to write the result, in any float dtype.
         """
-        results = self._native.attend(
-            layer, q, k, v, causal, scale, mask, softcap, sink_logits, return_lse, out, None
-        )
-        return _results(q, out, *results)
+        options = k, v, causal, scale, mask, positions, softcap, sink_logits, return_lse, out
+        return _attend(self._native, layer, q, options, None, queue)
 
     def read(
         self,
@@ -91,20 +115,53 @@ class Sequence:
             dtype = like_dtype if dtype is None else dtype
         code, bits = float_type("read", "float32" if dtype is None else dtype)
         keys, values = self._native.read(layer, start, stop, code, bits)
-        convert = converter(type(like))
+        convert = converter(like)
         return convert(keys), convert(values)
+
+    def write(self, layer: int, start: int, k: Tensor, v: Tensor) -> None:
+        """Replace the tokens from `start` on. Forks and views keep the old ones."""
+        self._native.write(layer, start, k, v)
+
+    def read_codes(self, layer: int, start: int = 0, stop: int | None = None) -> Codes:
+        """Copies of the stored codes and scales."""
+        return Codes(*self._native.read_codes(layer, start, stop))
+
+    def write_codes(
+        self,
+        layer: int,
+        start: int,
+        keys: Tensor,
+        values: Tensor,
+        key_scales: Tensor = None,
+        value_scales: Tensor = None,
+    ) -> None:
+        """`write` for what `read_codes` returns. Nothing is quantized again."""
+        self._native.write_codes(layer, start, keys, values, key_scales, value_scales)
 
     def view(self, layer: int) -> tuple[Array, Array]:
         """The stored keys and values themselves. They are read-only, and never change."""
         return self._native.view(layer)
 
     def block_table(self, layer: int) -> Array:
-        """The blocks that hold the tokens, as int32: current until `cache.generation` changes."""
+        """The tokens' blocks, or -1 for freed ones: current until `cache.generation` changes."""
         return self._native.block_table(layer)
 
     def truncate(self, n: int) -> None:
         """Keep the first `n` tokens in every layer. This also undoes an unfinished step."""
         self._native.truncate(n)
+
+    def accept(self, drafted: int, indices: Any) -> None:
+        """Of the last `drafted` tokens, keep only those at `indices`, which must increase."""
+        self._native.accept(drafted, indices)
+
+    def keep(self, indices: Any) -> None:
+        """Evict all tokens but those at `indices`, which must increase. `position` stays."""
+        self._native.keep(indices)
+
+    @property
+    def position(self) -> int:
+        """The next token's RoPE position: the length, plus the tokens that `keep` has evicted."""
+        return self._native.position()
 
     def fork(self) -> Sequence:
         """A second sequence with the same tokens. The two share blocks until one writes."""
@@ -161,9 +218,11 @@ class Batch:
         batch._sequences = sequences
         return batch
 
-    def append(self, layer: int, k: Tensor, v: Tensor, *, counts: Any = None) -> None:
+    def append(
+        self, layer: int, k: Tensor, v: Tensor, *, counts: Any = None, queue: Queue | None = None
+    ) -> None:
         """Store tokens in one layer of every sequence, or of none."""
-        self._native.append(layer, k, v, counts)
+        _append(self._native, layer, k, v, counts, queue)
 
     def attend(
         self,
@@ -176,24 +235,35 @@ class Batch:
         causal: bool = True,
         scale: float | None = None,
         mask: Tensor = None,
+        positions: Tensor = None,
         softcap: float | None = None,
         sink_logits: Tensor = None,
         return_lse: bool = False,
         out: Tensor = None,
+        queue: Queue | None = None,
     ) -> Any:
         """`Sequence.attend` for every sequence.
 
         `mask` is [batch, heads, queries, tokens], and any axis but the last may be 1. Its last
         column is each sequence's last token, and its last row each sequence's last query.
+        `positions` is [batch, newest tokens], or packed as the queries are.
         """
-        results = self._native.attend(
-            layer, q, k, v, causal, scale, mask, softcap, sink_logits, return_lse, out, counts
-        )
-        return _results(q, out, *results)
+        options = k, v, causal, scale, mask, positions, softcap, sink_logits, return_lse, out
+        return _attend(self._native, layer, q, options, counts, queue)
 
     def reorder(self, indices: Any) -> None:
-        """Make sequence i hold what sequence indices[i] held, as beam search does. No data moves."""
+        """Make sequence i hold what sequence indices[i] held, as for beams. No data moves."""
         self._native.reorder(indices)
+
+    def accept(self, drafted: Any, indices: Any) -> None:
+        """`Sequence.accept` on all, or none. `drafted` is one count, or one for each sequence."""
+        if not hasattr(drafted, "__len__") or getattr(drafted, "ndim", 1) == 0:
+            drafted = [drafted] * len(self)
+        self._native.accept(drafted, indices)
+
+    def keep(self, indices: Any) -> None:
+        """`Sequence.keep` on all, or none, with one list of indices for each sequence."""
+        self._native.keep(indices)
 
     def __len__(self) -> int:
         return len(self._sequences)

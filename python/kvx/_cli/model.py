@@ -103,6 +103,8 @@ def answer(prompt: str, options: argparse.Namespace) -> None:
         cache = Cache(config, format=format)
     except ValueError as error:
         raise UserError(str(error)) from None
+    if config.is_encoder_decoder:
+        raise UserError(f"{options.model} is an encoder-decoder. Choose a causal language model.")
     tokenizer = _load(transformers.AutoTokenizer, options.model)
     tokens = _encode(tokenizer, prompt)
     prompt_tokens = tokens.shape[1]
@@ -110,6 +112,7 @@ def answer(prompt: str, options: argparse.Namespace) -> None:
         raise UserError(f"{options.model} made no tokens of the prompt. Has it a tokenizer?")
     room = _room(config, options.model, prompt_tokens, options.max_new_tokens)
     model = _load(transformers.AutoModelForCausalLM, options.model, dtype=options.dtype)
+    model.set_attn_implementation("kvx")  # a model that cannot switch keeps its own
 
     streamer = _Streamer(tokenizer)
     start = time.perf_counter()

@@ -10,8 +10,10 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
+from . import _attention
 from ._cache import Cache
 
 __all__ = ["Cache"]
 
 Cache.__module__ = __name__
+_attention.register()

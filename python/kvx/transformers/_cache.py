@@ -1,63 +1,20 @@
-"""The Cache and the cache layers that transformers sees."""
+"""kvx.transformers.Cache."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from dataclasses import astuple
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, cache_utils
 
 from .._cache import Stats
-from ._handle import KEYS, VALUES, Moment
+from ._layers import HybridLayer, Layer
 from ._store import Geometry, Store
 
-_STORED_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
-
-
-class Layer(cache_utils.CacheLayerMixin):
-    """One attention layer. Edits concern all layers at once, so they are the cache's to make."""
-
-    is_sliding = False
-    is_croppable = True
-    supports_early_init = False
-
-    def __init__(self, store: Store, index: int) -> None:
-        self._store = store
-        self._index = index
-
-    @property
-    def is_initialized(self) -> bool:  # type: ignore[override]
-        return self._store.started
-
-    @property
-    def keys(self) -> torch.Tensor | None:  # type: ignore[override]
-        return Moment(self._store, self._index).handles()[KEYS] if self._store.started else None
-
-    @property
-    def values(self) -> torch.Tensor | None:  # type: ignore[override]
-        return Moment(self._store, self._index).handles()[VALUES] if self._store.started else None
-
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        self._store.append(self._index, key_states, value_states)
-        return Moment(self._store, self._index).handles()
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_seq_length() + query_length, 0
-
-    def get_seq_length(self) -> int:
-        return self._store.lengths[self._index]
-
-    def get_max_length(self) -> int:
-        return -1
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError("A kvx cache changes all its layers at once: call this on the cache.")
-
-    lazy_initialization = crop = reset = reorder_cache = _refuse
-    batch_repeat_interleave = batch_select_indices = _refuse
+_ATTENTION_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+_HYBRID_TYPES = ("hybrid", "hybrid_sliding")
 
 
 def _geometry(config: Any) -> Geometry:
@@ -73,19 +30,51 @@ class Cache(cache_utils.Cache):
     The options are those of `kvx.Cache`. The default format is the dtype that the model runs in.
     """
 
+    def __new__(cls, config: Any = None, **options: Any) -> Cache:
+        two_parts = cls is Cache and getattr(config, "is_encoder_decoder", False)
+        return super().__new__(EncoderDecoderCache if two_parts else cls)
+
     def __init__(self, config: PreTrainedConfig, **options: Any) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"Cache: config is of type {type(config).__name__}. Pass model.config.")
-        if config.is_encoder_decoder:
-            raise ValueError(f"Cache: {config.model_type} is an encoder-decoder. Use DynamicCache.")
         decoder = config.get_text_config(decoder=True)
-        types, _ = cache_utils.get_layer_types_and_kwargs(decoder)
-        if others := set(types) - set(_STORED_TYPES):
-            raise ValueError(f"Cache: kvx cannot hold {min(others)} layers. Use DynamicCache.")
-        if options.get("format", "") is None:
-            del options["format"]
-        self._store = Store([_geometry(layer) for layer in decoder.per_layer_config], options)
-        super().__init__(layers=[Layer(self._store, index) for index in range(len(types))])
+        self._build(decoder, *cache_utils.get_layer_types_and_kwargs(decoder), options)
+
+    def _build(
+        self, config: Any, types: list[str], settings: list[dict[str, Any]], options: dict[str, Any]
+    ) -> None:
+        # A layer that attends to images holds other tokens than the rest.
+        apart = getattr(config, "cross_attention_layers", None) or ()
+        kinds = _ATTENTION_TYPES + _HYBRID_TYPES
+        stored = [i for i, kind in enumerate(types) if kind in kinds and i not in apart]
+        if not stored:
+            raise ValueError(
+                f"Cache: {config.model_type} has only {', '.join(sorted(set(types)))} layers, "
+                "which kvx does not hold. Leave out cache=."
+            )
+        self._store = Store(
+            [_geometry(config.per_layer_config[i]) for i in stored],
+            [settings[i].get("sliding_window") for i in stored],
+            {name: x for name, x in options.items() if (name, x is None) != ("format", True)},
+        )
+        layers: list[Any] = []
+        for i, kind in enumerate(types):
+            if i not in stored:
+                layers.append(cache_utils.DYNAMIC_LAYER_TYPE_MAPPING[kind](**settings[i]))
+            elif kind in _HYBRID_TYPES:
+                states = settings[i]["number_of_states"]
+                layers.append(HybridLayer(self._store, stored.index(i), states))
+            else:
+                layers.append(Layer(self._store, stored.index(i)))
+        cache_utils.Cache.__init__(self, layers=layers)
+
+    def _on_other_states(self, method: str, *arguments: Any) -> None:
+        """Calls a layer method for every state that stays transformers'."""
+        for layer in self.layers:
+            if isinstance(layer, HybridLayer):
+                getattr(cache_utils.LinearAttentionLayer, method)(layer, *arguments)
+            elif not isinstance(layer, Layer):
+                getattr(layer, method)(*arguments)
 
     @property
     def dense_fallbacks(self) -> int:
@@ -94,7 +83,7 @@ class Cache(cache_utils.Cache):
 
     @property
     def batch_size(self) -> int:
-        return self._store.rows if self._store.started else -1
+        return len(self._store.rows.sequences) if self._store.started else -1
 
     def stats(self) -> Stats:
         """The memory of this cache and of its deep copies, which share blocks with it."""
@@ -106,23 +95,56 @@ class Cache(cache_utils.Cache):
                 f"crop: the count is {tokens_to_remove} but must be 0 or negative: "
                 "crop(-3) removes the last 3 tokens."
             )
+        self._on_other_states("crop", tokens_to_remove)
         self._store.crop(-int(tokens_to_remove))
 
     def reset(self) -> None:
+        self._on_other_states("reset")
         self._store.reset()
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self._store.started:
-            self._store.select(torch.arange(self._store.rows)[indices].tolist())
+            rows = torch.arange(self.batch_size)[indices]
+            self._store.select(rows.tolist())
+            self._on_other_states("reorder_cache", rows)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(self._store.rows).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(max(self.batch_size, 0)).repeat_interleave(repeats))
 
-    def __iter__(self) -> Iterator[tuple[torch.Tensor | None, torch.Tensor | None, None]]:
-        return ((layer.keys, layer.values, None) for layer in self.layers)
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        for layer in self.layers:
+            yield getattr(layer, "keys", None), getattr(layer, "values", None), None
 
     def __repr__(self) -> str:
-        return f"<kvx.transformers.Cache: {self._store.rows} x {self.get_seq_length()} tokens>"
+        return f"<kvx.transformers.Cache: {self.get_seq_length()} tokens>"
+
+
+class EncoderDecoderCache(cache_utils.EncoderDecoderCache, Cache):
+    """What `Cache` gives for an encoder-decoder: one kvx cache for each kind of attention."""
+
+    def __init__(self, config: PreTrainedConfig, **options: Any) -> None:
+        decoder = config.get_text_config(decoder=True)
+        types, settings = cache_utils.get_layer_types_and_kwargs(decoder)
+        self._parts = own, cross = object.__new__(Cache), object.__new__(Cache)
+        own._build(decoder, types, settings, options)
+        # Cross-attention sees all of the encoder's tokens.
+        unwindowed = {**options, "window": None, "sink_tokens": 0}
+        cross._build(decoder, ["full_attention"] * len(types), [{}] * len(types), unwindowed)
+        super().__init__(own, cross)
+
+    def check_dynamic_cache(self, method: str) -> None:
+        """Both parts can do all that a DynamicCache can."""
+
+    @property
+    def dense_fallbacks(self) -> int:
+        return sum(part.dense_fallbacks for part in self._parts)
+
+    @property
+    def batch_size(self) -> int:
+        return self._parts[0].batch_size
+
+    def stats(self) -> Stats:
+        return Stats(*map(sum, zip(*(astuple(part.stats()) for part in self._parts), strict=True)))

@@ -12,15 +12,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .. import _core
-from .._frameworks import converter
-from ._store import Store
+from ._moment import Moment
 
 KEYS, VALUES = 0, 1
 
 _Tensor: Any = torch.Tensor
 _make_wrapper = _Tensor._make_wrapper_subclass
-_to_torch = converter(torch.Tensor)
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _ALL = slice(None)
 _PROPERTIES = ("dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta")
@@ -30,33 +27,6 @@ _METADATA = {
     _Tensor.is_floating_point,
 }
 _WRITERS = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
-
-
-class Moment:
-    """One layer's tokens at one moment: what a pair of handles stands for."""
-
-    __slots__ = ("dense", "edits", "layer", "length", "store")
-
-    def __init__(self, store: Store, layer: int) -> None:
-        self.store = store
-        self.layer = layer
-        self.length = store.lengths[layer]
-        self.edits = store.edits
-        self.dense: tuple[torch.Tensor, torch.Tensor] | None = None
-
-    def handles(self) -> tuple[Handle, Handle]:
-        rows, (heads, key_dim, value_dim) = self.store.rows, self.store.geometry[self.layer]
-        return (
-            _handle(self, KEYS, (rows, heads, self.length, key_dim)),
-            _handle(self, VALUES, (rows, heads, self.length, value_dim)),
-        )
-
-    def check_current(self) -> None:
-        if self.edits != self.store.edits:
-            raise RuntimeError(
-                f"The keys and values of layer {self.layer} were taken before the kvx cache was "
-                "reordered, cropped or reset. Take them again, or clone() them before the edit."
-            )
 
 
 class Handle(torch.Tensor):
@@ -72,11 +42,7 @@ class Handle(torch.Tensor):
         return self.sizes
 
     def to_dense(self, reason: str) -> torch.Tensor:  # type: ignore[override]
-        moment = self.moment
-        moment.check_current()
-        if moment.dense is None:
-            moment.dense = moment.store.read(moment.layer, moment.length, reason)
-        dense = moment.dense[self.side]
+        dense = self.moment.dense(reason)[self.side]
         if len(self.sizes) == 5:
             return dense[:, :, None].expand(self.sizes)
         repeats = self.sizes[1] // dense.shape[1]
@@ -108,6 +74,12 @@ def _handle(moment: Moment, side: int, sizes: tuple[int, ...]) -> Handle:
     handle.side = side
     handle.sizes = torch.Size(sizes)
     return handle
+
+
+def make_handles(moment: Moment) -> tuple[Handle, Handle]:
+    heads, key_dim, value_dim = moment.store.geometry[moment.layer]
+    sizes = len(moment.store.rows.sequences), heads, moment.stop - moment.start
+    return _handle(moment, KEYS, (*sizes, key_dim)), _handle(moment, VALUES, (*sizes, value_dim))
 
 
 def _run_dense(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -166,16 +138,17 @@ def _to(handle: Any, *arguments: Any, **named: Any) -> Handle | None:
     return handle if all(not torch.is_tensor(x) and x in own for x in targets) else None
 
 
-class _NoGradient(torch.autograd.Function):
-    """Lets a forward pass run with autograd on, but refuses to give wrong gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        return out.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise RuntimeError("kvx computes no gradients. Train without a cache: use_cache=False.")
+def common_moment(query: Any, key: Any, value: Any) -> Moment | None:
+    """The moment whose keys and values these are, if they suit the queries."""
+    if type(key) is not Handle or type(value) is not Handle or type(query) is Handle:
+        return None
+    suited = (
+        value.moment is key.moment
+        and (key.side, value.side) == (KEYS, VALUES)
+        and len(key.sizes) == len(value.sizes) == query.ndim == 4
+        and query.shape[0] == key.sizes[0]
+    )
+    return key.moment if suited else None
 
 
 def _attention(
@@ -188,30 +161,11 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor | None:
-    if type(key) is not Handle or type(value) is not Handle or type(query) is Handle:
+    moment = None if dropout_p else common_moment(query, key, value)
+    if moment is None or not (enable_gqa or query.shape[1] == key.shape[1] == value.shape[1]):
         return None
-    moment, sizes, asked = key.moment, key.sizes, query.shape
-    moment.check_current()
-    if (
-        value.moment is not moment
-        or (key.side, value.side) != (KEYS, VALUES)
-        or moment.length != moment.store.lengths[moment.layer]
-        or dropout_p
-        or not len(sizes) == len(value.sizes) == len(asked) == 4
-        or asked[0] != sizes[0]
-        or not (enable_gqa or asked[1] == sizes[1] == value.sizes[1])
-        # torch aligns its causal mask with the first token, and kvx with the last.
-        or (is_causal and asked[2] != sizes[2])
-    ):
-        return None
-    if attn_mask is not None:
-        attn_mask = attn_mask.expand(*asked[:3], sizes[2])
-    # Some models pass a KV head's query heads as the queries. Without causality that is the same.
-    result = moment.store.batch.attend(
-        moment.layer, _core.swap_middle_axes(query), causal=is_causal, scale=scale, mask=attn_mask
-    )
-    out: torch.Tensor = _to_torch(_core.swap_middle_axes(result))
-    return _NoGradient.apply(out, query) if query.requires_grad else out  # type: ignore[no-untyped-call,no-any-return]
+    out = moment.attend(query, attn_mask, is_causal, scale=scale)
+    return None if out is None else out.transpose(1, 2)
 
 
 _FOLLOWED: dict[Callable[..., Any], Callable[..., torch.Tensor | None]] = {

@@ -1,4 +1,4 @@
-"""The kvx cache and the batch of sequences that all the layers of one adapter share."""
+"""The kvx cache and the sequences that all the layers of one adapter share."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _core
 from .._cache import Cache
 from .._frameworks import dtype_name
-from .._sequence import Batch, Sequence
+from ._rows import Rows
 
 
 class Geometry(NamedTuple):
@@ -23,28 +22,38 @@ class Geometry(NamedTuple):
 class Store:
     """Layers are counted among those that store. Tensors are [batch, heads, tokens, dim]."""
 
-    batch: Batch
     dtype: torch.dtype
 
-    def __init__(self, geometry: list[Geometry], options: dict[str, Any]) -> None:
+    def __init__(
+        self, geometry: list[Geometry], windows: list[int | None], options: dict[str, Any]
+    ) -> None:
         self.geometry = geometry
-        self.options = options
+        # The model's own windows, which its masks already express.
+        self.windows = windows
+        # A window that the user adds. The model knows nothing of it.
+        self.imposed_window = options.get("window") is not None
+        if any(windows) and (self.imposed_window or options.get("sink_tokens")):
+            raise ValueError(
+                "Cache: this model has sliding windows of its own, and kvx follows them. "
+                "Leave out window and sink_tokens."
+            )
+        self.options = options if self.imposed_window else {**options, "window": windows}
         # This one checks the options now. The first tensors tell what the real one needs.
         self.cache = self._make_cache("float16")
-        self.started = False
-        self.lengths = [0] * len(geometry)
         self.edits = 0  # a handle from before an edit no longer stands for what it did
         self.dense_fallbacks = 0
-        self._set_sequences([])
+        self.recording = False
+        self.reset()
 
     def _make_cache(self, format: str) -> Cache:
         heads, key_dims, value_dims = zip(*self.geometry, strict=True)
         options: dict[str, Any] = {"format": format, "value_dim": value_dims, **self.options}
         return Cache(len(heads), heads, key_dims, **options)
 
-    def _set_sequences(self, sequences: list[Sequence]) -> None:
-        self.batch = self.cache.batch(sequences)
-        self.rows = len(sequences)
+    def reset(self) -> None:
+        self.rows = Rows(self.cache, [])
+        self.started = False
+        self.lengths = [0] * len(self.geometry)
         self.edits += 1
 
     def _start(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
@@ -57,17 +66,20 @@ class Store:
                 "bfloat16. Load the model with one of those."
             )
         self.cache = self._make_cache(dtype_name(k.dtype))
-        self._set_sequences([self.cache.sequence() for _ in range(len(k))])
+        self.rows = Rows(self.cache, [self.cache.sequence()] * len(k))
         self.dtype = k.dtype
+        self.edits += 1
+        self.record(self.recording)
 
-    def append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
+    def append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> int:
+        """Returns the number of new tokens."""
         rows, _, tokens, _ = k.shape
-        if not self.started or rows != self.rows:
+        if not self.started or rows != len(self.rows.sequences):
             if any(self.lengths):
                 raise ValueError(
-                    f"update: the cache holds {self.rows} sequences but the model passed {rows}. "
-                    "Before beam search or num_return_sequences on a filled cache, call "
-                    "cache.batch_repeat_interleave(n); for other prompts, use a new cache."
+                    f"update: the cache holds {len(self.rows.sequences)} sequences but the model "
+                    f"passed {rows}. Before beam search or num_return_sequences on a filled cache, "
+                    "call cache.batch_repeat_interleave(n); for other prompts, use a new cache."
                 )
             self._start(layer, k, v)
         if layer == 0 and self.lengths[0] != self.lengths[-1]:
@@ -75,53 +87,51 @@ class Store:
                 f"update: an interrupted forward pass left {self.lengths[0]} tokens in the first "
                 f"layer and {self.lengths[-1]} in the last. Call cache.crop(0) to drop that step."
             )
-        self.batch.append(layer, _core.swap_middle_axes(k), _core.swap_middle_axes(v))
+        self.rows.append(layer, k, v)
         self.lengths[layer] += tokens
         self.started = True
+        return tokens
 
-    def read(self, layer: int, length: int, reason: str) -> tuple[torch.Tensor, torch.Tensor]:
+    def read(self, layer: int, start: int, stop: int, reason: str) -> list[torch.Tensor]:
         """Dense keys and values, for an operation that kvx cannot fuse."""
+        advice = "Fused attention needs attn_implementation='sdpa' or 'kvx'."
+        if self.imposed_window:
+            raise ValueError(f"kvx cannot apply the window, because {reason}. {advice}")
         self.dense_fallbacks += 1
         if self.dense_fallbacks == 1:
             warnings.warn(
                 f"kvx copies the cache into dense tensors, because {reason}. The results are "
-                "right, but slower than fused attention, which needs attn_implementation='sdpa'.",
+                f"right, but slow. {advice}",
                 RuntimeWarning,
                 stacklevel=2,
             )
         like = torch.empty(0, dtype=self.dtype)
-        pairs = [sequence.read(layer, 0, length, like=like) for sequence in self.batch]
-        keys, values = (
-            torch.stack([x.transpose(0, 1) for x in side]) for side in zip(*pairs, strict=True)
-        )
-        return keys, values
+        pairs = [sequence.read(layer, start, stop, like=like) for sequence in self.rows.sequences]
+        return [torch.stack([x.transpose(0, 1) for x in side]) for side in zip(*pairs, strict=True)]
+
+    def record(self, on: bool) -> None:
+        """While on, windows keep all that a crop back to the present length would need."""
+        self.recording = on
+        for sequence in self.rows.distinct:
+            sequence._native.set_checkpoint(on)
 
     def crop(self, removed: int) -> None:
         """Also drops an unfinished step."""
-        held = min(map(len, self.batch), default=0)
-        length = max(held - removed, 0)
-        if removed == 0 and all(own == length for own in self.lengths):
-            return
-        for sequence in self.batch:
-            sequence.truncate(length)
-        self.lengths = [length] * len(self.lengths)
-        self.edits += 1
+        length = max(min(map(len, self.rows.distinct), default=0) - removed, 0)
+        if removed or any(own != length for own in self.lengths):
+            for sequence in self.rows.distinct:
+                sequence.truncate(length)
+            self.lengths = [length] * len(self.lengths)
+            self.edits += 1
+        self.record(self.recording)
 
     def select(self, rows: list[int]) -> None:
-        if len(rows) == self.rows:
-            self.batch.reorder(rows)
-            self.edits += 1
-        else:
-            self._set_sequences([self.batch[row].fork() for row in rows])
-
-    def reset(self) -> None:
-        self._set_sequences([])
-        self.started = False
-        self.lengths = [0] * len(self.lengths)
+        self.rows.select(rows)
+        self.edits += 1
 
     def __deepcopy__(self, _: object) -> Store:
         """The copy forks the sequences, so the two share their blocks and their memory limit."""
         twin = copy.copy(self)
         twin.lengths = list(self.lengths)
-        twin._set_sequences([sequence.fork() for sequence in self.batch])
+        twin.rows = self.rows.fork()
         return twin

@@ -1,5 +1,7 @@
 #include "bindings/call.h"
 
+#include <algorithm>
+#include <string>
 #include <string_view>
 
 #include "core/message.h"
@@ -9,6 +11,18 @@ namespace {
 
 std::string brief(nb::handle value) {
   return nb::str(nb::module_::import_("reprlib").attr("repr")(value)).c_str();
+}
+
+// Invalid for what is neither a sequence nor a tensor with an axis.
+nb::object as_list(nb::handle values) {
+  nb::object items = nb::borrow(values);
+  if (nb::isinstance<Array>(values)) items = values.attr("__array__")();
+  if (nb::hasattr(items, "tolist")) items = items.attr("tolist")();
+  return PySequence_Check(items.ptr()) && !nb::isinstance<nb::str>(items) ? items : nb::object();
+}
+
+std::string entry_name(const char* name, size_t place) {
+  return std::string(name) + "[" + std::to_string(place) + "]";
 }
 
 }  // namespace
@@ -28,20 +42,55 @@ int64_t Call::integer(const char* name, nb::handle value) const {
 }
 
 std::vector<int64_t> Call::integers(const char* name, nb::handle values) const {
-  nb::object items = nb::borrow(values);
-  if (nb::hasattr(values, "tolist")) {
-    items = values.attr("tolist")();
-  } else if (nb::isinstance<Array>(values)) {
-    items = values.attr("__array__")().attr("tolist")();
-  }
-  if (!PySequence_Check(items.ptr()) || nb::isinstance<nb::str>(items)) {
-    refuse(name, values, "a list or a 1-D tensor of integers");
-  }
+  const nb::object items = as_list(values);
+  if (!items.is_valid()) refuse(name, values, "a list or a 1-D tensor of integers");
   const std::string entry = std::string("an entry of ") + name;
   std::vector<int64_t> result;
   result.reserve(nb::len(items));
   for (nb::handle item : items) result.push_back(integer(entry.c_str(), item));
   return result;
+}
+
+std::vector<std::vector<int64_t>> Call::integer_lists(const char* name, nb::handle lists) const {
+  const nb::object items = as_list(lists);
+  if (!items.is_valid()) refuse(name, lists, "one list of integers for each sequence");
+  std::vector<std::vector<int64_t>> result;
+  for (nb::handle item : items)
+    result.push_back(integers(entry_name(name, result.size()).c_str(), item));
+  return result;
+}
+
+std::vector<Tensor> Call::tensors(const char* name, nb::handle values, bool stacked) {
+  std::vector<Tensor> result;
+  if (PyList_Check(values.ptr()) || PyTuple_Check(values.ptr())) {
+    result.reserve(nb::len(values));
+    for (nb::handle item : values)
+      result.push_back(tensor(entry_name(name, result.size()).c_str(), item));
+    return result;
+  }
+  if (!stacked) refuse(name, values, "a list of tensors");
+  const Tensor stack = tensor(name, values);
+  if (stack.ndim == 0) refuse(name, values, "a list of tensors, or a stack of them");
+  Tensor slice = stack;
+  --slice.ndim;
+  std::shift_left(slice.shape.begin(), slice.shape.end(), 1);
+  std::shift_left(slice.strides.begin(), slice.strides.end(), 1);
+  result.assign(stack.shape[0], slice);
+  for (int64_t i = 0; i < stack.shape[0]; ++i) {
+    result[i].byte_offset += i * stack.strides[0] * stack.dtype.bytes();
+  }
+  return result;
+}
+
+Tensor Call::indices(const char* name, nb::handle value) {
+  PyObject* const object = value.ptr();
+  if (!PyList_Check(object) && !PyTuple_Check(object) && !PyRange_Check(object))
+    return tensor(name, value);
+  try {
+    return tensor(name, nb::module_::import_("numpy").attr("asarray")(value));
+  } catch (const nb::python_error&) {
+    refuse(name, value, "integers, in rows of equal length");
+  }
 }
 
 bool Call::flag(const char* name, nb::handle value) const {

@@ -37,6 +37,10 @@ class Call {
 
   int64_t integer(const char* name, nb::handle value) const;
   std::vector<int64_t> integers(const char* name, nb::handle values) const;
+  std::optional<int64_t> optional_integer(const char* name, nb::handle value) const {
+    return value.is_none() ? std::nullopt : std::optional(integer(name, value));
+  }
+  std::vector<std::vector<int64_t>> integer_lists(const char* name, nb::handle lists) const;
   bool flag(const char* name, nb::handle value) const;
   std::optional<double> optional_number(const char* name, nb::handle value) const;
 
@@ -48,6 +52,14 @@ class Call {
   std::optional<Tensor> optional_tensor(const char* name, nb::handle value) {
     if (value.is_none()) return std::nullopt;
     return tensor(name, value);
+  }
+
+  // A list of tensors or, if `stacked` may be, the slices of one along its first axis.
+  std::vector<Tensor> tensors(const char* name, nb::handle values, bool stacked);
+  // A tensor, or a list of integers as one.
+  Tensor indices(const char* name, nb::handle value);
+  std::optional<Tensor> optional_indices(const char* name, nb::handle value) {
+    return value.is_none() ? std::nullopt : std::optional(indices(name, value));
   }
 
   template <class Body>
@@ -63,6 +75,10 @@ class Call {
   const char* operation_;
   bool uses_torch_ = false;
 };
+
+inline nb::object to_python(std::optional<Tensor> tensor) {
+  return tensor ? nb::cast(Array{std::move(*tensor)}) : nb::none();
+}
 
 inline const Tensor* pointer(const std::optional<Tensor>& tensor) {
   return tensor ? &*tensor : nullptr;

@@ -81,7 +81,7 @@ std::optional<Tensor> take_torch_tensor(nb::handle object) {
   Tensor tensor = adopt(managed);
   // DLPack cannot say that a tensor is lazily conjugated or negated. Only complex tensors and their
   // imaginary parts are, and those have no stride of 1. The slow path resolves them.
-  bool has_unit_stride = false;
+  bool has_unit_stride = tensor.dtype.code != kDLFloat;
   for (int axis = 0; axis < tensor.ndim; ++axis) {
     has_unit_stride |= tensor.strides[axis] == 1 && tensor.shape[axis] > 1;
   }

@@ -1,11 +1,22 @@
 #include <unordered_map>
 
 #include "core/message.h"
+#include "core/selection.h"
 #include "core/state.h"
 #include "core/step.h"
 #include "kvx/cache.h"
 
 namespace kvx {
+namespace {
+
+void check_one_each(const char* operation, const char* name, size_t given, size_t sequences) {
+  if (given != sequences) {
+    fail(operation, ": ", name, " has ", given, " entries but the batch has ", sequences,
+         " sequences. Give one for each.");
+  }
+}
+
+}  // namespace
 
 Batch::Batch(std::shared_ptr<core::CacheState> cache, std::vector<Sequence> sequences)
     : cache_(std::move(cache)), sequences_(std::move(sequences)) {
@@ -36,7 +47,7 @@ Attention Batch::attend(int64_t layer, const Tensor& q, const AttendOptions& opt
 }
 
 void Batch::reorder(std::span<const int64_t> indices) {
-  const std::lock_guard lock(cache_->mutex);
+  const auto lock = cache_->enter();
   const int64_t size = std::ssize(states_);
   if (std::ssize(indices) != size) {
     fail("reorder: indices has ", indices.size(), " entries but the batch has ", size,
@@ -50,8 +61,7 @@ void Batch::reorder(std::span<const int64_t> indices) {
                               " but the batch has sequences 0 to ", size - 1, ".");
     }
     if (indices[i] == i) continue;
-    changes.emplace_back(&states_[i]->contents,
-                         core::CacheState::copy_of(states_[indices[i]]->contents));
+    changes.emplace_back(&states_[i]->contents, states_[indices[i]]->contents.clone());
   }
   // Hold all before releasing any, so that no block is free in between.
   for (const auto& [target, contents] : changes) cache_->hold(contents);
@@ -59,6 +69,25 @@ void Batch::reorder(std::span<const int64_t> indices) {
     cache_->truncate(*target, 0);
     *target = std::move(contents);
   }
+}
+
+void Batch::accept(std::span<const int64_t> drafted,
+                   std::span<const std::vector<int64_t>> indices) {
+  check_one_each("accept", "drafted", drafted.size(), states_.size());
+  check_one_each("accept", "indices", indices.size(), states_.size());
+  std::vector<core::Selection> selections;
+  for (size_t i = 0; i < states_.size(); ++i)
+    selections.push_back({states_[i], drafted[i], indices[i]});
+  const auto lock = cache_->enter();
+  core::select_tokens("accept", *cache_, selections);
+}
+
+void Batch::keep(std::span<const std::vector<int64_t>> indices) {
+  check_one_each("keep", "indices", indices.size(), states_.size());
+  std::vector<core::Selection> selections;
+  for (size_t i = 0; i < states_.size(); ++i) selections.push_back({states_[i], {}, indices[i]});
+  const auto lock = cache_->enter();
+  core::select_tokens("keep", *cache_, selections);
 }
 
 }  // namespace kvx

@@ -9,10 +9,12 @@
 
 namespace kvx::core {
 
-// A sequence's blocks in order. Unlike a vector, it leaves an exported array alive when it grows.
+// A sequence's blocks in order, less a gap that a window has freed. Unlike a vector, it leaves an
+// exported array alive when it grows.
 class BlockTable {
  public:
   int64_t size() const { return size_; }
+  int64_t gap() const { return gap_; }  // in blocks
   const int32_t* data() const { return entries_.get(); }
   int32_t& operator[](int64_t index) { return entries_[index]; }
   int32_t operator[](int64_t index) const { return entries_[index]; }
@@ -30,6 +32,25 @@ class BlockTable {
   void push(int32_t block) noexcept { entries_[size_++] = block; }
   int32_t pop() noexcept { return entries_[--size_]; }
 
+  // Widens the gap, which starts at `index`, over the next `count` entries.
+  void drop(int64_t index, int64_t count) noexcept {
+    std::copy(&entries_[0] + index + count, &entries_[0] + size_, &entries_[0] + index);
+    size_ -= count;
+    gap_ += count;
+  }
+  // The entries after the gap now follow those before it.
+  void close_gap() noexcept { gap_ = 0; }
+
+  // With room for one more block.
+  BlockTable clone() const {
+    BlockTable copy;
+    copy.reserve(size_ + 1);
+    std::copy_n(entries_.get(), size_, copy.entries_.get());
+    copy.size_ = size_;
+    copy.gap_ = gap_;
+    return copy;
+  }
+
   // The entries, without a copy.
   Tensor share() {
     reserve(1);
@@ -43,6 +64,7 @@ class BlockTable {
   std::shared_ptr<int32_t[]> entries_;
   int64_t size_ = 0;
   int64_t capacity_ = 0;
+  int64_t gap_ = 0;
 };
 
 }  // namespace kvx::core

@@ -1,5 +1,7 @@
 #include "kvx/cache.h"
 
+#include <algorithm>
+
 #include "core/message.h"
 #include "core/state.h"
 
@@ -14,27 +16,28 @@ Batch Cache::batch(std::vector<Sequence> sequences) { return Batch(state_, std::
 void Cache::reserve(int64_t tokens) {
   if (tokens < 0) fail("reserve: tokens is ", tokens, " but must be 0 or more.");
   const int64_t block_size = state_->layout.block_size;
-  const std::lock_guard lock(state_->mutex);
-  state_->storage.make_room("reserve", tokens / block_size + (tokens % block_size != 0));
+  const auto lock = state_->enter();
+  std::ranges::fill(state_->scratch.demand, tokens / block_size + (tokens % block_size != 0));
+  state_->storage.make_room("reserve", state_->scratch.demand);
 }
 
 void Cache::clear() {
-  const std::lock_guard lock(state_->mutex);
+  const auto lock = state_->enter();
   state_->clear();
 }
 
 Buffers Cache::buffers(int64_t layer) const {
-  const std::lock_guard lock(state_->mutex);
+  const auto lock = state_->enter();
   return state_->storage.buffers(state_->checked_layer("buffers", layer));
 }
 
 uint64_t Cache::generation() const {
-  const std::lock_guard lock(state_->mutex);
+  const auto lock = state_->enter();
   return state_->generation();
 }
 
 Stats Cache::stats() const {
-  const std::lock_guard lock(state_->mutex);
+  const auto lock = state_->enter();
   Stats stats = state_->storage.stats();
   stats.sequences = std::ssize(state_->sequences);
   return stats;

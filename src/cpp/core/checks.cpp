@@ -1,8 +1,6 @@
 #include "core/checks.h"
 
 #include <algorithm>
-#include <cfloat>
-#include <cmath>
 #include <cstdlib>
 
 #include "core/limits.h"
@@ -10,23 +8,6 @@
 #include "formats/table.h"
 
 namespace kvx::core {
-namespace {
-
-// Size and byte stride of an axis counted from the end. Absent and single ones broadcast.
-struct Axis {
-  int64_t size = 1;
-  int64_t stride = 0;
-};
-
-Axis axis_from_end(const Tensor& tensor, int place) {
-  const int axis = tensor.ndim - place;
-  if (axis < 0 || tensor.shape[axis] == 1) return {};
-  return {tensor.shape[axis], tensor.strides[axis] * tensor.dtype.bytes()};
-}
-
-bool is_number_type(DType dtype) { return plain_format(dtype) || dtype == kFloat64; }
-
-}  // namespace
 
 Rows as_rows(const Tensor& tensor) {
   return {tensor.data,
@@ -36,6 +17,23 @@ Rows as_rows(const Tensor& tensor) {
           axis_from_end(tensor, 3).stride,
           axis_from_end(tensor, 2).stride,
           axis_from_end(tensor, 1).stride};
+}
+
+Rows as_head_numbers(const Tensor& tensor) {
+  return {tensor.data,
+          tensor.byte_offset,
+          tensor.dtype,
+          axis_from_end(tensor, 3).stride,
+          axis_from_end(tensor, 2).stride,
+          axis_from_end(tensor, 1).stride,
+          0};
+}
+
+void Checks::numbers(const char* name, const Tensor& tensor) const {
+  reachable(name, tensor);
+  if (!plain_format(tensor.dtype) && tensor.dtype != kFloat64) {
+    fail<TypeError>(operation, ": ", name, " is ", tensor.dtype.name(), " but must hold floats.");
+  }
 }
 
 void Checks::reachable(const char* name, const Tensor& tensor) const {
@@ -102,66 +100,44 @@ void Checks::token_shape(const char* name, const Tensor& tensor, int layer,
   } else if (tensor.ndim == token_axis + 2) {
     hint = " One token still needs a token axis.";
   }
-  fail(operation, ": ", name, " has shape ", shape_text(tensor), " but layer ", layer, " takes (",
-       batch ? text(*batch, ", ") : "", "tokens, ",
-       any_group ? text("a multiple of ", heads, " up to ", kMaxHeads) : text(heads), ", ", dim,
-       ").", hint);
+  fail(operation, ": ", name, " has shape ", shape_text(tensor), " but ",
+       layer < 0 ? "k_pool" : text("layer ", layer), " takes (", batch ? text(*batch, ", ") : "",
+       "tokens, ", any_group ? text("a multiple of ", heads, " up to ", kMaxHeads) : text(heads),
+       ", ", dim, ").", hint);
 }
 
-void Checks::add_numbers(AttendJob& job, const AttendOptions& options) const {
-  const double scale = options.scale.value_or(1 / std::sqrt(job.keys.dim));
-  if (!(std::abs(scale) <= FLT_MAX)) {
-    fail(operation, ": scale is ", scale, " but must be a finite float32 number.");
+void Checks::same_shape(const char* name, const Tensor& tensor, const Tensor& wanted) const {
+  if (!std::ranges::equal(std::span(tensor.shape).first(tensor.ndim),
+                          std::span(wanted.shape).first(wanted.ndim))) {
+    fail(operation, ": ", name, " has shape ", shape_text(tensor), " but must have shape ",
+         shape_text(wanted), ".");
   }
-  if (options.softcap && !(*options.softcap >= 1e-30 && *options.softcap <= 1e30)) {
-    fail(operation, ": softcap is ", *options.softcap,
-         " but must be a positive number from 1e-30 to 1e30. Leave it out for no cap.");
-  }
-  job.causal = options.causal;
-  job.scale = static_cast<float>(scale);
-  job.softcap = static_cast<float>(options.softcap.value_or(0));
 }
 
-void Checks::add_sink_logits(AttendJob& job, const Tensor& logits) const {
-  reachable("sink_logits", logits);
-  if (!is_number_type(logits.dtype)) {
-    fail<TypeError>(operation, ": sink_logits is ", logits.dtype.name(), " but must hold floats.");
+void Checks::integers(const char* name, const Tensor& tensor) const {
+  Checks{operation, {kDLCPU, 0}}.reachable(name, tensor);
+  // An empty list has no type to go by.
+  if (tensor.dtype != kInt32 && tensor.dtype != kInt64 && tensor.size() > 0) {
+    fail<TypeError>(operation, ": ", name, " is ", tensor.dtype.name(),
+                    " but must be int32 or int64. Cast it first.");
   }
-  if (logits.ndim != 1 || logits.shape[0] != job.query_heads) {
-    fail(operation, ": sink_logits has shape ", shape_text(logits), " but must be (",
-         job.query_heads, ",): one for each query head.");
-  }
-  job.sink_logits = as_rows(logits);
-  std::swap(job.sink_logits.head_stride, job.sink_logits.dim_stride);
 }
 
-void Checks::add_mask(AttendJob& job, const Tensor& mask, bool batched) const {
-  reachable("mask", mask);
-  if (mask.dtype != kBool && !is_number_type(mask.dtype)) {
-    fail<TypeError>(operation, ": mask is ", mask.dtype.name(),
-                    " but must be bool (True = visible) or hold floats to add. Cast it first.");
+void Checks::append_integers(const char* name, const Tensor& tensor,
+                             std::vector<int64_t>& values) const {
+  integers(name, tensor);
+  if (tensor.size() > kMaxTokens) {
+    fail(operation, ": ", name, " has ", tensor.size(), " entries, but the limit is ", kMaxTokens,
+         ".");
   }
-  int64_t queries = 0, tokens = 0;
-  for (const Segment& segment : job.segments) {
-    queries = std::max(queries, segment.count);
-    tokens = std::max(tokens, segment.end);
-  }
-  const Axis batch = axis_from_end(mask, 4), head = axis_from_end(mask, 3);
-  const Axis query = axis_from_end(mask, 2), token = axis_from_end(mask, 1);
-  const auto fits = [](Axis axis, int64_t size) { return axis.size == 1 || axis.size == size; };
-  if (!(batched ? mask.ndim == 4 : mask.ndim == 2 || mask.ndim == 3) ||
-      !fits(batch, std::ssize(job.segments)) || !fits(head, job.query_heads) ||
-      !fits(query, queries) || token.size > tokens) {
-    const std::string last_axes = text(queries, ", at most ", tokens, ")");
-    fail(operation, ": mask has shape ", shape_text(mask), " but must be ",
-         batched ? text("(batch, heads, queries, tokens) = (", job.segments.size(), ", ")
-                 : text("(queries, tokens) = (", last_axes, " or (heads, queries, tokens) = ("),
-         job.query_heads, ", ", last_axes, ". Any axis but the last may also be 1.");
-  }
-  job.mask = {mask.data,    mask.byte_offset, mask.dtype,  batch.stride,
-              query.stride, head.stride,      token.stride};
-  job.mask_queries = queries;
-  job.mask_tokens = token.size;
+  const auto append_axis = [&](const auto& self, int axis, const std::byte* at) -> void {
+    if (axis == tensor.ndim) return values.push_back(load_integer(at, tensor.dtype));
+    for (int64_t i = 0; i < tensor.shape[axis]; ++i) {
+      self(self, axis + 1, at + i * tensor.strides[axis] * tensor.dtype.bytes());
+    }
+  };
+  values.reserve(values.size() + tensor.size());
+  if (tensor.size() > 0) append_axis(append_axis, 0, tensor.bytes());
 }
 
 }  // namespace kvx::core

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <cstring>
+#include <optional>
+#include <vector>
 
 #include "core/jobs.h"
 #include "kvx/tensor.h"
@@ -17,18 +19,44 @@ struct Checks {
   void reachable(const char* name, const Tensor& tensor) const;
   // Reachable, and float32, float16 or bfloat16.
   void floats(const char* name, const Tensor& tensor) const;
+  // The same, or float64.
+  void numbers(const char* name, const Tensor& tensor) const;
   void writable(const char* name, const Tensor& tensor) const;
-  // [(batch,) tokens, heads, dim]. With `any_group`, any multiple of `heads` will do.
+  // [(batch,) tokens, heads, dim]. With `any_group`, any multiple of `heads` will do. A caller's
+  // own pools are layer -1.
   void token_shape(const char* name, const Tensor& tensor, int layer, std::optional<int64_t> batch,
                    int64_t heads, int64_t dim, bool any_group = false) const;
 
-  // These put a checked option into a job that already has its segments and query heads.
-  void add_numbers(AttendJob& job, const AttendOptions& options) const;
-  void add_sink_logits(AttendJob& job, const Tensor& logits) const;
-  void add_mask(AttendJob& job, const Tensor& mask, bool batched) const;
+  // Of exactly the shape of `wanted`.
+  void same_shape(const char* name, const Tensor& tensor, const Tensor& wanted) const;
+  // int32 or int64, on the host.
+  void integers(const char* name, const Tensor& tensor) const;
+  // The elements of an int32 or int64 host tensor, in row-major order.
+  void append_integers(const char* name, const Tensor& tensor, std::vector<int64_t>& values) const;
 };
+
+// Size and byte stride of an axis counted from the end. Absent and single ones broadcast.
+struct Axis {
+  int64_t size = 1;
+  int64_t stride = 0;
+};
+
+inline Axis axis_from_end(const Tensor& tensor, int place) {
+  const int axis = tensor.ndim - place;
+  if (axis < 0 || tensor.shape[axis] == 1) return {};
+  return {tensor.shape[axis], tensor.strides[axis] * tensor.dtype.bytes()};
+}
+
+inline int64_t load_integer(const std::byte* at, DType dtype) {
+  int64_t wide;
+  int32_t narrow;
+  return dtype == kInt64 ? (std::memcpy(&wide, at, 8), wide)
+                         : (std::memcpy(&narrow, at, 4), narrow);
+}
 
 // A tensor of shape [(batch,) tokens, heads, dim].
 Rows as_rows(const Tensor& tensor);
+// One of shape [(batch, tokens,) heads].
+Rows as_head_numbers(const Tensor& tensor);
 
 }  // namespace kvx::core

@@ -23,16 +23,17 @@ struct Pool {
   int64_t slot_stride = 0;
   int64_t head_stride = 0;
 
-  // Each row's factor, [slots, heads], or null. Static scales have a stride of 0.
+  // Each row's factor, [blocks, block_size, heads], or null. Static scales have strides of 0.
   float* scales = nullptr;
-  int64_t scale_stride = 0;
+  int64_t scale_block_stride = 0;
+  int64_t scale_slot_stride = 0;
 
-  bool has_token_scales() const { return scale_stride != 0; }
+  bool has_token_scales() const { return scale_block_stride != 0 || scale_slot_stride != 0; }
   std::byte* slot_codes(int64_t block, int64_t offset) const {
     return codes + block * block_stride + offset * slot_stride;
   }
   float* slot_scales(int64_t block, int64_t offset) const {
-    return scales ? scales + (block * block_size + offset) * scale_stride : nullptr;
+    return scales ? scales + (block * scale_block_stride + offset * scale_slot_stride) : nullptr;
   }
 };
 
@@ -53,13 +54,19 @@ struct Rows {
 };
 
 // One sequence's part in a call: its tokens [end - count, end) are the tokens
-// [first, first + count) of entry `batch` in the caller's tensors.
+// [first, first + count) of entry `batch` in the caller's tensors. Tokens are counted as the table
+// holds them, without those that a window has freed.
 struct Segment {
   const int32_t* blocks;
   int64_t end;
   int64_t count;
   int64_t batch;
   int64_t first;
+  // This many tokens were freed at `gap_begin`. Masks, windows and positions do count them.
+  int64_t gap_begin = 0;
+  int64_t gap = 0;
+  // Where the newest tokens stand for a window, if that is not their own place.
+  std::span<const int64_t> positions = {};
 };
 
 // Rows to encode into the pools (store), or to decode from them (gather).
@@ -67,6 +74,9 @@ struct TransferJob {
   Pool keys, values;
   Rows k, v;
   std::span<const Segment> segments;
+  // Whether `k` and `v` are the codes themselves. These are then the scales, along the head axis.
+  bool raw = false;
+  Rows k_scales = {}, v_scales = {};
 };
 
 // The segments' tokens are the queries; each may see its sequence's tokens [0, end).
@@ -76,6 +86,8 @@ struct AttendJob {
   int query_heads = 0;
   Rows q, out, lse;
   bool causal = true;
+  int64_t window = 0;  // 0 for none
+  int64_t sink_tokens = 0;
   float scale = 1;
   float softcap = 0;  // 0 for none
   Rows sink_logits;   // along the head axis

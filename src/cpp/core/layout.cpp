@@ -1,5 +1,6 @@
 #include "core/layout.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/limits.h"
@@ -13,9 +14,9 @@ struct Names {
   const char *dim, *format, *scale;
 };
 
-void check_size(const char* name, int64_t value, int64_t limit) {
-  if (value < 1 || value > limit) {
-    fail("Cache: ", name, " is ", value, " but must be from 1 to ", limit, ".");
+void check_size(const char* name, int64_t value, int64_t limit, int64_t least = 1) {
+  if (value < least || value > limit) {
+    fail("Cache: ", name, " is ", value, " but must be from ", least, " to ", limit, ".");
   }
 }
 
@@ -59,9 +60,15 @@ PoolLayout resolve(const Encoding& encoding, int64_t heads, size_t layer, const 
 
 }  // namespace
 
-Layout::Layout(const CacheOptions& options) : block_size(options.block_size) {
+Layout::Layout(const CacheOptions& options)
+    : block_size(options.block_size),
+      sink_tokens(options.sink_tokens),
+      max_rollback(options.max_rollback) {
   check_size("layers", std::ssize(options.layers), kMaxLayers);
   check_size("block_size", block_size, kMaxBlockSize);
+  check_size("sink_tokens", sink_tokens, kMaxTokens, 0);
+  check_size("max_rollback", max_rollback, kMaxTokens, 0);
+  sink_blocks = ceil_div(sink_tokens, block_size);
   for (const LayerOptions& layer : options.layers) {
     check_size("kv_heads", layer.kv_heads, kMaxHeads);
     const size_t index = layers.size();
@@ -70,6 +77,19 @@ Layout::Layout(const CacheOptions& options) : block_size(options.block_size) {
     PoolLayout values =
         resolve(layer.values, layer.kv_heads, index, {"value_dim", "value_format", "value_scale"});
     layers.push_back({std::move(keys), std::move(values)});
+
+    if (layer.window) check_size("window", *layer.window, kMaxTokens);
+    const int64_t window = layer.window.value_or(0);
+    if (window && (!least_window || window < least_window)) least_window = window;
+    auto group = std::find_if(groups.begin(), groups.end(),
+                              [window](const LayerGroup& known) { return known.window == window; });
+    if (group == groups.end()) group = groups.insert(group, {window, {}, 0});
+    group->layers.push_back(static_cast<int>(index));
+    group->block_bytes += layers.back().slot_bytes() * block_size;
+    layers.back().group = static_cast<int>(group - groups.begin());
+  }
+  if (sink_tokens > 0 && !least_window) {
+    fail("Cache: sink_tokens is ", sink_tokens, " but no layer has a window. Give window= too.");
   }
 }
 

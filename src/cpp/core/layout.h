@@ -25,17 +25,30 @@ struct PoolLayout {
 
 struct LayerLayout {
   PoolLayout keys, values;
+  int group = 0;
 
   int64_t slot_bytes() const {
     return keys.code_bytes() + keys.scale_bytes() + values.code_bytes() + values.scale_bytes();
   }
 };
 
+// The layers with the same window. They share block numbers, so a sequence has one table for each.
+struct LayerGroup {
+  int64_t window;  // 0 for none
+  std::vector<int> layers;
+  int64_t block_bytes;
+};
+
 struct Layout {
   explicit Layout(const CacheOptions& options);
 
   std::vector<LayerLayout> layers;
+  std::vector<LayerGroup> groups;
   int64_t block_size;
+  int64_t sink_tokens;
+  int64_t sink_blocks = 0;  // those that hold the sinks
+  int64_t max_rollback;
+  int64_t least_window = 0;  // 0 if no layer has one
 };
 
 }  // namespace kvx

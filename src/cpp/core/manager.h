@@ -47,13 +47,16 @@ class KVCacheManager {
   virtual LayerPools pools(int layer) = 0;
   // Their first `slots` slots, as tensors that own them.
   virtual Buffers buffers(int layer, int64_t slots) = 0;
-  // Fresh memory for a result with the shape and dtype of `like`.
+  // Fresh memory for a result with the shape and dtype of `like`. Any thread may call this.
   virtual Tensor allocate(const Tensor& like) = 0;
 
   virtual void store(const TransferJob& job) = 0;
   virtual void gather(const TransferJob& job) = 0;
-  // Copies codes and scales, one move after the other.
-  virtual void move(int layer, std::span<const SlotMove> moves) noexcept = 0;
+  // Copies codes and scales in each of the layers, one move after the other.
+  virtual void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept = 0;
+  // Gets all the memory that the job needs. It reads no block table.
+  virtual void prepare(const AttendJob& job) = 0;
+  // Runs the job that was prepared last, and allocates nothing.
   virtual void attend(const AttendJob& job) = 0;
   // Waits until the results of all earlier kernels can be read.
   virtual void synchronize() = 0;

@@ -7,10 +7,8 @@
 
 namespace kvx::core {
 
-int64_t Contents::length() const { return *std::min_element(lengths.begin(), lengths.end()); }
-
-SequenceState::SequenceState(std::shared_ptr<CacheState> owner) : cache(std::move(owner)) {
-  contents.lengths.resize(cache->layout.layers.size());
+SequenceState::SequenceState(std::shared_ptr<CacheState> owner)
+    : cache(std::move(owner)), contents(cache->layout) {
   const std::lock_guard lock(cache->mutex);
   entry = cache->sequences.insert(cache->sequences.end(), this);
 }
@@ -20,6 +18,12 @@ SequenceState::~SequenceState() {
   if (freed) return;
   cache->truncate(contents, 0);
   cache->sequences.erase(entry);
+}
+
+std::unique_lock<std::mutex> SequenceState::enter(const char* operation) const {
+  std::unique_lock<std::mutex> lock = cache->enter();
+  check_live(operation);
+  return lock;
 }
 
 void SequenceState::check_live(const char* operation) const {
@@ -37,7 +41,14 @@ void SequenceState::check_between_steps(const char* operation) const {
   }
 }
 
-CacheState::CacheState(const CacheOptions& options) : layout(options), storage(layout, options) {}
+CacheState::CacheState(const CacheOptions& options) : layout(options), storage(layout, options) {
+  scratch.demand.resize(groups());
+}
+
+std::unique_lock<std::mutex> CacheState::enter() {
+  turns.await_queued();
+  return std::unique_lock<std::mutex>(mutex);
+}
 
 int CacheState::checked_layer(const char* operation, int64_t layer) const {
   if (layer < 0 || layer >= std::ssize(layout.layers)) {
@@ -47,117 +58,69 @@ int CacheState::checked_layer(const char* operation, int64_t layer) const {
   return static_cast<int>(layer);
 }
 
-void CacheState::claim(const char* operation, Sequences members, std::span<Segment> parts) {
-  BlockAllocator& blocks = storage.blocks();
-  int64_t new_blocks = 0;
-  shared_tails_.clear();
-  for (size_t i = 0; i < members.size(); ++i) {
-    const Contents& contents = members[i]->contents;
-    if (parts[i].end <= contents.claimed) continue;
-    new_blocks += ceil_div(parts[i].end, layout.block_size) - contents.table.size();
-    const int64_t offset = contents.claimed % layout.block_size;
-    const int32_t tail = contents.table.last();
-    if (offset > 0 && blocks.holders(tail) > 1) {
-      shared_tails_.push_back({tail, blocks.filled(tail) == offset});
-    }
+void CacheState::hold(const Contents& contents) noexcept {
+  for (int group = 0; group < groups(); ++group) {
+    const BlockTable& table = contents.tables[group];
+    for (int64_t i = 0; i < table.size(); ++i) storage.blocks(group).share(table[i]);
   }
-  storage.make_room(operation, new_blocks + count_tail_copies());
-  moves_.clear();
-  moves_.reserve(shared_tails_.size());
-  for (size_t i = 0; i < members.size(); ++i) {
-    members[i]->contents.table.reserve(ceil_div(parts[i].end, layout.block_size));
-  }
-
-  for (size_t i = 0; i < members.size(); ++i) {
-    Contents& contents = members[i]->contents;
-    if (parts[i].end > contents.claimed) extend(contents, parts[i].end);
-    parts[i].blocks = contents.table.data();
-  }
-  storage.move(moves_);
-}
-
-// Exactly as many as `extend` will make, so that a cache can be filled to its limit.
-int64_t CacheState::count_tail_copies() {
-  std::sort(shared_tails_.begin(), shared_tails_.end(),
-            [](SharedTail a, SharedTail b) { return a.block < b.block; });
-  int64_t copies = 0;
-  for (auto tail = shared_tails_.begin(); tail != shared_tails_.end();) {
-    const int32_t block = tail->block;
-    int64_t writers = 0;
-    bool at_fill_mark = false;
-    for (; tail != shared_tails_.end() && tail->block == block; ++tail, ++writers) {
-      at_fill_mark |= tail->at_fill_mark;
-    }
-    // One writer stays in the block if it is at the fill mark, or is left as the last holder.
-    copies += writers - (at_fill_mark || writers == storage.blocks().holders(block));
-  }
-  return copies;
-}
-
-void CacheState::extend(Contents& contents, int64_t end) noexcept {
-  BlockAllocator& blocks = storage.blocks();
-  BlockTable& table = contents.table;
-  const int64_t block_size = layout.block_size;
-  const int64_t offset = contents.claimed % block_size;
-  if (offset > 0 && blocks.holders(table.last()) > 1 && blocks.filled(table.last()) != offset) {
-    const int32_t shared = table.pop();
-    table.push(blocks.take(table.last()));
-    moves_.push_back({table.last() * block_size, shared * block_size, offset});
-    blocks.release(shared);
-    ++table_changes_;
-  }
-  for (int64_t missing = ceil_div(end, block_size) - table.size(), run = 0; missing > 0;) {
-    const int32_t previous = table.last();
-    table.push(blocks.take(previous));
-    if (run > 0 && table.last() != previous + 1) {
-      storage.populate(previous + 1 - run, run);
-      run = 0;
-    }
-    ++run;
-    if (--missing == 0) storage.populate(table.last() + 1 - run, run);
-    ++table_changes_;
-  }
-  for (int64_t index = contents.claimed / block_size; index < table.size(); ++index) {
-    blocks.set_filled(table[index], std::min(block_size, end - index * block_size));
-  }
-  contents.claimed = end;
+  note_table_change();
 }
 
 void CacheState::release_tail(Contents& contents) noexcept {
-  contents.claimed = *std::max_element(contents.lengths.begin(), contents.lengths.end());
-  while (contents.table.size() > ceil_div(contents.claimed, layout.block_size)) {
-    storage.blocks().release(contents.table.pop());
-    ++table_changes_;
+  contents.claimed = std::ranges::max(contents.lengths);
+  for (int group = 0; group < groups(); ++group) {
+    BlockTable& table = contents.tables[group];
+    if (contents.claimed <= contents.gap_begin()) table.close_gap();
+    while (table.size() + table.gap() > ceil_div(contents.claimed, layout.block_size)) {
+      storage.blocks(group).release(table.pop());
+      note_table_change();
+    }
   }
   storage.trim();
 }
 
 void CacheState::truncate(Contents& contents, int64_t length) noexcept {
-  std::fill(contents.lengths.begin(), contents.lengths.end(), length);
+  std::ranges::fill(contents.lengths, length);
+  contents.step_start = std::min(contents.step_start, length);
+  contents.reach = std::min(contents.reach, length <= layout.sink_tokens ? 0 : length);
+  if (contents.checkpoint > length) contents.checkpoint = length;
+  contents.positions.truncate(length);
   release_tail(contents);
 }
 
-Contents CacheState::copy_of(const Contents& contents) {
-  Contents copy{{}, contents.lengths, contents.claimed};
-  copy.table.reserve(contents.table.size() + 1);
-  for (int64_t i = 0; i < contents.table.size(); ++i) copy.table.push(contents.table[i]);
-  return copy;
-}
-
-void CacheState::hold(const Contents& contents) noexcept {
-  for (int64_t i = 0; i < contents.table.size(); ++i) storage.blocks().share(contents.table[i]);
-  ++table_changes_;
-}
-
 void CacheState::clear() noexcept {
-  for (SequenceState* sequence : sequences) {
-    Contents& contents = sequence->contents;
-    contents.table = {};
-    std::fill(contents.lengths.begin(), contents.lengths.end(), 0);
-    contents.claimed = 0;
-  }
   storage.clear();
   ++epoch_;
+  for (SequenceState* sequence : sequences) {
+    for (BlockTable& table : sequence->contents.tables) table = {};
+    truncate(sequence->contents, 0);
+    sequence->contents.positions = {};
+  }
+}
+
+int64_t CacheState::count_shared(const Contents& contents, int group, int64_t begin, int64_t end) {
+  int64_t count = 0;
+  for (int64_t i = begin / layout.block_size; begin < end && i * layout.block_size < end; ++i) {
+    count += storage.blocks(group).holders(contents.tables[group][i]) > 1;
+  }
+  return count;
+}
+
+void CacheState::unshare(Contents& contents, int group, int64_t begin, int64_t end) noexcept {
+  BlockAllocator& blocks = storage.blocks(group);
+  BlockTable& table = contents.tables[group];
+  const int64_t size = layout.block_size, held = contents.place(group, contents.claimed);
+  scratch.moves.clear();
+  for (int64_t i = begin / size; begin < end && i * size < end; ++i) {
+    const int32_t shared = table[i];
+    if (blocks.holders(shared) == 1) continue;
+    table[i] = blocks.take(i ? table[i - 1] : kNoBlock);
+    blocks.set_filled(table[i], std::min(size, held - i * size));
+    scratch.moves.push_back({table[i] * size, shared * size, blocks.filled(table[i])});
+    blocks.release(shared);
+    note_table_change();
+  }
+  storage.move(group, scratch.moves);
 }
 
 }  // namespace kvx::core

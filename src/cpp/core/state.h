@@ -4,25 +4,18 @@
 #include <cstdint>
 #include <list>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <vector>
 
-#include "core/block_table.h"
+#include "core/contents.h"
 #include "core/fork_safe_mutex.h"
 #include "core/jobs.h"
 #include "core/layout.h"
 #include "core/storage.h"
+#include "core/turns.h"
 
 namespace kvx::core {
-
-// What a sequence holds: the part that a fork copies and a reorder exchanges.
-struct Contents {
-  BlockTable table;
-  std::vector<int64_t> lengths;  // each layer's write cursor
-  int64_t claimed = 0;           // the greatest of them: slots up to here are the sequence's own
-
-  int64_t length() const;  // the least of them
-};
 
 // Its constructor and destructor take the cache's lock.
 struct SequenceState {
@@ -31,6 +24,8 @@ struct SequenceState {
   SequenceState(const SequenceState&) = delete;
   SequenceState& operator=(const SequenceState&) = delete;
 
+  // Takes the cache's lock, and checks that the sequence is not freed.
+  std::unique_lock<std::mutex> enter(const char* operation) const;
   void check_live(const char* operation) const;
   void check_between_steps(const char* operation) const;
 
@@ -42,48 +37,67 @@ struct SequenceState {
 
 using Sequences = std::span<SequenceState* const>;
 
-// Everything here needs `mutex`, except the constant `layout`.
+// Everything here needs `mutex`, except `layout`, `turns` and `checked_layer`.
 class CacheState {
  public:
   explicit CacheState(const CacheOptions& options);
 
+  // Waits for the queued calls, and takes the lock.
+  std::unique_lock<std::mutex> enter();
   int checked_layer(const char* operation, int64_t layer) const;
+  int groups() const { return static_cast<int>(layout.groups.size()); }
 
-  // Makes the slots up to each segment's end the sequence's own, in every layer, and points the
-  // segments to the block tables. It does so for all sequences, or throws and does so for none.
-  void claim(const char* operation, Sequences members, std::span<Segment> segments);
+  // Makes a clone a second holder of its blocks.
+  void hold(const Contents& contents) noexcept;
   // Lets go of the blocks that no layer's cursor reaches any more.
   void release_tail(Contents& contents) noexcept;
   void truncate(Contents& contents, int64_t length) noexcept;
-  // A copy that holds no block yet: `hold` makes it a second holder, and cannot fail.
-  static Contents copy_of(const Contents& contents);
-  void hold(const Contents& contents) noexcept;
   void clear() noexcept;
 
+  // How many blocks of the places [begin, end) in a group's table have other holders too.
+  int64_t count_shared(const Contents& contents, int group, int64_t begin, int64_t end);
+  // Gives the sequence its own copy of those. It needs that many free blocks and reserved `moves`.
+  void unshare(Contents& contents, int group, int64_t begin, int64_t end) noexcept;
+
+  void note_table_change() { ++table_changes_; }
   uint64_t generation() const { return table_changes_ + storage.generation(); }
   // Block numbers from another epoch mean nothing.
   uint64_t epoch() const { return epoch_; }
 
   ForkSafeMutex mutex;
+  Turns turns;
   const Layout layout;
   Storage storage;
   std::list<SequenceState*> sequences;
-  std::vector<Segment> segments;  // of the current call; kept so that a step allocates nothing
+
+  // The current call's. They are kept so that a step allocates nothing.
+  struct Scratch {
+    std::vector<Segment> segments;
+    std::vector<int64_t> positions;
+    std::vector<int64_t> demand;  // blocks, for each group
+    std::vector<int64_t> tallied;
+    std::vector<SlotMove> moves;
+  } scratch;
 
  private:
-  // A sequence that is about to append into a partly filled block with other holders.
-  struct SharedTail {
-    int32_t block;
-    bool at_fill_mark;
-  };
-
-  int64_t count_tail_copies();
-  void extend(Contents& contents, int64_t end) noexcept;
-
-  std::vector<SharedTail> shared_tails_;
-  std::vector<SlotMove> moves_;
   uint64_t table_changes_ = 0;
   uint64_t epoch_ = 0;
+};
+
+// For the parts of kvx that work on handles from outside their classes.
+struct Access {
+  static const std::shared_ptr<CacheState>& cache(const Sequence& sequence) {
+    return sequence.state_->cache;
+  }
+  static const std::shared_ptr<CacheState>& cache(const Batch& batch) { return batch.cache_; }
+  static std::vector<SequenceState*> members(const Sequence& sequence) {
+    return {sequence.state_.get()};
+  }
+  static const std::vector<SequenceState*>& members(const Batch& batch) { return batch.states_; }
+
+  // For adapters, which cannot choose when their host forks or how far it rolls back.
+  static Sequence fork_in_mid_step(const Sequence& sequence);
+  static void set_checkpoint(Sequence& sequence, bool on);
 };
 
 }  // namespace kvx::core

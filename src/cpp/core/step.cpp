@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/host_tensor.h"
+#include "core/attend_call.h"
 #include "core/limits.h"
 #include "core/message.h"
 
@@ -15,7 +15,7 @@ int64_t tokens_of(const Tensor& tensor) { return tensor.shape[tensor.ndim - 3]; 
 
 LayerStep::LayerStep(const char* operation, CacheState& cache, int64_t layer, Sequences members,
                      bool batched, Counts counts)
-    : lock_(cache.mutex),
+    : lock_(cache.enter()),
       cache_(cache),
       manager_(cache.storage.manager()),
       checks_{operation, manager_.device()},
@@ -23,7 +23,8 @@ LayerStep::LayerStep(const char* operation, CacheState& cache, int64_t layer, Se
       layout_(cache.layout.layers[layer_]),
       members_(members),
       batched_(batched),
-      counts_(counts) {
+      counts_(counts),
+      segments_(cache.scratch.segments) {
   for (const SequenceState* member : members) member->check_live(operation);
   if (!counts) return;
   if (counts->size() != members.size()) {
@@ -54,7 +55,7 @@ void LayerStep::check_keys_and_values(const Tensor& k, const Tensor& v) const {
 }
 
 void LayerStep::split(const char* name, const Tensor& tensor, bool appended) {
-  cache_.segments.clear();
+  segments_.clear();
   int64_t first = 0;
   for (int64_t i = 0; i < std::ssize(members_); ++i) {
     const Contents& contents = members_[i]->contents;
@@ -64,7 +65,12 @@ void LayerStep::split(const char* name, const Tensor& tensor, bool appended) {
       fail(checks_.operation, ": a sequence would hold ", end, " tokens, but the limit is ",
            kMaxTokens, ".");
     }
-    cache_.segments.push_back({contents.table.data(), end, count, i, first});
+    segments_.push_back({contents.tables[layout_.group].data(), end, count, i, first});
+    Segment& segment = segments_.back();
+    segment.gap_begin = contents.gap_begin();
+    segment.gap = appended ? claim().gap_after(i, layout_.group) * cache_.layout.block_size
+                           : contents.gap(layout_.group);
+    segment.end -= segment.gap;
     if (counts_) first += count;
   }
   if (counts_ && first != tokens_of(tensor)) {
@@ -73,19 +79,29 @@ void LayerStep::split(const char* name, const Tensor& tensor, bool appended) {
   }
 }
 
+void LayerStep::set_counts(const Tensor& tensor) {
+  if (counts_) return;
+  for (Segment& segment : segments_) segment.count = tokens_of(tensor);
+}
+
 template <class Then>
 void LayerStep::store_then(const Tensor& k, const Tensor& v, Then then) {
-  cache_.claim(checks_.operation, members_, cache_.segments);
+  set_counts(k);
+  claim().reserve(checks_.operation);
+  claim().commit();
+  for (size_t i = 0; i < members_.size(); ++i) {
+    segments_[i].blocks = members_[i]->contents.tables[layout_.group].data();
+  }
   try {
     const LayerPools pools = manager_.pools(layer_);
-    manager_.store({pools.keys, pools.values, as_rows(k), as_rows(v), cache_.segments});
+    manager_.store({pools.keys, pools.values, as_rows(k), as_rows(v), segments_});
     then();
   } catch (...) {
     for (SequenceState* member : members_) cache_.release_tail(member->contents);
     throw;
   }
   for (size_t i = 0; i < members_.size(); ++i) {
-    members_[i]->contents.lengths[layer_] = cache_.segments[i].end;
+    members_[i]->contents.lengths[layer_] = segments_[i].end + segments_[i].gap;
   }
 }
 
@@ -95,21 +111,7 @@ void LayerStep::append(const Tensor& k, const Tensor& v) {
   store_then(k, v, [] {});
 }
 
-Tensor LayerStep::checked_out(const Tensor& q, const Tensor* out) const {
-  Tensor wanted = q;
-  wanted.shape[q.ndim - 1] = layout_.values.dim;
-  if (!out) return manager_.allocate(wanted);
-  checks_.floats("out", *out);
-  if (!std::equal(&out->shape[0], &out->shape[0] + out->ndim, &wanted.shape[0],
-                  &wanted.shape[0] + wanted.ndim)) {
-    fail("attend: out has shape ", shape_text(*out), " but the result has shape ",
-         shape_text(wanted), ".");
-  }
-  checks_.writable("out", *out);
-  return *out;
-}
-
-Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
+Attention LayerStep::attend(const Tensor& q, const AttendOptions& options, const Tensor* lse) {
   const Tensor *k = options.k, *v = options.v;
   checks_.floats("q", q);
   checks_.token_shape("q", q, layer_, batch_axis(), layout_.keys.heads, layout_.keys.dim, true);
@@ -120,63 +122,34 @@ Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
          ", and counts describes both. Call append first, with its own counts.");
   }
   split(k ? "k" : "q", k ? *k : q, k != nullptr);
-
-  // Unless they are packed, the queries may be fewer or more than the appended tokens.
-  const auto set_counts = [&](const Tensor& tensor) {
-    if (counts_) return;
-    for (Segment& segment : cache_.segments) segment.count = tokens_of(tensor);
-  };
   set_counts(q);
-  for (const Segment& segment : cache_.segments) {
-    if (options.causal && segment.end > 0 && segment.count > segment.end) {
-      fail("attend: q has ", segment.count, " tokens but layer ", layer_, " holds only ",
-           segment.end, batched_ ? text(" in sequence ", segment.batch) : "",
-           ". Causal queries are the last tokens: append them first, or pass causal=False.");
-    }
-  }
 
-  AttendJob job;
-  job.keys.dim = layout_.keys.dim;
-  job.segments = cache_.segments;
-  job.query_heads = static_cast<int>(q.shape[q.ndim - 2]);
-  job.q = as_rows(q);
-  checks_.add_numbers(job, options);
-  if (options.mask) checks_.add_mask(job, *options.mask, batched_);
-  if (options.sink_logits) checks_.add_sink_logits(job, *options.sink_logits);
-
-  Attention result{checked_out(q, options.out), std::nullopt};
-  // Kernels write some rows before they have read others.
-  bool staged = false;
-  for (const Tensor* input : {&q, options.mask, options.sink_logits}) {
-    staged |= options.out && input && may_overlap(*input, result.out);
-  }
-  const Tensor target = staged ? manager_.allocate(result.out) : result.out;
-  job.out = as_rows(target);
-  if (options.return_lse) {
-    Tensor like = q;
-    like.dtype = kFloat32;
-    like.shape[q.ndim - 1] = 1;
-    result.lse = manager_.allocate(like);
-    job.lse = as_rows(*result.lse);
-    --result.lse->ndim;
-  }
+  AttendCall call(checks_, q, options, segments_, layout_.keys.dim, batched_);
+  // Callers give RoPE positions, while windows count the tokens that `keep` has left.
+  const auto evicted = [this](const Segment& segment) {
+    const int64_t length = segment.end + segment.gap;
+    return members_[segment.batch]->contents.positions.position(length) - length;
+  };
+  call.set_window(cache_.layout.groups[layout_.group].window, cache_.layout.sink_tokens,
+                  cache_.scratch.positions, evicted);
+  call.set_results(layout_.values.dim, lse,
+                   [this](const Tensor& like) { return manager_.allocate(like); });
+  const auto find_pools = [&] {
+    const LayerPools pools = manager_.pools(layer_);
+    call.job.keys = pools.keys;
+    call.job.values = pools.values;
+  };
+  find_pools();
+  manager_.prepare(call.job);
 
   const auto run = [&] {
     set_counts(q);
-    const LayerPools pools = manager_.pools(layer_);
-    job.keys = pools.keys;
-    job.values = pools.values;
-    manager_.attend(job);
+    find_pools();  // they may have grown
+    manager_.attend(call.job);
     manager_.synchronize();
   };
-  if (k) {
-    set_counts(*k);
-    store_then(*k, *v, run);
-  } else {
-    run();
-  }
-  if (staged) copy_host(result.out, target);
-  return result;
+  k ? store_then(*k, *v, run) : run();
+  return call.finish();
 }
 
 }  // namespace kvx::core

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "core/checks.h"
+#include "core/claim.h"
 #include "core/state.h"
 #include "kvx/cache.h"
 
@@ -16,19 +17,22 @@ class LayerStep {
             bool batched, Counts counts);
 
   void append(const Tensor& k, const Tensor& v);
-  Attention attend(const Tensor& q, const AttendOptions& options);
+  // `lse` is where to put the log-sum-exp, if that is made already.
+  Attention attend(const Tensor& q, const AttendOptions& options, const Tensor* lse = nullptr);
 
  private:
   std::optional<int64_t> batch_axis() const;
   void check_keys_and_values(const Tensor& k, const Tensor& v) const;
   // Sets the segments to the tokens of `tensor`, which are the last or, if `appended`, the next.
   void split(const char* name, const Tensor& tensor, bool appended);
-  Tensor checked_out(const Tensor& q, const Tensor* out) const;
-  // Appends `k` and `v`, runs `then`, and moves the cursors only if both succeed.
+  // Unless they are packed, the queries may be fewer or more than the appended tokens.
+  void set_counts(const Tensor& tensor);
+  Claim claim() const { return {cache_, members_, layer_, segments_}; }
+  // Appends `k` and `v`, runs `then`, and moves the cursors unless the device fails.
   template <class Then>
   void store_then(const Tensor& k, const Tensor& v, Then then);
 
-  const std::lock_guard<std::mutex> lock_;
+  const std::unique_lock<std::mutex> lock_;
   CacheState& cache_;
   KVCacheManager& manager_;
   const Checks checks_;
@@ -37,6 +41,7 @@ class LayerStep {
   const Sequences members_;
   const bool batched_;
   const Counts counts_;
+  std::vector<Segment>& segments_;
 };
 
 }  // namespace kvx::core

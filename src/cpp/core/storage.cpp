@@ -15,99 +15,120 @@ constexpr int64_t kIdleAllowance = 8 << 20;
 }  // namespace
 
 Storage::Storage(const Layout& layout, const CacheOptions& options)
-    : layout_(layout), manager_(make_manager(options.device)), memory_limit_(options.memory_limit) {
+    : layout_(layout),
+      manager_(make_manager(options.device)),
+      memory_limit_(options.memory_limit),
+      room_(std::min(memory_limit_.value_or(INT64_MAX), manager_->memory_size())),
+      blocks_(layout.groups.size()) {
+  int64_t least_bytes = 0;
   for (const LayerLayout& layer : layout.layers) {
     if (std::string reason; !manager_->supports(layer, reason)) fail("Cache: ", reason);
-    block_bytes_ += layer.slot_bytes() * layout.block_size;
+    least_bytes += layer.slot_bytes() * layout.block_size;
   }
-  if (memory_limit_ && *memory_limit_ < block_bytes_) {
+  if (memory_limit_ && *memory_limit_ < least_bytes) {
     fail("Cache: memory_limit is ", *memory_limit_, " bytes, but one block of ", layout.block_size,
-         " tokens takes ", block_bytes_, ". Raise the limit or lower block_size.");
+         " tokens takes ", least_bytes, ". Raise the limit or lower block_size.");
   }
-  const int64_t room = std::min(memory_limit_.value_or(INT64_MAX), manager_->memory_size());
-  max_blocks_ = std::min(room / block_bytes_, kMaxBlocks);
   manager_->resize(layout);
 }
 
-void Storage::make_room(const char* operation, int64_t count) {
-  if (count > max_blocks_ - blocks_.used()) refuse(operation, count);
-  const int64_t needed = blocks_.used() + count;
-  if (needed <= blocks_.capacity()) return;
+void Storage::make_room(const char* operation, std::span<const int64_t> counts) {
+  int64_t room = room_;
+  for (int group = 0; group < groups(); ++group) {
+    const int64_t most = std::min(room / block_bytes(group), kMaxBlocks);
+    if (counts[group] > most - blocks_[group].used()) refuse(operation, counts);
+    room -= (blocks_[group].used() + counts[group]) * block_bytes(group);
+  }
+  for (int group = 0; group < groups(); ++group) {
+    const int64_t needed = blocks_[group].used() + counts[group];
+    if (needed > blocks_[group].capacity()) grow(operation, group, needed);
+  }
+}
+
+void Storage::grow(const char* operation, int group, int64_t needed) {
+  const int64_t most = std::min(room_ / block_bytes(group), kMaxBlocks);
   // Doubling reserves only address space. Where even that is short, ask for less.
-  for (int64_t spare = std::clamp(2 * blocks_.capacity(), needed, max_blocks_) - needed;;
+  for (int64_t spare = std::clamp(2 * blocks_[group].capacity(), needed, most) - needed;;
        spare /= 4) {
     try {
-      return grow(needed + spare);
+      return resize(group, needed + spare);
     } catch (const CacheFullError& error) {
       if (spare == 0) fail<CacheFullError>(operation, ": ", error.what());
     }
   }
 }
 
-void Storage::grow(int64_t blocks) {
+void Storage::resize(int group, int64_t count) {
   ++generation_;
-  const int64_t slots = blocks * layout_.block_size;
-  const int64_t live_slots = blocks_.extent() * layout_.block_size;
-  for (int layer = 0; layer < std::ssize(layout_.layers); ++layer) {
-    if (blocks_.capacity() == 0) {
-      manager_->alloc(layer, slots);
-    } else {
-      manager_->realloc(layer, slots, live_slots);
-    }
+  BlockAllocator& blocks = blocks_[group];
+  const int64_t slots = count * layout_.block_size;
+  const int64_t live_slots = blocks.extent() * layout_.block_size;
+  for (const int layer : layout_.groups[group].layers) {
+    blocks.capacity() ? manager_->realloc(layer, slots, live_slots) : manager_->alloc(layer, slots);
   }
-  blocks_.reserve(blocks);
-  blocks_.grow(blocks);
+  blocks.reserve(count);
+  blocks.grow(count);
 }
 
-void Storage::refuse(const char* operation, int64_t count) const {
-  const double block_bytes = static_cast<double>(block_bytes_);
-  const bool limited = memory_limit_ && *memory_limit_ / block_bytes_ == max_blocks_;
-  fail<CacheFullError>(
-      operation, ": the cache holds ", bytes_text(blocks_.used() * block_bytes), " and needs ",
-      bytes_text(count * block_bytes), " more, but ",
-      limited ? text("memory_limit is ", bytes_text(*memory_limit_), ". Raise it, free")
-              : text("the device has room for ", bytes_text(max_blocks_ * block_bytes), ". Free"),
-      " or truncate a sequence, or use a smaller format.");
+void Storage::refuse(const char* operation, std::span<const int64_t> counts) const {
+  double wanted = 0;
+  for (int group = 0; group < groups(); ++group) {
+    wanted += static_cast<double>(counts[group]) * block_bytes(group);
+  }
+  fail<CacheFullError>(operation, ": the cache holds ", bytes_text(stats().used_bytes),
+                       " and needs ", bytes_text(wanted), " more, but ",
+                       memory_limit_ == room_
+                           ? text("memory_limit is ", bytes_text(room_), ". Raise it, free")
+                           : text("the device has room for ", bytes_text(room_), ". Free"),
+                       " or truncate a sequence, or use a smaller format.");
 }
 
-void Storage::populate(int64_t first_block, int64_t count) noexcept {
-  for (int layer = 0; layer < std::ssize(layout_.layers); ++layer) {
+void Storage::populate(int group, int64_t first_block, int64_t count) noexcept {
+  for (const int layer : layout_.groups[group].layers) {
     manager_->populate(layer, first_block * layout_.block_size, count * layout_.block_size);
   }
 }
 
-void Storage::move(std::span<const SlotMove> moves) noexcept {
-  if (moves.empty()) return;
-  for (int layer = 0; layer < std::ssize(layout_.layers); ++layer) manager_->move(layer, moves);
+void Storage::move(int group, std::span<const SlotMove> moves) noexcept {
+  if (!moves.empty()) manager_->move(layout_.groups[group].layers, moves);
 }
 
 void Storage::trim() noexcept {
-  const int64_t allowance = kIdleAllowance / block_bytes_ + blocks_.used() / 32;
-  if (blocks_.idle() <= allowance) return;
-  blocks_.drain_idle([this](int64_t first, int64_t count) {
-    for (int layer = 0; layer < std::ssize(layout_.layers); ++layer) {
-      manager_->discard(layer, first * layout_.block_size, count * layout_.block_size);
-    }
-  });
+  const Stats now = stats();
+  const int64_t idle_bytes = now.resident_bytes - now.used_bytes;
+  if (idle_bytes <= kIdleAllowance + now.used_bytes / 32 && now.resident_bytes <= room_) return;
+  for (int group = 0; group < groups(); ++group) {
+    blocks_[group].drain_idle([this, group](int64_t first, int64_t count) {
+      for (const int layer : layout_.groups[group].layers) {
+        manager_->discard(layer, first * layout_.block_size, count * layout_.block_size);
+      }
+    });
+  }
 }
 
 void Storage::clear() noexcept {
   ++generation_;
   manager_->clear();
-  blocks_ = {};
+  for (BlockAllocator& blocks : blocks_) blocks = {};
 }
 
 Buffers Storage::buffers(int layer) const {
   manager_->synchronize();
-  return manager_->buffers(layer, blocks_.capacity() * layout_.block_size);
+  const int64_t blocks = blocks_[layout_.layers[layer].group].capacity();
+  return manager_->buffers(layer, blocks * layout_.block_size);
 }
 
 Stats Storage::stats() const {
-  return {.used_bytes = blocks_.used() * block_bytes_,
-          .resident_bytes = (blocks_.used() + blocks_.idle()) * block_bytes_,
-          .reserved_bytes = blocks_.capacity() * block_bytes_,
-          .used_blocks = blocks_.used(),
-          .free_blocks = blocks_.capacity() - blocks_.used()};
+  Stats stats;
+  for (int group = 0; group < groups(); ++group) {
+    const BlockAllocator& blocks = blocks_[group];
+    stats.used_bytes += blocks.used() * block_bytes(group);
+    stats.resident_bytes += (blocks.used() + blocks.idle()) * block_bytes(group);
+    stats.reserved_bytes += blocks.capacity() * block_bytes(group);
+    stats.used_blocks += blocks.used();
+    stats.free_blocks += blocks.capacity() - blocks.used();
+  }
+  return stats;
 }
 
 }  // namespace kvx::core

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "core/block_allocator.h"
 #include "core/layout.h"
@@ -13,18 +14,19 @@
 namespace kvx::core {
 
 // Keeps a device's planes as large as the blocks in use need, and within the memory limit.
+// Each group of layers has its own blocks.
 class Storage {
  public:
   Storage(const Layout& layout, const CacheOptions& options);
 
   KVCacheManager& manager() const { return *manager_; }
-  BlockAllocator& blocks() { return blocks_; }
+  BlockAllocator& blocks(int group) { return blocks_[group]; }
 
-  // Makes sure that `count` blocks are free.
-  void make_room(const char* operation, int64_t count);
-  // For every layer: see KVCacheManager.
-  void populate(int64_t first_block, int64_t count) noexcept;
-  void move(std::span<const SlotMove> moves) noexcept;
+  // Makes sure that each group can use this many more blocks. A count may be negative.
+  void make_room(const char* operation, std::span<const int64_t> counts);
+  // For each of the group's layers: see KVCacheManager.
+  void populate(int group, int64_t first_block, int64_t count) noexcept;
+  void move(int group, std::span<const SlotMove> moves) noexcept;
   // Gives the pages of free blocks back to the system, once there are enough to matter.
   void trim() noexcept;
   void clear() noexcept;
@@ -35,15 +37,17 @@ class Storage {
   uint64_t generation() const { return generation_; }
 
  private:
-  void grow(int64_t blocks);
-  [[noreturn]] void refuse(const char* operation, int64_t count) const;
+  int groups() const { return static_cast<int>(blocks_.size()); }
+  int64_t block_bytes(int group) const { return layout_.groups[group].block_bytes; }
+  void grow(const char* operation, int group, int64_t needed);
+  void resize(int group, int64_t blocks);
+  [[noreturn]] void refuse(const char* operation, std::span<const int64_t> counts) const;
 
   const Layout& layout_;
   const std::unique_ptr<KVCacheManager> manager_;
   const std::optional<int64_t> memory_limit_;
-  BlockAllocator blocks_;
-  int64_t block_bytes_ = 0;  // over all layers
-  int64_t max_blocks_ = 0;
+  const int64_t room_;  // that limit, or the device's size if that is less
+  std::vector<BlockAllocator> blocks_;
   uint64_t generation_ = 0;
 };
 

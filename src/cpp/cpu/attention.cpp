@@ -5,6 +5,8 @@
 #include <cmath>
 
 #include "cpu/threads.h"
+#include "cpu/visibility.h"
+#include "formats/table.h"
 
 namespace kvx::cpu {
 namespace {
@@ -25,7 +27,8 @@ constexpr double kWorkPerThread = 1 << 17;
 double work_of(const AttendJob& job, const Segment& segment) {
   if (segment.count == 0) return 0;
   return (static_cast<double>(segment.count) * job.group() + 2) * job.keys.heads *
-         (segment.end + 1) * (job.keys.dim + job.values.dim);
+         (std::min(segment.end, job.window ? job.window + job.sink_tokens : INT64_MAX) + 1) *
+         (job.keys.dim + job.values.dim);
 }
 
 int64_t task_partial_floats(const AttendJob& job, const Task& task) {
@@ -34,33 +37,50 @@ int64_t task_partial_floats(const AttendJob& job, const Task& task) {
 
 }  // namespace
 
-float* AttentionRunner::Workspace::reserve(int64_t floats) {
+void AttentionRunner::Workspace::reserve(int64_t floats) {
   if (floats > capacity_) {
     lines_.reset(new Line[ceil_div(floats, 16)]);
     capacity_ = floats;
   }
-  return reinterpret_cast<float*>(lines_.get());
 }
 
-void AttentionRunner::run(const Kernels& kernels, const AttendJob& job) {
+void AttentionRunner::prepare(const Kernels& kernels, const AttendJob& job) {
   double work = 0;
   for (const Segment& segment : job.segments) work += work_of(job, segment);
-  const int threads = threads_for(std::llround(std::min(work / kWorkPerThread, 1e6)));
+  threads_ = threads_for(std::llround(std::min(work / kWorkPerThread, 1e6)));
   // Dearer jobs get more tasks a thread, so that the threads end together.
-  const double tasks = threads * std::clamp(work / (threads * 8 * kWorkPerThread), 1.0, 4.0);
+  const double tasks = threads_ * std::clamp(work / (threads_ * 8 * kWorkPerThread), 1.0, 4.0);
+  tasks_per_work_ = threads_ > 1 ? tasks / work : 0;
+  size_t next = plan_wave(kernels, job, 0);
+  one_wave_ = next == job.segments.size();
+  while (next < job.segments.size()) next = plan_wave(kernels, job, next);
+}
 
-  for (auto segment = job.segments.begin(); segment != job.segments.end();) {
-    pieces_.clear();
-    unfinished_.clear();
-    partial_floats_ = 0;
-    for (; segment != job.segments.end() && partial_floats_ < kWavePartialFloats &&
-           pieces_.size() < kWavePieces;
-         ++segment) {
-      if (segment->count == 0) continue;
-      plan(job, *segment, threads > 1 ? std::llround(tasks * work_of(job, *segment) / work) : 1);
-    }
-    launch(kernels, job, threads);
+void AttentionRunner::run(const Kernels& kernels, const AttendJob& job) noexcept {
+  if (one_wave_) return launch(kernels, job);
+  for (size_t next = 0; next < job.segments.size(); launch(kernels, job)) {
+    next = plan_wave(kernels, job, next);
   }
+}
+
+size_t AttentionRunner::plan_wave(const Kernels& kernels, const AttendJob& job, size_t next) {
+  pieces_.clear();
+  unfinished_.clear();
+  partial_floats_ = worker_floats_ = 0;
+  while (next < job.segments.size() && partial_floats_ < kWavePartialFloats &&
+         pieces_.size() < kWavePieces) {
+    const Segment& segment = job.segments[next++];
+    if (segment.count > 0)
+      plan(job, segment, std::llround(tasks_per_work_ * work_of(job, segment)));
+  }
+  for (const Piece& piece : pieces_) {
+    if (piece.part > 0) continue;
+    worker_floats_ = std::max(worker_floats_, task_partial_floats(job, piece.task) +
+                                                  kernels.scratch_floats(job, piece.task));
+  }
+  partials_.reserve(partial_floats_);
+  scratch_.reserve(std::min<int64_t>(threads_, std::ssize(pieces_)) * worker_floats_);
+  return next;
 }
 
 void AttentionRunner::plan(const AttendJob& job, const Segment& segment, int64_t wanted_tasks) {
@@ -68,15 +88,19 @@ void AttentionRunner::plan(const AttendJob& job, const Segment& segment, int64_t
   const int64_t rows = segment.count * job.group();
 
   // Only the split of the tokens changes rounding, so it depends on nothing but the segment.
+  const int64_t start = Visibility(job, segment).window_start({0, segment.count});
   const int64_t part_floats = rows * heads * PartialLayout(job.values.dim).stride;
   const int parts = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(
-      std::min(segment.end / kLeastPartTokens, kSegmentPartialFloats / part_floats), 1,
+      std::min((segment.end - start) / kLeastPartTokens, kSegmentPartialFloats / part_floats), 1,
       kMostParts)));
-  const int64_t part_tokens = round_up(ceil_div(segment.end, parts), 16);
+  const int64_t part_tokens = round_up(ceil_div(segment.end - start, parts), 16);
 
   // A task takes whole slots if it can, as those are contiguous in memory.
   int64_t task_rows = std::min(rows, kTaskRows);
   int64_t task_heads = std::min<int64_t>(heads, kTaskRows / task_rows);
+  for (const Pool* pool : {&job.keys, &job.values}) {
+    if (pool->head_stride != info(pool->format).row_bytes(pool->dim)) task_heads = 1;
+  }
   const auto tasks = [&] {
     return parts * ceil_div(heads, task_heads) * ceil_div(rows, task_rows);
   };
@@ -96,8 +120,8 @@ void AttentionRunner::plan(const AttendJob& job, const Segment& segment, int64_t
                 0,
                 0};
       for (int part = 0; part < parts; ++part) {
-        task.begin = std::min(part * part_tokens, segment.end);
-        task.end = std::min(task.begin + part_tokens, segment.end);
+        task.begin = task.end;  // the first part has the sinks too
+        task.end = std::min(start + (part + 1) * part_tokens, segment.end);
         pieces_.push_back(
             {task, part, parts, partial_floats_, static_cast<int>(unfinished_.size())});
       }
@@ -108,22 +132,13 @@ void AttentionRunner::plan(const AttendJob& job, const Segment& segment, int64_t
   }
 }
 
-void AttentionRunner::launch(const Kernels& kernels, const AttendJob& job, int threads) {
-  int64_t worker_floats = 0;
-  for (const Piece& piece : pieces_) {
-    if (piece.part > 0) continue;
-    worker_floats = std::max(worker_floats, task_partial_floats(job, piece.task) +
-                                                kernels.scratch_floats(job, piece.task));
-  }
-  threads = static_cast<int>(std::min<int64_t>(threads, std::ssize(pieces_)));
-  float* const shared = partials_.reserve(partial_floats_);
-  float* const scratch = scratch_.reserve(threads * worker_floats);
-
+void AttentionRunner::launch(const Kernels& kernels, const AttendJob& job) {
+  const int threads = static_cast<int>(std::min<int64_t>(threads_, std::ssize(pieces_)));
   parallel_for(std::ssize(pieces_), threads, [&](int64_t index, int worker) {
     const Piece& piece = pieces_[index];
     const int64_t floats = task_partial_floats(job, piece.task);
-    float* const own = scratch + worker * worker_floats;
-    float* const partials = piece.parts > 1 ? shared + piece.partials : own;
+    float* const own = scratch_.data() + worker * worker_floats_;
+    float* const partials = piece.parts > 1 ? partials_.data() + piece.partials : own;
     kernels.attend(job, piece.task, own + floats, partials + piece.part * floats);
     // Whoever ends last merges, which saves a second round of waking threads.
     if (piece.parts == 1 ||

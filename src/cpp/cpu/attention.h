@@ -12,13 +12,16 @@ namespace kvx::cpu {
 // Cuts attention jobs into tasks and runs them on the threads. It keeps its memory between jobs.
 class AttentionRunner {
  public:
-  void run(const Kernels& kernels, const AttendJob& job);
+  // Gets the memory, so that `run` on the same job cannot fail.
+  void prepare(const Kernels& kernels, const AttendJob& job);
+  void run(const Kernels& kernels, const AttendJob& job) noexcept;
 
  private:
   // Aligned floats that only grow, and lose their contents when they do.
   class Workspace {
    public:
-    float* reserve(int64_t floats);
+    void reserve(int64_t floats);
+    float* data() const { return reinterpret_cast<float*>(lines_.get()); }
 
    private:
     struct alignas(64) Line {
@@ -36,9 +39,15 @@ class AttentionRunner {
     int counter;       // index in unfinished_
   };
 
+  // Plans the segments from `next` on that make one wave, and gets its memory. Returns its end.
+  size_t plan_wave(const Kernels& kernels, const AttendJob& job, size_t next);
   void plan(const AttendJob& job, const Segment& segment, int64_t wanted_tasks);
-  void launch(const Kernels& kernels, const AttendJob& job, int threads);
+  void launch(const Kernels& kernels, const AttendJob& job);
 
+  int threads_ = 1;
+  double tasks_per_work_ = 0;
+  bool one_wave_ = false;
+  int64_t worker_floats_ = 0;
   std::vector<Piece> pieces_;
   std::vector<int> unfinished_;
   int64_t partial_floats_ = 0;

@@ -30,6 +30,13 @@ struct PartialLayout {
   int reference, total, stride;
 };
 
+// Attention results over separate tokens, and where their combination goes.
+struct MergeJob {
+  std::span<const Rows> outs, lses;
+  Rows out, lse;
+  int dim;
+};
+
 using TransferKernel = void (*)(const Pool& pool, const Rows& rows, const Segment& segment);
 
 struct Kernels {
@@ -44,6 +51,7 @@ struct Kernels {
   void (*attend)(const AttendJob& job, const Task& task, float* scratch, float* partials);
   // Merges the partials of `parts` tasks that differ only in their tokens, and writes the results.
   void (*finish)(const AttendJob& job, const Task& task, const float* partials, int parts);
+  void (*merge)(const MergeJob& job, int64_t batch, int64_t token, int64_t head);
 };
 
 // The builds that this CPU can run, fastest first.

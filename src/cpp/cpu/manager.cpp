@@ -2,6 +2,7 @@
 
 #include "core/host_tensor.h"
 #include "core/message.h"
+#include "cpu/threads.h"
 #include "cpu/transfer.h"
 
 namespace kvx::cpu {
@@ -19,7 +20,8 @@ Pool describe(PoolLayout& layout, int64_t block_size, const Plane& codes, const 
             .head_stride = info(layout.format).row_bytes(layout.dim)};
   if (layout.has_scale_plane()) {
     pool.scales = reinterpret_cast<float*>(scales.data());
-    pool.scale_stride = layout.heads;
+    pool.scale_block_stride = block_size * layout.heads;
+    pool.scale_slot_stride = layout.heads;
   } else if (!layout.static_scales.empty()) {
     pool.scales = layout.static_scales.data();
   }
@@ -94,14 +96,20 @@ Buffers CpuKVCacheManager::buffers(int layer, int64_t slots) {
 
 Tensor CpuKVCacheManager::allocate(const Tensor& like) { return allocate_host(like); }
 
-void CpuKVCacheManager::store(const TransferJob& job) { run_transfer(kernels_.store, job); }
+void CpuKVCacheManager::store(const TransferJob& job) { run_store(kernels_, job); }
 
-void CpuKVCacheManager::gather(const TransferJob& job) { run_transfer(kernels_.gather, job); }
+void CpuKVCacheManager::gather(const TransferJob& job) { run_gather(kernels_, job); }
 
-void CpuKVCacheManager::move(int layer, std::span<const SlotMove> moves) noexcept {
-  for (Plane& plane : layers_[layer].planes) {
-    for (const SlotMove& move : moves) plane.move(move.to, move.from, move.count);
-  }
+void CpuKVCacheManager::move(std::span<const int> layers,
+                             std::span<const SlotMove> moves) noexcept {
+  int64_t slots = 0;
+  for (const SlotMove& move : moves) slots += move.count;
+  const int64_t bytes = slots * layers_[layers[0]].layout.slot_bytes() * std::ssize(layers);
+  parallel_for(std::ssize(layers) * kPlanes, threads_for(bytes / kBytesPerThread),
+               [&](int64_t task, int) {
+                 Plane& plane = layers_[layers[task / kPlanes]].planes[task % kPlanes];
+                 for (const SlotMove& move : moves) plane.move(move.to, move.from, move.count);
+               });
 }
 
 }  // namespace kvx::cpu

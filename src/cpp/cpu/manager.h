@@ -28,15 +28,16 @@ class CpuKVCacheManager final : public KVCacheManager {
 
   void store(const TransferJob& job) override;
   void gather(const TransferJob& job) override;
-  void move(int layer, std::span<const SlotMove> moves) noexcept override;
+  void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
+  void prepare(const AttendJob& job) override { attention_.prepare(kernels_, job); }
   void attend(const AttendJob& job) override { attention_.run(kernels_, job); }
   void synchronize() override {}  // the kernels finish before they return
 
  private:
-  enum PlaneIndex { kKeys, kValues, kKeyScales, kValueScales };
+  enum PlaneIndex { kKeys, kValues, kKeyScales, kValueScales, kPlanes };
   struct Layer {
     LayerLayout layout;
-    std::array<Plane, 4> planes;
+    std::array<Plane, kPlanes> planes;
   };
 
   const Kernels& kernels_ = chosen_kernels();

@@ -8,6 +8,9 @@
 
 namespace kvx::cpu {
 
+// Copying this much pays for waking one more thread.
+inline constexpr int64_t kBytesPerThread = 1 << 17;
+
 // The threads to use for a job that could keep `useful` of them busy.
 inline int threads_for(int64_t useful) {
   return useful > 1 ? static_cast<int>(std::min<int64_t>(useful, get_num_threads())) : 1;

@@ -1,18 +1,38 @@
 #include "cpu/transfer.h"
 
 #include <algorithm>
+#include <cstring>
 
-#include "core/checks.h"
-#include "core/host_tensor.h"
-#include "core/limits.h"
-#include "core/message.h"
 #include "cpu/threads.h"
-#include "kvx/cache.h"
+#include "formats/table.h"
 
-namespace kvx {
-namespace cpu {
+namespace kvx::cpu {
+namespace {
 
-void run_transfer(TransferKernel kernel, const TransferJob& job) {
+void copy_codes(bool store, const Pool& pool, const Rows& codes, const Rows& scales,
+                const Segment& segment) {
+  const auto copy = [store](void* inside, void* outside, int64_t bytes) {
+    std::memmove(store ? inside : outside, store ? outside : inside, bytes);
+  };
+  const int64_t row_bytes = info(pool.format).row_bytes(pool.dim), item = codes.dtype.bytes();
+  const int64_t run = codes.dim_stride == item ? row_bytes : item;
+  for (int64_t i = 0; i < segment.count; ++i) {
+    const int64_t token = segment.end - segment.count + i, offset = token % pool.block_size;
+    const int64_t block = segment.blocks[token / pool.block_size];
+    for (int head = 0; head < pool.heads; ++head) {
+      std::byte* const stored = pool.slot_codes(block, offset) + head * pool.head_stride;
+      std::byte* const row = codes.at(segment.batch, segment.first + i, head);
+      for (int64_t at = 0; at < row_bytes; at += run) {
+        copy(stored + at, row + at / item * codes.dim_stride, run);
+      }
+      if (!pool.has_token_scales()) continue;
+      copy(pool.slot_scales(block, offset) + head,
+           scales.at(segment.batch, segment.first + i, head), sizeof(float));
+    }
+  }
+}
+
+void run_transfer(bool store, TransferKernel kernel, const TransferJob& job) {
   constexpr int64_t kValuesPerThread = 1 << 15;
   int64_t tokens = 0;
   for (const Segment& segment : job.segments) tokens += segment.count;
@@ -28,8 +48,10 @@ void run_transfer(TransferKernel kernel, const TransferJob& job) {
       if (begin < end) {
         const Segment part{segment.blocks, segment.end - segment.count + end, end - begin,
                            segment.batch, segment.first + begin};
-        kernel(job.keys, job.k, part);
-        kernel(job.values, job.v, part);
+        job.raw ? copy_codes(store, job.keys, job.k, job.k_scales, part)
+                : kernel(job.keys, job.k, part);
+        job.raw ? copy_codes(store, job.values, job.v, job.v_scales, part)
+                : kernel(job.values, job.v, part);
       }
       from -= segment.count;
       to -= segment.count;
@@ -37,18 +59,14 @@ void run_transfer(TransferKernel kernel, const TransferJob& job) {
   });
 }
 
-}  // namespace cpu
+}  // namespace
 
-Tensor rotate(const Tensor& x) {
-  core::Checks{"rotate", {kDLCPU, 0}}.floats("x", x);
-  const int64_t dim = x.ndim ? x.shape[x.ndim - 1] : 0;
-  if (dim < 1 || dim > kMaxDim) {
-    fail("rotate: x has shape ", shape_text(x), " but its last axis must have a size from 1 to ",
-         kMaxDim, ".");
-  }
-  Tensor result = clone_host(x);
-  cpu::chosen_kernels().rotate(result.bytes(), result.dtype, x.size() / dim, static_cast<int>(dim));
-  return result;
+void run_store(const Kernels& kernels, const TransferJob& job) {
+  run_transfer(true, kernels.store, job);
 }
 
-}  // namespace kvx
+void run_gather(const Kernels& kernels, const TransferJob& job) {
+  run_transfer(false, kernels.gather, job);
+}
+
+}  // namespace kvx::cpu

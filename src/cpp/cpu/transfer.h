@@ -5,7 +5,8 @@
 
 namespace kvx::cpu {
 
-// Spreads a store or a gather over the threads.
-void run_transfer(TransferKernel kernel, const TransferJob& job);
+// These spread the job over the threads.
+void run_store(const Kernels& kernels, const TransferJob& job);
+void run_gather(const Kernels& kernels, const TransferJob& job);
 
 }  // namespace kvx::cpu

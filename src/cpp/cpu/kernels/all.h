@@ -28,8 +28,15 @@ inline void attend(const AttendJob& job, const cpu::Task& task, float* scratch, 
 }
 
 consteval cpu::Kernels make_kernels(std::string_view name) {
-  return {name,   has_codec, transfer_rows<true>, transfer_rows<false>, rotate_rows, scratch_floats,
-          attend, finish};
+  return {name,
+          has_codec,
+          transfer_rows<true>,
+          transfer_rows<false>,
+          rotate_rows,
+          scratch_floats,
+          attend,
+          finish,
+          merge};
 }
 
 }  // namespace kvx::KVX_ISA

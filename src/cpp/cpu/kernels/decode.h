@@ -33,21 +33,29 @@ class DecodeKernel : TaskView {
 
   // Returns whether any token was hidden from some of the rows that read it.
   bool run(float* partials) {
-    const int64_t end = std::max(visible_end(), task.begin);
+    for_bundles([&](const Bundle& rows) { start(rows); });
+    bool masked = false;
+    for (const Range run : visible_runs(kTile)) {
+      if (run.begin < run.end) masked |= run_tokens(run.begin, run.end);
+    }
+    for_bundles([&](const Bundle& rows) { write(rows, partials); });
+    return masked;
+  }
+
+ private:
+  bool run_tokens(int64_t begin, int64_t end) const {
     const auto tokens_from = [end](int64_t token) {
       return static_cast<int>(std::clamp<int64_t>(end - token, 0, kTile));
     };
-    TileStream keys(job.keys, task), values(job.values, task);
-    keys.advance(tokens_from(task.begin));
-    values.advance(tokens_from(task.begin));
-    for_bundles([&](const Bundle& rows) { start(rows); });
-
+    TileStream keys(job.keys, task, begin), values(job.values, task, begin);
+    keys.advance(tokens_from(begin));
+    values.advance(tokens_from(begin));
     Lookahead lookahead(
         job, task.heads,
         int64_t{task.heads} * bundles_ * kTile * (key_groups_.count + 1 + value_groups_.count));
     bool masked = false;
     const Range all_queries = queries(0, task.rows), all_heads = query_heads(0, task.heads);
-    for (int64_t token = task.begin; token < end; token += kTile) {
+    for (int64_t token = begin; token < end; token += kTile) {
       keys.advance(tokens_from(token + kTile));
       values.advance(tokens_from(token + kTile));
       tokens_from(token + kTile) ? lookahead.aim(keys.ahead(), values.ahead()) : lookahead.stop();
@@ -72,11 +80,9 @@ class DecodeKernel : TaskView {
                                                 rows.state.scores, rows.sums, lookahead);
       });
     }
-    for_bundles([&](const Bundle& rows) { write(rows, partials); });
     return masked;
   }
 
- private:
   // Lane i of each belongs to row i % padded_rows(count), as in the scores.
   struct State {
     Floats reference, total, query_scale;

@@ -12,6 +12,12 @@ inline void mix_row(float* sums, float keep, const float* values, float weight, 
   }
 }
 
+// With no weight at all, the result is 0.
+inline void normalize_row(float* sums, float total, int count) {
+  const float reciprocal = total == 0 ? 0 : 1 / total;
+  for (int i = 0; i < count; i += kLanes) store(sums + i, load(sums + i) * reciprocal);
+}
+
 // One row's partial, token by token, reading no value that is hidden from it.
 inline void attend_row(const TaskView& view, int head, int row, float* result) {
   const AttendJob& job = view.job;
@@ -19,27 +25,28 @@ inline void attend_row(const TaskView& view, int head, int row, float* result) {
   view.read_query(head, row, query.values);
   std::fill_n(result, view.partial.reference, 0.0f);
   float reference = kLowestReference, total = 0;
-  const int64_t end = std::min(view.task.end, view.visibility.limit(view.query(row)));
-  SlotWalk key(job.keys, view.task.segment->blocks, view.task.begin);
-  SlotWalk value(job.values, view.task.segment->blocks, view.task.begin);
-  for (int64_t token = view.task.begin; token < end; ++token, key.advance(), value.advance()) {
-    key.decode(view.task.first_head + head, buffer.values);
-    Floats dot{};
-    for (int i = 0; i < job.keys.dim; i += kLanes) {
-      dot = mul_add(load(query.values + i), load(buffer.values + i), dot);
+  for (const Range run : view.visible_runs(1)) {
+    SlotWalk key(job.keys, view.task.segment->blocks, run.begin);
+    SlotWalk value(job.values, view.task.segment->blocks, run.begin);
+    for (int64_t token = run.begin; token < run.end; ++token, key.advance(), value.advance()) {
+      float term = 0;
+      view.visibility.apply(view.query(row), view.query_head(head, row), {token, token + 1}, &term,
+                            1);
+      if (term == -INFINITY) continue;
+      key.decode(view.task.first_head + head, buffer.values);
+      Floats dot{};
+      for (int i = 0; i < job.keys.dim; i += kLanes) {
+        dot = mul_add(load(query.values + i), load(buffer.values + i), dot);
+      }
+      dot = fold_sum(dot);
+      const float score = (job.softcap > 0 ? tanh(dot / job.softcap) * job.softcap : dot)[0] + term;
+      const float raised = std::max(reference, score);
+      const float keep = exp(splat(reference - raised))[0], weight = exp(splat(score - raised))[0];
+      value.decode(view.task.first_head + head, buffer.values);
+      mix_row(result, keep, buffer.values, weight, view.partial.reference);
+      reference = raised;
+      total = total * keep + weight;
     }
-    float score[kLanes];
-    store(score, fold_sum(dot));
-    if (job.softcap > 0) cap_scores(score, 1, job.softcap);
-    view.visibility.apply(view.query(row), view.query_head(head, row), {token, token + 1}, score,
-                          1);
-    if (score[0] == -INFINITY) continue;
-    const float raised = std::max(reference, score[0]);
-    const float keep = exp(splat(reference - raised))[0], weight = exp(splat(score[0] - raised))[0];
-    value.decode(view.task.first_head + head, buffer.values);
-    mix_row(result, keep, buffer.values, weight, view.partial.reference);
-    reference = raised;
-    total = total * keep + weight;
   }
   result[view.partial.reference] = reference;
   result[view.partial.total] = total;
@@ -81,8 +88,7 @@ inline void finish_row(const TaskView& view, int head, int row, const float* par
     total += weight * result[layout.total];
     mix_row(out, 1, result, weight, layout.reference);
   }
-  const float reciprocal = total == 0 ? 0 : 1 / total;
-  for (int i = 0; i < job.values.dim; i += kLanes) store(out + i, load(out + i) * reciprocal);
+  normalize_row(out, total, job.values.dim);
   if (job.values.rotated) rotate_row(out, job.values.dim);
   TensorRows(job.out, job.values.dim).write(out, view.row_of(job.out, head, row));
   if (job.lse.data) store(view.row_of(job.lse, head, row), reference + std::log(total));
@@ -93,6 +99,26 @@ inline void finish(const AttendJob& job, const cpu::Task& task, const float* par
   for (int head = 0; head < task.heads; ++head) {
     for (int row = 0; row < task.rows; ++row) finish_row(view, head, row, partials, parts);
   }
+}
+
+inline void merge(const cpu::MergeJob& job, int64_t batch, int64_t token, int64_t head) {
+  float reference = kLowestReference, total = 0;
+  for (const Rows& lse : job.lses) {
+    reference = std::max(reference, cpu::load_number(lse.at(batch, token, head), lse.dtype));
+  }
+  RowBuffer out, part;
+  std::fill_n(out.values, padded(job.dim), 0.0f);
+  for (size_t i = 0; i < job.outs.size(); ++i) {
+    const float lse = cpu::load_number(job.lses[i].at(batch, token, head), job.lses[i].dtype);
+    if (lse == -INFINITY) continue;  // its output may be anything
+    const float weight = exp(splat(lse - reference))[0];
+    TensorRows(job.outs[i], job.dim).read(job.outs[i].at(batch, token, head), 1, part.values);
+    mix_row(out.values, 1, part.values, weight, job.dim);
+    total += weight;
+  }
+  normalize_row(out.values, total, job.dim);
+  TensorRows(job.out, job.dim).write(out.values, job.out.at(batch, token, head));
+  store(job.lse.at(batch, token, head), reference + std::log(total));
 }
 
 }  // namespace kvx::KVX_ISA

@@ -80,20 +80,21 @@ class PrefillKernel : TaskView {
 
   // Returns whether any token was hidden from some of the rows that read it.
   bool run(float* partials) {
-    const int64_t end = std::max(visible_end(), task.begin);
-    const auto tile_at = [end](int64_t token) {
-      return Range{std::min(token, end), std::min(token + kPrefillTile, end)};
-    };
     for (int head = 0; head < task.heads; ++head) {
       for (int row = 0; row < task.rows; row += kPanel) start(panel(head, row));
     }
-    keys_.advance(tile_at(task.begin));
-    values_.advance(tile_at(task.begin));
     bool masked = false;
-    for (int64_t token = task.begin; token < end; token += kPrefillTile) {
-      keys_.advance(tile_at(token + kPrefillTile));
-      values_.advance(tile_at(token + kPrefillTile));
-      for (int head = 0; head < task.heads; ++head) masked |= run_tile(head, tile_at(token));
+    for (const Range run : visible_runs(kPrefillTile)) {
+      const auto tile_at = [&run](int64_t token) {
+        return Range{std::min(token, run.end), std::min(token + kPrefillTile, run.end)};
+      };
+      keys_.advance(tile_at(run.begin));
+      values_.advance(tile_at(run.begin));
+      for (int64_t token = run.begin; token < run.end; token += kPrefillTile) {
+        keys_.advance(tile_at(token + kPrefillTile));
+        values_.advance(tile_at(token + kPrefillTile));
+        for (int head = 0; head < task.heads; ++head) masked |= run_tile(head, tile_at(token));
+      }
     }
     for (int head = 0; head < task.heads; ++head) {
       for (int row = 0; row < task.rows; row += kPanel) write(panel(head, row), partials);

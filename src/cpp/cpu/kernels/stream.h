@@ -28,8 +28,8 @@ struct Tile {
 // The tile of a pool that is in use, and the one ahead of it.
 class TileStream {
  public:
-  TileStream(const Pool& pool, const cpu::Task& task)
-      : pool_(pool), task_(task), walk_(pool, task.segment->blocks, task.begin) {}
+  TileStream(const Pool& pool, const cpu::Task& task, int64_t first_token)
+      : pool_(pool), task_(task), walk_(pool, task.segment->blocks, first_token) {}
 
   const Tile& current() const { return *current_; }
   const Tile& ahead() const { return *ahead_; }

@@ -42,8 +42,16 @@ struct TaskView {
   Range query_heads(int head, int heads) const {
     return {(task.first_head + head) * group, (task.first_head + head + heads) * group};
   }
-  // The task's tokens that any of its rows can see.
-  int64_t visible_end() const { return std::min(task.end, visibility.limit(query(task.rows - 1))); }
+  // The task's tokens that any of its rows may see: the sinks, and the rest. Both keep to a grid of
+  // `tile` tokens, so that rounding does not depend on which rows share a task.
+  std::array<Range, 2> visible_runs(int64_t tile) const {
+    const int64_t end = std::clamp(visibility.limit(query(task.rows - 1)), task.begin, task.end);
+    const int64_t sinks = std::max<int64_t>(job.sink_tokens - task.begin, 0);
+    const int64_t sinks_end = std::min(task.begin + round_up(sinks, tile), end);
+    const int64_t skipped = visibility.window_start(queries(0, task.rows)) - task.begin;
+    const int64_t start = std::clamp(task.begin + skipped / tile * tile, sinks_end, end);
+    return {Range{task.begin, sinks_end}, Range{start, end}};
+  }
 
   std::byte* row_of(const Rows& tensor, int head, int row) const {
     return tensor.at(task.segment->batch, task.segment->first + query(row), query_head(head, row));

@@ -18,11 +18,20 @@ namespace kvx {
 namespace core {
 class CacheState;
 struct SequenceState;
+struct Access;
 }  // namespace core
 
 struct KeysValues {
   Tensor keys;
   Tensor values;
+};
+
+// Tokens as they are stored: shaped like a layer's planes, with tokens for slots.
+struct Codes {
+  Tensor keys;
+  Tensor values;
+  std::optional<Tensor> key_scales = {};  // where each token has its own
+  std::optional<Tensor> value_scales = {};
 };
 
 struct Attention {
@@ -61,22 +70,32 @@ class Sequence {
   Attention attend(int64_t layer, const Tensor& q, const AttendOptions& options = {});
   KeysValues read(int64_t layer, int64_t start = 0, std::optional<int64_t> stop = {},
                   DType dtype = kFloat32) const;
+  Codes read_codes(int64_t layer, int64_t start = 0, std::optional<int64_t> stop = {}) const;
+  // These replace tokens that the layer holds. Forks and views keep the old ones.
+  void write(int64_t layer, int64_t start, const Tensor& k, const Tensor& v);
+  void write_codes(int64_t layer, int64_t start, const Codes& codes);
   // The stored tokens themselves, read-only. They stay as they are while the tensors live.
   KeysValues view(int64_t layer) const;
-  // int32, read-only and live: current until Cache::generation() changes.
+  // int32 and read-only; current until Cache::generation() changes. A freed block is -1.
   Tensor block_table(int64_t layer) const;
 
   void truncate(int64_t length);
+  // Keeps those of the last `drafted` tokens, or of all tokens. The indices must increase.
+  void accept(int64_t drafted, std::span<const int64_t> indices);
+  void keep(std::span<const int64_t> indices);
   Sequence fork() const;
   void free();
 
   // The tokens that every layer holds.
   int64_t length() const;
   int64_t length(int64_t layer) const;
+  // The next token's RoPE position: the length plus the tokens that `keep` has dropped.
+  int64_t position() const;
 
  private:
   friend class Batch;
   friend class Cache;
+  friend struct core::Access;
   explicit Sequence(std::shared_ptr<core::CacheState> cache);
   std::shared_ptr<core::SequenceState> state_;
 };
@@ -90,8 +109,12 @@ class Batch {
                    Counts counts = {});
   // Sequence i takes over what sequence indices[i] held, sharing its blocks.
   void reorder(std::span<const int64_t> indices);
+  // With one entry for each sequence. All sequences change, or none.
+  void accept(std::span<const int64_t> drafted, std::span<const std::vector<int64_t>> indices);
+  void keep(std::span<const std::vector<int64_t>> indices);
 
  private:
+  friend struct core::Access;
   friend class Cache;
   Batch(std::shared_ptr<core::CacheState> cache, std::vector<Sequence> sequences);
   std::shared_ptr<core::CacheState> cache_;
@@ -122,8 +145,5 @@ class Cache {
 
 // The devices that this build can use on this machine.
 std::vector<std::string> devices();
-
-// The rotation of rotated planes, along the last axis of a host tensor. It is its own inverse.
-Tensor rotate(const Tensor& x);
 
 }  // namespace kvx

@@ -31,6 +31,8 @@ struct LayerOptions {
   int64_t kv_heads = 0;
   Encoding keys;
   Encoding values;
+  // A query sees only this many tokens, itself included, and the sinks. Older blocks are freed.
+  std::optional<int64_t> window = {};
 };
 
 struct CacheOptions {
@@ -38,6 +40,8 @@ struct CacheOptions {
   int64_t block_size = 16;
   std::string device = "cpu";
   std::optional<int64_t> memory_limit = {};  // bytes
+  int64_t sink_tokens = 0;                   // the first tokens, which windows never hide
+  int64_t max_rollback = 64;                 // how far a sequence with a window can always go back
 };
 
 // The pointers are optional, and are only used during the call.
@@ -48,6 +52,8 @@ struct AttendOptions {
   std::optional<double> scale = {};  // 1 / sqrt(head size) by default
   // Bool (true = visible) or additive. Its last column is a sequence's last token.
   const Tensor* mask = nullptr;
+  // int32 or int64, on the host: the positions of the newest tokens, where those are a draft tree.
+  const Tensor* positions = nullptr;
   std::optional<double> softcap = {};
   const Tensor* sink_logits = nullptr;  // [query heads]
   bool return_lse = false;

@@ -26,6 +26,7 @@ inline constexpr DType kFloat32{kDLFloat, 32};
 inline constexpr DType kFloat16{kDLFloat, 16};
 inline constexpr DType kBFloat16{kDLBfloat, 16};
 inline constexpr DType kFloat8{kDLFloat8_e4m3fn, 8};
+inline constexpr DType kInt64{kDLInt, 64};
 inline constexpr DType kInt32{kDLInt, 32};
 inline constexpr DType kInt8{kDLInt, 8};
 inline constexpr DType kUInt8{kDLUInt, 8};

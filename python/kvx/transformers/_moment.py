@@ -1,0 +1,91 @@
+"""One layer's tokens at one moment, and attention over them as torch defines it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ._store import Store
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward pass run with autograd on, but refuses to give wrong gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
+        raise RuntimeError("kvx computes no gradients. Train without a cache: use_cache=False.")
+
+
+class Moment:
+    """The tokens [start, stop) that transformers' own layer would return after `new` tokens."""
+
+    __slots__ = ("_dense", "_edits", "layer", "new", "start", "stop", "store")
+
+    def __init__(self, store: Store, layer: int, new: int) -> None:
+        self.store = store
+        self.layer = layer
+        self.new = new
+        self.stop = store.lengths[layer]
+        window = store.windows[layer]
+        self.start = max(self.stop - new - window + 1, 0) if window else 0
+        self._edits = store.edits
+        self._dense: list[torch.Tensor] | None = None
+
+    def _check_unedited(self) -> None:
+        if self._edits != self.store.edits:
+            raise RuntimeError(
+                f"The keys and values of layer {self.layer} were taken before the kvx cache was "
+                "reordered, cropped or reset. Take them again, or clone() them before the edit."
+            )
+
+    def dense(self, reason: str) -> list[torch.Tensor]:
+        self._check_unedited()
+        if self._dense is None:
+            self._dense = self.store.read(self.layer, self.start, self.stop, reason)
+        return self._dense
+
+    def attend(
+        self, q: torch.Tensor, mask: torch.Tensor | None, causal: bool, **options: Any
+    ) -> torch.Tensor | None:
+        """[batch, queries, heads, dim], or None where only dense tensors give torch's result."""
+        self._check_unedited()
+        store, tokens = self.store, self.stop - self.start
+        rows, heads, queries, dim = q.shape
+        # torch aligns its causal mask with the first token, and kvx with the last.
+        if self.stop != store.lengths[self.layer] or (causal and queries != tokens):
+            return None
+        if mask is not None:
+            mask = mask.expand(rows, heads, queries, tokens)
+        if store.windows[self.layer] or store.imposed_window:
+            if queries > 1 == self.new and not causal:
+                # The model passed a KV head's query heads as queries, but they are all one token's.
+                mask = None if mask is None else mask.reshape(rows, -1, 1, tokens)
+                out = self.attend(q.reshape(rows, -1, 1, dim), mask, False, **options)
+                return out if out is None else out.view(rows, heads, queries, -1).transpose(1, 2)
+            if queries != self.new:
+                return None
+            if store.imposed_window:
+                self._check_no_padding(mask)
+            else:
+                # Placed where the first is, all see [start, stop), and the mask decides.
+                options["positions"] = np.full(queries, self.stop - queries)
+        out = store.rows.attend(self.layer, q, mask, causal=causal, **options)
+        if q.requires_grad:
+            out = _NoGradient.apply(out, q)  # type: ignore[no-untyped-call]
+        return out
+
+    def _check_no_padding(self, mask: torch.Tensor | None) -> None:
+        if mask is None or not self.store.options.get("sink_tokens"):
+            return
+        first = mask[:, 0, -1, 0]
+        if not (first if first.dtype == torch.bool else first > -1e4).all():
+            raise ValueError(
+                "kvx would keep padding as the sink tokens of this batch. Generate for one prompt "
+                "at a time, or leave out sink_tokens."
+            )

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/checks.h"
+#include "core/jobs.h"
+#include "kvx/cache.h"
+
+namespace kvx::core {
+
+// Turns the arguments of an attention call into a checked job, whoever owns the pools.
+class AttendCall {
+ public:
+  // `q` is checked already. The segments need their `count`, `end` and gap.
+  AttendCall(const Checks& checks, const Tensor& q, const AttendOptions& options,
+             std::span<Segment> segments, int key_dim, bool batched);
+
+  // `positions` is where this call keeps them. `shift` gives what to subtract from a segment's.
+  template <class Shift>
+  void set_window(int64_t window, int64_t sink_tokens, std::vector<int64_t>& positions,
+                  const Shift& shift) {
+    job.window = window;
+    job.sink_tokens = window ? sink_tokens : 0;
+    if (options_.positions) {
+      place_tokens(positions);
+      for (Segment& segment : segments_) {
+        int64_t* const own = positions.data() + (segment.positions.data() - positions.data());
+        check_positions({own, segment.positions.size()}, shift(segment));
+      }
+    }
+    if (window) check_window();
+  }
+
+  // Gets the result tensors from allocate(like), where the caller gave none. `lse` may be null.
+  template <class Allocate>
+  void set_results(int value_dim, const Tensor* lse, const Allocate& allocate) {
+    const Attention wanted = result_shapes(q_, value_dim);
+    result_.out = options_.out ? checked_out(wanted.out) : allocate(wanted.out);
+    if (options_.return_lse) result_.lse = lse ? *lse : allocate(*wanted.lse);
+    // Kernels write some rows before they have read others.
+    if (overwrites_an_input()) staged_ = allocate(result_.out);
+    job.out = as_rows(staged_.value_or(result_.out));
+    if (result_.lse) job.lse = as_head_numbers(*result_.lse);
+  }
+
+  // Once the job has run.
+  Attention finish();
+
+  static Attention result_shapes(const Tensor& q, int value_dim);
+
+  AttendJob job;
+
+ private:
+  void add_numbers(int key_dim);
+  void add_sink_logits(const Tensor& logits);
+  void add_mask(const Tensor& mask);
+  void place_tokens(std::vector<int64_t>& positions);
+  void check_positions(std::span<int64_t> positions, int64_t shift) const;
+  void check_window() const;
+  Tensor checked_out(const Tensor& wanted) const;
+  bool overwrites_an_input() const;
+
+  const Checks& checks_;
+  const char* const operation_;
+  const Tensor& q_;
+  const AttendOptions& options_;
+  const std::span<Segment> segments_;
+  const bool batched_;
+  int64_t longest_ = 0;
+  Attention result_;
+  std::optional<Tensor> staged_;
+};
+
+}  // namespace kvx::core

@@ -1,0 +1,72 @@
+#include "core/contents.h"
+
+#include <algorithm>
+
+#include "core/message.h"
+
+namespace kvx::core {
+
+int64_t PositionMap::position(int64_t index) const {
+  const auto after = std::ranges::upper_bound(runs_, index, {}, &Run::index);
+  return index + (after == runs_.begin() ? 0 : after[-1].offset);
+}
+
+void PositionMap::truncate(int64_t length) noexcept {
+  while (!runs_.empty() && runs_.back().index > length) runs_.pop_back();
+}
+
+PositionMap PositionMap::keeping(std::span<const int64_t> indices, int64_t length) const {
+  PositionMap kept;
+  int64_t offset = 0;
+  for (int64_t i = 0; i <= std::ssize(indices); ++i) {
+    const int64_t own = position(i < std::ssize(indices) ? indices[i] : length) - i;
+    if (own != offset) kept.runs_.push_back({i, offset = own});
+  }
+  return kept;
+}
+
+Contents::Contents(const Layout& layout_)
+    : layout(&layout_), tables(layout_.groups.size()), lengths(layout_.layers.size()) {}
+
+Contents Contents::clone() const {
+  Contents copy;
+  copy.layout = layout;
+  copy.tables.reserve(tables.size());
+  for (const BlockTable& table : tables) copy.tables.push_back(table.clone());
+  copy.lengths = lengths;
+  copy.claimed = claimed;
+  copy.step_start = step_start;
+  copy.reach = reach;
+  copy.checkpoint = checkpoint;
+  copy.positions = positions;
+  return copy;
+}
+
+int64_t Contents::length() const { return std::ranges::min(lengths); }
+
+void Contents::check_held(const char* operation, int group, int64_t start, int64_t stop) const {
+  const int64_t begin = gap_begin(), end = begin + gap(group);
+  if (std::max(start, begin) >= std::min(stop, end)) return;
+  fail<std::out_of_range>(operation, ": token ", std::max(start, begin),
+                          " has left the window of layer ", layout->groups[group].layers[0],
+                          " and was freed. Use tokens from ", end, " on",
+                          begin ? text(", or those before ", begin) : "", ".");
+}
+
+Segment Contents::segment(int group, int64_t start, int64_t stop) const {
+  return {tables[group].data(), place(group, stop), stop - start, 0, 0};
+}
+
+void Contents::check_reach(const char* operation, int64_t target) const {
+  // The rule does not look at which blocks happen to be held, so it is the same at any block size.
+  if (target >= reach || target == step_start || target == length() ||
+      target <= layout->sink_tokens) {
+    return;
+  }
+  fail(operation, ": cannot go back to ", target,
+       " tokens: with a window, the sequence can go back to ", std::min(reach, length()),
+       " at most. Raise max_rollback, which is ", layout->max_rollback,
+       ", or truncate to 0 and start again.");
+}
+
+}  // namespace kvx::core

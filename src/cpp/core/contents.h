@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/block_table.h"
+#include "core/jobs.h"
+#include "core/layout.h"
+
+namespace kvx::core {
+
+// Maps a token's index to its RoPE position, once `keep` has made the two differ.
+class PositionMap {
+ public:
+  int64_t position(int64_t index) const;
+  void truncate(int64_t length) noexcept;
+  // The map after only `indices` of `length` tokens are kept.
+  PositionMap keeping(std::span<const int64_t> indices, int64_t length) const;
+
+ private:
+  struct Run {
+    int64_t index;   // from here on,
+    int64_t offset;  // positions are this much greater
+  };
+  std::vector<Run> runs_;
+};
+
+// What a sequence holds: the part that a fork copies and a reorder exchanges.
+struct Contents {
+  explicit Contents(const Layout& layout);
+  // A copy that holds no block yet.
+  Contents clone() const;
+
+  int64_t length() const;  // the least of `lengths`
+
+  // The freed tokens of a group are [gap_begin(), gap_begin() + gap(group)).
+  int64_t gap_begin() const { return layout->sink_blocks * layout->block_size; }
+  int64_t gap(int group) const { return tables[group].gap() * layout->block_size; }
+  // Where the group's table has a token that is held, or the end of a run of such tokens.
+  int64_t place(int group, int64_t index) const {
+    return index <= gap_begin() ? index : index - gap(group);
+  }
+  // Throws unless the group holds all of the tokens [start, stop).
+  void check_held(const char* operation, int group, int64_t start, int64_t stop) const;
+  // Such tokens, for the kernels.
+  Segment segment(int group, int64_t start, int64_t stop) const;
+  // Throws unless the windows allow going back to this length.
+  void check_reach(const char* operation, int64_t length) const;
+
+  const Layout* layout;
+  std::vector<BlockTable> tables;  // one for each group
+  std::vector<int64_t> lengths;    // each layer's write cursor
+  int64_t claimed = 0;             // the greatest of them: slots up to here are the sequence's own
+  int64_t step_start = 0;          // the length before the latest step
+  int64_t reach = 0;               // the least length that the windows allow
+  // While this is set, the windows keep what going back to it needs, past max_rollback.
+  std::optional<int64_t> checkpoint;
+  PositionMap positions;
+
+ private:
+  Contents() = default;
+};
+
+}  // namespace kvx::core

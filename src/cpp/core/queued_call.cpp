@@ -1,0 +1,62 @@
+#include "core/queued_call.h"
+
+#include <cstring>
+
+#include "core/attend_call.h"
+#include "core/step.h"
+
+namespace kvx::core {
+
+const Tensor* QueuedCall::hold(const Tensor* tensor) {
+  return tensor ? &tensors_.emplace_back(*tensor) : nullptr;
+}
+
+void QueuedCall::set_append(const Tensor& k, const Tensor& v) {
+  options_.k = hold(&k);
+  options_.v = hold(&v);
+}
+
+Attention QueuedCall::set_attend(const Tensor& q, const AttendOptions& options) {
+  KVCacheManager& manager = cache_->storage.manager();
+  const int layer = cache_->checked_layer("attend", layer_);
+  const LayerLayout& layout = cache_->layout.layers[layer];
+  const bool has_batch_axis = std::holds_alternative<Batch>(target_) && !counts_;
+  const Checks checks{"attend", manager.device()};
+  checks.floats("q", q);
+  checks.token_shape("q", q, layer,
+                     has_batch_axis ? std::optional(std::ssize(members_)) : std::nullopt,
+                     layout.keys.heads, layout.keys.dim, true);
+
+  Attention result = AttendCall::result_shapes(q, layout.values.dim);
+  result.out = options.out ? *options.out : manager.allocate(result.out);
+  result.lse = options.return_lse ? std::optional(manager.allocate(*result.lse)) : std::nullopt;
+  made_out_ = !options.out;
+  options_ = options;
+  options_.out = &result.out;
+  for (const Tensor** tensor : {&options_.k, &options_.v, &options_.mask, &options_.positions,
+                                &options_.sink_logits, &options_.out}) {
+    *tensor = hold(*tensor);
+  }
+  q_ = hold(&q);
+  lse_ = hold(result.lse ? &*result.lse : nullptr);
+  return result;
+}
+
+void QueuedCall::run() {
+  LayerStep step(q_ ? "attend" : "append", *cache_, layer_, members_,
+                 std::holds_alternative<Batch>(target_), counts_ ? Counts(*counts_) : std::nullopt);
+  if (q_) {
+    step.attend(*q_, options_, lse_);
+  } else {
+    step.append(*options_.k, *options_.v);
+  }
+}
+
+void QueuedCall::spoil() const noexcept {
+  for (const Tensor* result : {made_out_ ? options_.out : nullptr, lse_}) {
+    // All bits set is NaN in every float type.
+    if (result) std::memset(result->bytes(), 0xff, result->size() * result->dtype.bytes());
+  }
+}
+
+}  // namespace kvx::core

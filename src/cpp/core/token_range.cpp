@@ -1,0 +1,179 @@
+// Reading and overwriting a range of a layer's tokens, as values or as codes.
+#include <algorithm>
+
+#include "core/checks.h"
+#include "core/host_tensor.h"
+#include "core/message.h"
+#include "core/state.h"
+#include "kvx/cache.h"
+
+namespace kvx {
+namespace {
+
+// It holds the cache's lock.
+class TokenRange {
+ public:
+  TokenRange(const char* operation, core::SequenceState& sequence, int64_t layer)
+      : lock_(sequence.enter(operation)),
+        cache_(*sequence.cache),
+        contents_(sequence.contents),
+        manager_(cache_.storage.manager()),
+        checks_{operation, manager_.device()},
+        layer_(cache_.checked_layer(operation, layer)),
+        layout_(cache_.layout.layers[layer_]) {}
+
+  KeysValues read(int64_t start, std::optional<int64_t> stop, DType dtype) {
+    select(start, stop);
+    if (!plain_format(dtype)) {
+      fail<TypeError>("read: dtype is ", dtype.name(),
+                      " but must be float32, float16 or bfloat16.");
+    }
+    const auto rows = [&](const PoolLayout& pool) {
+      return manager_.allocate({nullptr, dtype, {stop_ - start_, pool.heads, pool.dim}});
+    };
+    const Codes result{rows(layout_.keys), rows(layout_.values)};
+    gather(result, false);
+    return {result.keys, result.values};
+  }
+
+  Codes read_codes(int64_t start, std::optional<int64_t> stop) {
+    select(start, stop);
+    Codes result = code_shapes(stop_ - start_);
+    for (Tensor* tensor : parts(result)) {
+      if (tensor) *tensor = manager_.allocate(*tensor);
+    }
+    gather(result, true);
+    return result;
+  }
+
+  void write(int64_t start, const Tensor& k, const Tensor& v) {
+    checks_.floats("k", k);
+    checks_.floats("v", v);
+    checks_.token_shape("k", k, layer_, {}, layout_.keys.heads, layout_.keys.dim);
+    checks_.same_shape("v", v, {nullptr, v.dtype, {k.shape[0], k.shape[1], layout_.values.dim}});
+    store(start, {k, v}, false);
+  }
+
+  void write_codes(int64_t start, Codes codes) {
+    Codes wanted = code_shapes(codes.keys.ndim ? codes.keys.shape[0] : 0);
+    const char* const names[] = {"keys", "values", "key_scales", "value_scales"};
+    for (int i = 0; i < 4; ++i) {
+      const Tensor *given = parts(codes)[i], *shape = parts(wanted)[i];
+      if (!given != !shape) {
+        fail("write_codes: ", names[i], given ? " is given" : " is missing", ", but layer ", layer_,
+             " has ", given ? "no" : "a", " scale for each token. Pass what read_codes returns.");
+      }
+      if (!given) continue;
+      checks_.reachable(names[i], *given);
+      if (given->dtype != shape->dtype && !(given->dtype == kUInt8 && shape->dtype == kFloat8)) {
+        fail<TypeError>("write_codes: ", names[i], " is ", given->dtype.name(), " but layer ",
+                        layer_, " stores ", shape->dtype.name(), ". Use write for values.");
+      }
+      checks_.same_shape(names[i], *given, *shape);
+    }
+    store(start, std::move(codes), true);
+  }
+
+ private:
+  static std::array<Tensor*, 4> parts(Codes& codes) {
+    return {&codes.keys, &codes.values, codes.key_scales ? &*codes.key_scales : nullptr,
+            codes.value_scales ? &*codes.value_scales : nullptr};
+  }
+
+  Codes code_shapes(int64_t tokens) const {
+    const auto codes = [&](const PoolLayout& pool) {
+      const FormatInfo& format = info(pool.format);
+      return Tensor(nullptr, format.code_type,
+                    {tokens, pool.heads, format.row_bytes(pool.dim) / format.code_type.bytes()});
+    };
+    const auto scales = [&](const PoolLayout& pool) -> std::optional<Tensor> {
+      if (!pool.has_scale_plane()) return std::nullopt;
+      return Tensor(nullptr, kFloat32, {tokens, pool.heads});
+    };
+    return {codes(layout_.keys), codes(layout_.values), scales(layout_.keys),
+            scales(layout_.values)};
+  }
+
+  void select(int64_t start, std::optional<int64_t> stop) {
+    const int64_t length = contents_.lengths[layer_];
+    start_ = start;
+    stop_ = stop.value_or(length);
+    if (start_ < 0 || start_ > stop_ || stop_ > length) {
+      fail<std::out_of_range>(checks_.operation, ": start is ", start_, " and stop is ", stop_,
+                              ", but layer ", layer_, " holds ", length,
+                              " tokens. Keep 0 <= start <= stop <= ", length, ".");
+    }
+    contents_.check_held(checks_.operation, layout_.group, start_, stop_);
+  }
+
+  TransferJob job(const Codes& rows, bool raw, const Segment& segment) const {
+    const auto [keys, values] = manager_.pools(layer_);
+    const auto scales = [](const std::optional<Tensor>& tensor) {
+      return tensor ? core::as_head_numbers(*tensor) : Rows{};
+    };
+    return {keys,          values, core::as_rows(rows.keys), core::as_rows(rows.values),
+            {&segment, 1}, raw,    scales(rows.key_scales),  scales(rows.value_scales)};
+  }
+
+  void gather(const Codes& rows, bool raw) {
+    const Segment segment = contents_.segment(layout_.group, start_, stop_);
+    manager_.gather(job(rows, raw, segment));
+    manager_.synchronize();
+  }
+
+  // A source may be the planes themselves, from `buffers`.
+  void detach_from_planes(Codes& rows) const {
+    const Buffers planes = cache_.storage.buffers(layer_);
+    Codes own{planes.keys.codes, planes.values.codes, planes.keys.scales, planes.values.scales};
+    for (Tensor* source : parts(rows)) {
+      const auto overlaps = [source](Tensor* plane) {
+        return plane && may_overlap(*source, *plane);
+      };
+      if (source && std::ranges::any_of(parts(own), overlaps)) *source = clone_host(*source);
+    }
+  }
+
+  void store(int64_t start, Codes rows, bool raw) {
+    select(start, std::min(start, INT64_MAX / 2) + std::min(rows.keys.shape[0], INT64_MAX / 2));
+    detach_from_planes(rows);
+    const int group = layout_.group;
+    const int64_t end = contents_.place(group, stop_), begin = end - (stop_ - start_);
+    std::ranges::fill(cache_.scratch.demand, 0);
+    cache_.scratch.demand[group] = cache_.count_shared(contents_, group, begin, end);
+    cache_.storage.make_room(checks_.operation, cache_.scratch.demand);
+    cache_.scratch.moves.reserve(cache_.scratch.demand[group]);
+    cache_.unshare(contents_, group, begin, end);
+    const Segment segment = contents_.segment(group, start_, stop_);
+    manager_.store(job(rows, raw, segment));
+  }
+
+  const std::unique_lock<std::mutex> lock_;
+  core::CacheState& cache_;
+  core::Contents& contents_;
+  KVCacheManager& manager_;
+  const core::Checks checks_;
+  const int layer_;
+  const LayerLayout& layout_;
+  int64_t start_ = 0, stop_ = 0;
+};
+
+}  // namespace
+
+KeysValues Sequence::read(int64_t layer, int64_t start, std::optional<int64_t> stop,
+                          DType dtype) const {
+  return TokenRange("read", *state_, layer).read(start, stop, dtype);
+}
+
+Codes Sequence::read_codes(int64_t layer, int64_t start, std::optional<int64_t> stop) const {
+  return TokenRange("read_codes", *state_, layer).read_codes(start, stop);
+}
+
+void Sequence::write(int64_t layer, int64_t start, const Tensor& k, const Tensor& v) {
+  TokenRange("write", *state_, layer).write(start, k, v);
+}
+
+void Sequence::write_codes(int64_t layer, int64_t start, const Codes& codes) {
+  TokenRange("write_codes", *state_, layer).write_codes(start, codes);
+}
+
+}  // namespace kvx

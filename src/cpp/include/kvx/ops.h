@@ -1,0 +1,57 @@
+// Operations on host memory that the caller owns. Indices are int32 or int64 tensors, and all of
+// them are checked before anything is written.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "kvx/cache.h"
+
+namespace kvx::ops {
+
+// Row i of `k` and `v` goes to slot slots[i] of the pools, which are [slots, heads, dim] or
+// [blocks, block_size, heads, dim]. Slot -1 is skipped. Of rows for one slot, the last wins.
+void store(const Tensor& k, const Tensor& v, const Tensor& k_pool, const Tensor& v_pool,
+           const Tensor& slots);
+
+// In every pool, row dst[i] becomes what row src[i] held before the call.
+void copy_slots(std::span<const Tensor> pools, const Tensor& dst, const Tensor& src);
+
+struct DraftOptions {
+  int64_t rewind = 0;
+  const Tensor* rewinds = nullptr;
+  const Tensor* slot_remap = nullptr;
+  const Tensor* batch_slots = nullptr;
+  const Tensor* block_table = nullptr;  // without it, the pools are [sequences, tokens, heads, dim]
+  bool head_major = false;              // whether the pools' middle axes are swapped
+};
+
+// Packs each request's accepted draft tokens together. For request i:
+//   row  = slot_remap[i], or i
+//   base = lengths[row] - rewind - rewinds[batch_slots[i], or i]
+//   position base + j of sequence `row` gets old position base + indices[offsets[i] + j]
+void accept_drafts(std::span<const Tensor> pools, const Tensor& offsets, const Tensor& indices,
+                   const Tensor& lengths, const DraftOptions& options = {});
+
+struct PoolOptions {
+  // For int8 and fp8 pools, in float32: one number, [heads] or [blocks, block_size, heads].
+  const Tensor* key_scale = nullptr;
+  const Tensor* value_scale = nullptr;
+  std::optional<int64_t> window = {};
+  int64_t sink_tokens = 0;
+};
+
+// `q` is [batch, queries, heads, dim], and the pools are [blocks, block_size, heads, dim].
+// `options.k` and `options.v` must be null.
+Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v_pool,
+                          const Tensor& block_table, const Tensor& lengths,
+                          const AttendOptions& options = {}, const PoolOptions& pools = {});
+
+// Attention over all the tokens, from results over separate ones.
+Attention merge_attention(std::span<const Tensor> outs, std::span<const Tensor> lses);
+
+// The rotation of rotated planes, along the last axis. It is its own inverse.
+Tensor rotate(const Tensor& x);
+
+}  // namespace kvx::ops

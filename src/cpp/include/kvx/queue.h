@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "kvx/cache.h"
+
+namespace kvx {
+
+// Runs appends and attention in order on a thread of its own, while the caller goes on.
+//
+// Tensors must stay alive and unchanged until their call has run; those with an owner are kept
+// alive. A direct call on a cache first waits for what is queued for that cache. After a call
+// fails, the queue skips the rest until `sync`, and the results that it made for them hold NaN.
+class Queue {
+ public:
+  Queue();
+  // Waits for the queued calls, and drops their error.
+  ~Queue();
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+
+  void append(const Sequence& sequence, int64_t layer, const Tensor& k, const Tensor& v);
+  void append(const Batch& batch, int64_t layer, const Tensor& k, const Tensor& v,
+              Counts counts = {});
+  // The result is valid after `sync`. A layer or a `q` that cannot size it throws at once.
+  Attention attend(const Sequence& sequence, int64_t layer, const Tensor& q,
+                   const AttendOptions& options = {});
+  Attention attend(const Batch& batch, int64_t layer, const Tensor& q,
+                   const AttendOptions& options = {}, Counts counts = {});
+
+  // Waits for the calls queued so far, and throws what the first failed one threw.
+  void sync();
+
+ private:
+  class Worker;
+  std::unique_ptr<Worker> worker_;
+};
+
+}  // namespace kvx

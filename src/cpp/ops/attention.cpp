@@ -1,0 +1,221 @@
+// paged_attention, merge_attention and rotate.
+#include "cpu/attention.h"
+
+#include <algorithm>
+
+#include "core/attend_call.h"
+#include "core/host_tensor.h"
+#include "core/limits.h"
+#include "cpu/threads.h"
+#include "formats/table.h"
+#include "kvx/ops.h"
+#include "ops/checks.h"
+
+namespace kvx::ops {
+namespace {
+
+// A caller's pool as the kernels see it, and the scales that it points to.
+class CallerPool {
+ public:
+  CallerPool(const HostChecks& checks, const char* name, const Tensor& codes,
+             const char* scale_name, const Tensor* scale) {
+    checks.axes(name, codes, 4, "(blocks, block_size, heads, dim)");
+    const auto format = std::ranges::find_if(kFormats, [&](const FormatInfo& row) {
+      return row.code_type == codes.dtype && row.block_values == 1;
+    });
+    if (format == std::end(kFormats)) {
+      fail<TypeError>(
+          "paged_attention: ", name, " is ", codes.dtype.name(),
+          " but must be float32, float16, bfloat16, int8 or float8_e4m3fn. View it as one.");
+    }
+    const int64_t heads = codes.shape[2], dim = codes.shape[3], item = codes.dtype.bytes();
+    if (codes.shape[0] > kMaxBlocks || codes.shape[1] < 1 || codes.shape[1] > kMaxTokens ||
+        heads < 1 || heads > kMaxHeads || dim < 1 || dim > kMaxDim) {
+      fail("paged_attention: ", name, " has shape ", shape_text(codes),
+           " but needs a block size of 1 or more, 1 to ", kMaxHeads, " heads and a size from 1 to ",
+           kMaxDim, ".");
+    }
+    if (dim > 1 && codes.strides[3] != 1 && codes.size() > 0) {
+      fail("paged_attention: the last axis of ", name, " has stride ", codes.strides[3],
+           ", but the kernels read rows in place. Make that axis contiguous.");
+    }
+    pool = {.format = format->format,
+            .heads = static_cast<int>(heads),
+            .dim = static_cast<int>(dim),
+            .block_size = codes.shape[1],
+            .codes = codes.bytes(),
+            .block_stride = codes.strides[0] * item,
+            .slot_stride = codes.strides[1] * item,
+            .head_stride = (heads > 1 ? codes.strides[2] : dim) * item};
+    if (scale ? format->scaling == Scaling::kNone : format->scaling == Scaling::kPerToken) {
+      fail("paged_attention: ", name, " is ", codes.dtype.name(), ", which ",
+           scale ? "takes no " : "needs ", scale_name, ". Scales are for int8 and fp8 pools.");
+    }
+    if (scale) set_scales(checks, scale_name, *scale, codes);
+  }
+
+  Pool pool;
+
+ private:
+  void set_scales(const HostChecks& checks, const char* name, Tensor scale, const Tensor& codes) {
+    checks.reachable(name, scale);
+    if (scale.dtype != kFloat32) {
+      fail<TypeError>("paged_attention: ", name, " is ", scale.dtype.name(),
+                      " but must be float32.");
+    }
+    if (scale.ndim <= 1 && scale.size() == 1) {
+      scale.ndim = 1;
+      scale.shape[0] = pool.heads;
+      scale.strides[0] = 0;
+    }
+    const bool per_token = scale.ndim > 1;
+    checks.same_shape(name, scale,
+                      per_token
+                          ? Tensor(nullptr, kFloat32, {codes.shape[0], codes.shape[1], pool.heads})
+                          : Tensor(nullptr, kFloat32, {pool.heads}));
+    const bool in_place = (pool.heads == 1 || scale.strides[scale.ndim - 1] == 1) &&
+                          reinterpret_cast<uintptr_t>(scale.bytes()) % sizeof(float) == 0;
+    scales_ = in_place ? scale : clone_host(scale);
+    pool.scales = reinterpret_cast<float*>(scales_.bytes());
+    pool.scale_block_stride = per_token ? scales_.strides[0] : 0;
+    pool.scale_slot_stride = per_token ? scales_.strides[1] : 0;
+  }
+
+  Tensor scales_;
+};
+
+// Copies the entries in use to `blocks`, leaving out those that only hold tokens before the window.
+std::vector<Segment> read_tables(const CallerTable& table, std::span<const int64_t> lengths,
+                                 int64_t queries, int64_t block_size, const PoolOptions& options,
+                                 bool skip_old, std::vector<int32_t>& blocks) {
+  std::vector<Segment> segments;
+  const int64_t sink_blocks = ceil_div(options.sink_tokens, block_size);
+  for (int64_t i = 0; i < std::ssize(lengths); ++i) {
+    const int64_t length = lengths[i];
+    if (length < 0 || length > kMaxTokens || ceil_div(length, block_size) > table.width()) {
+      fail<std::out_of_range>("paged_attention: lengths[", i, "] is ", length,
+                              " but block_table has room for 0 to ", table.width(), " blocks of ",
+                              block_size, " tokens.");
+    }
+    const int64_t first = skip_old ? (length - queries + 1 - *options.window) / block_size : 0;
+    const int64_t gap = std::max<int64_t>(first - sink_blocks, 0);
+    for (int64_t entry = 0; entry < ceil_div(length, block_size) - gap; ++entry) {
+      blocks.push_back(
+          static_cast<int32_t>(table.block(i, entry < sink_blocks ? entry : entry + gap)));
+    }
+    segments.push_back({nullptr, length - gap * block_size, queries, i, 0, sink_blocks * block_size,
+                        gap * block_size});
+  }
+  const int32_t* next = blocks.data();
+  for (Segment& segment : segments) {
+    segment.blocks = next;
+    next += ceil_div(segment.end, block_size);
+  }
+  return segments;
+}
+
+void check_window(const PoolOptions& options) {
+  if (options.window && (*options.window < 1 || *options.window > kMaxTokens)) {
+    fail("paged_attention: window is ", *options.window, " but must be from 1 to ", kMaxTokens,
+         ".");
+  }
+  if (options.sink_tokens < 0 || options.sink_tokens > (options.window ? kMaxTokens : 0)) {
+    fail("paged_attention: sink_tokens is ", options.sink_tokens, " but must be from 0 to ",
+         kMaxTokens, ", and needs a window.");
+  }
+}
+
+int checked_width(const char* operation, const char* name, const Tensor& tensor) {
+  const int64_t dim = tensor.ndim ? tensor.shape[tensor.ndim - 1] : 0;
+  if (dim >= 1 && dim <= kMaxDim) return static_cast<int>(dim);
+  fail(operation, ": ", name, " has shape ", shape_text(tensor),
+       " but its last axis must have a size from 1 to ", kMaxDim, ".");
+}
+
+}  // namespace
+
+Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v_pool,
+                          const Tensor& block_table, const Tensor& lengths,
+                          const AttendOptions& options, const PoolOptions& pools) {
+  const HostChecks checks("paged_attention");
+  if (options.k || options.v) fail("paged_attention: it takes no k or v. Call store first.");
+  const CallerPool keys(checks, "k_pool", k_pool, "key_scale", pools.key_scale);
+  const CallerPool values(checks, "v_pool", v_pool, "value_scale", pools.value_scale);
+  checks.same_shape("v_pool", v_pool,
+                    {nullptr,
+                     v_pool.dtype,
+                     {k_pool.shape[0], k_pool.shape[1], k_pool.shape[2], v_pool.shape[3]}});
+  check_window(pools);
+  const CallerTable table(checks, block_table, k_pool.shape[0]);
+  const std::vector<int64_t> held =
+      checks.list("lengths", lengths, table.sequences(), "row of block_table");
+  checks.floats("q", q);
+  checks.axes("q", q, 4, "(batch, queries, heads, dim)");
+  checks.token_shape("q", q, -1, table.sequences(), keys.pool.heads, keys.pool.dim, true);
+  if (options.out && (may_overlap(*options.out, k_pool) || may_overlap(*options.out, v_pool))) {
+    fail("paged_attention: out lies within a pool. Give it memory of its own.");
+  }
+
+  std::vector<int32_t> blocks;
+  std::vector<Segment> segments = read_tables(table, held, q.shape[1], k_pool.shape[1], pools,
+                                              pools.window && !options.positions, blocks);
+  std::vector<int64_t> positions;
+  core::AttendCall call(checks, q, options, segments, keys.pool.dim, true);
+  call.set_window(pools.window.value_or(0), pools.sink_tokens, positions,
+                  [](const Segment&) { return 0; });
+  call.set_results(values.pool.dim, nullptr, allocate_host);
+  call.job.keys = keys.pool;
+  call.job.values = values.pool;
+  thread_local cpu::AttentionRunner runner;
+  const cpu::Kernels& kernels = cpu::chosen_kernels();
+  runner.prepare(kernels, call.job);
+  runner.run(kernels, call.job);
+  return call.finish();
+}
+
+Attention merge_attention(std::span<const Tensor> outs, std::span<const Tensor> lses) {
+  const HostChecks checks("merge_attention");
+  if (outs.empty() || outs.size() != lses.size()) {
+    fail("merge_attention: there are ", outs.size(), " outs and ", lses.size(),
+         " lses. Give at least one out, and an lse for each.");
+  }
+  const int dim = checked_width("merge_attention", "outs[0]", outs[0]);
+  checks.axes("outs[0]", outs[0], std::clamp(outs[0].ndim, 2, 4),
+              "((batch,) (queries,) heads, dim)");
+  const Attention shapes = core::AttendCall::result_shapes(outs[0], dim);
+  std::vector<Rows> out_rows, lse_rows;
+  for (size_t i = 0; i < outs.size(); ++i) {
+    const std::string out = "outs[" + std::to_string(i) + "]",
+                      lse = "lses[" + std::to_string(i) + "]";
+    checks.floats(out.c_str(), outs[i]);
+    checks.same_shape(out.c_str(), outs[i], shapes.out);
+    checks.numbers(lse.c_str(), lses[i]);
+    checks.same_shape(lse.c_str(), lses[i], *shapes.lse);
+    out_rows.push_back(core::as_rows(outs[i]));
+    lse_rows.push_back(core::as_head_numbers(lses[i]));
+  }
+  Attention result{allocate_host(shapes.out), allocate_host(*shapes.lse)};
+  const cpu::MergeJob job{out_rows, lse_rows, core::as_rows(result.out),
+                          core::as_head_numbers(*result.lse), dim};
+  const int64_t rows = result.lse->size(), heads = core::axis_from_end(result.out, 2).size;
+  const int64_t tokens = core::axis_from_end(result.out, 3).size;
+  const int threads =
+      cpu::threads_for(4 * result.out.size() * std::ssize(outs) / cpu::kBytesPerThread);
+  const auto merge = cpu::chosen_kernels().merge;
+  cpu::parallel_for(threads, threads, [&](int64_t task, int) {
+    for (int64_t row = rows * task / threads; row < rows * (task + 1) / threads; ++row) {
+      merge(job, row / heads / tokens, row / heads % tokens, row % heads);
+    }
+  });
+  return result;
+}
+
+Tensor rotate(const Tensor& x) {
+  HostChecks("rotate").floats("x", x);
+  const int dim = checked_width("rotate", "x", x);
+  Tensor result = clone_host(x);
+  cpu::chosen_kernels().rotate(result.bytes(), result.dtype, x.size() / dim, dim);
+  return result;
+}
+
+}  // namespace kvx::ops
