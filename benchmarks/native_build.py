@@ -36,6 +36,8 @@ def machine() -> ctypes.CDLL:
     library = _compile("machine", "-fopenmp")
     library.read_bytes.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int]
     library.read_bytes.restype = ctypes.c_uint64
+    library.copy_bytes.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
+    library.multiply_add.argtypes = [ctypes.c_int64, ctypes.c_int]
     return library
 
 

@@ -30,6 +30,13 @@ def step(cache, seq, tokens, seed):
         seq.append(layer, normal([seed, layer], tokens, *k), normal([seed, layer, 1], tokens, *v))
 
 
+def quantized(k, v, **options):
+    """What storing tokens once gives. test_formats.py checks that against other quantizers."""
+    seq = kvx.Cache(1, *k.shape[1:], **options).sequence()
+    seq.append(0, k, v)
+    return seq.read(0, like=k)
+
+
 def run_python(source, *, prefix=(), timeout=120):
     """Runs a script in a fresh interpreter, which must end cleanly. Returns what it printed."""
     command = [*prefix, sys.executable, "-c", textwrap.dedent(source)]

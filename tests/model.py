@@ -33,6 +33,7 @@ def rotate(x):
 
 
 def slots(cache, seq, layer):
+    """Each token's slot. It is negative where a window has freed the token."""
     tokens = np.arange(seq.length(layer))
     table = np.asarray(seq.block_table(layer)).astype(np.int64)
     return table[tokens // cache.block_size] * cache.block_size + tokens % cache.block_size
@@ -57,7 +58,19 @@ def stored(cache, seq, layer):
     return decode("key"), decode("value")
 
 
-def attention(q, k, v, causal=True, scale=None, mask=None, softcap=None, sink_logits=None):
+def attention(
+    q,
+    k,
+    v,
+    causal=True,
+    scale=None,
+    mask=None,
+    softcap=None,
+    sink_logits=None,
+    window=None,
+    sink_tokens=0,
+    positions=(),
+):
     """Returns the output and the log-sum-exp. All are [tokens, heads, dim], as in kvx."""
     q, k, v = (np.asarray(x).astype(np.float64) for x in (q, k, v))
     queries, heads, dim = q.shape
@@ -72,6 +85,10 @@ def attention(q, k, v, causal=True, scale=None, mask=None, softcap=None, sink_lo
         scores[..., tokens - mask.shape[-1] :] += terms
     if causal:
         scores[:, np.arange(tokens) > np.arange(tokens - queries, tokens)[:, None]] = -np.inf
+    if window is not None and tokens:
+        places = np.array([*range(tokens - len(positions)), *positions])
+        too_old = places[tokens - queries :, None] - places >= window
+        scores[:, too_old & (np.arange(tokens) >= sink_tokens)] = -np.inf
     sinks = np.full(heads, -np.inf) if sink_logits is None else np.asarray(sink_logits, np.float64)
     scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (heads, queries, 1))], 2)
     top = np.maximum(scores.max(-1, keepdims=True), -1e300)
@@ -99,10 +116,19 @@ def poison_free_slots(cache, sequences, layer, keep=()):
     buffers = cache.buffers(layer)
     free = np.ones(buffers.keys.shape[0], bool)
     for held in (*(slots(cache, seq, layer) for seq in sequences), *keep):
-        free[held] = False
+        free[held[held >= 0]] = False
     for plane in buffers.keys, buffers.values, buffers.key_scales, buffers.value_scales:
         if plane is not None and free.any():
             np.asarray(plane).view(np.uint8)[free] = 0xFF
+
+
+def tree(parents):
+    """The mask and the depths of a draft tree. A root's parent is -1."""
+    mask = np.eye(len(parents), dtype=bool)
+    for node, parent in enumerate(parents):
+        if parent >= 0:
+            mask[node] |= mask[parent]
+    return mask, mask.sum(1) - 1
 
 
 def contents(seq, layers):

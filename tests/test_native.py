@@ -54,6 +54,21 @@ def test_this_cpu_and_emulated_avx512(native):
     assert {"portable", "avx512-emulated"} <= set(instruction_sets(run(native / "kvx_tests")))
 
 
+def test_failing_every_allocation(native):
+    assert "ok a_failed_allocation_changes_nothing" in run(native / "kvx_failure_tests")
+
+
+@on_x86_linux
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_under_sanitizers(sanitizers):
+    flags = f"-DCMAKE_CXX_FLAGS=-O1 -fsanitize={sanitizers} -fno-sanitize-recover=all"
+    programs = build(sanitizers.partition(",")[0], "-DCMAKE_BUILD_TYPE=None", flags)
+    # Older sanitizers cannot cope with the address randomization of newer kernels.
+    fixed_addresses = need_program("setarch", "util-linux"), "--addr-no-randomize"
+    for program in "kvx_tests", "kvx_failure_tests":
+        assert "ok " in run(*fixed_addresses, programs / program)
+
+
 def test_the_cpp_example(native):
     assert run(native / "kvx_example") == "101 tokens, first output 0.50\n"
 

@@ -15,26 +15,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from model import normal
+from twin import Twin
 
 LAYERS, HEADS, DIM = 2, 2, 32
 picks = st.integers(0, 1000)
 has_sequences = precondition(lambda self: self.sequences)
-
-
-class Twin:
-    """A kvx sequence, and for each layer the list of (key, value) that it must hold."""
-
-    def __init__(self, seq, layers):
-        self.seq, self.layers = seq, [list(tokens) for tokens in layers]
-
-    def __len__(self):
-        return min(map(len, self.layers))
-
-    def in_step(self):
-        return any(len(tokens) != len(self) for tokens in self.layers)
-
-    def dense(self, layer):
-        return np.array(self.layers[layer], "f").reshape(-1, 2, HEADS, DIM).swapaxes(0, 1)
 
 
 class Machine(RuleBasedStateMachine):
@@ -47,65 +32,82 @@ class Machine(RuleBasedStateMachine):
         block_size=st.sampled_from([1, 3, 4, 16]),
         value_format=st.sampled_from([None, None, *model.FORMATS]),
         limit=st.sampled_from([None, 40_000]),
+        window=st.sampled_from([[None, None], [5, None], [1, 9], [7, 7]]),
+        sinks=st.sampled_from([0, 2, 4]),
+        rollback=st.sampled_from([0, 3, 8]),
     )
-    def build(self, block_size, value_format, limit):
-        formats = {"format": self.format, "value_format": value_format}
+    def build(self, block_size, value_format, limit, window, sinks, rollback):
+        self.options = {
+            "format": self.format,
+            "value_format": value_format,
+            "window": window,
+            "sink_tokens": sinks if any(window) else 0,
+            "max_rollback": rollback,
+        }
         self.cache = kvx.Cache(
-            LAYERS, HEADS, DIM, block_size=block_size, memory_limit=limit, **formats
+            LAYERS, HEADS, DIM, block_size=block_size, memory_limit=limit, **self.options
         )
-        self.quantizer, self.limit = kvx.Cache(1, HEADS, DIM, **formats), limit
+        self.limit, self.queue = limit, kvx.Queue()
         self.start()
 
     def random(self, *shape):
         self.seed += 1
         return normal(self.seed, *shape)
 
-    def quantized(self, k, v):
-        """What storing a token once gives. test_formats.py checks that against other quantizers."""
-        seq = self.quantizer.sequence()
-        seq.append(0, k, v)
-        return list(zip(*map(np.asarray, seq.read(0)), strict=True))
+    def subset(self, among):
+        return [index for index in among if self.random(1)[0] > -0.3]
 
     def pick(self, index):
         return self.sequences[index % len(self.sequences)]
 
-    def fits(self, call):
+    def fits(self, call, *arguments, **options):
         try:
-            call()
+            call(*arguments, **options)
+            self.queue.sync()
         except kvx.CacheFullError:
             assert self.limit is not None
             return False
         return True
 
+    def goes_back(self, twins, lengths, call, *arguments):
+        """Within max_rollback it must. Past that it may refuse, and then changes nothing."""
+        try:
+            return self.fits(call, *arguments)
+        except (ValueError, IndexError) as error:
+            if any(twin.in_step() for twin in twins) and "mid-step" in str(error):
+                return False
+            assert "can go back to" in str(error) or "left the window" in str(error)
+            assert not all(map(Twin.can_reach, twins, lengths))
+            return False
+
     @precondition(lambda self: len(self.sequences) < 5)
     @rule()
     def start(self):
-        self.sequences.append(Twin(self.cache.sequence(), [[]] * LAYERS))
+        self.sequences.append(Twin(self.cache.sequence(), self.options))
 
     @has_sequences
-    @rule(index=picks, count=st.integers(0, 20), layers=st.sampled_from([[0, 1]] * 4 + [[0], [1]]))
+    @rule(index=picks, count=st.integers(0, 20), layers=st.sampled_from([[0, 1]] * 6 + [[0], [1]]))
     def append(self, index, count, layers):
         twin = self.pick(index)
         for layer in layers:
             k, v = self.random(2, count, HEADS, DIM)
-            if self.fits(lambda: twin.seq.append(layer, k, v)):  # noqa: B023
-                twin.layers[layer] += self.quantized(k, v)
+            if self.fits(twin.seq.append, layer, k, v):
+                twin.add(layer, k, v)
 
     @has_sequences
-    @rule(counts=st.lists(st.integers(0, 9), min_size=6, max_size=6))
-    def batch_step(self, counts):
+    @rule(counts=st.lists(st.integers(0, 9), min_size=6, max_size=6), queued=st.booleans())
+    def batch_step(self, counts, queued):
         counts = counts[: len(self.sequences)]
         batch, ends = self.cache.batch(twin.seq for twin in self.sequences), np.cumsum(counts)
         for layer in range(LAYERS):
             q, (k, v) = self.random(ends[-1], 4, DIM), self.random(2, ends[-1], HEADS, DIM)
-            out = np.empty_like(q)
-            if not self.fits(lambda: batch.attend(layer, q, k=k, v=v, counts=counts, out=out)):  # noqa: B023
+            out, queue = np.empty_like(q), self.queue if queued else None
+            if not self.fits(batch.attend, layer, q, k=k, v=v, counts=counts, out=out, queue=queue):
                 return
             for twin, end, count in zip(self.sequences, ends, counts, strict=True):
                 own = slice(end - count, end)
-                twin.layers[layer] += self.quantized(k[own], v[own])
-                expected, _ = model.attention(q[own], *twin.dense(layer))
-                model.assert_close([out[own]], [expected], model.tolerance(self.format))
+                twin.add(layer, k[own], v[own])
+                twin.check(layer, q[own], [out[own]])
 
     @has_sequences
     @rule(index=picks, layer=st.integers(0, 1), queries=st.integers(1, 20), masked=st.booleans())
@@ -114,17 +116,94 @@ class Machine(RuleBasedStateMachine):
         tokens = len(twin.layers[layer])
         q = self.random(min(queries, max(tokens, 1)), 6, DIM)
         mask = self.random(len(q), tokens) > -0.5 if masked else None
-        results = twin.seq.attend(layer, q, mask=mask, return_lse=True)
-        expected = model.attention(q, *twin.dense(layer), mask=mask)
-        model.assert_close(results, expected, model.tolerance(self.format))
+        try:
+            results = twin.seq.attend(layer, q, mask=mask, return_lse=True)
+        except ValueError as error:
+            assert "window has freed" in str(error) and len(q) > 1
+        else:
+            twin.check(layer, q, results, mask=mask)
+
+    @has_sequences
+    @rule(index=picks, choices=st.lists(picks, min_size=2, max_size=9), leaf=picks)
+    def verify_a_draft_tree(self, index, choices, leaf):
+        twin = self.pick(index)
+        if twin.in_step():
+            return
+        mask, depths = model.tree([choice % (node + 1) - 1 for node, choice in enumerate(choices)])
+        length, positions = len(twin), twin.position + depths
+        for layer in range(LAYERS):
+            q, k, v = self.random(3, len(choices), HEADS, DIM)
+            out = np.empty_like(q)
+            if not self.fits(
+                twin.seq.attend, layer, q, k=k, v=v, mask=mask, positions=positions, out=out
+            ):
+                return
+            twin.add(layer, k, v)
+            twin.check(layer, q, [out], mask=mask, positions=length + depths)
+        path = np.flatnonzero(mask[leaf % len(choices)])
+        if self.fits(twin.seq.accept, len(choices), path):
+            twin.accept(len(choices), path)
+
+    @has_sequences
+    @rule(most=st.integers(0, 12))
+    def accept_in_a_batch(self, most):
+        twins = self.sequences
+        drafted = [min(most, len(twin)) for twin in twins]
+        chosen = [self.subset(range(count)) for count in drafted]
+        bases = [len(twin) - count for twin, count in zip(twins, drafted, strict=True)]
+        if self.goes_back(
+            twins, bases, self.cache.batch(t.seq for t in twins).accept, drafted, chosen
+        ):
+            for twin, count, indices in zip(twins, drafted, chosen, strict=True):
+                twin.accept(count, indices)
+
+    @has_sequences
+    @rule(first=picks, count=st.integers(1, 3))
+    def keep(self, first, count):
+        twins = [
+            twin
+            for twin in self.sequences[first % len(self.sequences) :][:count]
+            if not twin.in_step()
+        ]
+        held = [
+            np.flatnonzero(twin.held(self.cache, 0) & twin.held(self.cache, 1)) for twin in twins
+        ]
+        chosen = [self.subset(indices) for indices in held]
+        if self.fits(self.cache.batch(twin.seq for twin in twins).keep, chosen):
+            for twin, indices in zip(twins, chosen, strict=True):
+                twin.keep(indices)
+
+    @has_sequences
+    @rule(
+        index=picks,
+        layer=st.integers(0, 1),
+        start=picks,
+        count=st.integers(0, 9),
+        raw=st.booleans(),
+    )
+    def write(self, index, layer, start, count, raw):
+        twin = self.pick(index)
+        start %= len(twin.layers[layer]) + 1
+        held = twin.held(self.cache, layer)[start : start + count]
+        k, v = self.random(2, len(held), HEADS, DIM)
+        call, tensors = twin.seq.write, (k, v)
+        if raw:
+            source = kvx.Cache(1, HEADS, DIM, **twin.formats).sequence()
+            source.append(0, k, v)
+            call, tensors = twin.seq.write_codes, source.read_codes(0)
+        if not held.all():
+            with pytest.raises(IndexError, match="left the window"):
+                call(layer, start, *tensors)
+        elif self.fits(call, layer, start, *tensors):
+            twin.layers[layer][start : start + len(k)] = twin.tokens(k, v)
 
     @has_sequences
     @rule(index=picks, removed=st.integers(0, 20))
     def truncate(self, index, removed):
         twin = self.pick(index)
         length = max(len(twin) - removed, 0)
-        twin.seq.truncate(length)
-        twin.layers = [tokens[:length] for tokens in twin.layers]
+        if self.goes_back([twin], [length], twin.seq.truncate, length):
+            twin.truncate(length)
 
     @precondition(lambda self: 0 < len(self.sequences) < 6)
     @rule(index=picks)
@@ -134,7 +213,7 @@ class Machine(RuleBasedStateMachine):
             with pytest.raises(ValueError, match="mid-step"):
                 twin.seq.fork()
         else:
-            self.sequences.append(Twin(twin.seq.fork(), twin.layers))
+            self.sequences.append(twin.copy(twin.seq.fork()))
 
     @has_sequences
     @rule(indices=st.lists(picks, min_size=6, max_size=6))
@@ -142,8 +221,8 @@ class Machine(RuleBasedStateMachine):
         twins = [twin for twin in self.sequences if not twin.in_step()]
         indices = [index % len(twins) for index in indices[: len(twins)]]
         self.cache.batch(twin.seq for twin in twins).reorder(indices)
-        for twin, layers in zip(twins, [twins[i].layers for i in indices], strict=True):
-            twin.layers = [list(tokens) for tokens in layers]
+        reordered = [twins[i].copy(twin.seq) for twin, i in zip(twins, indices, strict=True)]
+        self.sequences = reordered + [twin for twin in self.sequences if twin.in_step()]
 
     @precondition(lambda self: len(self.sequences) > 1)
     @rule(index=picks, explicitly=st.booleans())
@@ -161,33 +240,34 @@ class Machine(RuleBasedStateMachine):
         except ValueError as error:
             assert "Use read" in str(error)
             return
-        slots = model.slots(self.cache, twin.seq, layer)
-        self.views = [*self.views[-1:], (keys, twin.dense(layer)[0], slots)]
+        pin = self.options["window"][layer], model.slots(self.cache, twin.seq, layer)
+        self.views = [*self.views[-1:], (keys, twin.dense(layer)[0], pin)]
 
     @rule(chance=st.integers(0, 5), tokens=st.integers(0, 200))
     def reserve_or_clear(self, chance, tokens):
         if chance < 5:
-            self.fits(lambda: self.cache.reserve(tokens))
+            self.fits(self.cache.reserve, tokens)
             return
         self.cache.clear()
-        self.views = [(keys, expected, slots[:0]) for keys, expected, slots in self.views]
+        self.views = [(keys, expected, (0, None)) for keys, expected, _ in self.views]
         for twin in self.sequences:
-            twin.layers = [[] for _ in range(LAYERS)]
+            twin.truncate(0)
+            twin.positions = [0]
 
     @invariant()
     def holds_what_the_model_holds(self):
-        sequences, pinned = [twin.seq for twin in self.sequences], [v[2] for v in self.views]
-        for layer in range(LAYERS):
+        sequences, blocks = [twin.seq for twin in self.sequences], set()
+        for layer, window in enumerate(self.options["window"]):
+            pinned = [slots for _, _, (own, slots) in self.views if own == window]
             model.poison_free_slots(self.cache, sequences, layer, keep=pinned)
             for twin in self.sequences:
-                assert len(twin.seq) == len(twin)
-                assert np.array_equal(twin.seq.read(layer), twin.dense(layer))
+                twin.check_contents(self.cache, layer)
+                blocks.update((window, block) for block in np.asarray(twin.seq.block_table(layer)))
+            blocks.update((window, slot // self.cache.block_size) for own in pinned for slot in own)
         for keys, expected, _ in self.views:
             assert np.array_equal(np.asarray(keys).astype("f"), expected)
-        blocks = {block for seq in sequences for block in np.asarray(seq.block_table(0))}
-        blocks.update(slot // self.cache.block_size for slots in pinned for slot in slots)
         stats = self.cache.stats()
-        assert stats.used_blocks == len(blocks)
+        assert stats.used_blocks == sum(block >= 0 for _, block in blocks)
         assert stats.used_bytes <= stats.resident_bytes <= (self.limit or stats.reserved_bytes)
 
 
@@ -196,7 +276,7 @@ def test_random_operations(format):
     run_state_machine_as_test(
         lambda: Machine(format),
         settings=settings(
-            max_examples=30,
+            max_examples=40,
             stateful_step_count=40,
             derandomize=True,
             database=None,

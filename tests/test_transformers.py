@@ -141,7 +141,14 @@ def test_handles_are_read_only_and_go_stale():
     keys, values = cache.update(k, k, 0)
     assert (keys.shape, keys.size(2), keys.dtype, cache.dense_fallbacks) == (k.shape, 5, k.dtype, 0)
     cache.update(k, k, 1)
-    for write in keys.zero_, lambda: keys.__setitem__(0, 1), lambda: torch.neg(k, out=keys):
+    for write in (
+        keys.zero_,
+        lambda: keys.__setitem__(0, 1),
+        lambda: torch.neg(k, out=keys),
+        lambda: keys[:, :, :4].transpose(0, 1).zero_(),
+        lambda: keys.data[0].__setitem__(1, 0),
+        lambda: torch.nn.init.normal_(keys),
+    ):
         with pytest.raises(RuntimeError, match="the write would be lost"):
             write()
     cache.update(k + 1, k + 1, 0)
@@ -160,6 +167,16 @@ def test_handles_are_read_only_and_go_stale():
 
 def test_backward_raises_rather_than_give_wrong_gradients():
     model = tiny("llama")
+    logits = model(prompt()["input_ids"], cache=Cache(model.config)).logits
+    with pytest.raises(RuntimeError, match="kvx computes no gradients"):
+        logits.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:kvx copies")
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_backward_also_raises_when_only_the_values_are_trained(attention):
+    model = copy.deepcopy(tiny("llama", attn_implementation=attention)).requires_grad_(False)
+    model.model.layers[-1].self_attn.v_proj.requires_grad_(True)
     logits = model(prompt()["input_ids"], cache=Cache(model.config)).logits
     with pytest.raises(RuntimeError, match="kvx computes no gradients"):
         logits.sum().backward()

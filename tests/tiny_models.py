@@ -17,7 +17,43 @@ COMMON = {
     "eos_token_id": None,
 }
 GROUPED = {**COMMON, "intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 32}
-CONFIGS = {"gpt2": COMMON, "llama": GROUPED, "qwen3": {**GROUPED, "num_key_value_heads": 1}}
+SLIDING = {**GROUPED, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+CONFIGS = {
+    "gpt2": COMMON,
+    "llama": GROUPED,
+    "qwen3": {**GROUPED, "num_key_value_heads": 1},
+    "mistral": {**GROUPED, "sliding_window": 8},
+    "gemma2": {**SLIDING, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gemma3_text": SLIDING,
+    "gpt_oss": {**SLIDING, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "deepseek_v3": {
+        **COMMON,
+        "num_key_value_heads": 4,
+        "intermediate_size": 64,
+        "first_k_dense_replace": 2,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 24,
+    },
+    "lfm2": {**GROUPED, "layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {
+        **GROUPED,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "falcon_h1": {
+        **GROUPED,
+        "mamba_d_ssm": 32,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 8,
+    },
+}
 
 
 @functools.cache
@@ -35,7 +71,7 @@ def prompt(padded=False, length=21):
     return {"input_ids": tokens * mask, "attention_mask": mask}
 
 
-def assert_same_generation(model, cache=None, *, fused=True, **options):
+def assert_same_generation(model, cache=None, *, fused=True, reference=None, **options):
     """Checks tokens and logits against a run from scratch. Returns the tokens and the cache."""
     cache = kvx.transformers.Cache(model.config) if cache is None else cache
     options = {
@@ -45,9 +81,9 @@ def assert_same_generation(model, cache=None, *, fused=True, **options):
         **options,
     }
     results = []
-    for own in {}, {"cache": cache}:
+    for runner, own in (reference or model, {}), (model, {"cache": cache}):
         torch.manual_seed(2)
-        results.append(model.generate(**options, **own))
+        results.append(runner.generate(**options, **own))
     expected, result = results
     assert result.sequences.tolist() == expected.sequences.tolist()
     torch.testing.assert_close(result.logits, expected.logits, rtol=1e-4, atol=5e-4)

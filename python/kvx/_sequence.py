@@ -257,7 +257,7 @@ class Batch:
 
     def accept(self, drafted: Any, indices: Any) -> None:
         """`Sequence.accept` on all, or none. `drafted` is one count, or one for each sequence."""
-        if not hasattr(drafted, "__len__") or getattr(drafted, "ndim", 1) == 0:
+        if not getattr(drafted, "shape", hasattr(drafted, "__len__")):
             drafted = [drafted] * len(self)
         self._native.accept(drafted, indices)
 

@@ -1,10 +1,18 @@
 option(KVX_TEST_EMULATED_AVX512 "Also run the AVX-512 source over software intrinsics" OFF)
 
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(kvx_tests main.cpp ${test_sources})
-kvx_configure(kvx_tests)
-target_link_libraries(kvx_tests PRIVATE kvx)
-add_test(NAME kvx_tests COMMAND kvx_tests)
+function(kvx_add_tests name)
+  add_executable(${name} main.cpp ${ARGN})
+  kvx_configure(${name})
+  target_link_libraries(${name} PRIVATE kvx)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+kvx_add_tests(kvx_tests edits_test.cpp kernels_test.cpp threads_test.cpp)
+# Apart, because it replaces the allocators, which the sanitizers need for the others.
+kvx_add_tests(kvx_failure_tests failures_test.cpp)
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  target_link_options(kvx_failure_tests PRIVATE LINKER:--wrap=mmap,--wrap=mremap)
+endif()
 
 if(KVX_TEST_EMULATED_AVX512)
   target_sources(kvx PRIVATE avx512_emulated.cpp)

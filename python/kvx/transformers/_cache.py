@@ -95,6 +95,11 @@ class Cache(cache_utils.Cache):
                 f"crop: the count is {tokens_to_remove} but must be 0 or negative: "
                 "crop(-3) removes the last 3 tokens."
             )
+        if self._store.interrupted and any(type(layer) is not Layer for layer in self.layers):
+            raise ValueError(
+                "crop: a forward pass was interrupted, and this model's other layers cannot take "
+                "back a part of one. Call cache.reset()."
+            )
         self._on_other_states("crop", tokens_to_remove)
         self._store.crop(-int(tokens_to_remove))
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._moment import Moment
 
@@ -82,17 +82,48 @@ def make_handles(moment: Moment) -> tuple[Handle, Handle]:
     return _handle(moment, KEYS, (*sizes, key_dim)), _handle(moment, VALUES, (*sizes, value_dim))
 
 
+class _DenseView(torch.Tensor):
+    """A view of a dense copy. A write into it would be lost just as one into a handle."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _run_dense(func, args, kwargs or {})
+
+
 def _run_dense(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", str(func)).partition(".")[0]
     in_place = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
-    if (in_place and isinstance(args[0], Handle)) or isinstance(kwargs.get("out"), Handle):
+    written = (
+        [*args, *kwargs.values()][0] if in_place or kwargs.get("inplace") else kwargs.get("out")
+    )
+    if any(isinstance(x, Handle | _DenseView) for x in tree_leaves(written)):
         raise RuntimeError(
             f"{name} would write into keys or values that kvx holds in its own format, and the "
             "write would be lost. clone() them first."
         )
-    reason = f"the model applies {name} to its keys or values"
-    args, kwargs = tree_map_only(Handle, lambda handle: handle.to_dense(reason), (args, kwargs))
-    return func(*args, **kwargs)
+    reason, copies = f"the model applies {name} to its keys or values", set()
+
+    def plain(x: torch.Tensor) -> torch.Tensor:
+        if not isinstance(x, Handle | _DenseView):
+            return x
+        x = x.to_dense(reason) if isinstance(x, Handle) else x.as_subclass(torch.Tensor)
+        copies.add(x.untyped_storage().data_ptr())
+        return x
+
+    def guarded(x: torch.Tensor) -> torch.Tensor:
+        shares = x.layout == torch.strided and x.untyped_storage().data_ptr() in copies
+        return x.as_subclass(_DenseView) if shares else x
+
+    with torch._C.DisableTorchFunctionSubclass():
+        args, kwargs = tree_map_only(torch.Tensor, plain, (args, kwargs))
+        result = func(*args, **kwargs)
+        return (
+            result
+            if isinstance(result, torch.Size)
+            else tree_map_only(torch.Tensor, guarded, result)
+        )
 
 
 # Each of the following returns None for a call that it does not recognize.
@@ -143,7 +174,7 @@ def common_moment(query: Any, key: Any, value: Any) -> Moment | None:
     if type(key) is not Handle or type(value) is not Handle or type(query) is Handle:
         return None
     suited = (
-        value.moment is key.moment
+        (value.moment is key.moment or value.moment.identity() == key.moment.identity())
         and (key.side, value.side) == (KEYS, VALUES)
         and len(key.sizes) == len(value.sizes) == query.ndim == 4
         and query.shape[0] == key.sizes[0]

@@ -57,7 +57,7 @@ class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         new = self._store.append(self._index, key_states, value_states)
-        return make_handles(Moment(self._store, self._index, new))
+        return make_handles(Moment(self._store, self._index, new, key_states, value_states))
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         past = Moment(self._store, self._index, 0)

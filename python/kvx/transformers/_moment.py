@@ -22,12 +22,16 @@ class _NoGradient(torch.autograd.Function):
         raise RuntimeError("kvx computes no gradients. Train without a cache: use_cache=False.")
 
 
+def _without_gradient(out: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+    return _NoGradient.apply(out, *inputs) if inputs else out  # type: ignore[no-untyped-call]
+
+
 class Moment:
     """The tokens [start, stop) that transformers' own layer would return after `new` tokens."""
 
-    __slots__ = ("_dense", "_edits", "layer", "new", "start", "stop", "store")
+    __slots__ = ("_dense", "_edits", "_tracked", "layer", "new", "start", "stop", "store")
 
-    def __init__(self, store: Store, layer: int, new: int) -> None:
+    def __init__(self, store: Store, layer: int, new: int, *stored: torch.Tensor) -> None:
         self.store = store
         self.layer = layer
         self.new = new
@@ -35,7 +39,11 @@ class Moment:
         window = store.windows[layer]
         self.start = max(self.stop - new - window + 1, 0) if window else 0
         self._edits = store.edits
+        self._tracked = [x for x in stored if x.requires_grad]
         self._dense: list[torch.Tensor] | None = None
+
+    def identity(self) -> tuple[object, ...]:
+        return self.store, self.layer, self.start, self.stop, self._edits
 
     def _check_unedited(self) -> None:
         if self._edits != self.store.edits:
@@ -47,7 +55,8 @@ class Moment:
     def dense(self, reason: str) -> list[torch.Tensor]:
         self._check_unedited()
         if self._dense is None:
-            self._dense = self.store.read(self.layer, self.start, self.stop, reason)
+            copies = self.store.read(self.layer, self.start, self.stop, reason)
+            self._dense = [_without_gradient(x, self._tracked) for x in copies]
         return self._dense
 
     def attend(
@@ -76,15 +85,14 @@ class Moment:
                 # Placed where the first is, all see [start, stop), and the mask decides.
                 options["positions"] = np.full(queries, self.stop - queries)
         out = store.rows.attend(self.layer, q, mask, causal=causal, **options)
-        if q.requires_grad:
-            out = _NoGradient.apply(out, q)  # type: ignore[no-untyped-call]
-        return out
+        return _without_gradient(out, [q] if q.requires_grad else self._tracked)
 
     def _check_no_padding(self, mask: torch.Tensor | None) -> None:
         if mask is None or not self.store.options.get("sink_tokens"):
             return
         first = mask[:, 0, -1, 0]
         if not (first if first.dtype == torch.bool else first > -1e4).all():
+            self.store.crop(0)
             raise ValueError(
                 "kvx would keep padding as the sink tokens of this batch. Generate for one prompt "
                 "at a time, or leave out sink_tokens."

@@ -56,6 +56,10 @@ class Store:
         self.lengths = [0] * len(self.geometry)
         self.edits += 1
 
+    @property
+    def interrupted(self) -> bool:
+        return self.lengths[0] != self.lengths[-1]
+
     def _start(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
         seen = Geometry(k.shape[1], k.shape[3], v.shape[3])
         if seen != self.geometry[layer]:  # as for multi-query and latent attention
@@ -82,10 +86,11 @@ class Store:
                     "call cache.batch_repeat_interleave(n); for other prompts, use a new cache."
                 )
             self._start(layer, k, v)
-        if layer == 0 and self.lengths[0] != self.lengths[-1]:
+        if layer == 0 and self.interrupted:
             raise ValueError(
                 f"update: an interrupted forward pass left {self.lengths[0]} tokens in the first "
-                f"layer and {self.lengths[-1]} in the last. Call cache.crop(0) to drop that step."
+                f"layer and {self.lengths[-1]} in the last. Call cache.crop(0) to drop that step, "
+                "or cache.reset() if the model has recurrent layers."
             )
         self.rows.append(layer, k, v)
         self.lengths[layer] += tokens

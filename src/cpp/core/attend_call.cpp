@@ -116,13 +116,9 @@ void AttendCall::place_tokens(std::vector<int64_t>& positions) {
   }
 }
 
-void AttendCall::check_positions(std::span<int64_t> positions, int64_t shift) const {
-  for (int64_t& position : positions) {
-    if (position < 0 || position > INT64_MAX / 2) {
-      fail(operation_, ": positions holds ", position, " but must be from 0 to 2**62.");
-    }
-    position -= shift;
-  }
+int64_t AttendCall::checked_position(int64_t position) const {
+  if (position >= 0 && position <= INT64_MAX / 2) return position;
+  fail(operation_, ": positions holds ", position, " but must be from 0 to 2**62.");
 }
 
 void AttendCall::check_window() const {
@@ -136,7 +132,12 @@ void AttendCall::check_window() const {
     const int64_t placed = length - std::ssize(segment.positions);
     const auto asking = segment.positions.last(segment.positions.empty() ? 0 : segment.count);
     const int64_t first = asking.empty() ? length - segment.count : std::ranges::min(asking);
-    if (std::min(first - job.window + 1, placed) < held) {
+    if (placed < held) {
+      fail(operation_, ": positions has ", segment.positions.size(),
+           " entries, but the window holds only the newest ", length - held,
+           " tokens. Give the positions of the draft tokens alone.");
+    }
+    if (first - job.window + 1 < held) {
       fail(operation_, ": a query at ", first,
            " needs tokens that the window has freed; those from ", held,
            " on are held. Pass only the newest tokens' queries, or raise max_rollback.");

@@ -18,17 +18,19 @@ class AttendCall {
   AttendCall(const Checks& checks, const Tensor& q, const AttendOptions& options,
              std::span<Segment> segments, int key_dim, bool batched);
 
-  // `positions` is where this call keeps them. `shift` gives what to subtract from a segment's.
-  template <class Shift>
+  // `positions` is where this call keeps them. index_of(segment, position) translates one.
+  template <class IndexOf>
   void set_window(int64_t window, int64_t sink_tokens, std::vector<int64_t>& positions,
-                  const Shift& shift) {
+                  const IndexOf& index_of) {
     job.window = window;
     job.sink_tokens = window ? sink_tokens : 0;
     if (options_.positions) {
       place_tokens(positions);
       for (Segment& segment : segments_) {
         int64_t* const own = positions.data() + (segment.positions.data() - positions.data());
-        check_positions({own, segment.positions.size()}, shift(segment));
+        for (int64_t& position : std::span(own, segment.positions.size())) {
+          position = index_of(segment, checked_position(position));
+        }
       }
     }
     if (window) check_window();
@@ -58,7 +60,7 @@ class AttendCall {
   void add_sink_logits(const Tensor& logits);
   void add_mask(const Tensor& mask);
   void place_tokens(std::vector<int64_t>& positions);
-  void check_positions(std::span<int64_t> positions, int64_t shift) const;
+  int64_t checked_position(int64_t position) const;
   void check_window() const;
   Tensor checked_out(const Tensor& wanted) const;
   bool overwrites_an_input() const;

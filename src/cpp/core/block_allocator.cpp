@@ -50,6 +50,17 @@ void BlockAllocator::release(int32_t block) noexcept {
   ++idle_;
 }
 
+int64_t BlockAllocator::count_wholly_listed(std::vector<int64_t>& listed) const {
+  std::ranges::sort(listed);
+  int64_t count = 0;
+  for (auto run = listed.begin(); run != listed.end();) {
+    const auto next = std::upper_bound(run, listed.end(), *run);
+    count += next - run == blocks_[*run].holders;
+    run = next;
+  }
+  return count;
+}
+
 void BlockAllocator::drain_idle(const std::function<void(int64_t, int64_t)>& discard) noexcept {
   const int64_t known = std::ssize(blocks_);
   for (int64_t block = 0; block < known; ++block) {

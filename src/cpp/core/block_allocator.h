@@ -27,6 +27,8 @@ class BlockAllocator {
   void share(int32_t block) noexcept { ++blocks_[block].holders; }
   void release(int32_t block) noexcept;
   int64_t holders(int32_t block) const { return blocks_[block].holders; }
+  // How many blocks the list, which this sorts, names once for each of their holders.
+  int64_t count_wholly_listed(std::vector<int64_t>& listed) const;
 
   // No holder sees more than this many of the block's slots. So one that sees exactly this many
   // may append in place even though the block is shared.

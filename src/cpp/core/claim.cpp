@@ -10,6 +10,13 @@ int64_t Claim::reach_from(const Contents& contents, int64_t length) const {
   return std::min(length - layout_.max_rollback, contents.checkpoint.value_or(INT64_MAX));
 }
 
+void Claim::advance_reach(Contents& contents, int64_t length) const {
+  const int64_t reach = reach_from(contents, length);
+  if (layout_.least_window && reach - layout_.least_window > layout_.sink_tokens) {
+    contents.reach = std::max(contents.reach, reach);
+  }
+}
+
 int64_t Claim::gap_after(size_t member, int group) const {
   const Contents& contents = members_[member]->contents;
   const int64_t window = layout_.groups[group].window, gap = contents.tables[group].gap();
@@ -53,14 +60,7 @@ int64_t Claim::count_freed(int group) {
       dropped.push_back(table[layout_.sink_blocks + j]);
     }
   }
-  std::ranges::sort(dropped);
-  int64_t freed = 0;
-  for (auto run = dropped.begin(); run != dropped.end();) {
-    const auto next = std::upper_bound(run, dropped.end(), *run);
-    freed += next - run == cache_.storage.blocks(group).holders(static_cast<int32_t>(*run));
-    run = next;
-  }
-  return freed;
+  return cache_.storage.blocks(group).count_wholly_listed(dropped);
 }
 
 // No more than `extend` will make, so that a cache can be filled to its limit.
@@ -115,11 +115,11 @@ void Claim::commit() noexcept {
     if (!extends(i)) continue;
     Contents& contents = members_[i]->contents;
     contents.step_start = contents.length();
+    // What the windows have just freed counts from the length before the step.
+    advance_reach(contents, contents.step_start);
+    contents.reach_at_step_start = contents.reach;
     contents.claimed = end(i);
-    const int64_t reach = reach_from(contents, contents.claimed);
-    if (layout_.least_window && reach - layout_.least_window > layout_.sink_tokens) {
-      contents.reach = std::max(contents.reach, reach);
-    }
+    advance_reach(contents, contents.claimed);
   }
   cache_.storage.trim();
 }

@@ -31,6 +31,7 @@ class Claim {
   bool extends(size_t member) const { return end(member) > members_[member]->contents.claimed; }
   // The least length that a sequence of this length must be able to go back to.
   int64_t reach_from(const Contents& contents, int64_t length) const;
+  void advance_reach(Contents& contents, int64_t length) const;
 
   int64_t count_freed(int group);
   int64_t count_tail_copies(int group);

@@ -11,6 +11,13 @@ int64_t PositionMap::position(int64_t index) const {
   return index + (after == runs_.begin() ? 0 : after[-1].offset);
 }
 
+std::optional<int64_t> PositionMap::index(int64_t wanted) const {
+  const auto after =
+      std::ranges::upper_bound(runs_, wanted, {}, [](Run run) { return run.index + run.offset; });
+  const int64_t found = wanted - (after == runs_.begin() ? 0 : after[-1].offset);
+  return position(found) == wanted ? std::optional(found) : std::nullopt;
+}
+
 void PositionMap::truncate(int64_t length) noexcept {
   while (!runs_.empty() && runs_.back().index > length) runs_.pop_back();
 }
@@ -37,6 +44,7 @@ Contents Contents::clone() const {
   copy.claimed = claimed;
   copy.step_start = step_start;
   copy.reach = reach;
+  copy.reach_at_step_start = reach_at_step_start;
   copy.checkpoint = checkpoint;
   copy.positions = positions;
   return copy;
@@ -55,6 +63,15 @@ void Contents::check_held(const char* operation, int group, int64_t start, int64
 
 Segment Contents::segment(int group, int64_t start, int64_t stop) const {
   return {tables[group].data(), place(group, stop), stop - start, 0, 0};
+}
+
+void Contents::go_back(int64_t length) noexcept {
+  // Undoing a step also undoes what it took from the reach.
+  if (length <= step_start) reach = std::min(reach, reach_at_step_start);
+  reach = length <= layout->sink_tokens ? 0 : std::min(reach, length);
+  reach_at_step_start = std::min(reach_at_step_start, reach);
+  step_start = std::min(step_start, length);
+  if (checkpoint > length) checkpoint = length;
 }
 
 void Contents::check_reach(const char* operation, int64_t target) const {

@@ -15,6 +15,8 @@ namespace kvx::core {
 class PositionMap {
  public:
   int64_t position(int64_t index) const;
+  // The inverse. Nothing for the position of an evicted token.
+  std::optional<int64_t> index(int64_t position) const;
   void truncate(int64_t length) noexcept;
   // The map after only `indices` of `length` tokens are kept.
   PositionMap keeping(std::span<const int64_t> indices, int64_t length) const;
@@ -49,12 +51,16 @@ struct Contents {
   // Throws unless the windows allow going back to this length.
   void check_reach(const char* operation, int64_t length) const;
 
+  // Notes that the tokens from this length on are gone.
+  void go_back(int64_t length) noexcept;
+
   const Layout* layout;
   std::vector<BlockTable> tables;  // one for each group
   std::vector<int64_t> lengths;    // each layer's write cursor
   int64_t claimed = 0;             // the greatest of them: slots up to here are the sequence's own
   int64_t step_start = 0;          // the length before the latest step
   int64_t reach = 0;               // the least length that the windows allow
+  int64_t reach_at_step_start = 0;
   // While this is set, the windows keep what going back to it needs, past max_rollback.
   std::optional<int64_t> checkpoint;
   PositionMap positions;

@@ -64,11 +64,17 @@ Tensor clone_host(const Tensor& tensor) {
   return clone;
 }
 
+bool may_overlap(const Tensor& tensor, const void* start, size_t bytes) {
+  if (bytes == 0 || tensor.size() == 0) return false;
+  const auto [low, high] = address_range(tensor);
+  const auto other = reinterpret_cast<uintptr_t>(start);
+  return low < other + bytes && other < high;
+}
+
 bool may_overlap(const Tensor& a, const Tensor& b) {
-  if (a.size() == 0 || b.size() == 0) return false;
-  const auto [a_low, a_high] = address_range(a);
-  const auto [b_low, b_high] = address_range(b);
-  return a_low < b_high && b_low < a_high;
+  if (b.size() == 0) return false;
+  const auto [low, high] = address_range(b);
+  return may_overlap(a, reinterpret_cast<const void*>(low), high - low);
 }
 
 }  // namespace kvx

@@ -12,5 +12,6 @@ void copy_host(const Tensor& to, const Tensor& from);
 Tensor clone_host(const Tensor& tensor);
 // Whether the two tensors' address ranges meet.
 bool may_overlap(const Tensor& a, const Tensor& b);
+bool may_overlap(const Tensor& tensor, const void* start, size_t bytes);
 
 }  // namespace kvx

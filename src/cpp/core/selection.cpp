@@ -108,13 +108,16 @@ void select_tokens(const char* operation, CacheState& cache,
   size_t most_moves = 0;
   for (int group = 0; group < cache.groups(); ++group) {
     size_t moves = 0;
-    cache.scratch.demand[group] = 0;
+    cache.scratch.tallied.clear();
     for (const Selection& selection : selections) {
       const Packing packing(selection, group);
       moves += packing.end - packing.changed + 1;
-      cache.scratch.demand[group] +=
-          cache.count_shared(packing.contents, group, packing.changed, packing.end);
+      cache.tally_shared(packing.contents, group, packing.changed, packing.end);
     }
+    // The last of a block's holders to write needs no copy.
+    cache.scratch.demand[group] =
+        std::ssize(cache.scratch.tallied) -
+        cache.storage.blocks(group).count_wholly_listed(cache.scratch.tallied);
     most_moves = std::max(most_moves, moves);
   }
   cache.storage.make_room(operation, cache.scratch.demand);
@@ -138,11 +141,13 @@ void select_tokens(const char* operation, CacheState& cache,
     if (base <= cache.layout.sink_tokens) {
       // What is left starts at the first token again, and all of it is held.
       for (BlockTable& table : contents.tables) table.close_gap();
-      contents.reach = 0;
       cache.note_table_change();
     }
-    contents.step_start = std::min(contents.step_start, base);
-    contents.positions.truncate(base);
+    int64_t unmoved = 0;
+    while (unmoved < std::ssize(selection.indices) && selection.indices[unmoved] == unmoved)
+      ++unmoved;
+    contents.go_back(base);
+    contents.positions.truncate(base + unmoved);
     cache.truncate(contents, base + std::ssize(selection.indices));
     if (!selection.drafted) contents.positions = std::move(*positions++);
   }

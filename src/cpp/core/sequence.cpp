@@ -33,7 +33,7 @@ void Sequence::truncate(int64_t length) {
   }
   state_->contents.check_reach("truncate", length);
   state_->cache->truncate(state_->contents, length);
-  if (length == 0) state_->contents.positions = {};
+  if (length == 0 && held > 0) state_->contents.positions = {};
 }
 
 void Sequence::accept(int64_t drafted, std::span<const int64_t> indices) {
@@ -67,7 +67,8 @@ Sequence core::Access::fork_in_mid_step(const Sequence& sequence) {
   const auto begin = [&](int group) { return contents.place(group, contents.length()); };
   const auto end = [&](int group) { return contents.place(group, contents.claimed); };
   for (int group = 0; group < cache.groups(); ++group) {
-    cache.scratch.demand[group] = cache.count_shared(contents, group, begin(group), end(group));
+    cache.scratch.tallied.clear();
+    cache.scratch.demand[group] = cache.tally_shared(contents, group, begin(group), end(group));
   }
   cache.storage.make_room("fork", cache.scratch.demand);
   cache.scratch.moves.reserve(std::ranges::max(cache.scratch.demand));

@@ -81,9 +81,7 @@ void CacheState::release_tail(Contents& contents) noexcept {
 
 void CacheState::truncate(Contents& contents, int64_t length) noexcept {
   std::ranges::fill(contents.lengths, length);
-  contents.step_start = std::min(contents.step_start, length);
-  contents.reach = std::min(contents.reach, length <= layout.sink_tokens ? 0 : length);
-  if (contents.checkpoint > length) contents.checkpoint = length;
+  contents.go_back(length);
   contents.positions.truncate(length);
   release_tail(contents);
 }
@@ -98,10 +96,13 @@ void CacheState::clear() noexcept {
   }
 }
 
-int64_t CacheState::count_shared(const Contents& contents, int group, int64_t begin, int64_t end) {
+int64_t CacheState::tally_shared(const Contents& contents, int group, int64_t begin, int64_t end) {
   int64_t count = 0;
   for (int64_t i = begin / layout.block_size; begin < end && i * layout.block_size < end; ++i) {
-    count += storage.blocks(group).holders(contents.tables[group][i]) > 1;
+    const int32_t block = contents.tables[group][i];
+    if (storage.blocks(group).holders(block) == 1) continue;
+    scratch.tallied.push_back(block);
+    ++count;
   }
   return count;
 }

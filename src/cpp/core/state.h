@@ -54,8 +54,9 @@ class CacheState {
   void truncate(Contents& contents, int64_t length) noexcept;
   void clear() noexcept;
 
-  // How many blocks of the places [begin, end) in a group's table have other holders too.
-  int64_t count_shared(const Contents& contents, int group, int64_t begin, int64_t end);
+  // Adds to `tallied` the blocks of the places [begin, end) in a group's table that have other
+  // holders too, and returns their number.
+  int64_t tally_shared(const Contents& contents, int group, int64_t begin, int64_t end);
   // Gives the sequence its own copy of those. It needs that many free blocks and reserved `moves`.
   void unshare(Contents& contents, int group, int64_t begin, int64_t end) noexcept;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/attend_call.h"
+#include "core/host_tensor.h"
 #include "core/limits.h"
 #include "core/message.h"
 
@@ -86,6 +87,11 @@ void LayerStep::set_counts(const Tensor& tensor) {
 
 template <class Then>
 void LayerStep::store_then(const Tensor& k, const Tensor& v, Then then) {
+  const auto detached = [this](const Tensor& source) {
+    return cache_.storage.lies_in_planes(layer_, source) ? std::optional(clone_host(source))
+                                                         : std::nullopt;
+  };
+  const std::optional<Tensor> own_k = detached(k), own_v = detached(v);
   set_counts(k);
   claim().reserve(checks_.operation);
   claim().commit();
@@ -94,7 +100,8 @@ void LayerStep::store_then(const Tensor& k, const Tensor& v, Then then) {
   }
   try {
     const LayerPools pools = manager_.pools(layer_);
-    manager_.store({pools.keys, pools.values, as_rows(k), as_rows(v), segments_});
+    manager_.store({pools.keys, pools.values, as_rows(own_k ? *own_k : k),
+                    as_rows(own_v ? *own_v : v), segments_});
     then();
   } catch (...) {
     for (SequenceState* member : members_) cache_.release_tail(member->contents);
@@ -126,12 +133,14 @@ Attention LayerStep::attend(const Tensor& q, const AttendOptions& options, const
 
   AttendCall call(checks_, q, options, segments_, layout_.keys.dim, batched_);
   // Callers give RoPE positions, while windows count the tokens that `keep` has left.
-  const auto evicted = [this](const Segment& segment) {
-    const int64_t length = segment.end + segment.gap;
-    return members_[segment.batch]->contents.positions.position(length) - length;
+  const auto index_of = [this](const Segment& segment, int64_t position) {
+    const PositionMap& map = members_[segment.batch]->contents.positions;
+    if (const auto index = map.index(position)) return *index;
+    fail("attend: positions holds ", position, ", the position of a token that keep has evicted.",
+         " Count from seq.position, not from len(seq).");
   };
   call.set_window(cache_.layout.groups[layout_.group].window, cache_.layout.sink_tokens,
-                  cache_.scratch.positions, evicted);
+                  cache_.scratch.positions, index_of);
   call.set_results(layout_.values.dim, lse,
                    [this](const Tensor& like) { return manager_.allocate(like); });
   const auto find_pools = [&] {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/host_tensor.h"
 #include "core/limits.h"
 #include "core/message.h"
 
@@ -116,6 +117,18 @@ Buffers Storage::buffers(int layer) const {
   manager_->synchronize();
   const int64_t blocks = blocks_[layout_.layers[layer].group].capacity();
   return manager_->buffers(layer, blocks * layout_.block_size);
+}
+
+bool Storage::lies_in_planes(int layer, const Tensor& tensor) const {
+  const int64_t blocks = blocks_[layout_.layers[layer].group].capacity();
+  const auto [keys, values] = manager_->pools(layer);
+  for (const Pool& pool : {keys, values}) {
+    if (may_overlap(tensor, pool.codes, blocks * pool.block_stride) ||
+        may_overlap(tensor, pool.scales, blocks * pool.scale_block_stride * sizeof(float))) {
+      return true;
+    }
+  }
+  return false;
 }
 
 Stats Storage::stats() const {

@@ -32,6 +32,8 @@ class Storage {
   void clear() noexcept;
 
   Buffers buffers(int layer) const;
+  // Whether a caller's tensor, from `buffers` or `view`, overlaps the layer's planes.
+  bool lies_in_planes(int layer, const Tensor& tensor) const;
   Stats stats() const;
   // Changes whenever a plane may have moved.
   uint64_t generation() const { return generation_; }

@@ -121,25 +121,16 @@ class TokenRange {
     manager_.synchronize();
   }
 
-  // A source may be the planes themselves, from `buffers`.
-  void detach_from_planes(Codes& rows) const {
-    const Buffers planes = cache_.storage.buffers(layer_);
-    Codes own{planes.keys.codes, planes.values.codes, planes.keys.scales, planes.values.scales};
-    for (Tensor* source : parts(rows)) {
-      const auto overlaps = [source](Tensor* plane) {
-        return plane && may_overlap(*source, *plane);
-      };
-      if (source && std::ranges::any_of(parts(own), overlaps)) *source = clone_host(*source);
-    }
-  }
-
   void store(int64_t start, Codes rows, bool raw) {
     select(start, std::min(start, INT64_MAX / 2) + std::min(rows.keys.shape[0], INT64_MAX / 2));
-    detach_from_planes(rows);
+    for (Tensor* source : parts(rows)) {
+      if (source && cache_.storage.lies_in_planes(layer_, *source)) *source = clone_host(*source);
+    }
     const int group = layout_.group;
     const int64_t end = contents_.place(group, stop_), begin = end - (stop_ - start_);
     std::ranges::fill(cache_.scratch.demand, 0);
-    cache_.scratch.demand[group] = cache_.count_shared(contents_, group, begin, end);
+    cache_.scratch.tallied.clear();
+    cache_.scratch.demand[group] = cache_.tally_shared(contents_, group, begin, end);
     cache_.storage.make_room(checks_.operation, cache_.scratch.demand);
     cache_.scratch.moves.reserve(cache_.scratch.demand[group]);
     cache_.unshare(contents_, group, begin, end);

@@ -84,10 +84,29 @@ class CallerPool {
   Tensor scales_;
 };
 
+// The first token after the sinks that each sequence's queries may see. AttendCall checks the
+// positions afterwards.
+std::vector<int64_t> oldest_needed(const HostChecks& checks, std::span<const int64_t> lengths,
+                                   int64_t queries, int64_t window, const Tensor* positions) {
+  std::vector<int64_t> given, oldest;
+  if (positions) checks.append_integers("positions", *positions, given);
+  const int64_t newest = given.empty() ? 0 : core::axis_from_end(*positions, 1).size;
+  for (const int64_t held : lengths) {
+    const int64_t length = std::clamp<int64_t>(held, 0, kMaxTokens);
+    int64_t first = length - queries;
+    for (int64_t i = std::max<int64_t>(newest - queries, 0); i < newest; ++i) {
+      first = std::clamp<int64_t>(given[(oldest.size() * newest + i) % given.size()],
+                                  std::min<int64_t>(first, 0), first);
+    }
+    oldest.push_back(std::min(first + 1 - window, length - newest));
+  }
+  return oldest;
+}
+
 // Copies the entries in use to `blocks`, leaving out those that only hold tokens before the window.
 std::vector<Segment> read_tables(const CallerTable& table, std::span<const int64_t> lengths,
                                  int64_t queries, int64_t block_size, const PoolOptions& options,
-                                 bool skip_old, std::vector<int32_t>& blocks) {
+                                 std::span<const int64_t> oldest, std::vector<int32_t>& blocks) {
   std::vector<Segment> segments;
   const int64_t sink_blocks = ceil_div(options.sink_tokens, block_size);
   for (int64_t i = 0; i < std::ssize(lengths); ++i) {
@@ -97,7 +116,7 @@ std::vector<Segment> read_tables(const CallerTable& table, std::span<const int64
                               " but block_table has room for 0 to ", table.width(), " blocks of ",
                               block_size, " tokens.");
     }
-    const int64_t first = skip_old ? (length - queries + 1 - *options.window) / block_size : 0;
+    const int64_t first = oldest.empty() ? 0 : oldest[i] / block_size;
     const int64_t gap = std::max<int64_t>(first - sink_blocks, 0);
     for (int64_t entry = 0; entry < ceil_div(length, block_size) - gap; ++entry) {
       blocks.push_back(
@@ -156,13 +175,16 @@ Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v
     fail("paged_attention: out lies within a pool. Give it memory of its own.");
   }
 
+  std::vector<int64_t> oldest;
+  if (pools.window)
+    oldest = oldest_needed(checks, held, q.shape[1], *pools.window, options.positions);
   std::vector<int32_t> blocks;
-  std::vector<Segment> segments = read_tables(table, held, q.shape[1], k_pool.shape[1], pools,
-                                              pools.window && !options.positions, blocks);
+  std::vector<Segment> segments =
+      read_tables(table, held, q.shape[1], k_pool.shape[1], pools, oldest, blocks);
   std::vector<int64_t> positions;
   core::AttendCall call(checks, q, options, segments, keys.pool.dim, true);
   call.set_window(pools.window.value_or(0), pools.sink_tokens, positions,
-                  [](const Segment&) { return 0; });
+                  [](const Segment&, int64_t position) { return position; });
   call.set_results(values.pool.dim, nullptr, allocate_host);
   call.job.keys = keys.pool;
   call.job.values = values.pool;

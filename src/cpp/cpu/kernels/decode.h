@@ -33,9 +33,10 @@ class DecodeKernel : TaskView {
 
   // Returns whether any token was hidden from some of the rows that read it.
   bool run(float* partials) {
-    for_bundles([&](const Bundle& rows) { start(rows); });
+    const std::array<Range, 2> runs = visible_runs(kTile);
+    start_all(runs[runs[0].begin == runs[0].end]);
     bool masked = false;
-    for (const Range run : visible_runs(kTile)) {
+    for (const Range run : runs) {
       if (run.begin < run.end) masked |= run_tokens(run.begin, run.end);
     }
     for_bundles([&](const Bundle& rows) { write(rows, partials); });
@@ -43,6 +44,18 @@ class DecodeKernel : TaskView {
   }
 
  private:
+  // Fetches the first tile meanwhile, as no tile before it can.
+  void start_all(Range first) const {
+    TileStream keys(job.keys, task, first.begin), values(job.values, task, first.begin);
+    Lookahead lookahead(job, task.heads, task.heads * task.rows);
+    if (first.end - first.begin >= kTile) {
+      keys.advance(kTile);
+      values.advance(kTile);
+      lookahead.aim(keys.ahead(), values.ahead());
+    }
+    for_bundles([&](const Bundle& rows) { start(rows, lookahead); });
+  }
+
   bool run_tokens(int64_t begin, int64_t end) const {
     const auto tokens_from = [end](int64_t token) {
       return static_cast<int>(std::clamp<int64_t>(end - token, 0, kTile));
@@ -112,13 +125,14 @@ class DecodeKernel : TaskView {
     return codec.unit * (is_static ? pool.scales[task.first_head + head] : 1);
   }
 
-  void start(const Bundle& rows) const {
+  void start(const Bundle& rows, Lookahead& lookahead) const {
     std::fill_n(rows.sums, sum_floats_, 0.0f);
     rows.state = State{splat(kLowestReference), Floats{}, Floats{}, {}};
     const int size = key_groups_.values, overlap = key_groups_.count * size - job.keys.dim;
     RowBuffer buffer;
     float* const query = buffer.values;
     for (int row = 0; row < rows.count; ++row) {
+      lookahead.pace(1);
       read_query(rows.head, rows.row + row, query);
       if (overlap > 0) {
         float* const last = query + (key_groups_.count - 1) * size;
@@ -161,7 +175,7 @@ class DecodeKernel : TaskView {
         store(scores + i,
               load(scores + i) * query_scale * keys.token_scales<kPadded>(head, i / kPadded));
       }
-    } else if (job.keys.scales || key_codec_.uses_shorts) {
+    } else {
       for (int i = 0; i < kScores; i += kLanes) store(scores + i, load(scores + i) * query_scale);
     }
     if (job.softcap > 0) cap_scores(scores, kScores, job.softcap);

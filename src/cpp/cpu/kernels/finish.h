@@ -70,10 +70,11 @@ inline void finish_row(const TaskView& view, int head, int row, const float* par
   const int64_t part_stride = view.partial_offset(view.task.heads, 0);
   const float* const first = partials + view.partial_offset(head, row);
   const Rows& sinks = job.sink_logits;
-  const float sink = sinks.data
-                         ? cpu::load_number(sinks.at(0, 0, view.query_head(head, row)), sinks.dtype)
-                         : -INFINITY;
+  float sink = sinks.data
+                   ? cpu::load_number(sinks.at(0, 0, view.query_head(head, row)), sinks.dtype)
+                   : -INFINITY;
 
+  sink = std::min(sink, FLT_MAX);
   float reference = std::max(kLowestReference, sink);
   for (int part = 0; part < parts; ++part) {
     reference = std::max(reference, first[part * part_stride + layout.reference]);

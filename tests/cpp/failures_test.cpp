@@ -1,0 +1,200 @@
+// Makes the Nth allocation of each call fail, for every N, and checks that nothing changed.
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "check.h"
+#include "kvx/ops.h"
+#include "kvx/queue.h"
+#include "kvx/threads.h"
+#include "model.h"
+
+namespace {
+
+std::atomic<int64_t> allowed = -1;  // allocations until one fails, or negative for never
+std::atomic<int64_t> allocations = 0;
+
+bool next_fails() {
+  ++allocations;
+  return allowed >= 0 && allowed-- == 0;
+}
+
+void* allocate(size_t bytes, size_t alignment) {
+  void* memory = nullptr;
+  if (next_fails() || posix_memalign(&memory, alignment, bytes ? bytes : 1) != 0)
+    throw std::bad_alloc();
+  return memory;
+}
+
+}  // namespace
+
+// Not inlined, or the compiler takes free() for a mismatch.
+[[gnu::noinline]] void* operator new(size_t bytes) { return allocate(bytes, 16); }
+[[gnu::noinline]] void* operator new[](size_t bytes) { return allocate(bytes, 16); }
+[[gnu::noinline]] void* operator new[](size_t bytes, std::align_val_t at) {
+  return allocate(bytes, size_t(at));
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete[](void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete[](void* memory, size_t) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete[](void* memory, std::align_val_t) noexcept {
+  std::free(memory);
+}
+
+#ifdef __linux__
+// The linker sends the planes' system calls here. Once one fails, so do the retries with less.
+extern "C" {
+static bool system_is_full = false;
+void* __real_mmap(void*, size_t, int, int, int, off_t);
+void* __real_mremap(void*, size_t, size_t, int, ...);
+void* __wrap_mmap(void* at, size_t bytes, int access, int flags, int file, off_t offset) {
+  system_is_full = system_is_full || next_fails();
+  return system_is_full ? MAP_FAILED : __real_mmap(at, bytes, access, flags, file, offset);
+}
+void* __wrap_mremap(void* at, size_t old_bytes, size_t bytes, int flags, ...) {
+  system_is_full = system_is_full || next_fails();
+  return system_is_full ? MAP_FAILED : __real_mremap(at, old_bytes, bytes, flags);
+}
+}
+#else
+static bool system_is_full = false;
+#endif
+
+namespace {
+
+using test::Floats;
+
+// Three sequences that share blocks, on layers with and without a window.
+struct World {
+  World() {
+    step(sequences[0], 40);
+    step(sequences[0], 2);
+    sequences.push_back(sequences[0].fork());
+    sequences.push_back(sequences[0].fork());
+    sequences[2].truncate(41);
+    batch = cache.batch(sequences);
+  }
+
+  void step(kvx::Sequence& sequence, int tokens) {
+    for (int layer = 0; layer < 2; ++layer) sequence.append(layer, rows(tokens), rows(tokens));
+  }
+  kvx::Tensor rows(int tokens) { return {x.values.data(), kvx::kFloat32, {tokens, 2, 32}}; }
+
+  // All that can be seen of the sequences, and of the caller's pool.
+  std::string state() {
+    std::string seen = kvx::text(cache.stats().used_blocks, " ", cache.stats().sequences);
+    for (kvx::Sequence& sequence : sequences) {
+      for (int layer = 0; layer < 2; ++layer) {
+        const kvx::Tensor table = sequence.block_table(layer);
+        int64_t first = table.size();
+        while (first > 0 && reinterpret_cast<int32_t*>(table.bytes())[first - 1] >= 0) --first;
+        seen += kvx::text(" ", sequence.length(layer), " ", sequence.position(), " ", first);
+        const auto [keys, values] =
+            sequence.read(layer, std::min(4 * first, sequence.length(layer)));
+        seen.append(reinterpret_cast<char*>(keys.bytes()), 4 * keys.size());
+        seen.append(reinterpret_cast<char*>(values.bytes()), 4 * values.size());
+      }
+    }
+    return seen.append(reinterpret_cast<char*>(pool.values.data()), 4 * pool.values.size());
+  }
+
+  Floats x{300, 2, 32, 1}, pool{20, 2, 32, 2};
+  kvx::Cache cache{
+      {.layers = {{2, {32, kvx::Format::kInt8}, {32, kvx::Format::kQ4_0}, 6}, {2, {32}, {32}}},
+       .block_size = 4,
+       .sink_tokens = 2,
+       .max_rollback = 8}};
+  std::vector<kvx::Sequence> sequences{cache.sequence()};
+  std::optional<kvx::Batch> batch;
+};
+
+void fail_each_allocation(const char* name, const std::function<void(World&)>& call) {
+  World clean;
+  const std::string before = clean.state();
+  call(clean);
+  const std::string after = clean.state();
+  for (int64_t n = 0;; ++n) {
+    World world;
+    bool threw = false;
+    allowed = n;
+    try {
+      call(world);
+    } catch (const std::bad_alloc&) {
+      threw = true;
+    } catch (const kvx::CacheFullError&) {
+      threw = true;
+    }
+    const bool reached = allowed.exchange(-1) < 0;
+    system_is_full = false;
+    CHECK(world.state() == (threw ? before : after), name, " with allocation ", n, " failing");
+    if (threw) call(world);
+    CHECK(world.state() == after, name, " again after allocation ", n, " failed");
+    CHECK(reached || n > 0, name, " allocates nothing, so it needs no place here");
+    if (!reached) return;
+  }
+}
+
+}  // namespace
+
+TEST(a_failed_allocation_changes_nothing) {
+  kvx::set_num_threads(2);
+  static const std::vector<int64_t> counts{100, 1, 3}, order{2, 2, 0}, drafted{6, 6, 5};
+  static const std::vector<std::vector<int64_t>> paths{{1, 4}, {0, 5}, {2}},
+      kept{{0, 39}, {38, 41}, {1}};
+  static int64_t to[] = {0, 1, 2}, from[] = {1, 2, 0};
+  const std::pair<const char*, std::function<void(World&)>> calls[] = {
+      {"sequence", [](World& w) { w.cache.sequence(); }},
+      {"batch", [](World& w) { w.cache.batch(w.sequences); }},
+      {"reserve", [](World& w) { w.cache.reserve(1000); }},
+      {"fork", [](World& w) { w.sequences[0].fork(); }},
+      {"view", [](World& w) { w.sequences[0].view(1); }},
+      {"read", [](World& w) { w.sequences[0].read_codes(0, 38); }},
+      {"append", [](World& w) { w.sequences[2].append(0, w.rows(300), w.rows(300)); }},
+      {"append to exported planes",
+       [](World& w) {
+         const kvx::Buffers exported = w.cache.buffers(1);
+         w.sequences[1].append(1, w.rows(300), w.rows(300));
+       }},
+      {"attend",
+       [](World& w) {
+         const kvx::Tensor rows = w.rows(104);
+         w.batch->attend(0, rows, {.k = &rows, .v = &rows, .return_lse = true}, counts);
+       }},
+      {"write", [](World& w) { w.sequences[1].write(1, 3, w.rows(30), w.rows(30)); }},
+      {"accept", [](World& w) { w.batch->accept(drafted, paths); }},
+      {"keep", [](World& w) { w.batch->keep(kept); }},
+      {"reorder", [](World& w) { w.batch->reorder(order); }},
+      {"queue",
+       [](World& w) {
+         const kvx::Tensor rows = w.rows(50);
+         kvx::Queue queue;
+         queue.attend(w.sequences[2], 1, rows, {.k = &rows, .v = &rows});
+         queue.sync();
+       }},
+      {"copy_slots",
+       [](World& w) {
+         const kvx::Tensor pools[] = {w.pool.tensor()};
+         kvx::ops::copy_slots(pools, {to, kvx::kInt64, {3}}, {from, kvx::kInt64, {3}});
+       }},
+  };
+  for (const auto& [name, call] : calls) fail_each_allocation(name, call);
+}
+
+TEST(a_steady_decode_step_allocates_nothing) {
+  World world;
+  world.cache.reserve(100);
+  Floats result(1, 2, 32, 3);
+  const kvx::Tensor token = world.rows(1), out = result.tensor();
+  const auto decode = [&] {
+    for (int layer = 0; layer < 2; ++layer) {
+      world.sequences[0].attend(layer, token, {.k = &token, .v = &token, .out = &out});
+    }
+  };
+  for (int i = 0; i < 10; ++i) decode();
+  const int64_t before = allocations;
+  for (int i = 0; i < 10; ++i) decode();
+  CHECK(allocations == before);
+}

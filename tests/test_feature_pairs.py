@@ -1,0 +1,68 @@
+"""Every combination of features, and so every pair, through one speculative decoding loop."""
+
+import itertools
+
+import kvx
+import model
+import numpy as np
+import pytest
+from model import normal
+from twin import DIM, HEADS, Twin
+
+FEATURES = ["window", "fork", "accept", "batch", "queue"]
+COMBINATIONS = [c for n in range(len(FEATURES) + 1) for c in itertools.combinations(FEATURES, n)]
+MASK, DEPTHS = model.tree([-1, 0, 0, 1, 2, 4])
+
+
+@pytest.mark.parametrize("format", model.FORMATS)
+@pytest.mark.parametrize("features", COMBINATIONS, ids="+".join)
+def test_features_together(format, features):
+    windowed = "window" in features
+    options = {
+        "format": format,
+        "window": [3 if windowed else None, None],
+        "sink_tokens": 2 * windowed,
+        "max_rollback": 6,
+    }
+    cache = kvx.Cache(2, HEADS, DIM, block_size=4, **options)
+    twins = [Twin(cache.sequence(), options) for _ in range(2)]
+    queue = kvx.Queue() if "queue" in features else None
+
+    def attend(seed, tokens, **shared):
+        for layer in range(2):
+            q, k, v = normal([seed, layer], 3, 2, tokens, HEADS, DIM)
+            places = [len(twin.layers[layer]) + DEPTHS[: tokens * bool(shared)] for twin in twins]
+            if "batch" in features:
+                own = {"mask": MASK[None, None], "positions": np.array(places)} if shared else {}
+                batch = cache.batch(twin.seq for twin in twins)
+                outs = batch.attend(layer, q, k=k, v=v, queue=queue, **own)
+            else:
+                own = [{**shared, "positions": at} if shared else {} for at in places]
+                outs = [
+                    twin.seq.attend(layer, q[i], k=k[i], v=v[i], queue=queue, **own[i])
+                    for i, twin in enumerate(twins)
+                ]
+            if queue:
+                queue.sync()
+            for i, twin in enumerate(twins):
+                twin.add(layer, k[i], v[i])
+                twin.check(layer, q[i], [outs[i]], positions=places[i], **shared)
+
+    attend(0, 22)
+    for turn in range(1, 4):
+        if "fork" in features:
+            twins[turn % 2] = twins[1 - turn % 2].copy(twins[1 - turn % 2].seq.fork())
+        attend(turn, 1)
+        if "accept" in features:
+            attend(10 + turn, 6, mask=MASK)
+            paths = [[0, 2, 4, 5], [0, 1, 3]]
+            if "batch" in features:
+                cache.batch(twin.seq for twin in twins).accept(6, paths)
+            for twin, path in zip(twins, paths, strict=True):
+                if "batch" not in features:
+                    twin.seq.accept(6, path)
+                twin.accept(6, path)
+        for layer in range(2):
+            model.poison_free_slots(cache, [twin.seq for twin in twins], layer)
+            for twin in twins:
+                twin.check_contents(cache, layer)
