@@ -40,6 +40,17 @@ def test_store(dtype, rows, index_type):
     assert same(pools, expected)
 
 
+@pytest.mark.parametrize("width", [1024, 1001])
+def test_copies_too_large_for_the_cpu_caches(width):
+    rows, slots = noise(0, (2500, 1, width)), np.random.default_rng(1).permutation(5000)
+    pools = noise(2, (2, 5000, 1, width))
+    expected = pools.copy()
+    expected[:, slots[:2500]] = expected[:, slots[2500:]] = rows
+    ops.store(rows, rows, *pools, slots[:2500])
+    ops.copy_slots(list(pools), slots[2500:], slots[:2500])
+    assert same(pools, expected)
+
+
 def test_store_into_torch_blocks_and_from_the_pool_itself():
     pools = torch.arange(2 * 3 * 4 * 2 * 5.0).reshape(2, 3, 4, 2, 5)
     before = pools.clone().flatten(1, 2)

@@ -49,7 +49,7 @@ void AttentionRunner::prepare(const Kernels& kernels, const AttendJob& job) {
   for (const Segment& segment : job.segments) work += work_of(job, segment);
   threads_ = threads_for(std::llround(std::min(work / kWorkPerThread, 1e6)));
   // Dearer jobs get more tasks a thread, so that the threads end together.
-  const double tasks = threads_ * std::clamp(work / (threads_ * 8 * kWorkPerThread), 1.0, 4.0);
+  const double tasks = threads_ * std::clamp(work / (threads_ * 16 * kWorkPerThread), 1.0, 8.0);
   tasks_per_work_ = threads_ > 1 ? tasks / work : 0;
   size_t next = plan_wave(kernels, job, 0);
   one_wave_ = next == job.segments.size();
