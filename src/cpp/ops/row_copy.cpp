@@ -45,7 +45,7 @@ void stream(std::byte* to, const std::byte* from, int64_t bytes, [[maybe_unused]
   const int64_t head = std::min<int64_t>(-reinterpret_cast<uintptr_t>(to) % 64, bytes);
   if (head > 0) std::memcpy(to, from, head);
   for (to += head, from += head, bytes -= head; bytes >= 64; to += 64, from += 64, bytes -= 64) {
-    __builtin_prefetch(from + ahead, 0, 2);
+    __builtin_prefetch(from + ahead);
     for (int i = 0; i < 4; ++i) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
     }
@@ -138,7 +138,7 @@ void copy_rows(std::span<const RowPair> pairs, std::span<const RowMove> moves) n
       // Address translation takes longer than a row does, so it starts earlier still.
       const RowMove far = moves[std::min(i + 6, end - 1)];
       __builtin_prefetch(pair.from.row(far.from), 0, 2);
-      const RowMove later = moves[std::min(i + 2, end - 1)];
+      const RowMove later = moves[std::min(i + 1, end - 1)];
       copier.copy(pair.to.row(moves[i].to), pair.from.row(moves[i].from), pair.to.row(later.to), pair.from.row(later.from));
     }
     if (bytes >= kStreamingBytes) finish_streams();
