@@ -47,7 +47,8 @@ void stream(std::byte* to, const std::byte* from, int64_t bytes, [[maybe_unused]
   for (to += head, from += head, bytes -= head; bytes >= 64; to += 64, from += 64, bytes -= 64) {
     __builtin_prefetch(from + ahead);
     for (int i = 0; i < 4; ++i) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i,
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
     }
   }
 #endif
@@ -73,9 +74,9 @@ class RowCopier {
     streams_ = large && run_ >= 256;
   }
 
-
   // Scattered rows give the CPU's own prefetcher nothing to follow, so this fetches a later pair.
-  void copy(std::byte* to, const std::byte* from, const std::byte* later_to, const std::byte* later_from) {
+  void copy(std::byte* to, const std::byte* from, const std::byte* later_to,
+            const std::byte* later_from) {
     ahead_ = later_from - from;
     for (int64_t at = 0; !streams_ && at < std::min<int64_t>(run_, 4096); at += 64) {
       __builtin_prefetch(later_from + at);
@@ -139,7 +140,8 @@ void copy_rows(std::span<const RowPair> pairs, std::span<const RowMove> moves) n
       const RowMove far = moves[std::min(i + 6, end - 1)];
       __builtin_prefetch(pair.from.row(far.from), 0, 2);
       const RowMove later = moves[std::min(i + 1, end - 1)];
-      copier.copy(pair.to.row(moves[i].to), pair.from.row(moves[i].from), pair.to.row(later.to), pair.from.row(later.from));
+      copier.copy(pair.to.row(moves[i].to), pair.from.row(moves[i].from), pair.to.row(later.to),
+                  pair.from.row(later.from));
     }
     if (bytes >= kStreamingBytes) finish_streams();
   });
