@@ -57,7 +57,8 @@ def measure(case: peers.Case, options: argparse.Namespace) -> dict[str, float]:
         for streams in (1, 4) if decoding else ():
             reads = [peers.plain_read(case, format, streams) for _ in range(copies)]
             calls[f"read{streams} {format}"] = reads
-    seconds = race({name: partial(run_all, each) for name, each in calls.items()}, options.rounds)
+    rounds = options.rounds if decoding else -(-options.rounds // 3)
+    seconds = race({name: partial(run_all, each) for name, each in calls.items()}, rounds)
     return {name: 1000 * seconds[name] / len(calls[name]) for name in calls}
 
 
@@ -90,7 +91,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=list(BITS), choices=BITS)
     parser.add_argument("--shape", type=int, nargs=3, default=[32, 8, 128], metavar="N",
                         help="query heads, KV heads and head size")  # fmt: skip
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=25, help="prefills get a third")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--all-peers", action="store_true", help="also their slow prefills")
     options = parser.parse_args()

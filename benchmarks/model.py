@@ -48,7 +48,9 @@ def main() -> None:
     torch.set_num_threads(kvx.get_num_threads())
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
     text = options.text.read_text(encoding="utf-8")[: 10 * max(options.lengths)]
-    tokens = AutoTokenizer.from_pretrained(options.model)(text, return_tensors="pt").input_ids
+    tokens = AutoTokenizer.from_pretrained(options.model)(
+        text, return_tensors="pt", verbose=False
+    ).input_ids
     if tokens.shape[1] < max(options.lengths):
         parser.error(f"{options.text} has only {tokens.shape[1]} tokens")
 

@@ -119,11 +119,9 @@ def _run_dense(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> A
     with torch._C.DisableTorchFunctionSubclass():
         args, kwargs = tree_map_only(torch.Tensor, plain, (args, kwargs))
         result = func(*args, **kwargs)
-        return (
-            result
-            if isinstance(result, torch.Size)
-            else tree_map_only(torch.Tensor, guarded, result)
-        )
+    if isinstance(result, torch.Size):
+        return result
+    return tree_map_only(torch.Tensor, guarded, result)
 
 
 # Each of the following returns None for a call that it does not recognize.

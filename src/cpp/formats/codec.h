@@ -19,6 +19,8 @@ struct Codec {
   static constexpr float kUnit = 1;
   // For formats with a scale per token: the code of the row's greatest magnitude.
   static constexpr float kGreatestCode = 0;
+  // The order in which to decode a group's parts, so that those from the same bytes are neighbours.
+  static constexpr int part_in_order(int turn) { return turn; }
 };
 
 // A codec without a structure of its own takes values in the groups that suit the kernels.

@@ -56,6 +56,7 @@ struct Q8_0 : GgmlCodec<32> {
 // Byte j holds code j in its low half and code j + 16 in its high half. Codes are offset by 8.
 struct Q4_0 : GgmlCodec<16> {
   static constexpr Format kFormat = Format::kQ4_0;
+  static constexpr int part_in_order(int turn) { return turn / 2 + turn % 2 * 16 / kLanes; }
 
   KVX_INLINE static Floats decode(const std::byte* group, int part) {
     const Ints pairs = load_int8(group + 2 + part * kLanes % 16);

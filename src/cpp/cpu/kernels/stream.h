@@ -68,7 +68,7 @@ class Lookahead {
       : steps_per_token_(ceil_div(std::max(reach(job.keys, heads), reach(job.values, heads)), 64)),
         keys_(job.keys, heads, steps_per_token_),
         values_(job.values, heads, steps_per_token_),
-        full_rate_(ceil_div(kTile / 2 * steps_per_token_ * kStep, work)) {}
+        full_rate_(ceil_div(kTile / 2 * steps_per_token_ << kStepBits, work)) {}
 
   void aim(const Tile& keys, const Tile& values) {
     keys_.aim(keys);
@@ -80,20 +80,32 @@ class Lookahead {
   void stop() { rate_ = credit_ = 0; }
 
   KVX_INLINE void pace(int work) {
-    int64_t credit = credit_ + work * rate_;
-    for (; credit >= kStep; credit -= kStep) {
-      keys_.step();
-      values_.step();
-      if (--steps_left_ > 0) continue;
-      steps_left_ = steps_per_token_;
+    credit_ += work * rate_;
+    int64_t steps = credit_ >> kStepBits;
+    credit_ &= (1 << kStepBits) - 1;
+    while (steps > steps_left_) [[unlikely]] {
+      fetch(steps_left_);
+      steps -= std::exchange(steps_left_, steps_per_token_);
       keys_.at += keys_.skip;
       values_.at += values_.skip;
     }
-    credit_ = credit;
+    steps_left_ -= steps;
+    fetch(steps);
   }
 
  private:
-  static constexpr int64_t kStep = 1 << 16;
+  static constexpr int kStepBits = 16;  // of the credit's fraction
+
+  KVX_INLINE void fetch(int64_t steps) {
+    Runs keys = keys_, values = values_;  // in registers
+    KVX_PRAGMA(GCC unroll 1)
+    for (; steps > 0; --steps) {
+      keys.step();
+      values.step();
+    }
+    keys_.at = keys.at;
+    values_.at = values.at;
+  }
 
   // The bytes of a slot that the task reads, and a line more where they may straddle one.
   static int64_t reach(const Pool& pool, int heads) {

@@ -27,6 +27,11 @@ struct Groups {
 template <class C>
 inline constexpr bool kUsesShorts = C::kHasShorts && kIntegerDots;
 
+template <class C>
+KVX_INLINE int64_t group_offset(int64_t group, int64_t last_byte) {
+  return C::kHasFactor ? group * C::kBytes : std::min(group * C::kBytes, last_byte);
+}
+
 // `queries` is [group][row][value], in floats or, for kUsesShorts, in shorts.
 template <class C, int kRows>
 void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const void* queries,
@@ -41,11 +46,13 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
     const std::byte* keys[kTokens];
     KVX_UNROLL
     for (int t = 0; t < kTokens; ++t) keys[t] = tile.slots[first + t] + offset;
-    lookahead.pace(kTokens * count);
+    // Compact rows need so few lines that fewer, larger turns are cheaper.
+    constexpr int kTurn = std::min(C::kBytes < 64 ? 2 * kTokens : kTokens, kTile);
+    if (first % kTurn == 0) lookahead.pace(kTurn * count);
     Sum sums[kTokens][kPadded] = {};
     const Query* query = static_cast<const Query*>(queries);
-    for (int group = 0; group < count; ++group, query += kRows * kParts) {
-      const int64_t at = std::min(group * C::kBytes, last_byte);
+    for (int64_t group = 0; group < count; ++group, query += kRows * kParts) {
+      const int64_t at = group_offset<C>(group, last_byte);
       if constexpr (kUsesShorts<C> && C::kHasFactor) {
         KVX_UNROLL
         for (int t = 0; t < kTokens; ++t) {
@@ -110,7 +117,7 @@ void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, con
   const std::byte* const* const slots = tile.slots;
 
   for (int group = 0; group < groups.count; ++group, sums += kRows * C::kValues) {
-    const int64_t at = offset + std::min(group * C::kBytes, groups.last_byte);
+    const int64_t at = offset + group_offset<C>(group, groups.last_byte);
     // Scaling a few weights by the group's factor is cheaper than scaling its values.
     Floats scaled[kTile];
     if constexpr (C::kHasFactor) {
@@ -123,19 +130,20 @@ void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, con
 
     KVX_UNROLL
     for (int first = 0; first < kParts; first += kPassParts) {
-      lookahead.pace(kTile * kPassParts / kParts);
+      if (C::kBytes >= 64 || first == 0)
+        lookahead.pace(C::kBytes >= 64 ? kTile * kPassParts / kParts : kTile);
       Floats totals[kRows][kPassParts];
       KVX_UNROLL
       for (int i = 0; i < kRows * kPassParts; ++i) {
         const int row = i / kPassParts, part = i % kPassParts;
-        totals[row][part] = load(sums + row * C::kValues + (first + part) * kLanes);
+        totals[row][part] = load(sums + row * C::kValues + C::part_in_order(first + part) * kLanes);
       }
       KVX_PRAGMA(GCC unroll 4)
       for (int t = 0; t < kTile; ++t) {
         Floats value[kPassParts];
         KVX_UNROLL
         for (int part = 0; part < kPassParts; ++part) {
-          value[part] = C::decode(slots[t] + at, first + part);
+          value[part] = C::decode(slots[t] + at, C::part_in_order(first + part));
         }
         KVX_UNROLL
         for (int row = 0; row < kRows; ++row) {
@@ -149,7 +157,7 @@ void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, con
       KVX_UNROLL
       for (int i = 0; i < kRows * kPassParts; ++i) {
         const int row = i / kPassParts, part = i % kPassParts;
-        store(sums + row * C::kValues + (first + part) * kLanes, totals[row][part]);
+        store(sums + row * C::kValues + C::part_in_order(first + part) * kLanes, totals[row][part]);
       }
     }
   }
