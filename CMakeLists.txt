@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(kvx LANGUAGES CXX)
 
-option(KVX_BUILD_PYTHON "Build the Python module" ${SKBUILD})
+option(KVX_BUILD_PYTHON "Build the Python module" OFF)
 option(KVX_BUILD_TESTS "Build the C++ tests" OFF)
 option(KVX_WERROR "Treat warnings as errors" OFF)
 
