@@ -94,7 +94,7 @@ def test_the_documented_draft():
 
 @pytest.mark.parametrize(
     ("paged", "layout", "separate", "remapped", "slotted"),
-    itertools.product([False, True], ["NHD", "hnd"], *[[False, True]] * 3),
+    list(itertools.product([False, True], ["NHD", "hnd"], *[[False, True]] * 3)),
 )
 def test_accept_drafts(paged, layout, separate, remapped, slotted):
     rng = np.random.default_rng(0)

@@ -15,6 +15,7 @@ namespace {
 constexpr int64_t kTaskRows = 256;
 constexpr int64_t kLeastTaskRows = 32;
 constexpr int64_t kLeastPartTokens = 256;
+constexpr int64_t kFewParts = 8;  // past this many, parts get twice as long first
 constexpr int64_t kMostParts = 32;
 constexpr int64_t kSegmentPartialFloats = 1 << 18;
 // A large batch runs in waves, so that its bookkeeping does not grow with it.
@@ -90,12 +91,16 @@ void AttentionRunner::plan(const AttendJob& job, const Segment& segment, int64_t
   // Only the split of the tokens changes rounding, so it depends on nothing but the segment.
   const int64_t start = Visibility(job, segment).window_start({0, segment.count});
   const int64_t part_floats = rows * heads * PartialLayout(job.values.dim).stride;
+  const int64_t tokens = segment.end - start;
+  const int64_t useful_parts =
+      std::min(tokens / kLeastPartTokens, std::max(kFewParts, tokens / (2 * kLeastPartTokens)));
   const int parts = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(
-      std::min((segment.end - start) / kLeastPartTokens, kSegmentPartialFloats / part_floats), 1,
-      kMostParts)));
-  const int64_t part_tokens = round_up(ceil_div(segment.end - start, parts), 16);
+      std::min(useful_parts, kSegmentPartialFloats / part_floats), 1, kMostParts)));
+  const int64_t part_tokens = round_up(ceil_div(tokens, parts), 16);
 
-  // A task takes whole slots if it can, as those are contiguous in memory.
+  // A task takes whole slots if it can, as those are contiguous in memory. With few rows, reading
+  // parts of slots is up to 45% slower, which only a thread that would stand idle makes up for.
+  if (rows < kLeastTaskRows) wanted_tasks = std::min<int64_t>(wanted_tasks, threads_);
   int64_t task_rows = std::min(rows, kTaskRows);
   int64_t task_heads = std::min<int64_t>(heads, kTaskRows / task_rows);
   for (const Pool* pool : {&job.keys, &job.values}) {
