@@ -8,15 +8,7 @@ function(kvx_has_current_dlpack result folder)
   endif()
 endfunction()
 
-if(Python_EXECUTABLE AND NOT EXISTS "${KVX_DLPACK_INCLUDE_DIR}/dlpack/dlpack.h")
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-      "import importlib.util as u; print(u.find_spec('tvm_ffi').submodule_search_locations[0])"
-    OUTPUT_VARIABLE tvm_ffi_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  if(EXISTS "${tvm_ffi_folder}/include/dlpack/dlpack.h")
-    set(KVX_DLPACK_INCLUDE_DIR "${tvm_ffi_folder}/include")
-  endif()
-endif()
+kvx_find_in_python(KVX_DLPACK_INCLUDE_DIR tvm_ffi include dlpack/dlpack.h)
 
 if(NOT KVX_DLPACK_INCLUDE_DIR)
   find_path(KVX_DLPACK_INCLUDE_DIR dlpack/dlpack.h VALIDATOR kvx_has_current_dlpack)

@@ -8,7 +8,7 @@ import pytest
 from helpers import filled
 from model import FORMATS, check_attend, normal
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("isa")]
 both_kernels = pytest.mark.parametrize("queries", [1, 3, 37])
 
 
@@ -189,6 +189,7 @@ def test_results_have_the_dtype_of_the_queries(queries, dtype):
 
 
 @pytest.mark.parametrize("queries", [1, 5, 300])
+@pytest.mark.cpu_only("a GPU has no thread setting")
 def test_results_do_not_depend_on_the_threads(queries):
     _, seq = filled(1500, 4, 32, format="int8")
     q, results = normal(1, queries, 8, 32), []

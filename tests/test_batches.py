@@ -7,6 +7,8 @@ import pytest
 from helpers import step
 from model import contents, normal
 
+pytestmark = pytest.mark.conformance
+
 
 def ragged(lengths, **options):
     cache = kvx.Cache(1, 2, 32, **options)

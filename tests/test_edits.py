@@ -7,6 +7,8 @@ import pytest
 from helpers import filled, quantized, step
 from model import FORMATS, contents, normal
 
+pytestmark = pytest.mark.conformance
+
 
 def codes(seq, layer=0):
     return [

@@ -6,6 +6,8 @@ import pytest
 from helpers import filled
 from model import contents, normal
 
+pytestmark = pytest.mark.conformance
+
 K, Q = normal(1, 5, 2, 32), normal(2, 5, 4, 32)
 READ_ONLY = np.broadcast_to(Q, Q.shape)
 OVERLAPPING = np.lib.stride_tricks.as_strided(Q.copy(), Q.shape, (4, 128, 4))
@@ -90,6 +92,7 @@ def test_a_bad_call(call, error, message):
     assert (contents(seq, 2), cache.stats(), cache.generation) == before
 
 
+@pytest.mark.cpu_only("it is about the CPU")
 def test_an_unknown_instruction_set(monkeypatch):
     monkeypatch.setenv("KVX_ISA", "mmx")
     with pytest.raises(ValueError, match=r"KVX_ISA is 'mmx', but this CPU runs only .*portable"):

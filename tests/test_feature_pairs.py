@@ -9,6 +9,8 @@ import pytest
 from model import normal
 from twin import DIM, HEADS, Twin
 
+pytestmark = pytest.mark.conformance
+
 FEATURES = ["window", "fork", "accept", "batch", "queue"]
 COMBINATIONS = [c for n in range(len(FEATURES) + 1) for c in itertools.combinations(FEATURES, n)]
 MASK, DEPTHS = model.tree([-1, 0, 0, 1, 2, 4])

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from model import FORMATS, GGUF_TYPES, NUMPY_TYPES, normal
 
+pytestmark = pytest.mark.conformance
+
 
 def store(x, **options):
     cache = kvx.Cache(1, *x.shape[1:], **options)

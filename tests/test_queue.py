@@ -11,6 +11,8 @@ import torch
 from helpers import filled, run_python
 from model import contents, normal
 
+pytestmark = pytest.mark.conformance
+
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy, jnp.asarray])
 def test_queued_calls_equal_direct_ones(convert):
@@ -64,6 +66,7 @@ def test_sync_raises_the_first_failure_and_later_calls_are_skipped():
         seq.append(0, x, x, queue=True)
 
 
+@pytest.mark.cpu_only("a forked child cannot use a GPU")
 def test_fork_and_exit_with_calls_pending():
     source = """
         import os, numpy as np, kvx

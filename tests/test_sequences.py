@@ -10,6 +10,8 @@ import pytest
 from helpers import filled, step
 from model import FORMATS, contents, normal
 
+pytestmark = pytest.mark.conformance
+
 BLOCK_BYTES = 16 * 2 * 32 * 2 * 2  # of `filled`, for each layer
 
 
@@ -74,13 +76,13 @@ def test_sequences_free_themselves():
     assert (cache.stats().used_bytes, cache.stats().sequences) == (0, 0)
 
 
-def test_read_takes_a_range_and_a_dtype():
+def test_read_takes_a_range_and_a_dtype(device):
     _, seq = filled(50, format="float32")
     k, v = seq.read(0, 15, 35)
     assert isinstance(k, kvx.Array) and (k.shape, k.dtype, k.device) == (
         (20, 2, 32),
         "float32",
-        "cpu",
+        device,
     )
     np.testing.assert_array_equal(v, normal([0, 0, 1], 50, 2, 32)[15:35])
     for dtype in "float16", "FP16", np.float16, np.dtype("f2"):
@@ -211,6 +213,7 @@ def test_more_than_the_machine_has_is_refused_at_once():
     assert len(seq) == 5
 
 
+@pytest.mark.cpu_only("Metal may keep all of those buffers in memory")
 def test_offsets_past_4_gib():
     # Blocks of 1 GiB. Only the pages that hold a token are ever touched in the last.
     cache = kvx.Cache(

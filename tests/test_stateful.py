@@ -17,6 +17,8 @@ from hypothesis.stateful import (
 from model import normal
 from twin import Twin
 
+pytestmark = pytest.mark.conformance
+
 LAYERS, HEADS, DIM = 2, 2, 32
 picks = st.integers(0, 1000)
 has_sequences = precondition(lambda self: self.sequences)

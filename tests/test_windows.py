@@ -7,6 +7,8 @@ import pytest
 from helpers import filled, quantized, step
 from model import normal
 
+pytestmark = pytest.mark.conformance
+
 
 @pytest.mark.parametrize("format", ["float32", "int8"])
 @pytest.mark.parametrize(("window", "sinks"), [(1, 0), (20, 0), (20, 4), (100, 70), (600, 3)])
@@ -25,6 +27,7 @@ def test_chunks_of_any_size_see_the_window_and_the_sinks(isa, format, window, si
         model.poison_free_slots(cache, [seq], 0)
 
 
+@pytest.mark.cpu_only("a GPU has no thread setting")
 def test_results_do_not_depend_on_the_threads():
     _, seq = filled(900, window=130, sink_tokens=3)
     results = []

@@ -72,10 +72,11 @@ class Cache:
         sink_tokens: The first tokens, which a window never hides.
         max_rollback: How many tokens a sequence with a window can always take back.
         block_size: Tokens in a block, the unit of allocation and sharing.
+        device: One of `kvx.devices()`.
         memory_limit: Bytes, or text such as "2GiB". Going past it raises `CacheFullError`.
     """
 
-    __slots__ = ("__weakref__", "_block_size", "_layers", "_native")
+    __slots__ = ("__weakref__", "_block_size", "_device", "_layers", "_native")
 
     def __init__(
         self,
@@ -99,6 +100,7 @@ class Cache:
     ) -> None:
         self._layers = layers = _options.layer_count(layers)
         self._block_size = _options.integer("block_size", block_size)
+        self._device = _core.device_name(str(device))
         heads = _options.per_layer("kv_heads", kv_heads, layers, _options.integer)
         key_dims = _options.per_layer("head_dim", head_dim, layers, _options.integer)
         value_dims = _options.or_default("value_dim", value_dim, key_dims, _options.integer)
@@ -117,7 +119,7 @@ class Cache:
         self._native = _core.Cache(
             [_core.LayerOptions(*row) for row in zip(heads, keys, values, windows, strict=True)],
             self._block_size,
-            str(device),
+            self._device,
             None if memory_limit is None else _options.byte_count("memory_limit", memory_limit),
             _options.integer("sink_tokens", sink_tokens),
             _options.integer("max_rollback", max_rollback),
@@ -130,6 +132,10 @@ class Cache:
     @property
     def block_size(self) -> int:
         return self._block_size
+
+    @property
+    def device(self) -> str:
+        return self._device
 
     @property
     def generation(self) -> int:

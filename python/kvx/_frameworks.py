@@ -19,7 +19,9 @@ Converter = Callable[[Array], Any]
 # DLPack's codes for the types that numpy lacks. They travel as unsigned integers.
 _EXTENSION_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
 _UNSIGNED_CODE = 1
+_METAL_DEVICE = 8
 _IMMUTABLE = ("mlx", "jax")
+_ARRAY_MODULES = {"torch": "torch", "mlx": "mlx.core", "jax": "jax.numpy"}
 _FLOAT_TYPES = {"float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16)}
 
 
@@ -52,6 +54,8 @@ def to_array(operation: str, name: str, x: Any) -> Array:
         if framework == "torch":
             torch_converter()
             x = x.detach().resolve_conj().resolve_neg()
+            if x.is_mps:
+                _finish_mps()
         capsule = _capsule(x)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(
@@ -60,6 +64,14 @@ def to_array(operation: str, name: str, x: Any) -> Array:
         ) from error
     # Their legacy capsules cannot say that the arrays are immutable.
     return _core.from_capsule(capsule, framework in _IMMUTABLE, framework == "torch")
+
+
+def _finish_mps() -> None:
+    """torch exports a tensor without waiting for the work that fills it."""
+    torch = sys.modules["torch"]
+    if torch.__version__ < "2.12":  # a TorchVersion, which compares as a version
+        raise TypeError(f"MPS tensors need torch 2.12 or later, and this is {torch.__version__}")
+    torch.mps.synchronize()
 
 
 def _capsule(x: Any) -> object:
@@ -84,6 +96,8 @@ def _from_numpy(x: npt.NDArray[Any]) -> Array:
 
 
 def to_numpy(array: Array) -> npt.NDArray[Any]:
+    if array.device != "cpu":
+        array = array.to("cpu")
     if array.dtype not in _EXTENSION_CODES:
         try:
             return np.asarray(memoryview(array))  # type: ignore[arg-type]
@@ -110,24 +124,29 @@ def as_numpy(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> np
 
 @cache
 def torch_converter() -> Converter:
+    """Gives CPU tensors."""
     torch = sys.modules["torch"]
     has_exchange_api = _core.connect_torch(torch.Tensor, os.fsencode(torch._C.__file__))
-    return _core.to_torch if has_exchange_api else torch.from_dlpack
+    return _core.to_torch if has_exchange_api else _importer(torch, "cpu")
 
 
-def converter(like: object, *, pending: bool = False) -> Converter:
-    """What turns a result into the framework of `like`.
+def _importer(module: Any, device: str) -> Converter:
+    return lambda array: module.from_dlpack(array.to(device))
 
-    A `pending` result is not written yet, so it stays an Array where arrays are immutable.
+
+def converter(like: Any, *, pending: bool = False) -> Converter:
+    """What turns a result into the framework of `like`, on its device.
+
+    A `pending` result is not written yet, so it stays an Array where that might take a copy.
     """
     framework = _framework(cast(Hashable, type(like)))
     if framework == "numpy":
         return to_numpy
-    if framework == "torch":
+    if framework == "torch" and not like.is_mps:
         return torch_converter()
-    if framework in _IMMUTABLE and not pending:
-        module = sys.modules["mlx.core" if framework == "mlx" else "jax.numpy"]
-        return cast(Converter, module.from_dlpack)
+    if framework and not pending:
+        on_metal = like.__dlpack_device__()[0] == _METAL_DEVICE
+        return _importer(sys.modules[_ARRAY_MODULES[framework]], "metal" if on_metal else "cpu")
     return lambda array: array
 
 

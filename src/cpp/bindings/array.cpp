@@ -6,10 +6,11 @@
 
 #include <algorithm>
 
+#include "bindings/call.h"
 #include "bindings/capsule.h"
 #include "bindings/torch.h"
+#include "core/devices.h"
 #include "core/host_tensor.h"
-#include "core/manager.h"
 #include "core/message.h"
 
 namespace kvx::python {
@@ -33,32 +34,44 @@ std::optional<Tensor> take_numpy_array(nb::handle object) {
   return std::nullopt;
 }
 
+template <class... Parts>
+[[noreturn]] void refuse_export(const Parts&... parts) {
+  throw nb::buffer_error(text("__dlpack__: ", parts...).c_str());
+}
+
 nb::object export_capsule(const Array& array, nb::handle stream, Pair max_version, Pair dl_device,
                           std::optional<bool> copy) {
   const Tensor& tensor = array.tensor;
+  // An array's contents are complete before it exists, so there is nothing to order.
   if (!stream.is_none() && !stream.equal(nb::int_(-1))) {
-    throw nb::buffer_error(text("__dlpack__: stream is ", nb::repr(stream).c_str(),
-                                " but must be None for an array on the CPU.")
-                               .c_str());
+    refuse_export("stream is ", nb::repr(stream).c_str(), " but must be None for an array on ",
+                  device_text(tensor.device), ".");
   }
-  if (dl_device && *dl_device != std::pair<int, int>(tensor.device.device_type, 0)) {
-    throw nb::buffer_error(
-        text("__dlpack__: the array is on the CPU and cannot go to DLPack device type ",
-             dl_device->first, ".")
-            .c_str());
+  DLDevice device = tensor.device;
+  if (dl_device) {
+    device = {dl_device->first == kDLMetal ? kDLMetal : kDLCPU, 0};
+    if (*dl_device != std::pair<int, int>(device.device_type, 0) || !is_available(device)) {
+      refuse_export("the array is on ", device_text(tensor.device), " and cannot go to the device (",
+                    dl_device->first, ", ", dl_device->second, ").");
+    }
+  }
+  const bool movable = device.device_type == tensor.device.device_type ||
+                       (device.device_type == kDLCPU && host_view(tensor));
+  if (!movable && copy == false) {
+    refuse_export("the array needs a copy to reach ", device_text(device), ". Allow one.");
   }
   const bool versioned = max_version && max_version->first >= 1;
   const bool unprotected = tensor.read_only && !versioned;
   if (unprotected && copy == false) {
-    throw nb::buffer_error(
-        "__dlpack__: a legacy capsule cannot say that this array is read-only. "
-        "Pass max_version=(1, 0), or allow a copy.");
+    refuse_export("a legacy capsule cannot say that this array is read-only. ",
+                  "Pass max_version=(1, 0), or allow a copy.");
   }
   // torch ends the process when it is handed a negative stride.
   const bool reversed = std::any_of(tensor.strides.begin(), tensor.strides.begin() + tensor.ndim,
                                     [](int64_t stride) { return stride < 0; });
-  const bool copied = copy.value_or(unprotected || reversed);
-  return make_capsule(copied ? clone_host(tensor) : tensor, versioned, copied);
+  const bool copied = copy.value_or(unprotected || reversed || !movable);
+  return make_capsule(copied ? copy_to(tensor, device) : to_device(tensor, device), versioned,
+                      copied);
 }
 
 const char* buffer_format(DType dtype) {
@@ -90,7 +103,10 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
     return -1;
   };
   if (!nb::inst_ready(self)) return refuse("the array is not initialized");
-  const Tensor& tensor = nb::inst_ptr<Array>(self)->tensor;
+  // An array's place in its buffer was checked when it was made, so this does not throw.
+  const std::optional<Tensor> on_host = host_view(nb::inst_ptr<Array>(self)->tensor);
+  if (!on_host) return refuse("the array is in the GPU's private memory");
+  const Tensor& tensor = *on_host;
   const char* const format = buffer_format(tensor.dtype);
   if (!format) return refuse("the buffer protocol has no code for this array's dtype");
   if (flags & PyBUF_WRITABLE && tensor.read_only) return refuse("the array is read-only");
@@ -133,13 +149,14 @@ nb::tuple shape_of(const Array& array) {
   return nb::tuple(sizes);
 }
 
-Array take_host_array(const char* operation, const char* name, nb::handle object) {
+Array take_usable_array(const char* operation, const char* name, nb::handle object) {
   Array array = take_array(operation, name, object);
-  if (array.tensor.device.device_type != kDLCPU) {
+  if (!is_available(array.tensor.device)) {
     fail<DeviceError>(operation, ": ", name, " is on ", device_text(array.tensor.device),
                       ", and kvx has no back end for that. Move it to the CPU first.");
   }
   if (!array.tensor.data && array.tensor.size() > 0) fail(operation, ": ", name, " has no data.");
+  host_view(array.tensor);  // refuses one that is not within its buffer
   return array;
 }
 
@@ -163,11 +180,13 @@ void bind_array(nb::module_& module) {
       .def_prop_ro("device", [](const Array& self) { return device_text(self.tensor.device); })
       .def(
           "to",
-          [](nb::handle_t<Array> self, nb::handle device) {
-            make_manager(nb::str(device).c_str());  // refuses all but the CPU, where arrays are
-            return nb::borrow(self);
+          [](nb::handle_t<Array> self, nb::handle name) -> nb::object {
+            const Tensor& tensor = nb::cast<const Array&>(self).tensor;
+            const DLDevice device = parse_device(nb::str(name).c_str());
+            if (device.device_type == tensor.device.device_type) return nb::borrow(self);
+            return to_python(Call("to").run([&] { return to_device(tensor, device); }));
           },
-          "device"_a, "The array on that device: itself, if it is there already.")
+          "device"_a, "The array on that device. It shares its memory where it can.")
       .def("__dlpack__", export_capsule, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__",
@@ -184,7 +203,7 @@ void bind_array(nb::module_& module) {
                     ", device=", device_text(self.tensor.device), ")");
       });
 
-  module.def("take_array", take_host_array, "operation"_a, "name"_a, "x"_a.none());
+  module.def("take_array", take_usable_array, "operation"_a, "name"_a, "x"_a.none());
   module.def(
       "from_capsule",
       [](nb::handle capsule, bool read_only, bool from_torch) {
@@ -198,7 +217,7 @@ void bind_array(nb::module_& module) {
     return array;
   });
   module.def("swap_middle_axes", [](nb::handle object) {
-    Array array = take_host_array("update", "a tensor", object);
+    Array array = take_usable_array("update", "a tensor", object);
     array.tensor.swap_axes(1, 2);
     return array;
   });

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/devices.h"
 #include "core/message.h"
 
 namespace kvx::python {
@@ -60,6 +61,17 @@ std::vector<std::vector<int64_t>> Call::integer_lists(const char* name, nb::hand
   return result;
 }
 
+Tensor Call::tensor(const char* name, nb::handle value, DLDevice reader) {
+  Array array = take_array(operation_, name, value);
+  uses_torch_ |= array.from_torch;
+  // Apple's GPUs share their memory with the CPU, and MLX puts every array there.
+  const DLDevice own = array.tensor.device;
+  if (own.device_type == kDLMetal && reader.device_type == kDLCPU && is_available(own)) {
+    return to_host(array.tensor);
+  }
+  return std::move(array.tensor);
+}
+
 std::vector<Tensor> Call::tensors(const char* name, nb::handle values, bool stacked) {
   std::vector<Tensor> result;
   if (PyList_Check(values.ptr()) || PyTuple_Check(values.ptr())) {
@@ -85,7 +97,7 @@ std::vector<Tensor> Call::tensors(const char* name, nb::handle values, bool stac
 Tensor Call::indices(const char* name, nb::handle value) {
   PyObject* const object = value.ptr();
   if (!PyList_Check(object) && !PyTuple_Check(object) && !PyRange_Check(object))
-    return tensor(name, value);
+    return tensor(name, value, {kDLCPU, 0});
   try {
     return tensor(name, nb::module_::import_("numpy").attr("asarray")(value));
   } catch (const nb::python_error&) {

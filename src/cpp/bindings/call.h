@@ -33,7 +33,9 @@ class ReleasedGil {
 // nanobind's own conversions would fail with a list of signatures instead of a reason.
 class Call {
  public:
-  explicit Call(const char* operation) : operation_(operation) {}
+  // `device` is where the call computes.
+  explicit Call(const char* operation, DLDevice device = {kDLCPU, 0})
+      : operation_(operation), device_(device) {}
 
   int64_t integer(const char* name, nb::handle value) const;
   std::vector<int64_t> integers(const char* name, nb::handle values) const;
@@ -44,11 +46,7 @@ class Call {
   bool flag(const char* name, nb::handle value) const;
   std::optional<double> optional_number(const char* name, nb::handle value) const;
 
-  Tensor tensor(const char* name, nb::handle value) {
-    Array array = take_array(operation_, name, value);
-    uses_torch_ |= array.from_torch;
-    return std::move(array.tensor);
-  }
+  Tensor tensor(const char* name, nb::handle value) { return tensor(name, value, device_); }
   std::optional<Tensor> optional_tensor(const char* name, nb::handle value) {
     if (value.is_none()) return std::nullopt;
     return tensor(name, value);
@@ -56,7 +54,7 @@ class Call {
 
   // A list of tensors or, if `stacked` may be, the slices of one along its first axis.
   std::vector<Tensor> tensors(const char* name, nb::handle values, bool stacked);
-  // A tensor, or a list of integers as one.
+  // A host tensor, or a list of integers as one.
   Tensor indices(const char* name, nb::handle value);
   std::optional<Tensor> optional_indices(const char* name, nb::handle value) {
     return value.is_none() ? std::nullopt : std::optional(indices(name, value));
@@ -70,9 +68,11 @@ class Call {
   }
 
  private:
+  Tensor tensor(const char* name, nb::handle value, DLDevice reader);
   [[noreturn]] void refuse(const char* name, nb::handle value, const char* wanted) const;
 
   const char* operation_;
+  DLDevice device_;
   bool uses_torch_ = false;
 };
 

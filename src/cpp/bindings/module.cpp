@@ -1,4 +1,6 @@
 #include "bindings/parts.h"
+#include "core/devices.h"
+#include "core/message.h"
 #include "cpu/kernels.h"
 #include "kvx/cache.h"
 #include "kvx/threads.h"
@@ -80,6 +82,9 @@ NB_MODULE(_core, module) {
   bind_cache(module);
 
   module.def("devices", devices);
+  module.def("device_name", [](std::string_view name) { return device_text(parse_device(name)); });
+  module.def("hardware_name",
+             [](std::string_view name) { return hardware_name(parse_device(name)); });
   module.def("get_num_threads", get_num_threads);
   define<1>(module, "set_num_threads", [](Object count) {
     set_num_threads(Call("set_num_threads").integer("the count", count));

@@ -12,6 +12,11 @@ nb::tuple to_python(KeysValues pair) {
   return nb::make_tuple(Array{std::move(pair.keys)}, Array{std::move(pair.values)});
 }
 
+template <class Target>
+DLDevice device_of(const Target& target) {
+  return core::Access::cache(target)->storage.manager().device();
+}
+
 // Runs step() for a sequence, and step(counts) for a batch.
 template <class Target, class Step>
 auto run_step(const Call& call, Object counts, const Step& step) {
@@ -28,7 +33,7 @@ template <class Target>
 void bind_steps(nb::class_<Target>& type) {
   define<5>(type, "append",
             [](Target& self, Object layer, Object k, Object v, Object counts, Queue* queue) {
-              Call call("append");
+              Call call("append", device_of(self));
               const int64_t index = call.integer("layer", layer);
               const Tensor keys = call.tensor("k", k), values = call.tensor("v", v);
               run_step<Target>(call, counts, [&](auto... packed) {
@@ -39,7 +44,7 @@ void bind_steps(nb::class_<Target>& type) {
   define<5>(
       type, "attend",
       [](Target& self, Object layer, Object q, nb::tuple options, Object counts, Queue* queue) {
-        Call call("attend");
+        Call call("attend", device_of(self));
         const int64_t index = call.integer("layer", layer);
         const Tensor queries = call.tensor("q", q);
         const AttendArguments arguments(call, options);
@@ -69,7 +74,7 @@ void bind_token_ranges(nb::class_<Sequence>& type) {
                           python::to_python(codes.value_scales));
   });
   define<4>(type, "write", [](Sequence& self, Object layer, Object start, Object k, Object v) {
-    Call call("write");
+    Call call("write", device_of(self));
     const int64_t index = call.integer("layer", layer), first = call.integer("start", start);
     const Tensor keys = call.tensor("k", k), values = call.tensor("v", v);
     call.run([&] { self.write(index, first, keys, values); });
@@ -77,7 +82,7 @@ void bind_token_ranges(nb::class_<Sequence>& type) {
   define<6>(type, "write_codes",
             [](Sequence& self, Object layer, Object start, Object keys, Object values,
                Object key_scales, Object value_scales) {
-              Call call("write_codes");
+              Call call("write_codes", device_of(self));
               const int64_t index = call.integer("layer", layer),
                             first = call.integer("start", start);
               const Codes codes{call.tensor("keys", keys), call.tensor("values", values),

@@ -7,6 +7,7 @@
 
 #include "bindings/array.h"
 #include "bindings/capsule.h"
+#include "core/devices.h"
 #include "cpu/threads.h"
 
 namespace kvx::python {
@@ -63,7 +64,7 @@ bool connect_torch(nb::handle type, nb::bytes library) {
 nb::object to_torch(const Array& array) {
   if (!exchange) throw std::invalid_argument("this torch has no DLPack exchange API");
   void* object = nullptr;
-  if (exchange->managed_tensor_to_py_object_no_sync(lend(array.tensor, false), &object) != 0) {
+  if (exchange->managed_tensor_to_py_object_no_sync(lend(to_host(array.tensor), false), &object) != 0) {
     throw nb::python_error();
   }
   return nb::steal(static_cast<PyObject*>(object));
@@ -79,6 +80,7 @@ std::optional<Tensor> take_torch_tensor(nb::handle object) {
     return std::nullopt;
   }
   Tensor tensor = adopt(managed);
+  if (tensor.device.device_type == kDLMetal) return std::nullopt;  // the slow path waits for MPS
   // DLPack cannot say that a tensor is lazily conjugated or negated. Only complex tensors and their
   // imaginary parts are, and those have no stride of 1. The slow path resolves them.
   bool has_unit_stride = tensor.dtype.code != kDLFloat;

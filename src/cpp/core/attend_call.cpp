@@ -4,6 +4,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "core/devices.h"
 #include "core/host_tensor.h"
 #include "core/limits.h"
 #include "core/message.h"
@@ -78,8 +79,7 @@ void AttendCall::add_mask(const Tensor& mask) {
                   : text("(queries, tokens) = (", last_axes, " or (heads, queries, tokens) = ("),
          job.query_heads, ", ", last_axes, ". Any axis but the last may also be 1.");
   }
-  job.mask = {mask.data,    mask.byte_offset, mask.dtype,  batch.stride,
-              query.stride, head.stride,      token.stride};
+  job.mask = as_rows(mask, batch, query, head, token);
   job.mask_tokens = token.size;
 }
 
@@ -160,16 +160,15 @@ Tensor AttendCall::checked_out(const Tensor& wanted) const {
   return *options_.out;
 }
 
-bool AttendCall::overwrites_an_input() const {
-  for (const Tensor* input : {&q_, options_.mask, options_.sink_logits}) {
-    if (options_.out && input && may_overlap(*input, *options_.out)) return true;
-  }
-  return false;
-}
-
-Attention AttendCall::finish() {
-  if (staged_) copy_host(result_.out, *staged_);
-  return std::move(result_);
+// Kernels write some rows before they have read others.
+void AttendCall::detach_inputs_from(const Tensor& out) {
+  const auto copy_of = [&](const Tensor* input) -> const Tensor* {
+    if (!input || !may_overlap(*input, out)) return nullptr;
+    return &copies_.emplace_front(clone_host(to_host(*input)));
+  };
+  if (const Tensor* q = copy_of(&q_)) job.q = as_rows(*q);
+  if (const Tensor* mask = copy_of(options_.mask)) add_mask(*mask);
+  if (const Tensor* logits = copy_of(options_.sink_logits)) add_sink_logits(*logits);
 }
 
 }  // namespace kvx::core

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <forward_list>
 #include <optional>
 #include <span>
 #include <vector>
@@ -42,14 +43,13 @@ class AttendCall {
     const Attention wanted = result_shapes(q_, value_dim);
     result_.out = options_.out ? checked_out(wanted.out) : allocate(wanted.out);
     if (options_.return_lse) result_.lse = lse ? *lse : allocate(*wanted.lse);
-    // Kernels write some rows before they have read others.
-    if (overwrites_an_input()) staged_ = allocate(result_.out);
-    job.out = as_rows(staged_.value_or(result_.out));
+    if (options_.out) detach_inputs_from(*options_.out);
+    job.out = as_rows(result_.out);
     if (result_.lse) job.lse = as_head_numbers(*result_.lse);
   }
 
   // Once the job has run.
-  Attention finish();
+  Attention finish() { return std::move(result_); }
 
   static Attention result_shapes(const Tensor& q, int value_dim);
 
@@ -63,7 +63,7 @@ class AttendCall {
   int64_t checked_position(int64_t position) const;
   void check_window() const;
   Tensor checked_out(const Tensor& wanted) const;
-  bool overwrites_an_input() const;
+  void detach_inputs_from(const Tensor& out);
 
   const Checks& checks_;
   const char* const operation_;
@@ -73,7 +73,7 @@ class AttendCall {
   const bool batched_;
   int64_t longest_ = 0;
   Attention result_;
-  std::optional<Tensor> staged_;
+  std::forward_list<Tensor> copies_;
 };
 
 }  // namespace kvx::core

@@ -9,24 +9,20 @@
 
 namespace kvx::core {
 
+Rows as_rows(const Tensor& tensor, Axis batch, Axis token, Axis head, Axis dim) {
+  return {tensor.data,  tensor.byte_offset, tensor.dtype,
+          batch.stride, token.stride,       head.stride,
+          dim.stride,   {batch.size, token.size, head.size, dim.size}, tensor.device};
+}
+
 Rows as_rows(const Tensor& tensor) {
-  return {tensor.data,
-          tensor.byte_offset,
-          tensor.dtype,
-          axis_from_end(tensor, 4).stride,
-          axis_from_end(tensor, 3).stride,
-          axis_from_end(tensor, 2).stride,
-          axis_from_end(tensor, 1).stride};
+  return as_rows(tensor, axis_from_end(tensor, 4), axis_from_end(tensor, 3),
+                 axis_from_end(tensor, 2), axis_from_end(tensor, 1));
 }
 
 Rows as_head_numbers(const Tensor& tensor) {
-  return {tensor.data,
-          tensor.byte_offset,
-          tensor.dtype,
-          axis_from_end(tensor, 3).stride,
-          axis_from_end(tensor, 2).stride,
-          axis_from_end(tensor, 1).stride,
-          0};
+  return as_rows(tensor, axis_from_end(tensor, 3), axis_from_end(tensor, 2),
+                 axis_from_end(tensor, 1), {});
 }
 
 void Checks::numbers(const char* name, const Tensor& tensor) const {
@@ -37,7 +33,7 @@ void Checks::numbers(const char* name, const Tensor& tensor) const {
 }
 
 void Checks::reachable(const char* name, const Tensor& tensor) const {
-  if (tensor.device.device_type != device.device_type) {
+  if (tensor.device.device_type != device.device_type && tensor.device.device_type != kDLCPU) {
     fail<DeviceError>(operation, ": ", name, " is on ", device_text(tensor.device),
                       " but must be on ", device_text(device), ". Move it there first.");
   }

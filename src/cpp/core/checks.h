@@ -16,6 +16,7 @@ struct Checks {
   const char* operation;
   DLDevice device;
 
+  // On that device, or on the host.
   void reachable(const char* name, const Tensor& tensor) const;
   // Reachable, and float32, float16 or bfloat16.
   void floats(const char* name, const Tensor& tensor) const;
@@ -54,6 +55,7 @@ inline int64_t load_integer(const std::byte* at, DType dtype) {
                          : (std::memcpy(&narrow, at, 4), narrow);
 }
 
+Rows as_rows(const Tensor& tensor, Axis batch, Axis token, Axis head, Axis dim);
 // A tensor of shape [(batch,) tokens, heads, dim].
 Rows as_rows(const Tensor& tensor);
 // One of shape [(batch, tokens,) heads].

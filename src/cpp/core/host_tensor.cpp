@@ -25,9 +25,10 @@ void copy_axis(const Tensor& to, const Tensor& from, int axis, std::byte* target
   }
 }
 
-std::pair<uintptr_t, uintptr_t> address_range(const Tensor& tensor) {
-  uintptr_t low = reinterpret_cast<uintptr_t>(tensor.bytes());
-  uintptr_t high = low + tensor.dtype.bytes();
+}  // namespace
+
+std::pair<int64_t, int64_t> byte_range(const Tensor& tensor) {
+  int64_t low = tensor.byte_offset, high = low + tensor.dtype.bytes();
   for (int axis = 0; axis < tensor.ndim; ++axis) {
     const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * tensor.dtype.bytes();
     (reach < 0 ? low : high) += reach;
@@ -35,19 +36,26 @@ std::pair<uintptr_t, uintptr_t> address_range(const Tensor& tensor) {
   return {low, high};
 }
 
-}  // namespace
-
-Tensor allocate_host(const Tensor& like) {
+Tensor row_major_like(const Tensor& like) {
   Tensor tensor;
   tensor.dtype = like.dtype;
   tensor.ndim = like.ndim;
   tensor.shape = like.shape;
   tensor.set_row_major_strides();
-  size_t space = 0;
-  if (__builtin_mul_overflow(tensor.size(), tensor.dtype.bytes(), &space) || space > SIZE_MAX / 2) {
+  return tensor;
+}
+
+int64_t row_major_bytes(const Tensor& tensor) {
+  int64_t bytes = 0;
+  if (__builtin_mul_overflow(tensor.size(), tensor.dtype.bytes(), &bytes) || bytes > INT64_MAX / 2) {
     throw std::bad_alloc();
   }
-  space += kAlignment;
+  return bytes;
+}
+
+Tensor allocate_host(const Tensor& like) {
+  Tensor tensor = row_major_like(like);
+  size_t space = row_major_bytes(tensor) + kAlignment;
   void* memory = ::operator new(space);
   tensor.owner = std::shared_ptr<void>(memory, [](void* block) { ::operator delete(block); });
   tensor.data = std::align(kAlignment, 1, memory, space);
@@ -66,15 +74,18 @@ Tensor clone_host(const Tensor& tensor) {
 
 bool may_overlap(const Tensor& tensor, const void* start, size_t bytes) {
   if (bytes == 0 || tensor.size() == 0) return false;
-  const auto [low, high] = address_range(tensor);
+  const auto [low, high] = byte_range(tensor);
+  const auto own = reinterpret_cast<uintptr_t>(tensor.data);
   const auto other = reinterpret_cast<uintptr_t>(start);
-  return low < other + bytes && other < high;
+  return own + low < other + bytes && other < own + high;
 }
 
 bool may_overlap(const Tensor& a, const Tensor& b) {
-  if (b.size() == 0) return false;
-  const auto [low, high] = address_range(b);
-  return may_overlap(a, reinterpret_cast<const void*>(low), high - low);
+  if (b.size() == 0 || a.device.device_type != b.device.device_type) return false;
+  if (a.device.device_type == kDLMetal && a.data != b.data) return false;  // they are handles
+  const auto [low, high] = byte_range(b);
+  const auto start = reinterpret_cast<uintptr_t>(b.data) + low;
+  return may_overlap(a, reinterpret_cast<const void*>(start), high - low);
 }
 
 }  // namespace kvx

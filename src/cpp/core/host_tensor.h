@@ -1,9 +1,17 @@
-// Tensors in host memory.
+// The memory of tensors: where it lies and, on the host, making and copying it.
 #pragma once
+
+#include <utility>
 
 #include "kvx/tensor.h"
 
 namespace kvx {
+
+// The bytes [low, high), counted from `data`, that a tensor with elements covers.
+std::pair<int64_t, int64_t> byte_range(const Tensor& tensor);
+// A row-major tensor with the shape and dtype of `like`, and no memory.
+Tensor row_major_like(const Tensor& like);
+int64_t row_major_bytes(const Tensor& tensor);
 
 // Fresh row-major memory with the shape and dtype of `like`.
 Tensor allocate_host(const Tensor& like);

@@ -2,6 +2,7 @@
 // before a back end gets them.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -28,6 +29,10 @@ struct Pool {
   int64_t scale_block_stride = 0;
   int64_t scale_slot_stride = 0;
 
+  // The planes' handles, on a device that has such.
+  void* code_buffer = nullptr;
+  void* scale_buffer = nullptr;
+
   bool has_token_scales() const { return scale_block_stride != 0 || scale_slot_stride != 0; }
   std::byte* slot_codes(int64_t block, int64_t offset) const {
     return codes + block * block_stride + offset * slot_stride;
@@ -46,6 +51,8 @@ struct Rows {
   int64_t token_stride = 0;
   int64_t head_stride = 0;
   int64_t dim_stride = 0;
+  std::array<int64_t, 4> sizes = {};
+  DLDevice device = {kDLCPU, 0};
 
   std::byte* at(int64_t batch, int64_t token, int64_t head) const {
     return static_cast<std::byte*>(data) +
@@ -77,6 +84,9 @@ struct TransferJob {
   // Whether `k` and `v` are the codes themselves. These are then the scales, along the head axis.
   bool raw = false;
   Rows k_scales = {}, v_scales = {};
+  // Whether `synchronize` follows before the caller has its tensors back, and a failure there
+  // undoes the store. If not, a store is done with the tensors when it returns.
+  bool awaited = false;
 };
 
 // The segments' tokens are the queries; each may see its sequence's tokens [0, end).

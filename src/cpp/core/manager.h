@@ -1,11 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
-#include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 
 #include "core/jobs.h"
 #include "core/layout.h"
@@ -29,6 +26,8 @@ class KVCacheManager {
   virtual int64_t memory_size() const = 0;
   // Whether the kernels can serve such a layer. If not, `reason` says why.
   virtual bool supports(const LayerLayout& layer, std::string& reason) const = 0;
+  // How many blocks to add at least, when planes of this many must grow.
+  virtual int64_t spare_blocks(int64_t blocks) const = 0;
 
   // Sets the geometry and drops all planes.
   virtual void resize(const Layout& layout) = 0;
@@ -47,22 +46,21 @@ class KVCacheManager {
   virtual LayerPools pools(int layer) = 0;
   // Their first `slots` slots, as tensors that own them.
   virtual Buffers buffers(int layer, int64_t slots) = 0;
-  // Fresh memory for a result with the shape and dtype of `like`. Any thread may call this.
+  // Fresh memory for a result with the shape, dtype and device of `like`. Any thread may call this.
   virtual Tensor allocate(const Tensor& like) = 0;
 
+  // The kernels take tensors on the device or on the host, and may run after they return.
   virtual void store(const TransferJob& job) = 0;
   virtual void gather(const TransferJob& job) = 0;
-  // Copies codes and scales in each of the layers, one move after the other.
+  // Copies codes and scales in each of the layers, one move after the other. No move reads a slot
+  // that an earlier one wrote, and one that overlaps itself goes to lower slots.
   virtual void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept = 0;
-  // Gets all the memory that the job needs. It reads no block table.
+  // Gets the workspace that the job needs. It reads no block table.
   virtual void prepare(const AttendJob& job) = 0;
-  // Runs the job that was prepared last, and allocates nothing.
+  // Runs the job that was prepared last.
   virtual void attend(const AttendJob& job) = 0;
   // Waits until the results of all earlier kernels can be read.
   virtual void synchronize() = 0;
 };
-
-// Defined in devices.cpp, the only file that knows every back end.
-std::unique_ptr<KVCacheManager> make_manager(std::string_view device);
 
 }  // namespace kvx

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/attend_call.h"
+#include "core/devices.h"
 #include "core/step.h"
 
 namespace kvx::core {
@@ -54,8 +55,9 @@ void QueuedCall::run() {
 
 void QueuedCall::spoil() const noexcept {
   for (const Tensor* result : {made_out_ ? options_.out : nullptr, lse_}) {
+    const std::optional<Tensor> view = result ? host_view(*result) : std::nullopt;
     // All bits set is NaN in every float type.
-    if (result) std::memset(result->bytes(), 0xff, result->size() * result->dtype.bytes());
+    if (view && view->data) std::memset(view->bytes(), 0xff, view->size() * view->dtype.bytes());
   }
 }
 

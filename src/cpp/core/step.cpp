@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/attend_call.h"
-#include "core/host_tensor.h"
 #include "core/limits.h"
 #include "core/message.h"
 
@@ -86,12 +85,9 @@ void LayerStep::set_counts(const Tensor& tensor) {
 }
 
 template <class Then>
-void LayerStep::store_then(const Tensor& k, const Tensor& v, Then then) {
-  const auto detached = [this](const Tensor& source) {
-    return cache_.storage.lies_in_planes(layer_, source) ? std::optional(clone_host(source))
-                                                         : std::nullopt;
-  };
-  const std::optional<Tensor> own_k = detached(k), own_v = detached(v);
+void LayerStep::store_then(const Tensor& k, const Tensor& v, bool awaited, Then then) {
+  const std::optional<Tensor> own_k = cache_.storage.copy_if_in_planes(layer_, k);
+  const std::optional<Tensor> own_v = cache_.storage.copy_if_in_planes(layer_, v);
   set_counts(k);
   claim().reserve(checks_.operation);
   claim().commit();
@@ -100,8 +96,8 @@ void LayerStep::store_then(const Tensor& k, const Tensor& v, Then then) {
   }
   try {
     const LayerPools pools = manager_.pools(layer_);
-    manager_.store({pools.keys, pools.values, as_rows(own_k ? *own_k : k),
-                    as_rows(own_v ? *own_v : v), segments_});
+    manager_.store({.keys = pools.keys, .values = pools.values, .k = as_rows(own_k ? *own_k : k),
+                    .v = as_rows(own_v ? *own_v : v), .segments = segments_, .awaited = awaited});
     then();
   } catch (...) {
     for (SequenceState* member : members_) cache_.release_tail(member->contents);
@@ -115,7 +111,7 @@ void LayerStep::store_then(const Tensor& k, const Tensor& v, Then then) {
 void LayerStep::append(const Tensor& k, const Tensor& v) {
   check_keys_and_values(k, v);
   split("k", k, true);
-  store_then(k, v, [] {});
+  store_then(k, v, false, [] {});
 }
 
 Attention LayerStep::attend(const Tensor& q, const AttendOptions& options, const Tensor* lse) {
@@ -157,7 +153,7 @@ Attention LayerStep::attend(const Tensor& q, const AttendOptions& options, const
     manager_.attend(call.job);
     manager_.synchronize();
   };
-  k ? store_then(*k, *v, run) : run();
+  k ? store_then(*k, *v, true, run) : run();
   return call.finish();
 }
 

@@ -28,9 +28,10 @@ class LayerStep {
   // Unless they are packed, the queries may be fewer or more than the appended tokens.
   void set_counts(const Tensor& tensor);
   Claim claim() const { return {cache_, members_, layer_, segments_}; }
-  // Appends `k` and `v`, runs `then`, and moves the cursors unless the device fails.
+  // Appends `k` and `v`, runs `then`, and moves the cursors unless the device fails. It is
+  // `awaited` if `then` synchronizes.
   template <class Then>
-  void store_then(const Tensor& k, const Tensor& v, Then then);
+  void store_then(const Tensor& k, const Tensor& v, bool awaited, Then then);
 
   const std::unique_lock<std::mutex> lock_;
   CacheState& cache_;

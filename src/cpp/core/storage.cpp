@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/devices.h"
 #include "core/host_tensor.h"
 #include "core/limits.h"
 #include "core/message.h"
@@ -17,7 +18,7 @@ constexpr int64_t kIdleAllowance = 8 << 20;
 
 Storage::Storage(const Layout& layout, const CacheOptions& options)
     : layout_(layout),
-      manager_(make_manager(options.device)),
+      manager_(make_manager(parse_device(options.device))),
       memory_limit_(options.memory_limit),
       room_(std::min(memory_limit_.value_or(INT64_MAX), manager_->memory_size())),
       blocks_(layout.groups.size()) {
@@ -48,9 +49,10 @@ void Storage::make_room(const char* operation, std::span<const int64_t> counts) 
 
 void Storage::grow(const char* operation, int group, int64_t needed) {
   const int64_t most = std::min(room_ / block_bytes(group), kMaxBlocks);
-  // Doubling reserves only address space. Where even that is short, ask for less.
-  for (int64_t spare = std::clamp(2 * blocks_[group].capacity(), needed, most) - needed;;
-       spare /= 4) {
+  const int64_t capacity = blocks_[group].capacity();
+  const int64_t wanted = std::clamp(capacity + manager_->spare_blocks(capacity), needed, most);
+  // Where even address space is short, ask for less.
+  for (int64_t spare = wanted - needed;; spare /= 4) {
     try {
       return resize(group, needed + spare);
     } catch (const CacheFullError& error) {
@@ -119,16 +121,21 @@ Buffers Storage::buffers(int layer) const {
   return manager_->buffers(layer, blocks * layout_.block_size);
 }
 
-bool Storage::lies_in_planes(int layer, const Tensor& tensor) const {
+std::optional<Tensor> Storage::copy_if_in_planes(int layer, const Tensor& tensor) const {
+  const bool on_host = tensor.device.device_type == kDLCPU;
+  const std::optional<Tensor> view = on_host ? std::nullopt : host_view(tensor);
+  if (!on_host && !view) return std::nullopt;
+  const Tensor& memory = on_host ? tensor : *view;
   const int64_t blocks = blocks_[layout_.layers[layer].group].capacity();
   const auto [keys, values] = manager_->pools(layer);
-  for (const Pool& pool : {keys, values}) {
-    if (may_overlap(tensor, pool.codes, blocks * pool.block_stride) ||
-        may_overlap(tensor, pool.scales, blocks * pool.scale_block_stride * sizeof(float))) {
-      return true;
+  for (const Pool* pool : {&keys, &values}) {
+    if (may_overlap(memory, pool->codes, blocks * pool->block_stride) ||
+        may_overlap(memory, pool->scales, blocks * pool->scale_block_stride * sizeof(float))) {
+      manager_->synchronize();
+      return clone_host(memory);
     }
   }
-  return false;
+  return std::nullopt;
 }
 
 Stats Storage::stats() const {

@@ -32,8 +32,8 @@ class Storage {
   void clear() noexcept;
 
   Buffers buffers(int layer) const;
-  // Whether a caller's tensor, from `buffers` or `view`, overlaps the layer's planes.
-  bool lies_in_planes(int layer, const Tensor& tensor) const;
+  // A copy of a caller's tensor if that, being from `buffers` or `view`, overlaps the layer's planes.
+  std::optional<Tensor> copy_if_in_planes(int layer, const Tensor& tensor) const;
   Stats stats() const;
   // Changes whenever a plane may have moved.
   uint64_t generation() const { return generation_; }

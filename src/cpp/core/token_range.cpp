@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "core/checks.h"
-#include "core/host_tensor.h"
 #include "core/message.h"
 #include "core/state.h"
 #include "kvx/cache.h"
@@ -29,7 +28,7 @@ class TokenRange {
                       " but must be float32, float16 or bfloat16.");
     }
     const auto rows = [&](const PoolLayout& pool) {
-      return manager_.allocate({nullptr, dtype, {stop_ - start_, pool.heads, pool.dim}});
+      return allocate({nullptr, dtype, {stop_ - start_, pool.heads, pool.dim}});
     };
     const Codes result{rows(layout_.keys), rows(layout_.values)};
     gather(result, false);
@@ -40,7 +39,7 @@ class TokenRange {
     select(start, stop);
     Codes result = code_shapes(stop_ - start_);
     for (Tensor* tensor : parts(result)) {
-      if (tensor) *tensor = manager_.allocate(*tensor);
+      if (tensor) *tensor = allocate(*tensor);
     }
     gather(result, true);
     return result;
@@ -78,6 +77,11 @@ class TokenRange {
   static std::array<Tensor*, 4> parts(Codes& codes) {
     return {&codes.keys, &codes.values, codes.key_scales ? &*codes.key_scales : nullptr,
             codes.value_scales ? &*codes.value_scales : nullptr};
+  }
+
+  Tensor allocate(Tensor like) const {
+    like.device = manager_.device();
+    return manager_.allocate(like);
   }
 
   Codes code_shapes(int64_t tokens) const {
@@ -124,7 +128,7 @@ class TokenRange {
   void store(int64_t start, Codes rows, bool raw) {
     select(start, std::min(start, INT64_MAX / 2) + std::min(rows.keys.shape[0], INT64_MAX / 2));
     for (Tensor* source : parts(rows)) {
-      if (source && cache_.storage.lies_in_planes(layer_, *source)) *source = clone_host(*source);
+      if (source) *source = cache_.storage.copy_if_in_planes(layer_, *source).value_or(*source);
     }
     const int group = layout_.group;
     const int64_t end = contents_.place(group, stop_), begin = end - (stop_ - start_);

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "core/manager.h"
 #include "cpu/attention.h"
-#include "cpu/plane.h"
+#include "cpu/layer_planes.h"
 
 namespace kvx::cpu {
 
@@ -14,6 +13,8 @@ class CpuKVCacheManager final : public KVCacheManager {
   DLDevice device() const override { return {kDLCPU, 0}; }
   int64_t memory_size() const override { return system_memory(); }
   bool supports(const LayerLayout& layer, std::string& reason) const override;
+  // Doubling reserves only address space.
+  int64_t spare_blocks(int64_t blocks) const override { return blocks; }
 
   void resize(const Layout& layout) override;
   void alloc(int layer, int64_t slots) override { realloc(layer, slots, 0); }
@@ -22,8 +23,8 @@ class CpuKVCacheManager final : public KVCacheManager {
   void discard(int layer, int64_t first_slot, int64_t slots) noexcept override;
   void clear() noexcept override;
 
-  LayerPools pools(int layer) override;
-  Buffers buffers(int layer, int64_t slots) override;
+  LayerPools pools(int layer) override { return layers_[layer].pools(); }
+  Buffers buffers(int layer, int64_t slots) override { return layers_[layer].buffers(slots); }
   Tensor allocate(const Tensor& like) override;
 
   void store(const TransferJob& job) override;
@@ -34,15 +35,8 @@ class CpuKVCacheManager final : public KVCacheManager {
   void synchronize() override {}  // the kernels finish before they return
 
  private:
-  enum PlaneIndex { kKeys, kValues, kKeyScales, kValueScales, kPlanes };
-  struct Layer {
-    LayerLayout layout;
-    std::array<Plane, kPlanes> planes;
-  };
-
   const Kernels& kernels_ = chosen_kernels();
-  std::vector<Layer> layers_;
-  int64_t block_size_ = 0;
+  std::vector<LayerPlanes> layers_;
   AttentionRunner attention_;
 };
 

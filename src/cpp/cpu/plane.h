@@ -16,22 +16,13 @@ class Plane {
 
   std::byte* data() const { return mapping_ ? mapping_->data() : nullptr; }
   std::shared_ptr<const void> share() const { return mapping_; }
+  bool exported() const { return mapping_.use_count() > 1; }
+  int64_t slot_bytes() const { return slot_bytes_; }
+  int64_t bytes() const { return bytes_; }
 
   void resize(int64_t slots, int64_t live_slots) {
-    const int64_t bytes = slots * slot_bytes_;
-    const bool exported = mapping_.use_count() > 1;
-    if (bytes <= (mapping_ ? mapping_->size() : 0)) {
-      // A larger growth that failed in a later plane may have left this one too large.
-      if (mapping_ && !exported) mapping_->shrink(bytes);
-      return;
-    }
-    if (mapping_ && !exported && mapping_->remap(bytes)) return;
-    auto larger = std::make_shared<Mapping>(bytes);
-    if (mapping_) {
-      larger->populate(0, live_slots * slot_bytes_);
-      std::memcpy(larger->data(), data(), live_slots * slot_bytes_);
-    }
-    mapping_ = std::move(larger);
+    remap(slots * slot_bytes_, live_slots * slot_bytes_);
+    bytes_ = slots * slot_bytes_;
   }
   void populate(int64_t first, int64_t slots) noexcept {
     if (mapping_) mapping_->populate(first * slot_bytes_, slots * slot_bytes_);
@@ -43,10 +34,29 @@ class Plane {
     if (!mapping_) return;
     std::memmove(data() + to * slot_bytes_, data() + from * slot_bytes_, slots * slot_bytes_);
   }
-  void clear() noexcept { mapping_.reset(); }
+  void clear() noexcept {
+    mapping_.reset();
+    bytes_ = 0;
+  }
 
  private:
+  void remap(int64_t bytes, int64_t live_bytes) {
+    if (bytes <= (mapping_ ? mapping_->size() : 0)) {
+      // A larger growth that failed in a later plane may have left this one too large.
+      if (mapping_ && !exported()) mapping_->shrink(bytes);
+      return;
+    }
+    if (mapping_ && !exported() && mapping_->remap(bytes)) return;
+    auto larger = std::make_shared<Mapping>(bytes);
+    if (mapping_) {
+      larger->populate(0, live_bytes);
+      std::memcpy(larger->data(), data(), live_bytes);
+    }
+    mapping_ = std::move(larger);
+  }
+
   int64_t slot_bytes_;
+  int64_t bytes_ = 0;
   std::shared_ptr<Mapping> mapping_;
 };
 

@@ -11,6 +11,8 @@
 
 namespace kvx::KVX_ISA {
 
+#include "formats/rounding.h"
+
 struct Codec {
   // Whether groups have their own `factor(group)`. Rows of such codecs are whole groups.
   static constexpr bool kHasFactor = false;

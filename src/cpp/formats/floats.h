@@ -18,14 +18,13 @@ struct Float32 : ElementCodec<4> {
 
 struct Float16 : ElementCodec<2> {
   static constexpr Format kFormat = Format::kFloat16;
-  static constexpr float kGreatest = 65504;
 
   KVX_INLINE static Floats decode(const std::byte* group, int part) {
     return from_float16(load<Halves>(group + part * sizeof(Halves)));
   }
   KVX_INLINE static void encode(const float* values, std::byte* group) {
     for (int i = 0; i < kValues; i += kLanes) {
-      store(group + 2 * i, to_float16(saturate(load(values + i), kGreatest)));
+      store(group + 2 * i, to_float16(float16_value(load(values + i))));
     }
   }
 };
@@ -38,15 +37,11 @@ struct BFloat16 : ElementCodec<2> {
   }
   KVX_INLINE static void encode(const float* values, std::byte* group) {
     for (int i = 0; i < kValues; i += kLanes) {
-      const Floats x = saturate(load(values + i), 0x1.fep127f);
-      const Bits bits = (Bits)x;
-      const Bits rounded = x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
-      store(group + 2 * i, __builtin_convertvector(rounded >> 16, Halves));
+      store(group + 2 * i, __builtin_convertvector(bfloat16_code(load(values + i)), Halves));
     }
   }
 };
 
-// e4m3fn: it has no infinities, so those saturate too.
 struct Fp8 : ElementCodec<1> {
   static constexpr Format kFormat = Format::kFp8;
   // The bits become a float16's, whose exponent bias is 8 more.
@@ -61,12 +56,7 @@ struct Fp8 : ElementCodec<1> {
   }
   KVX_INLINE static void encode(const float* values, std::byte* group) {
     for (int i = 0; i < kValues; i += kLanes) {
-      const Floats x = load(values + i), size = clamp(magnitude(x), 0, 448);
-      const Ints bits = (Ints)size;
-      const Ints normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
-      const Ints code =
-          (size < 0x1p-6f ? round_to_even(size * 512.0f) : normal) | ((x != x) & 0x7f);
-      store(group + i, __builtin_convertvector(code | ((Ints)x >> 24 & 0x80), Bytes));
+      store(group + i, __builtin_convertvector(fp8_code(load(values + i)), Bytes));
     }
   }
 };

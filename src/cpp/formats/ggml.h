@@ -17,19 +17,10 @@ struct GgmlCodec : Codec {
     return from_float16(load<uint16_t>(group) - Halves{});
   }
 
-  // Stores the factor, and returns what to multiply the values by. As in the reference, that comes
-  // from the factor before it is rounded to float16.
-  KVX_INLINE static float put_factor(float factor, std::byte* group) {
-    if (std::abs(factor) >= 65520 && std::isfinite(factor)) {
-      factor = std::copysign(Float16::kGreatest, factor);
-    }
-    store(group, to_float16(saturate(splat(factor), Float16::kGreatest))[0]);
-    return factor == 0 ? 0 : 1 / factor;
-  }
-
-  // A reciprocal that overflowed gives the code 0, as in the reference.
-  KVX_INLINE static Floats scaled(const float* values, float reciprocal) {
-    return load(values) * (std::isinf(reciprocal) ? NAN : reciprocal);
+  // Stores the factor, and returns what to multiply the values by.
+  KVX_INLINE static Floats put_factor(float factor, std::byte* group) {
+    store(group, to_float16(float16_value(splat(factor)))[0]);
+    return ggml_reciprocal(splat(factor));
   }
 };
 
@@ -43,11 +34,9 @@ struct Q8_0 : GgmlCodec<32> {
     return load_int8_as_shorts(group + 2 + part * 2 * kLanes);
   }
   KVX_INLINE static void encode(const float* values, std::byte* group) {
-    const float reciprocal = put_factor(greatest_magnitude(values, kValues) / 127, group);
+    const Floats reciprocal = put_factor(greatest_magnitude(values, kValues) / 127, group);
     for (int i = 0; i < kValues; i += kLanes) {
-      const Floats x = clamp(scaled(values + i, reciprocal), -127, 127);
-      const Ints whole = truncate(x);
-      const Ints codes = whole + truncate((x - to_floats(whole)) * 2.0f);  // ties away from 0
+      const Ints codes = q8_0_code(load(values + i) * reciprocal);
       store(group + 2 + i, __builtin_convertvector(codes, Bytes));
     }
   }
@@ -80,10 +69,10 @@ struct Q4_0 : GgmlCodec<16> {
       extreme = values[i];
       break;
     }
-    const float reciprocal = put_factor(extreme / -8, group);
+    const Floats reciprocal = put_factor(extreme / -8, group);
     for (int i = 0; i < 16; i += kLanes) {
-      const Ints low = truncate(clamp(scaled(values + i, reciprocal) + 8.5f, 0, 15));
-      const Ints high = truncate(clamp(scaled(values + i + 16, reciprocal) + 8.5f, 0, 15));
+      const Ints low = q4_0_code(load(values + i) * reciprocal);
+      const Ints high = q4_0_code(load(values + i + 16) * reciprocal);
       store(group + 2 + i, __builtin_convertvector(low | high << 4, Bytes));
     }
   }

@@ -18,8 +18,7 @@ struct Int8 : ElementCodec<1> {
   }
   KVX_INLINE static void encode(const float* values, std::byte* group) {
     for (int i = 0; i < kValues; i += kLanes) {
-      const Ints codes = round_to_even(clamp(load(values + i), -kGreatestCode, kGreatestCode));
-      store(group + i, __builtin_convertvector(codes, Bytes));
+      store(group + i, __builtin_convertvector(int8_code(load(values + i)), Bytes));
     }
   }
 };

@@ -29,6 +29,8 @@ KVX_INLINE void store(void* at, Vector vector) {
 }
 
 KVX_INLINE Floats splat(float value) { return value - Floats{}; }
+KVX_INLINE Bits as_bits(Floats values) { return (Bits)values; }
+KVX_INLINE Ints as_ints(Floats values) { return (Ints)values; }
 KVX_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
 }  // namespace kvx::KVX_ISA

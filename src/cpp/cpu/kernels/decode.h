@@ -150,7 +150,7 @@ class DecodeKernel : TaskView {
           const Floats x = load(query + group * size + i);
           const int place = (group * rows.count + row) * size + i;
           if (key_codec_.uses_shorts) {
-            const Ints code = round_to_even(clamp(x / scale, -INT16_MAX, INT16_MAX));
+            const Ints code = round_to_even(confine(x / scale, -INT16_MAX, INT16_MAX));
             store(reinterpret_cast<int16_t*>(rows.queries) + place,
                   __builtin_convertvector(code, Halves));
           } else {

@@ -101,7 +101,7 @@ KVX_INLINE Floats saturate(Floats x, float limit) {
 }
 
 // Brings all values within [low, high]. NaN becomes 0.
-KVX_INLINE Floats clamp(Floats x, float low, float high) {
+KVX_INLINE Floats confine(Floats x, float low, float high) {
   return x == x ? -max(-max(x, splat(low)), splat(-high)) : Floats{};
 }
 

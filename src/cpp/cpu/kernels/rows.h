@@ -134,9 +134,8 @@ class SlotWalk {
     if (pool_.scales) {
       float& scale = scales()[head];
       if (pool_.has_token_scales()) {
-        // Without the cap, the greatest code times the rounded scale could overflow.
         const float greatest = greatest_magnitude(values, padded(pool_.dim));
-        scale = saturate(splat(greatest), FLT_MAX * 0.999f)[0] / codec.greatest_code;
+        scale = token_scale(splat(greatest), codec.greatest_code)[0];
       }
       const Floats divisor = splat(scale);
       for (int i = 0; i < pool_.dim; i += kLanes) store(values + i, load(values + i) / divisor);

@@ -1,0 +1,78 @@
+#include "metal/kernels.h"
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <string_view>
+
+#include "core/message.h"
+#include "metal/gpu.h"
+#include "metal_sources.h"  // made by CMake: kCommonSource, and one more for each library
+
+namespace kvx::metal {
+namespace {
+
+constexpr bool same(Element element, Format format) { return element == static_cast<int>(format); }
+static_assert(same(kF32, Format::kFloat32) && same(kF16, Format::kFloat16) &&
+              same(kBF16, Format::kBFloat16) && same(kI8, Format::kInt8) &&
+              same(kE4M3, Format::kFp8) && same(kQ8, Format::kQ8_0) && same(kQ4, Format::kQ4_0));
+static_assert(sizeof(MoveArguments) < 4096 && sizeof(AttendArguments) < 4096);
+
+using Settings = std::array<int, 5>;
+
+// `prefix()` gives the lines that put the settings into the source.
+template <class Prefix>
+void* pipeline(const char* source, Settings settings, const char* kernel, int threads,
+               const Prefix& prefix) {
+  struct Library {
+    Object compiled;
+    std::map<std::string_view, Object> pipelines;
+  };
+  static std::mutex mutex;
+  static auto& libraries = *new std::map<std::pair<const char*, Settings>, Library>;
+  const std::lock_guard lock(mutex);
+  Library& library = libraries[{source, settings}];
+  if (!library.compiled) {
+    library.compiled = compile_library(
+        text("#include <metal_stdlib>\nusing namespace metal;\n", prefix(), kCommonSource, source));
+  }
+  Object& found = library.pipelines[kernel];
+  if (!found) found = make_pipeline(library.compiled, kernel, threads);
+  return found.get();
+}
+
+std::string define_pool(const char* name, const Pool& pool) {
+  return text("#define ", name, "_FORMAT ", static_cast<int>(pool.format), "\n#define ", name,
+              "_DIM ", pool.dim, "\n");
+}
+
+}  // namespace
+
+void* move_kernel() {
+  return pipeline(kMoveSource, {}, "move_slots", kSimdWidth, [] { return ""; });
+}
+
+void* transfer_kernel(const Pool& pool, bool stores, bool raw) {
+  const char* const names[2][2] = {{"gather_rows", "gather_codes"}, {"store_rows", "store_codes"}};
+  // The codes depend on where a multiply and an add are fused.
+  return pipeline(kTransferSource, {static_cast<int>(pool.format), pool.dim}, names[stores][raw],
+                  kSimdWidth,
+                  [&] { return "#pragma METAL fp contract(off)\n" + define_pool("KVX", pool); });
+}
+
+AttentionKernels attention_kernels(const Pool& keys, const Pool& values, int rows) {
+  const bool prefill = rows == kPrefillRows;
+  const Settings settings{static_cast<int>(keys.format), keys.dim, static_cast<int>(values.format),
+                          values.dim, rows};
+  const auto find = [&](const char* kernel, int threads) {
+    return pipeline(prefill ? kPrefillSource : kDecodeSource, settings, kernel, threads, [&] {
+      return text(define_pool("KVX_KEY", keys), define_pool("KVX_VALUE", values),
+                  "#define KVX_ROWS ", rows, "\n");
+    });
+  };
+  return {find("load_queries", kSimdWidth),
+          find(prefill ? "prefill" : "decode", kSimdGroups * kSimdWidth),
+          find("finish", kSimdWidth)};
+}
+
+}  // namespace kvx::metal

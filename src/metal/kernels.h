@@ -1,0 +1,25 @@
+// The embedded shaders. Each is compiled for the formats and sizes that it serves, at first use.
+#pragma once
+
+#include <cstdint>
+
+#include "core/jobs.h"
+
+namespace kvx::metal {
+
+#include "metal/shaders/arguments.h"
+
+// These return a pipeline that lives as long as the process, or throw DeviceError.
+void* move_kernel();
+void* transfer_kernel(const Pool& pool, bool stores, bool raw);
+
+struct AttentionKernels {
+  void* load_queries;
+  void* attend;
+  void* finish;
+};
+
+// For units of `rows` rows: kPrefillRows, or the few that the decode kernel takes.
+AttentionKernels attention_kernels(const Pool& keys, const Pool& values, int rows);
+
+}  // namespace kvx::metal

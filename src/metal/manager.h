@@ -1,0 +1,58 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "core/manager.h"
+#include "cpu/layer_planes.h"
+#include "metal/attention.h"
+#include "metal/memory.h"
+#include "metal/stream.h"
+
+namespace kvx::metal {
+
+// The planes are the CPU's own mapped pages, which shared buffers wrap without a copy.
+class MetalKVCacheManager final : public KVCacheManager {
+ public:
+  DLDevice device() const override { return kDevice; }
+  int64_t memory_size() const override { return find_gpu()->working_set_bytes; }
+  bool supports(const LayerLayout& layer, std::string& reason) const override;
+  int64_t spare_blocks(int64_t blocks) const override;
+
+  void resize(const Layout& layout) override;
+  void alloc(int layer, int64_t slots) override { realloc(layer, slots, 0); }
+  void realloc(int layer, int64_t slots, int64_t live_slots) override;
+  void populate(int, int64_t, int64_t) noexcept override {}  // Metal maps a buffer as a whole
+  void discard(int layer, int64_t first_slot, int64_t slots) noexcept override;
+  void clear() noexcept override;
+
+  LayerPools pools(int layer) override;
+  Buffers buffers(int layer, int64_t slots) override;
+  Tensor allocate(const Tensor& like) override;
+
+  void store(const TransferJob& job) override;
+  void gather(const TransferJob& job) override;
+  void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
+  void prepare(const AttendJob& job) override;
+  void attend(const AttendJob& job) override;
+  void synchronize() override { stream_.wait(); }
+
+ private:
+  struct Layer {
+    cpu::LayerPlanes host;
+    std::array<Object, cpu::kPlanes> wrappers = {};  // made when they are needed
+
+    // Null for an absent plane.
+    const Object& buffer(int plane);
+  };
+
+  // Returns whether the kernels use the caller's own memory.
+  bool transfer(const TransferJob& job, bool stores);
+  void launch_moves(std::span<const int> layers, MoveArguments& arguments);
+
+  std::vector<Layer> layers_;
+  AttentionRunner attention_;
+  Stream stream_;  // last, as it waits for the work that uses the rest
+};
+
+}  // namespace kvx::metal

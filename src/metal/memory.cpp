@@ -1,0 +1,63 @@
+#include "metal/memory.h"
+
+#include <algorithm>
+
+#include "core/host_tensor.h"
+#include "core/limits.h"
+#include "core/message.h"
+
+namespace kvx::metal {
+namespace {
+
+Tensor as_host(Tensor tensor, std::byte* start) {
+  tensor.data = start;
+  tensor.device = {kDLCPU, 0};
+  return tensor;
+}
+
+}  // namespace
+
+Tensor allocate(const Tensor& like) {
+  Tensor tensor = row_major_like(like);
+  const Object buffer = make_buffer(row_major_bytes(tensor));
+  tensor.data = buffer.get();
+  tensor.device = kDevice;
+  tensor.owner = buffer;
+  return tensor;
+}
+
+void check_within_buffer(const Tensor& tensor) {
+  if (tensor.size() == 0) return;
+  const auto [low, high] = byte_range(tensor);
+  const int64_t size = tensor.data ? buffer_bytes(tensor.data) : 0;
+  if (low < 0 || high > size || low % tensor.dtype.bytes() != 0) {
+    fail("a ", tensor.dtype.name(), " tensor covers the bytes ", low, " to ", high,
+         " of a Metal buffer of ", size,
+         ". It must lie within it, at a multiple of its element size: pass a copy.");
+  }
+}
+
+std::optional<Tensor> host_view(const Tensor& tensor) {
+  if (tensor.size() == 0) return as_host(tensor, nullptr);
+  check_within_buffer(tensor);
+  std::byte* const start = contents(tensor.data);
+  return start ? std::optional(as_host(tensor, start)) : std::nullopt;
+}
+
+Tensor download(const Tensor& tensor) {
+  // Blits go by multiples of 4 bytes.
+  const auto [low, high] = byte_range(tensor);
+  const int64_t first = low / 4 * 4;
+  const int64_t bytes = std::min(round_up(high, 4), buffer_bytes(tensor.data)) - first;
+  const Object shared = make_buffer(bytes);
+  Commands commands;
+  commands.copy(shared.get(), {tensor.data, first}, bytes);
+  commands.wait();
+  Tensor copy = as_host(tensor, contents(shared.get()));
+  copy.byte_offset -= first;
+  copy.read_only = true;
+  copy.owner = shared;
+  return copy;
+}
+
+}  // namespace kvx::metal

@@ -1,0 +1,48 @@
+// Copies slots within a layer's planes. A thread owns one column of every slot and takes the moves
+// in order, so they may overlap. It reads several slots before it writes them, to hide latency.
+
+template <typename Word>
+KVX_INLINE void move_column(constant MoveArguments& job, device uchar* plane, int slot_bytes,
+                            int column) {
+  constexpr int kAtOnce = 16;
+  const int64_t words = slot_bytes / int(sizeof(Word));
+  if (column >= words) return;
+  device Word* slots = reinterpret_cast<device Word*>(plane) + column;
+  int move = 0, done = 0;
+  while (move < job.count) {
+    Word held[kAtOnce];
+    int targets[kAtOnce];
+    KVX_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      targets[i] = -1;
+      if (move == job.count) continue;
+      targets[i] = job.moves[move].to + done;
+      held[i] = slots[(job.moves[move].from + done) * words];
+      if (++done < job.moves[move].count) continue;
+      done = 0;
+      ++move;
+    }
+    KVX_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (targets[i] >= 0) slots[targets[i] * words] = held[i];
+    }
+  }
+}
+
+kernel void move_slots(constant MoveArguments& job [[buffer(0)]], device uchar* keys [[buffer(1)]],
+                       device uchar* values [[buffer(2)]], device uchar* key_scales [[buffer(3)]],
+                       device uchar* value_scales [[buffer(4)]],
+                       uint3 position [[threadgroup_position_in_grid]],
+                       uint simd_lane [[thread_index_in_simdgroup]]) {
+  const int which = int(position.y), column = int(position.x * 32u + simd_lane);
+  device uchar* plane = which == 0   ? keys
+                        : which == 1 ? values
+                        : which == 2 ? key_scales
+                                     : value_scales;
+  const int slot_bytes = job.slot_bytes[which];
+  if (slot_bytes % 4 == 0) {
+    move_column<uint>(job, plane, slot_bytes, column);
+  } else {
+    move_column<uchar>(job, plane, slot_bytes, column);
+  }
+}
