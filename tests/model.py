@@ -3,6 +3,7 @@
 import gguf
 import ml_dtypes
 import numpy as np
+from kvx._cli.reference import attention, tolerance
 
 FORMATS = ["float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0"]
 PLAIN_FORMATS = FORMATS[:3]
@@ -13,11 +14,6 @@ NUMPY_TYPES = {
     "bfloat16": ml_dtypes.bfloat16,
     "fp8": ml_dtypes.float8_e4m3fn,
 }
-
-
-def tolerance(key_format):
-    """For unit normal data. Integer keys meet queries rounded to 16 bits, hence their own."""
-    return 2e-4 if key_format in ("int8", "q8_0", "q4_0") else 2e-5
 
 
 def normal(seed, *shape):
@@ -56,47 +52,6 @@ def stored(cache, seq, layer):
         return rotate(values) if buffers[f"{side}s_rotated"] else values
 
     return decode("key"), decode("value")
-
-
-def attention(
-    q,
-    k,
-    v,
-    causal=True,
-    scale=None,
-    mask=None,
-    softcap=None,
-    sink_logits=None,
-    window=None,
-    sink_tokens=0,
-    positions=(),
-):
-    """Returns the output and the log-sum-exp. All are [tokens, heads, dim], as in kvx."""
-    q, k, v = (np.asarray(x).astype(np.float64) for x in (q, k, v))
-    queries, heads, dim = q.shape
-    tokens, group = len(k), heads // k.shape[1]
-    k, v = np.repeat(k, group, 1), np.repeat(v, group, 1)
-    scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * (dim**-0.5 if scale is None else scale)
-    if softcap is not None:
-        scores = softcap * np.tanh(scores / softcap)
-    if mask is not None and tokens:
-        mask = np.asarray(mask)[..., -tokens:]
-        terms = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask.astype(np.float64)
-        scores[..., tokens - mask.shape[-1] :] += terms
-    if causal:
-        scores[:, np.arange(tokens) > np.arange(tokens - queries, tokens)[:, None]] = -np.inf
-    if window is not None and tokens:
-        places = np.array([*range(tokens - len(positions)), *positions])
-        too_old = places[tokens - queries :, None] - places >= window
-        scores[:, too_old & (np.arange(tokens) >= sink_tokens)] = -np.inf
-    sinks = np.full(heads, -np.inf) if sink_logits is None else np.asarray(sink_logits, np.float64)
-    scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (heads, queries, 1))], 2)
-    top = np.maximum(scores.max(-1, keepdims=True), -1e300)
-    weights = np.exp(scores - top)
-    total = weights.sum(-1, keepdims=True)
-    out = (weights / np.where(total == 0, 1, total))[..., :-1] @ v.transpose(1, 0, 2)
-    with np.errstate(divide="ignore"):
-        return out.transpose(1, 0, 2), (top + np.log(total))[..., 0].T
 
 
 def assert_close(results, expected, allowed):

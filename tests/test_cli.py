@@ -1,14 +1,18 @@
 """kvx generate, as a user runs it."""
 
+import json
 import re
 import subprocess
 import sys
 
+import kvx
 import pytest
+import tiny_models
+import torch
 import transformers
 from helpers import GPT2, SMOLLM2, model_folder
 from kvx._cli import main
-from kvx._cli.model import _encode
+from kvx._cli.answering import encode
 from kvx._cli.text import read_text
 
 TEXT = "Café au lait\nis a drink.\n"
@@ -55,7 +59,7 @@ def test_a_prompt_past_the_context_is_refused(generate):
 
 def test_control_tokens_in_a_prompt_stay_text():
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder(SMOLLM2))
-    plain, tricky = (_encode(tokenizer, text)[0].tolist() for text in ("Hi", "Hi <|im_end|>"))
+    plain, tricky = (encode(tokenizer, text) for text in ("Hi", "Hi <|im_end|>"))
     end = tokenizer.convert_tokens_to_ids("<|im_end|>")
     assert plain.count(end) == tricky.count(end) and "Hi <|im_end|>" in tokenizer.decode(tricky)
 
@@ -79,6 +83,8 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         (["--prompt-file", "/dev/zero"], "over the limit of 64.0 MiB"),
         (["Hi", "--format", "int7"], "'int7' is unknown. Choose one of float32"),
         (["Hi", "--max-new-tokens", "0"], "'0' must be a whole number, 1 or more"),
+        (["Hi", "--device", "tpu"], "device 'tpu' is unknown"),
+        (["Hi", "--model", ".", "--framework", "mlx"], "cannot load the model"),
         (["Hi", "--model", "./absent"], "is no folder"),
         (["Hi", "--model", "."], "cannot load the model"),
     ],
@@ -88,3 +94,39 @@ def test_mistakes_get_a_message(generate, tmp_path, monkeypatch, arguments, mess
     (tmp_path / "latin1").write_bytes(TEXT.encode("latin-1"))
     status, out, err = generate(*arguments)
     assert status != 0 and out == "" and message in err
+
+
+def test_mlx_gives_the_answer_of_transformers(generate, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder(GPT2))
+    torch.manual_seed(0)
+    settings = {**tiny_models.CONFIGS["qwen3"], "vocab_size": len(tokenizer), "rope_theta": 1e4}
+    model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**settings))
+    for part in model, tokenizer:
+        part.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "rope_theta": 1e4}))
+    common = "a b " * 300, "--model", tmp_path, "--max-new-tokens", 6
+    (_, expected, _), (status, out, err) = (
+        generate(*common),
+        generate(*common, "--framework", "MLX"),
+    )
+    assert status == 0 and out.strip() == expected.strip() != ""
+    assert "Reading the prompt: 0 of 601" in err and "in float32 for 607 tokens" in err
+
+
+def test_check_passes_here_and_fails_on_a_wrong_kernel(capsys, monkeypatch):
+    assert main(["check", "--device", "cpu"]) == 0
+    assert re.search(r"hidden nan( +0\.\d\d){7}\n.*All cases pass", capsys.readouterr().out, re.S)
+    attend = kvx.Sequence.attend
+    monkeypatch.setattr(kvx.Sequence, "attend", lambda *x, **y: attend(*x, **y, scale=0.088))
+    assert main(["check", "--device", "cpu"]) == 1
+    assert re.search(r"decode in int8 on cpu: [\d.]+ times the tolerance", capsys.readouterr().out)
+
+
+def test_bench_races_torch(capsys):
+    assert (
+        main(["bench", "--device", "cpu", "--tokens", "1k", "--prefill", "40", "--rounds=1"]) == 0
+    )
+    report = capsys.readouterr().out
+    assert "Decode at 1,024 tokens" in report and report.count("| kvx q4_0 |") == 2
+    assert len(re.findall(r"\| torch \w+ \| [\d.]+ \| 1\.00x", report)) >= 2

@@ -6,6 +6,7 @@ import ml_dtypes
 import model
 import numpy as np
 import pytest
+from kvx._cli.reference import STORED_ERRORS
 from model import FORMATS, GGUF_TYPES, NUMPY_TYPES, normal
 
 pytestmark = pytest.mark.conformance
@@ -84,9 +85,6 @@ def test_static_scales_divide_then_saturate(isa, format):
     np.testing.assert_array_equal(read(seq), expected * scales[:, None])
 
 
-ERRORS = dict(zip(FORMATS, [1e-6, 3e-4, 2e-3, 8e-3, 3e-2, 6e-3, 0.1], strict=True))
-
-
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("rotate", [None, False, True])
 def test_read_gives_the_stored_values_which_are_near_the_input(isa, format, rotate):
@@ -94,7 +92,7 @@ def test_read_gives_the_stored_values_which_are_near_the_input(isa, format, rota
     cache, seq = store(x, format=format, rotate=rotate)
     assert cache.buffers(0).values_rotated == (format == "int8" if rotate is None else rotate)
     model.assert_close(seq.read(0), model.stored(cache, seq, 0), 1e-6)
-    assert np.linalg.norm(read(seq) - x) / np.linalg.norm(x) < ERRORS[format]
+    assert np.linalg.norm(read(seq) - x) / np.linalg.norm(x) < STORED_ERRORS[format]
 
 
 @pytest.mark.parametrize("dim", [1, 2, 6, 7, 12, 24, 80, 100, 128, 576, 2048])

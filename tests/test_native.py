@@ -1,44 +1,8 @@
 """Builds the C++ tests with CMake alone, and runs them here and on emulated CPUs."""
 
-import importlib.util
-import platform
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-from helpers import ROOT, need_program, run_python
-
-on_x86_linux = pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux"
-)
-
-
-def run(*command):
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    return done.stdout
-
-
-def build(name, *options):
-    """Returns the folder of the test programs. It is kept, so that a second run is quick."""
-    folder, cmake = ROOT / "build" / f"tests-{name}", need_program("cmake", "cmake")
-    dlpack = Path(importlib.util.find_spec("tvm_ffi").origin).parent / "include"
-    ninja = need_program("ninja", "ninja-build")
-    common = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}", f"-DKVX_DLPACK_INCLUDE_DIR={dlpack}"]
-    run(
-        cmake,
-        "-S",
-        ROOT,
-        "-B",
-        folder,
-        *common,
-        "-DKVX_BUILD_TESTS=ON",
-        "-DKVX_WERROR=ON",
-        *options,
-    )
-    run(cmake, "--build", folder, "--", "--quiet")
-    return folder / "tests" / "cpp"
+from helpers import need_program, run_python
+from native import build, on_x86_linux, run
 
 
 def instruction_sets(report):

@@ -38,6 +38,7 @@ def test_direct_calls_and_other_queues_keep_their_order():
     np.testing.assert_array_equal(seq.read(0, 2000)[0], x)
 
 
+@pytest.mark.cpu_only("on a GPU, the call is given a copy of the tensor that it watches")
 def test_tensors_and_sequences_live_until_their_call_has_run():
     cache, seq = filled(2000)
     queue, q = kvx.Queue(), normal(0, 2000, 8, 32)

@@ -274,11 +274,11 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("format", model.FORMATS)
-def test_random_operations(format):
+def test_random_operations(format, device):
     run_state_machine_as_test(
         lambda: Machine(format),
         settings=settings(
-            max_examples=40,
+            max_examples=40 if device == "cpu" else 10,  # the emulator is slow
             stateful_step_count=40,
             derandomize=True,
             database=None,

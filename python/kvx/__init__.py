@@ -37,11 +37,12 @@ for _name in __all__:
         _public.__module__ = __name__
 
 if _TYPE_CHECKING:
+    from . import mlx_lm as mlx_lm
     from . import transformers as transformers
 else:
 
     def __getattr__(name: str) -> object:
         # Adapters import their framework, so they load on first use.
-        if name == "transformers":
+        if name in ("mlx_lm", "transformers"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -95,8 +95,8 @@ void AttentionRunner::add_segment(const AttendJob& job, const Segment& segment, 
 }
 
 void AttentionRunner::add_unit(const AttendJob& job, int rows, Unit unit, int64_t parts) {
-  const int64_t part_tokens = std::max(
-      kLeastPartTokens, round_up(ceil_div(unit.visible, parts), kSimdGroups * kSimdWidth));
+  const int64_t part_tokens =
+      std::max(kLeastPartTokens, round_up(ceil_div(unit.visible, parts), kSimdGroups * kSimdWidth));
   unit.tasks = narrow(ceil_div(unit.visible, part_tokens));
   const auto has_room = [&](const Wave& wave) {
     return wave.rows == rows && wave.products < kWaveProducts &&

@@ -150,18 +150,17 @@ Object make_pipeline(const Object& library, const char* kernel, int threads) {
   const Pool pool;
   const Object function = own(as<MTL::Library>(library)->newFunction(to_string(kernel)));
   NS::Error* error = nullptr;
-  const Object pipeline =
-      own(function ? device()->newComputePipelineState(as<MTL::Function>(function), &error)
-                   : nullptr);
+  const Object pipeline = own(
+      function ? device()->newComputePipelineState(as<MTL::Function>(function), &error) : nullptr);
   const MTL::ComputePipelineState* const state = as<MTL::ComputePipelineState>(pipeline);
   if (state && state->threadExecutionWidth() == 32 &&
       std::cmp_less_equal(threads, state->maxTotalThreadsPerThreadgroup())) {
     return pipeline;
   }
-  fail<DeviceError>(find_gpu()->name, " cannot run the kernel ", kernel, ": ",
-                    state ? text("it needs ", threads, " threads in SIMD groups of 32")
-                          : describe(error),
-                    ". kvx needs an M1, an A14 or a later chip. Use device='cpu'.");
+  fail<DeviceError>(
+      find_gpu()->name, " cannot run the kernel ", kernel, ": ",
+      state ? text("it needs ", threads, " threads in SIMD groups of 32") : describe(error),
+      ". kvx needs an M1, an A14 or a later chip. Use device='cpu'.");
 }
 
 void* Commands::open_buffer() {

@@ -1,7 +1,8 @@
 """Lints a Metal source, and compiles it for the emulator: compile_shader.py CLANG FOLDER < SOURCE.
 
-It prints the path of the shared library. KVX_EMULATOR_EDIT="OLD>>>NEW>>>N" first replaces the Nth
-OLD in the libraries for heads of size 32, so that tests can see what a broken shader does.
+It prints the path of the shared library. KVX_EMULATOR_EDIT="MARK>>>OLD>>>NEW>>>N" first replaces the
+Nth OLD in each source that holds MARK, so that tests can see what a broken shader does. Unless MARK
+names a size, the libraries of the check at first use, whose size is 64, stay whole.
 """
 
 import hashlib
@@ -13,14 +14,9 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-# Metal 3.0 is C++14. Like the GPU's compiler, this one may fuse within a statement.
-FLAGS = (
-    "-x c++ -std=c++14 -O1 -march=native -ffp-contract=on -fno-strict-aliasing -fno-exceptions "
-    "-flax-vector-conversions=none -fsanitize=alignment,array-bounds,signed-integer-overflow "
-    "-fsanitize-trap=all -Wall -Wextra -Wshadow -Wdouble-promotion -Werror -Wno-unused-parameter "
-    "-Wno-unused-function -Wno-pass-failed -Wno-psabi -fvisibility=hidden -fno-threadsafe-statics "
-    "-fPIC -shared -nostdlib"
-).split()
+# Metal 3.0 is C++14. Like the GPU's compiler, this one may fuse within a statement. The tests
+# compile hundreds of libraries and run each briefly, so optimizing would not pay.
+FLAGS = ["-x", "c++", "-std=c++14", "-O0", "-march=native", "-ffp-contract=on", "-fno-strict-aliasing", "-fno-exceptions", "-flax-vector-conversions=none", "-fsanitize=alignment,array-bounds,signed-integer-overflow", "-fsanitize-trap=all", "-Wall", "-Wextra", "-Wshadow", "-Wdouble-promotion", "-Werror", "-Wno-unused-parameter", "-Wno-unused-function", "-Wno-psabi", "-fvisibility=hidden", "-fno-threadsafe-statics", "-fPIC", "-shared", "-nostdlib"]
 BUILT_INS = {
     ("uint3", "threadgroup_position_in_grid"): "position",
     ("uint", "simdgroup_index_in_threadgroup"): "self.simd_group",
@@ -91,6 +87,7 @@ def translate(source):
 
     source = re.sub(r"threadgroup (\w+) (\w+)\[(.*)\];", shared_array, source)
     source = re.sub(r"\[\[[\w()]+\]\]", "", source)
+    source = source.replace("__attribute__((always_inline))", "")  # it compiles sooner
     source = source.replace("<metal_stdlib>", '"metal_stdlib.h"')
     return f"""{source.replace("#pragma METAL fp", "#pragma clang fp")}
         emulator::Runtime* emulator::runtime;
@@ -103,11 +100,12 @@ def translate(source):
 
 
 def edited(source):
-    if "KVX_EMULATOR_EDIT" not in os.environ or "_DIM 32\n" not in source:
+    if "KVX_EMULATOR_EDIT" not in os.environ:
         return source
-    old, new, place = os.environ["KVX_EMULATOR_EDIT"].split(">>>")
+    mark, old, new, place = os.environ["KVX_EMULATOR_EDIT"].split(">>>")
     starts = [found.start() for found in re.finditer(re.escape(old), source)]
-    if int(place) >= len(starts):
+    spared = "_DIM 64" in source and "_DIM" not in mark
+    if mark not in source or spared or int(place) >= len(starts):
         return source
     return source[: starts[int(place)]] + new + source[starts[int(place)] + len(old) :]
 

@@ -1,5 +1,6 @@
 // Runs threadgroups. A fiber runs until it must wait, and each SIMD group runs as far ahead as it
-// can. Every other threadgroup goes in reverse order, so a missing barrier shows in either direction.
+// can. Every other threadgroup goes in reverse order, so a missing barrier shows in either
+// direction.
 #include <sys/mman.h>
 #include <xmmintrin.h>
 
@@ -45,7 +46,7 @@ struct Machine {
   Fiber fibers[kMostThreads];
   Fiber *running = nullptr, *last = nullptr;
   int direction = 1;
-  unsigned char offers[kMostThreads / 32][2][32][16];
+  unsigned char offers[kMostThreads / 32][2][kOfferRows][16];
   std::vector<std::unique_ptr<std::byte[]>> stacks;
   std::vector<std::unique_ptr<GuardedMemory>> shared;
   size_t shared_bytes = 0;
@@ -82,6 +83,36 @@ void* threadgroup_memory(int number, unsigned long bytes) {
   return machine.shared[number]->data();
 }
 
+// A matrix's layout is opaque, so lane 0 may hold all of it. It waits for no other lane, which
+// shows up a missing barrier. The lanes' counts must agree at their next wait.
+bool holds_matrices() {
+  ++machine.running->thread.matrix_operations;
+  return machine.running->thread.lane == 0;
+}
+
+void load(Matrix& to, const float* from, size_t row_step, size_t column_step) {
+  if (!holds_matrices()) return;
+  for (size_t i = 0; i < 64; ++i)
+    to.rows[i / 8][i % 8] = from[i / 8 * row_step + i % 8 * column_step];
+}
+
+void store(const Matrix& from, float* to, size_t row_step) {
+  if (!holds_matrices()) return;
+  for (size_t i = 0; i < 8; ++i) std::memcpy(to + i * row_step, from.rows[i], sizeof from.rows[i]);
+}
+
+void multiply(Matrix& result, const Matrix& a, const Matrix& b, const Matrix* plus) {
+  if (!holds_matrices()) return;
+  Matrix sum = plus ? *plus : Matrix{};
+  for (int row = 0; row < 8; ++row) {
+    for (int i = 0; i < 8; ++i) {
+      for (int column = 0; column < 8; ++column)
+        sum.rows[row][column] += a.rows[row][i] * b.rows[i][column];
+    }
+  }
+  result = sum;
+}
+
 // Up to the next barrier of the whole threadgroup, whose line it returns.
 int run_simd_group(Fiber* lanes) {
   machine.last = lanes + (machine.direction > 0 ? 31 : 0);
@@ -100,6 +131,7 @@ void run_threadgroup(unsigned x, unsigned y, unsigned z, unsigned threads) {
   for (const auto& memory : machine.shared) {
     if (memory) memory->poison();
   }
+  std::memset(machine.offers, 0, threads / 32 * sizeof machine.offers[0]);
   for (unsigned i = 0; i < threads; ++i) {
     // Six registers, where `ret` goes, and room for a return address that is never used.
     void** const top = reinterpret_cast<void**>(machine.stacks[i].get() + kStackBytes) - 8;
@@ -133,7 +165,7 @@ GuardedMemory::~GuardedMemory() { munmap(mapping_, mapped_); }
 void GuardedMemory::poison() { std::memset(data_, 0xff, size_); }
 
 Runtime& runtime() {
-  static Runtime instance{nullptr, wait, threadgroup_memory};
+  static Runtime instance{nullptr, wait, threadgroup_memory, load, store, multiply};
   return instance;
 }
 

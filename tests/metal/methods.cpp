@@ -42,7 +42,8 @@ void encode_launch(Encoder* self, SEL, Size groups, Size threads) {
           "an empty grid, or threads that are not in a row, in", kernel.name);
   require(self->arguments.size() == kernel.argument_bytes, "wrong arguments for", kernel.name);
   for (int i = 1; i < 31; ++i) {
-    require(self->buffers[i].first || !(kernel.buffers >> i & 1), "a missing buffer in", kernel.name);
+    require(self->buffers[i].first || !(kernel.buffers >> i & 1), "a missing buffer in",
+            kernel.name);
   }
   ++controls().launches;
   self->commands->work.push_back([=, &kernel, arguments = self->arguments, bound = self->buffers] {

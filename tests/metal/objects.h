@@ -99,7 +99,12 @@ struct CommandBuffer : Object {
   Queue* queue = nullptr;
   std::vector<std::function<void()>> work;
   bool encoding = false;
-  enum Status : unsigned long { kOpen = 0, kCommitted = 2, kCompleted = 4, kFailed = 5 } status = kOpen;
+  enum Status : unsigned long {
+    kOpen = 0,
+    kCommitted = 2,
+    kCompleted = 4,
+    kFailed = 5
+  } status = kOpen;
   long error_code = 0;
 };
 

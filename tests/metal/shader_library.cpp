@@ -35,7 +35,8 @@ const Kernel* compile(const char* source, std::string& errors) {
   }
   void* const library = dlopen(printed.c_str(), RTLD_NOW);
   require(library, "cannot load", library ? "" : dlerror());
-  return reinterpret_cast<const Kernel* (*)(Runtime*)>(dlsym(library, "connect_shader"))(&runtime());
+  return reinterpret_cast<const Kernel* (*)(Runtime*)>(dlsym(library, "connect_shader"))(
+      &runtime());
 }
 
 }  // namespace emulator

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import CacheFullError, DeviceError, __version__
-from . import generate
+from . import bench, check, generate
 from .errors import UserError
 
 
@@ -16,7 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kvx", description="A fast and compact KV cache.")
     parser.add_argument("--version", action="version", version=f"kvx {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    generate.add_command(commands)
+    for command in generate, check, bench:
+        command.add_command(commands)
     options = parser.parse_args(arguments)
     try:
         options.run(options)

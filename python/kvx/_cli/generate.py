@@ -3,30 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 from typing import Any
 
-from .. import _core
+from . import arguments
 from .errors import UserError
 from .text import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _format(name: str) -> str:
-    try:
-        return _core.format_name(name)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number, 1 or more")
-    return int(text)
-
-
 def add_command(commands: Any) -> None:
-    summary = "Answer a prompt with a transformers model whose cache is kvx."
+    summary = "Answer a prompt with a model whose cache is kvx."
     parser = commands.add_parser("generate", help=summary, description=summary)
     parser.add_argument("prompt", nargs="?", metavar="PROMPT")
     parser.add_argument(
@@ -34,7 +22,7 @@ def add_command(commands: Any) -> None:
     )
     parser.add_argument(
         "--format",
-        type=_format,
+        type=arguments.format_name,
         metavar="F",
         help="the cache's: float32, float16, bfloat16, int8, fp8, q8_0 or q4_0 (default: --dtype)",
     )
@@ -42,15 +30,27 @@ def add_command(commands: Any) -> None:
         "--prompt-file", metavar="FILE", help="text that goes before PROMPT; - is standard input"
     )
     parser.add_argument(
-        "--max-new-tokens", type=_count, default=128, metavar="N", help="default: %(default)s"
+        "--max-new-tokens",
+        type=arguments.count,
+        default=128,
+        metavar="N",
+        help="default: %(default)s",
     )
     parser.add_argument(
         "--dtype",
-        type=_format,
-        default="float32",
+        type=arguments.format_name,
         choices=("float32", "float16", "bfloat16"),
-        help="what the model computes in (default: %(default)s, the fastest on most CPUs)",
+        help="what the model computes in (default: float32, the fastest on most CPUs; on a GPU, "
+        "the model's own)",
     )
+    parser.add_argument(
+        "--framework",
+        type=str.lower,
+        default="transformers",
+        choices=("transformers", "mlx"),
+        help="what runs the model (default: %(default)s)",
+    )
+    arguments.add_device(parser, "cpu, but where MLX computes for --framework mlx")
     parser.set_defaults(run=run)
 
 
@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> None:
     except UnicodeEncodeError:
         raise UserError("PROMPT is not valid UTF-8. Check the terminal's encoding.") from None
     try:
-        from . import model
+        runner = importlib.import_module(f"{__package__}.run_{options.framework}")
     except ModuleNotFoundError as error:
         raise UserError(str(error)) from None
-    model.answer(prompt, options)
+    runner.answer(prompt, options)

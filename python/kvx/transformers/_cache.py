@@ -14,6 +14,7 @@ from ._layers import HybridLayer, Layer
 from ._store import Geometry, Store
 
 _ATTENTION_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+_FOLLOWED = ("format", "device")  # None means the model's
 _HYBRID_TYPES = ("hybrid", "hybrid_sliding")
 
 
@@ -27,7 +28,7 @@ def _geometry(config: Any) -> Geometry:
 class Cache(cache_utils.Cache):
     """Pass it as `cache=` to a model's `generate` or `forward`.
 
-    The options are those of `kvx.Cache`. The default format is the dtype that the model runs in.
+    The options are those of `kvx.Cache`. The format and the device are by default the model's own.
     """
 
     def __new__(cls, config: Any = None, **options: Any) -> Cache:
@@ -55,7 +56,7 @@ class Cache(cache_utils.Cache):
         self._store = Store(
             [_geometry(config.per_layer_config[i]) for i in stored],
             [settings[i].get("sliding_window") for i in stored],
-            {name: x for name, x in options.items() if (name, x is None) != ("format", True)},
+            {name: x for name, x in options.items() if x is not None or name not in _FOLLOWED},
         )
         layers: list[Any] = []
         for i, kind in enumerate(types):
@@ -109,7 +110,7 @@ class Cache(cache_utils.Cache):
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self._store.started:
-            rows = torch.arange(self.batch_size)[indices]
+            rows = torch.arange(self.batch_size)[torch.as_tensor(indices, device="cpu")]
             self._store.select(rows.tolist())
             self._on_other_states("reorder_cache", rows)
 

@@ -69,7 +69,9 @@ class Handle(torch.Tensor):
 
 
 def _handle(moment: Moment, side: int, sizes: tuple[int, ...]) -> Handle:
-    handle: Handle = _make_wrapper(Handle, sizes, dtype=moment.store.dtype)
+    handle: Handle = _make_wrapper(
+        Handle, sizes, dtype=moment.store.dtype, device=moment.store.device
+    )
     handle.moment = moment
     handle.side = side
     handle.sizes = torch.Size(sizes)
@@ -162,7 +164,8 @@ def _reshape(handle: Handle, *arguments: Any, **named: Any) -> Handle | None:
 def _to(handle: Any, *arguments: Any, **named: Any) -> Handle | None:
     if not isinstance(handle, Handle) or named.keys() - {"device", "dtype"}:
         return None
-    own = (handle.moment.store.dtype, torch.device("cpu"), "cpu")
+    store = handle.moment.store
+    own = (store.dtype, store.device, str(store.device))
     targets = (*arguments, *named.values())
     return handle if all(not torch.is_tensor(x) and x in own for x in targets) else None
 

@@ -8,10 +8,10 @@ import torch
 
 from .. import _core
 from .._cache import Cache
-from .._frameworks import torch_converter
+from .._frameworks import converter, torch_converter
 from .._sequence import Sequence
 
-_to_torch = torch_converter()
+torch_converter()  # opens the quick way in
 _swap = _core.swap_middle_axes
 
 
@@ -59,7 +59,7 @@ class Rows:
     ) -> torch.Tensor:
         """The result is [batch, tokens, heads, dim]."""
         if not self._sharing:
-            out: torch.Tensor = _to_torch(
+            out: torch.Tensor = converter(q)(
                 self.distinct.attend(layer, _swap(q), mask=mask, **options)
             )
             return out

@@ -23,6 +23,7 @@ class Store:
     """Layers are counted among those that store. Tensors are [batch, heads, tokens, dim]."""
 
     dtype: torch.dtype
+    device: torch.device
 
     def __init__(
         self, geometry: list[Geometry], windows: list[int | None], options: dict[str, Any]
@@ -39,15 +40,20 @@ class Store:
             )
         self.options = options if self.imposed_window else {**options, "window": windows}
         # This one checks the options now. The first tensors tell what the real one needs.
-        self.cache = self._make_cache("float16")
+        self.cache = self._make_cache("float16", "cpu")
         self.edits = 0  # a handle from before an edit no longer stands for what it did
         self.dense_fallbacks = 0
         self.recording = False
         self.reset()
 
-    def _make_cache(self, format: str) -> Cache:
+    def _make_cache(self, format: str, device: str) -> Cache:
         heads, key_dims, value_dims = zip(*self.geometry, strict=True)
-        options: dict[str, Any] = {"format": format, "value_dim": value_dims, **self.options}
+        options: dict[str, Any] = {
+            "format": format,
+            "device": device,
+            "value_dim": value_dims,
+            **self.options,
+        }
         return Cache(len(heads), heads, key_dims, **options)
 
     def reset(self) -> None:
@@ -69,9 +75,9 @@ class Store:
                 f"update: the model computes in {k.dtype}, but kvx takes float32, float16 or "
                 "bfloat16. Load the model with one of those."
             )
-        self.cache = self._make_cache(dtype_name(k.dtype))
+        self.cache = self._make_cache(dtype_name(k.dtype), str(k.device))
         self.rows = Rows(self.cache, [self.cache.sequence()] * len(k))
-        self.dtype = k.dtype
+        self.dtype, self.device = k.dtype, k.device
         self.edits += 1
         self.record(self.recording)
 
@@ -110,7 +116,7 @@ class Store:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        like = torch.empty(0, dtype=self.dtype)
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
         pairs = [sequence.read(layer, start, stop, like=like) for sequence in self.rows.sequences]
         return [torch.stack([x.transpose(0, 1) for x in side]) for side in zip(*pairs, strict=True)]
 

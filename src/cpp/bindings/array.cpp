@@ -51,8 +51,9 @@ nb::object export_capsule(const Array& array, nb::handle stream, Pair max_versio
   if (dl_device) {
     device = {dl_device->first == kDLMetal ? kDLMetal : kDLCPU, 0};
     if (*dl_device != std::pair<int, int>(device.device_type, 0) || !is_available(device)) {
-      refuse_export("the array is on ", device_text(tensor.device), " and cannot go to the device (",
-                    dl_device->first, ", ", dl_device->second, ").");
+      refuse_export("the array is on ", device_text(tensor.device),
+                    " and cannot go to the device (", dl_device->first, ", ", dl_device->second,
+                    ").");
     }
   }
   const bool movable = device.device_type == tensor.device.device_type ||

@@ -64,7 +64,8 @@ bool connect_torch(nb::handle type, nb::bytes library) {
 nb::object to_torch(const Array& array) {
   if (!exchange) throw std::invalid_argument("this torch has no DLPack exchange API");
   void* object = nullptr;
-  if (exchange->managed_tensor_to_py_object_no_sync(lend(to_host(array.tensor), false), &object) != 0) {
+  if (exchange->managed_tensor_to_py_object_no_sync(lend(to_host(array.tensor), false), &object) !=
+      0) {
     throw nb::python_error();
   }
   return nb::steal(static_cast<PyObject*>(object));

@@ -10,9 +10,10 @@
 namespace kvx::core {
 
 Rows as_rows(const Tensor& tensor, Axis batch, Axis token, Axis head, Axis dim) {
-  return {tensor.data,  tensor.byte_offset, tensor.dtype,
-          batch.stride, token.stride,       head.stride,
-          dim.stride,   {batch.size, token.size, head.size, dim.size}, tensor.device};
+  return {
+      tensor.data,  tensor.byte_offset, tensor.dtype, batch.stride,
+      token.stride, head.stride,        dim.stride,   {batch.size, token.size, head.size, dim.size},
+      tensor.device};
 }
 
 Rows as_rows(const Tensor& tensor) {

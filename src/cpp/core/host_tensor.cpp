@@ -47,7 +47,8 @@ Tensor row_major_like(const Tensor& like) {
 
 int64_t row_major_bytes(const Tensor& tensor) {
   int64_t bytes = 0;
-  if (__builtin_mul_overflow(tensor.size(), tensor.dtype.bytes(), &bytes) || bytes > INT64_MAX / 2) {
+  if (__builtin_mul_overflow(tensor.size(), tensor.dtype.bytes(), &bytes) ||
+      bytes > INT64_MAX / 2) {
     throw std::bad_alloc();
   }
   return bytes;

@@ -20,8 +20,8 @@ struct Result {
 };
 
 std::vector<Result> run_case(const std::string& device, std::vector<float>& data) {
-  Cache cache({.layers = {{kHeads, {kDim, Format::kInt8}, {kDim, Format::kFloat16}}},
-               .device = device});
+  Cache cache(
+      {.layers = {{kHeads, {kDim, Format::kInt8}, {kDim, Format::kFloat16}}}, .device = device});
   const auto rows = [&](int64_t start, int64_t tokens, int64_t heads) {
     return Tensor(data.data() + start, kFloat32, {tokens, heads, kDim});
   };

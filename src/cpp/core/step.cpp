@@ -96,8 +96,12 @@ void LayerStep::store_then(const Tensor& k, const Tensor& v, bool awaited, Then 
   }
   try {
     const LayerPools pools = manager_.pools(layer_);
-    manager_.store({.keys = pools.keys, .values = pools.values, .k = as_rows(own_k ? *own_k : k),
-                    .v = as_rows(own_v ? *own_v : v), .segments = segments_, .awaited = awaited});
+    manager_.store({.keys = pools.keys,
+                    .values = pools.values,
+                    .k = as_rows(own_k ? *own_k : k),
+                    .v = as_rows(own_v ? *own_v : v),
+                    .segments = segments_,
+                    .awaited = awaited});
     then();
   } catch (...) {
     for (SequenceState* member : members_) cache_.release_tail(member->contents);

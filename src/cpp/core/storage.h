@@ -32,7 +32,8 @@ class Storage {
   void clear() noexcept;
 
   Buffers buffers(int layer) const;
-  // A copy of a caller's tensor if that, being from `buffers` or `view`, overlaps the layer's planes.
+  // A copy of a caller's tensor if that, being from `buffers` or `view`, overlaps the layer's
+  // planes.
   std::optional<Tensor> copy_if_in_planes(int layer, const Tensor& tensor) const;
   Stats stats() const;
   // Changes whenever a plane may have moved.

@@ -187,8 +187,8 @@ kernel void finish(KVX_ATTENTION_ARGUMENTS) {
   }
 
   if (job.sink_logits.type != kAbsent) {
-    const float sink =
-        load_number(sink_logits + row_offset(job.sink_logits, 0, 0, own.head), job.sink_logits.type);
+    const float sink = load_number(sink_logits + row_offset(job.sink_logits, 0, 0, own.head),
+                                   job.sink_logits.type);
     const float no_values[kValueWidth / 32] = {};
     absorb(state, sink > FLT_MAX ? FLT_MAX : sink, 1.0f, no_values);
   }

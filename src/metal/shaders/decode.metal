@@ -1,5 +1,5 @@
-// Attention for a few rows, which reads each key and value once for all of them. A threadgroup takes
-// one task and one KV head, and its SIMD groups take tiles of 32 tokens in turn.
+// Attention for a few rows, which reads each key and value once for all of them. A threadgroup
+// takes one task and one KV head, and its SIMD groups take tiles of 32 tokens in turn.
 
 constexpr int lanes_for(int quads, int lanes) {
   return lanes >= quads || lanes == 32 ? lanes : lanes_for(quads, 2 * lanes);
@@ -84,8 +84,8 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
   device const Unit& unit = units[task.unit];
   const int head = int(position.y), simd = int(simd_index), lane = int(simd_lane);
   const int member = 32 * simd + lane;
-  device const float4* own_queries =
-      reinterpret_cast<device const float4*>(queries + first_row_of(job, task.unit, head) * kKeyWidth);
+  device const float4* own_queries = reinterpret_cast<device const float4*>(
+      queries + first_row_of(job, task.unit, head) * kKeyWidth);
   for (int i = member; i < KVX_ROWS * kKeyWidth / 4; i += 32 * kSimdGroups) {
     query_quads[i] = own_queries[i];
   }
@@ -110,9 +110,10 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
     bool seen = false;
     KVX_UNROLL
     for (int row = 0; row < KVX_ROWS; ++row) {
-      terms[row] = tile + lane < count && row < unit.rows
-                       ? score_term(job, unit, positions, mask, query_row(job, unit, head, row), token)
-                       : -INFINITY;
+      terms[row] =
+          tile + lane < count && row < unit.rows
+              ? score_term(job, unit, positions, mask, query_row(job, unit, head, row), token)
+              : -INFINITY;
       seen |= terms[row] != -INFINITY;
     }
     if (!simd_any(seen)) continue;

@@ -1,6 +1,7 @@
 // Attention for 32 rows, on 8 x 8 matrices. A threadgroup takes one task, one KV head and one slice
-// of the values. It decodes a tile of 32 tokens once, piece by piece, and each SIMD group multiplies
-// the pieces with its own 8 rows. Nothing depends on how a matrix is spread over the lanes.
+// of the values. It decodes a tile of 32 tokens once, piece by piece, and each SIMD group
+// multiplies the pieces with its own 8 rows. Nothing depends on how a matrix is spread over the
+// lanes.
 
 enum : int32_t {
   kKeyPiece = kKeyWidth % 64 == 0 ? 64 : 32,

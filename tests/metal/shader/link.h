@@ -3,6 +3,12 @@
 
 namespace emulator {
 
+enum { kResultRow = 32, kMarkRow, kOfferRows };
+
+struct Matrix {
+  float rows[8][8];
+};
+
 struct Thread {
   unsigned threadgroup_position[3];
   unsigned simd_group;
@@ -10,7 +16,7 @@ struct Thread {
   unsigned matrix_operations;
   unsigned exchanges;
   // What the lanes of its SIMD group offer each other. Two sets alternate, so one wait will do.
-  unsigned char (*offers)[32][16];
+  unsigned char (*offers)[kOfferRows][16];
 };
 
 struct Runtime {
@@ -18,6 +24,10 @@ struct Runtime {
   // Returns once the whole SIMD group, or threadgroup, has come to this line.
   void (*wait)(bool whole_threadgroup, int line);
   void* (*threadgroup_memory)(int number, unsigned long bytes);
+  // Here, because shaders are compiled without optimization.
+  void (*load)(Matrix& to, const float* from, unsigned long row_step, unsigned long column_step);
+  void (*store)(const Matrix& from, float* to, unsigned long row_step);
+  void (*multiply)(Matrix& result, const Matrix& a, const Matrix& b, const Matrix* plus);
 };
 
 struct Kernel {

@@ -47,25 +47,23 @@ auto exchange(T value, int line) -> unsigned char (*)[16] {
 
 template <typename T>
 T offer_of(unsigned char (*offers)[16], unsigned lane) {
-  if (lane >= 32) __builtin_trap();
   T value;
   __builtin_memcpy(&value, offers[lane], sizeof(T));
   return value;
 }
 
+// The first lane to go on does the work for all, and leaves its count of exchanges as a mark.
 template <typename T, typename Combine>
 T reduce(T value, int line, Combine combine) {
   const auto offers = exchange(value, line);
-  T result = offer_of<T>(offers, 0);
-  for (unsigned lane = 1; lane < 32; ++lane) result = combine(result, offer_of<T>(offers, lane));
-  return result;
-}
-
-// A matrix's layout is opaque, so lane 0 may hold all of it. It waits for no other lane, which
-// shows up a missing barrier. The lanes' counts must agree at their next wait.
-inline bool holds_matrices() {
-  ++runtime->current->matrix_operations;
-  return runtime->current->lane == 0;
+  const unsigned mark = runtime->current->exchanges;
+  if (offer_of<unsigned>(offers, kMarkRow) != mark) {
+    T result = offer_of<T>(offers, 0);
+    for (unsigned lane = 1; lane < 32; ++lane) result = combine(result, offer_of<T>(offers, lane));
+    __builtin_memcpy(offers[kResultRow], &result, sizeof(T));
+    __builtin_memcpy(offers[kMarkRow], &mark, sizeof mark);
+  }
+  return offer_of<T>(offers, kResultRow);
 }
 
 }  // namespace emulator
@@ -103,7 +101,7 @@ To as_type(From value) {
 
 namespace metal {
 
-#define EMULATED_INTEGER(T)                          \
+#define EMULATED_INTEGER(T)                        \
   inline T min(T a, T b) { return a < b ? a : b; } \
   inline T max(T a, T b) { return a < b ? b : a; }
 EMULATED_INTEGER(short)
@@ -112,13 +110,13 @@ EMULATED_INTEGER(uint)
 EMULATED_INTEGER(long)
 EMULATED_INTEGER(ulong)
 
-#define EMULATED_FLOAT(T)                                              \
-  inline T fabs(T x) { return __builtin_fabsf(x); }                    \
-  inline T rint(T x) { return __builtin_rintf(x); }                    \
-  inline T fmin(T a, T b) { return __builtin_fminf(a, b); }            \
-  inline T fmax(T a, T b) { return __builtin_fmaxf(a, b); }            \
-  inline T copysign(T a, T b) { return __builtin_copysignf(a, b); }    \
-  inline bool isnan(T x) { return x != x; }                            \
+#define EMULATED_FLOAT(T)                                           \
+  inline T fabs(T x) { return __builtin_fabsf(x); }                 \
+  inline T rint(T x) { return __builtin_rintf(x); }                 \
+  inline T fmin(T a, T b) { return __builtin_fminf(a, b); }         \
+  inline T fmax(T a, T b) { return __builtin_fmaxf(a, b); }         \
+  inline T copysign(T a, T b) { return __builtin_copysignf(a, b); } \
+  inline bool isnan(T x) { return x != x; }                         \
   inline bool isfinite(T x) { return __builtin_isfinite(float(x)); }
 EMULATED_FLOAT(half)
 EMULATED_FLOAT(float)
@@ -149,6 +147,7 @@ inline void simdgroup_barrier(mem_flags, int line = __builtin_LINE()) {
 template <typename T>
 T simd_shuffle(T value, ushort lane, int line = __builtin_LINE()) {
   static_assert(!__is_same(T, long) && !__is_same(T, ulong) && !__is_same(T, bool), "not in Metal");
+  if (lane >= 32) __builtin_trap();
   return emulator::offer_of<T>(emulator::exchange(value, line), lane);
 }
 template <typename T>
@@ -172,50 +171,39 @@ inline bool simd_any(bool value, int line = __builtin_LINE()) {
 }
 
 struct simdgroup_float8x8 {
-  emulator::Vector<float, 8> rows[8];
+  emulator::Matrix opaque;
 };
 
 template <typename T, int Size>
-__attribute__((noinline)) simdgroup_float8x8 make_filled_simdgroup_matrix(T value) {
+simdgroup_float8x8 make_filled_simdgroup_matrix(T value) {
+  static_assert(__is_same(T, float) && Size == 8, "not emulated");
   simdgroup_float8x8 matrix;
-  for (int i = 0; i < Size; ++i) matrix.rows[i] = value;
+  emulator::runtime->load(matrix.opaque, &value, 0, 0);
   return matrix;
 }
 
-#define EMULATED_MATRIX_MEMORY(space)                                                          \
-  __attribute__((noinline)) inline void simdgroup_load(                                        \
-      simdgroup_float8x8& matrix, space const float* from, ulong stride, ulong2 origin = 0,    \
-      bool transpose = false) {                                                                \
-    if (!emulator::holds_matrices()) return;                                                   \
-    from += origin.y * stride + origin.x;                                                      \
-    for (ulong i = 0; i < 64; ++i) {                                                           \
-      matrix.rows[transpose ? i % 8 : i / 8][transpose ? i / 8 : i % 8] =                      \
-          from[i / 8 * stride + i % 8];                                                        \
-    }                                                                                          \
-  }                                                                                            \
-  __attribute__((noinline)) inline void simdgroup_store(const simdgroup_float8x8& matrix,      \
-                                                        space float* to, ulong stride) {       \
-    if (!emulator::holds_matrices()) return;                                                   \
-    for (ulong i = 0; i < 64; ++i) to[i / 8 * stride + i % 8] = matrix.rows[i / 8][i % 8];     \
+#define EMULATED_MATRIX_MEMORY(space)                                                            \
+  inline void simdgroup_load(simdgroup_float8x8& matrix, space const float* from, ulong stride,  \
+                             ulong2 origin = 0, bool transpose = false) {                        \
+    emulator::runtime->load(matrix.opaque,                                                       \
+                            (const float*)(ulong)(from + origin.y * stride + origin.x),          \
+                            transpose ? 1 : stride, transpose ? stride : 1);                     \
+  }                                                                                              \
+  inline void simdgroup_store(const simdgroup_float8x8& matrix, space float* to, ulong stride) { \
+    emulator::runtime->store(matrix.opaque, (float*)(ulong)to, stride);                          \
   }
 EMULATED_MATRIX_MEMORY(device)
 EMULATED_MATRIX_MEMORY(threadgroup)
 
-__attribute__((noinline)) inline void simdgroup_multiply_accumulate(simdgroup_float8x8& result,
-                                                                    const simdgroup_float8x8& a,
-                                                                    const simdgroup_float8x8& b,
-                                                                    const simdgroup_float8x8& c) {
-  if (!emulator::holds_matrices()) return;
-  simdgroup_float8x8 sum = c;
-  for (int i = 0; i < 64; ++i) sum.rows[i / 8] += a.rows[i / 8][i % 8] * b.rows[i % 8];
-  result = sum;
+inline void simdgroup_multiply_accumulate(simdgroup_float8x8& result, const simdgroup_float8x8& a,
+                                          const simdgroup_float8x8& b,
+                                          const simdgroup_float8x8& c) {
+  emulator::runtime->multiply(result.opaque, a.opaque, b.opaque, &c.opaque);
 }
 
-__attribute__((noinline)) inline void simdgroup_multiply(simdgroup_float8x8& result,
-                                                         const simdgroup_float8x8& a,
-                                                         const simdgroup_float8x8& b) {
-  static const simdgroup_float8x8 zeros = {};
-  simdgroup_multiply_accumulate(result, a, b, zeros);
+inline void simdgroup_multiply(simdgroup_float8x8& result, const simdgroup_float8x8& a,
+                               const simdgroup_float8x8& b) {
+  emulator::runtime->multiply(result.opaque, a.opaque, b.opaque, nullptr);
 }
 
 }  // namespace metal

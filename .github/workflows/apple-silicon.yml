@@ -1,0 +1,35 @@
+name: Apple silicon
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: macos-15
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Build
+        id: build
+        run: scripts/setup test
+      - name: Check the GPU against the float64 model
+        run: .venv/bin/kvx check --device metal
+      - name: Test on the CPU
+        if: ${{ !cancelled() && steps.build.outcome == 'success' }}
+        run: scripts/test -q
+      - name: Test on the GPU
+        if: ${{ !cancelled() && steps.build.outcome == 'success' }}
+        run: scripts/test -q --device metal
+      - name: Race MLX and torch
+        run: .venv/bin/kvx bench --device metal

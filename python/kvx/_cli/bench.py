@@ -1,0 +1,195 @@
+"""kvx bench: one layer's attention, raced against the peers that are installed."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import Cache, devices, from_dlpack, get_num_threads
+from . import arguments, reference
+from .errors import UserError
+from .machine import installed, print_machine
+from .text import print_table
+from .timing import race
+
+HEADS, KV_HEADS, DIM = 32, 8, 128
+MOST_TOKENS = 1 << 18
+COLD_BYTES = 256 << 20  # a decode cycles through this much, so that no hardware cache holds it
+MOST_COPIES = 64
+
+
+@dataclass
+class Case:
+    """Float32 and [tokens, heads, dim]."""
+
+    device: str
+    q: Any
+    k: Any
+    v: Any
+
+    def head_major(self) -> list[Any]:
+        return [x.swapaxes(0, 1)[None].copy() for x in (self.q, self.k, self.v)]
+
+
+class Contender(NamedTuple):
+    name: str
+    bits: float
+    make: Callable[[Case], Callable[[], Any]]  # a call that waits for its result
+    # The last query's output, as [heads, dim].
+    last_row: Callable[[Any], Any]
+
+
+def _kvx(format: str, case: Case) -> Callable[[], Any]:
+    sequence = Cache(1, KV_HEADS, DIM, format=format, device=case.device).sequence()
+    sequence.append(0, case.k, case.v)
+    return partial(sequence.attend, 0, from_dlpack(case.q).to(case.device))
+
+
+def _torch(dtype: str, case: Case) -> Callable[[], Any]:
+    import torch
+
+    device = "mps" if case.device == "metal" else "cpu"
+    q, k, v = (torch.from_numpy(x).to(device, getattr(torch, dtype)) for x in case.head_major())
+    prefill = q.shape[2] > 1
+    if not prefill and device == "cpu":
+        q = q.reshape(1, KV_HEADS, -1, DIM)  # many times faster there than enable_gqa
+
+    def attend() -> Any:
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=prefill, enable_gqa=True
+        )
+        if device == "mps":
+            torch.mps.synchronize()
+        return out.reshape(HEADS, -1, DIM)
+
+    return attend
+
+
+def _mlx(bits: int, case: Case) -> Callable[[], Any]:
+    import mlx.core as mx
+
+    q, k, v = (mx.array(x).astype(mx.float16) for x in case.head_major())
+    attention = mx.fast.scaled_dot_product_attention
+    if bits < 16:
+        from mlx_lm.models.base import quantized_scaled_dot_product_attention
+
+        k, v = mx.quantize(k, bits=bits), mx.quantize(v, bits=bits)
+        attention = partial(quantized_scaled_dot_product_attention, bits=bits)
+    mx.eval(q, k, v)
+
+    def attend() -> Any:
+        # mlx-lm scales the queries in place, so it gets an array of its own.
+        own = q.reshape(q.shape)
+        out = attention(own, k, v, scale=DIM**-0.5, mask="causal" if q.shape[2] > 1 else None)
+        mx.eval(out)
+        return out
+
+    return attend
+
+
+def _peers(device: str) -> Iterator[Contender]:
+    if installed("torch"):
+        import torch
+
+        torch.set_num_threads(get_num_threads())
+        dtypes = ["float16"] if torch.backends.mps.is_available() else []
+        for dtype in ["float32", "bfloat16"] if device == "cpu" else dtypes:
+            bits, make = int(dtype[-2:]), partial(_torch, dtype)
+            yield Contender(f"torch {dtype}", bits, make, lambda x: x[:, -1].float().cpu().numpy())
+    if device == "metal" and installed("mlx"):
+        for bits in (16, 8, 4) if installed("mlx-lm") else (16,):
+            name = "MLX float16" if bits == 16 else f"mlx-lm {bits}-bit"
+            yield Contender(name, bits, partial(_mlx, bits), lambda x: np.array(x[0, :, -1]))
+
+
+def _run_all(calls: list[Callable[[], Any]]) -> None:
+    for call in calls:
+        call()
+
+
+def _measure(title: str, case: Case, contenders: list[Contender], rounds: int) -> None:
+    # As rows of their KV heads, the last query's heads need no repeated keys.
+    rows = case.q[-1].reshape(KV_HEADS, -1, DIM).swapaxes(0, 1)
+    expected = reference.attention(rows, case.k, case.v, causal=False)[0]
+    expected = expected.swapaxes(0, 1).reshape(HEADS, DIM)
+    calls, errors = {}, {}
+    for name, bits, make, last_row in contenders:
+        print(f"{title}: preparing {name}", file=sys.stderr, flush=True)
+        copies = math.ceil(COLD_BYTES / (case.k.size * bits / 4)) if len(case.q) == 1 else 1
+        calls[name] = [make(case) for _ in range(min(copies, MOST_COPIES))]
+        error = np.linalg.norm(last_row(calls[name][0]()) - expected) / np.linalg.norm(expected)
+        if not error < (0.3 if bits < 8 else 0.1):
+            raise UserError(f"{name} is off by {error:.2g} of its result. Run kvx check.")
+        errors[name] = f"{error:.1e}"
+    seconds = race({name: partial(_run_all, own) for name, own in calls.items()}, rounds)
+    times = {name: 1000 * seconds[name] / len(own) for name, own in calls.items()}
+    peer = min((x for x in times if not x.startswith("kvx")), key=times.__getitem__, default=None)
+    print_table(
+        title,
+        ("", "ms", f"speed against {peer or 'no peer'}", "relative error"),
+        (
+            (name, f"{ms:.3g}", f"{times[peer] / ms:.2f}x" if peer else "", errors[name])
+            for name, ms in times.items()
+        ),
+    )
+
+
+def add_command(commands: Any) -> None:
+    summary = "Race kvx's attention against torch's and MLX's, where those are installed."
+    parser = commands.add_parser("bench", help=summary, description=summary)
+    arguments.add_device(parser, "a GPU, if there is one")
+    for name, default, meaning in (
+        ("--tokens", 32768, "in the cache for a decode step"),
+        ("--prefill", 1024, "tokens in a prompt"),
+        ("--rounds", 15, "turns for each contender"),
+    ):
+        text = f"{meaning} (default: %(default)s)"
+        parser.add_argument(name, type=arguments.count, default=default, metavar="N", help=text)
+    parser.add_argument(
+        "--formats",
+        type=arguments.format_name,
+        nargs="+",
+        default=["float16", "int8", "q4_0"],
+        metavar="F",
+        help="default: float16 int8 q4_0",
+    )
+    parser.set_defaults(run=run)
+
+
+def _bits(format: str) -> float:
+    cache = Cache(1, 1, DIM, format=format)
+    cache.reserve(1)
+    return cache.stats().reserved_bytes * 8 / (2 * DIM * cache.block_size)
+
+
+def run(options: argparse.Namespace) -> None:
+    for name, most in ("tokens", MOST_TOKENS), ("prefill", MOST_TOKENS // 8):
+        if getattr(options, name) > most:
+            raise UserError(f"--{name} is {getattr(options, name):,}, but the limit is {most:,}.")
+    device = options.device or devices()[-1]
+    print_machine(device)
+    print(f"One layer of {HEADS} query heads and {KV_HEADS} KV heads, of size {DIM}. Medians.")
+    contenders = [
+        Contender(f"kvx {x}", _bits(x), partial(_kvx, x), lambda out: np.asarray(out)[-1])
+        for x in options.formats
+    ]
+    contenders += _peers(device)
+    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    for work, queries, tokens in (
+        ("Decode at", 1, options.tokens),
+        (
+            "Causal prefill of",
+            options.prefill,
+            options.prefill,
+        ),
+    ):
+        k, v = normal((2, tokens, KV_HEADS, DIM))
+        case = Case(device, normal((queries, HEADS, DIM)), k, v)
+        _measure(f"{work} {tokens:,} tokens", case, contenders, options.rounds)

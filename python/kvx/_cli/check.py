@@ -1,0 +1,173 @@
+"""kvx check: the conformance cases on the user's own hardware, against the float64 model."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import Cache, Sequence, devices, from_dlpack
+from . import arguments, reference
+from .errors import UserError
+from .machine import installed, print_machine
+
+HEADS, GROUP = 2, 4
+
+
+class Cases:
+    """Each case returns its greatest error, as a share of what is allowed."""
+
+    def __init__(self, device: str, format: str) -> None:
+        self.device = device
+        self.format = format
+        self._random = np.random.default_rng(0)
+
+    def _normal(self, *shape: int) -> Any:
+        return self._random.standard_normal(shape, np.float32)
+
+    def _send(self, x: Any) -> Any:
+        return from_dlpack(x).to(self.device) if isinstance(x, np.ndarray) else x
+
+    def _cache(self, dim: int = 128, **options: Any) -> Cache:
+        return Cache(1, HEADS, dim, **{"format": self.format, "device": self.device, **options})
+
+    def _holding(self, k: Any, v: Any, cache: Cache | None = None) -> Sequence:
+        sequence = (cache or self._cache(k.shape[2])).sequence()
+        sequence.append(0, self._send(k), self._send(v))
+        return sequence
+
+    def _filled(self, tokens: int, dim: int = 128, cache: Cache | None = None) -> Sequence:
+        k, v = self._normal(2, tokens, HEADS, dim)
+        return self._holding(k, v, cache)
+
+    def _share(self, results: Any, expected: Any) -> float:
+        allowed = reference.tolerance(self.format)
+        pairs = zip(map(np.asarray, results), expected, strict=True)
+        return float(np.max([np.max(abs(x - y) / (allowed + allowed * abs(y))) for x, y in pairs]))
+
+    def _attend(
+        self, sequence: Sequence, queries: int, stored: Any = None, **options: Any
+    ) -> float:
+        k, v = stored or sequence.read(0)
+        q = self._normal(queries, HEADS * GROUP, k.shape[2])
+        expected = reference.attention(q, k, v, **options)
+        sent = {n: self._send(x) for n, x in options.items() if n not in ("window", "sink_tokens")}
+        return self._share(sequence.attend(0, self._send(q), return_lse=True, **sent), expected)
+
+    def _both_kernels(self, sequence: Sequence, stored: Any = None, **options: Any) -> float:
+        return float(np.max([self._attend(sequence, n, stored, **options) for n in (1, 20)]))
+
+    def store(self) -> float:
+        x = self._normal(2, 50, HEADS, 128)
+        error = np.linalg.norm(np.array(self._holding(*x).read(0)) - x) / np.linalg.norm(x)
+        return float(error) / reference.STORED_ERRORS[self.format]
+
+    def decode(self) -> float:
+        return float(np.max([self._attend(self._filled(n), 1) for n in (1, 33, 1500)]))
+
+    def prefill(self) -> float:
+        return self._attend(self._filled(300), 45)
+
+    def options(self) -> float:
+        mask, logits = self._normal(HEADS * GROUP, 1, 90) > -0.5, self._normal(HEADS * GROUP)
+        return self._both_kernels(self._filled(100), mask=mask, softcap=5.0, sink_logits=logits)
+
+    def head_sizes(self) -> float:
+        dim = 96 if self.format in ("q8_0", "q4_0") else 100
+        return self._both_kernels(self._filled(40, dim))
+
+    def window(self) -> float:
+        rule: dict[str, Any] = {"window": 40, "sink_tokens": 3}
+        k, v = self._normal(2, 220, HEADS, 128)
+        sequence = self._holding(k[:200], v[:200], self._cache(**rule))
+        sequence.append(0, self._send(k[200:]), self._send(v[200:]))
+        return self._both_kernels(sequence, self._holding(k, v).read(0), **rule)
+
+    def edits(self) -> float:
+        sequence = self._filled(40)
+        before, fork = np.array(sequence.read(0)), sequence.fork()
+        fork.accept(10, [0, 3, 9])
+        fork.keep(range(1, 33, 2))
+        kept = np.array([*range(31), 33, 39])[1::2]
+        results = *sequence.read(0), *fork.read(0)
+        return 0 if all(map(np.array_equal, results, (*before, *before[:, kept]))) else np.inf
+
+    def batch(self) -> float:
+        cache, counts = self._cache(), [1, 12, 1]
+        batch = cache.batch(self._filled(n, cache=cache) for n in (300, 5, 17))
+        q, (k, v) = self._normal(14, HEADS * GROUP, 128), self._normal(2, 14, HEADS, 128)
+        out = batch.attend(0, self._send(q), k=self._send(k), v=self._send(v), counts=counts)
+        own = zip(np.split(q, [1, 13]), batch, strict=True)
+        expected = [reference.attention(rows, *sequence.read(0))[0] for rows, sequence in own]
+        return self._share([out], [np.concatenate(expected)])
+
+    def hidden_nan(self) -> float:
+        k, v = self._normal(2, 60, HEADS, 128)
+        mask = np.arange(60)[None] != 7
+        clean = self._holding(k, v).read(0)
+        k[7] = v[7] = np.nan
+        return self._both_kernels(self._holding(k, v), clean, mask=mask)
+
+    def _framework(self, convert: Callable[[Any], Any], to_numpy: Callable[[Any], Any]) -> float:
+        """With tensors at an offset, which the framework is still computing."""
+        x, sequence = self._normal(3, 9, HEADS, 128), self._cache().sequence()
+        q, k, v = convert(x / 2) * 2
+        out = sequence.attend(0, q, k=k, v=v)
+        if type(out) is not type(q) or out.__dlpack_device__() != q.__dlpack_device__():
+            return np.inf
+        expected, _ = reference.attention(x[0], *self._holding(x[1], x[2]).read(0))
+        return self._share([to_numpy(out * 2) / 2], [expected])
+
+    def torch(self) -> float:
+        import torch
+
+        device = "mps" if torch.backends.mps.is_available() else "cpu"
+        return self._framework(lambda x: torch.tensor(x, device=device), lambda x: x.cpu().numpy())
+
+    def mlx(self) -> float:
+        import mlx.core as mx
+
+        return self._framework(mx.array, np.array)
+
+
+CASES = "store decode prefill options head_sizes window edits batch hidden_nan".split()  # noqa: SIM905
+
+
+def add_command(commands: Any) -> None:
+    summary = "Compare kvx on this machine with a float64 model, and print a report for a bug."
+    parser = commands.add_parser("check", help=summary, description=summary)
+    arguments.add_device(parser, "each one here")
+    parser.set_defaults(run=run)
+
+
+def _check(device: str) -> list[str]:
+    """Prints a table, and returns the failures."""
+    print_machine(device)
+    Cache(1, 1, 1, device=device)  # a device that fails at once is reported once
+    print("\nThe greatest error, as a share of the tolerance:\n")
+    print(" " * 12 + "".join(f"{format:>9}" for format in reference.FORMATS))
+    failures = []
+    for case in CASES + [name for name in ("torch", "mlx") if installed(name)]:
+        print(f"{case.replace('_', ' '):12}", end="")
+        for format in reference.FORMATS:
+            try:
+                share = getattr(Cases(device, format), case)()
+                problem = "" if share <= 1 else f"{share:.3g} times the tolerance"
+            except Exception as error:  # the report is for whatever goes wrong
+                problem = f"{type(error).__name__}: {error}"
+            print(f"{'FAILED' if problem else f'{share:.2f}':>9}", end="", flush=True)
+            if problem:
+                failures.append(f"{case} in {format} on {device}: {problem}")
+        print()
+    print()
+    return failures
+
+
+def run(options: argparse.Namespace) -> None:
+    chosen = [options.device] if options.device else devices()
+    failures = [failure for device in chosen for failure in _check(device)]
+    print("\n".join(failures) or "All cases pass.")
+    if failures:
+        raise UserError(f"{len(failures)} cases failed. Please report this with the text above.")

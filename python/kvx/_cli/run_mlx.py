@@ -1,0 +1,50 @@
+"""kvx generate: loading an mlx-lm model, and running it."""
+
+from __future__ import annotations
+
+import argparse
+
+from ..mlx_lm import make_prompt_cache  # first, as it explains a missing extra
+
+# isort: split
+import mlx.core as mx
+import mlx_lm
+
+from ..mlx_lm._cache import Layer
+from . import answering
+from .errors import UserError
+
+
+def answer(prompt: str, options: argparse.Namespace) -> None:
+    model, tokenizer, config = answering.load(mlx_lm.load, options.model, return_config=True)
+    if options.dtype or mx.default_device() == mx.cpu:
+        model.set_dtype(getattr(mx, options.dtype or "float32"))
+    words = answering.encode(tokenizer, prompt)
+    settings = config.get("text_config", config)
+    context = settings.get("max_position_embeddings", settings.get("n_positions"))
+    room = answering.room(options, len(words), context)
+    try:
+        cache = make_prompt_cache(model, format=options.format, device=options.device)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+    def progress(done: int, total: int) -> None:
+        if total - done > answering.PREFILL_CHUNK:
+            answering.show_progress(done, total)
+
+    clock = answering.Clock()
+    for response in mlx_lm.stream_generate(
+        model,
+        tokenizer,
+        words,
+        max_tokens=room,
+        prompt_cache=cache,
+        prefill_step_size=answering.PREFILL_CHUNK,
+        prompt_progress_callback=progress,
+    ):
+        clock.tick()
+        print(response.text, end="", flush=True)
+    print()
+    layer = next(own for own in cache if isinstance(own, Layer))
+    format = options.format or layer._rows.pool.layers[0].dtype
+    clock.report(options, len(words), room, layer.stats(), format, layer.size())

@@ -1,0 +1,81 @@
+"""kvx generate: loading a transformers model, and running it."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import Any
+
+from ..transformers import Cache  # first, as it explains a missing extra
+
+# isort: split
+import torch
+import transformers
+
+from .._frameworks import dtype_name
+from . import answering
+from .answering import PREFILL_CHUNK
+from .errors import UserError
+
+
+def _load(auto: Any, name: str, **options: Any) -> Any:
+    return answering.load(auto.from_pretrained, name, **options)
+
+
+def _prefill(model: Any, tokens: torch.Tensor, cache: Cache) -> None:
+    """Feeds all but the last chunk, which `generate` needs for its first logits."""
+    total = tokens.shape[1]
+    for end in range(PREFILL_CHUNK, total, PREFILL_CHUNK):
+        answering.show_progress(end - PREFILL_CHUNK, total)
+        model.base_model(tokens[:, end - PREFILL_CHUNK : end], cache=cache, use_cache=True)
+
+
+class _Streamer(transformers.TextStreamer):
+    """Prints the answer as it comes, and notes when each token came."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.clock = answering.Clock()
+
+    def put(self, value: torch.Tensor) -> None:
+        if not self.next_tokens_are_prompt:
+            self.clock.tick()
+        super().put(value)  # type: ignore[no-untyped-call]
+
+
+def answer(prompt: str, options: argparse.Namespace) -> None:
+    transformers.utils.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    config = _load(transformers.AutoConfig, options.model)
+    on_gpu = options.device == "metal" and torch.backends.mps.is_available()
+    try:
+        cache = Cache(config, format=options.format, device=options.device)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    if config.is_encoder_decoder:
+        raise UserError(f"{options.model} is an encoder-decoder. Choose a causal language model.")
+    words = answering.encode(tokenizer := _load(transformers.AutoTokenizer, options.model), prompt)
+    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    room = answering.room(options, len(words), context)
+    dtype = options.dtype or ("auto" if on_gpu else "float32")
+    model = _load(transformers.AutoModelForCausalLM, options.model, dtype=dtype)
+    model.set_attn_implementation("kvx")  # a model that cannot switch keeps its own
+    tokens = torch.tensor([words], device=model.to("mps" if on_gpu else "cpu").device)
+
+    streamer = _Streamer(tokenizer)
+    with torch.inference_mode():
+        _prefill(model, tokens, cache)
+        model.generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            cache=cache,
+            use_cache=True,
+            cache_implementation=None,
+            do_sample=False,
+            num_beams=1,
+            max_new_tokens=room,
+            streamer=streamer,
+        )
+    format = options.format or dtype_name(model.dtype)
+    streamer.clock.report(options, len(words), room, cache.stats(), format, cache.get_seq_length())
