@@ -1,14 +1,15 @@
 """Lints a Metal source, and compiles it for the emulator: compile_shader.py CLANG FOLDER < SOURCE.
 
-It prints the path of the shared library. KVX_EMULATOR_EDIT="MARK>>>OLD>>>NEW>>>N" first replaces the
-Nth OLD in each source that holds MARK, so that tests can see what a broken shader does. Unless MARK
-names a size, the libraries of the check at first use, whose size is 64, stay whole.
+It prints the path of the shared library. KVX_EMULATOR_EDIT="MARK>>>OLD>>>NEW>>>N" first replaces
+the Nth OLD in each source that holds MARK, so that tests can see what a broken shader does. Unless
+MARK names a size, the libraries of the check at first use, whose size is 64, stay whole.
 """
 
 import hashlib
 import itertools
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,13 @@ from pathlib import Path
 HERE = Path(__file__).parent
 # Metal 3.0 is C++14. Like the GPU's compiler, this one may fuse within a statement. The tests
 # compile hundreds of libraries and run each briefly, so optimizing would not pay.
-FLAGS = ["-x", "c++", "-std=c++14", "-O0", "-march=native", "-ffp-contract=on", "-fno-strict-aliasing", "-fno-exceptions", "-flax-vector-conversions=none", "-fsanitize=alignment,array-bounds,signed-integer-overflow", "-fsanitize-trap=all", "-Wall", "-Wextra", "-Wshadow", "-Wdouble-promotion", "-Werror", "-Wno-unused-parameter", "-Wno-unused-function", "-Wno-psabi", "-fvisibility=hidden", "-fno-threadsafe-statics", "-fPIC", "-shared", "-nostdlib"]
+FLAGS = shlex.split(
+    "-x c++ -std=c++14 -O0 -march=native -ffp-contract=on -fno-strict-aliasing -fno-exceptions "
+    "-flax-vector-conversions=none -fsanitize=alignment,array-bounds,signed-integer-overflow "
+    "-fsanitize-trap=all -Wall -Wextra -Wshadow -Wdouble-promotion -Werror "
+    "-Wno-unused-parameter -Wno-unused-function -Wno-psabi -fvisibility=hidden "
+    "-fno-threadsafe-statics -fPIC -shared -nostdlib "
+)
 BUILT_INS = {
     ("uint3", "threadgroup_position_in_grid"): "position",
     ("uint", "simdgroup_index_in_threadgroup"): "self.simd_group",

@@ -75,7 +75,8 @@ def _torch(dtype: str, case: Case) -> Callable[[], Any]:
 def _mlx(bits: int, case: Case) -> Callable[[], Any]:
     import mlx.core as mx
 
-    q, k, v = (mx.array(x).astype(mx.float16) for x in case.head_major())
+    arrays: list[Any] = [mx.array(x).astype(mx.float16) for x in case.head_major()]
+    q, k, v = arrays
     attention = mx.fast.scaled_dot_product_attention
     if bits < 16:
         from mlx_lm.models.base import quantized_scaled_dot_product_attention
@@ -181,15 +182,12 @@ def run(options: argparse.Namespace) -> None:
         for x in options.formats
     ]
     contenders += _peers(device)
-    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    for work, queries, tokens in (
+    random = np.random.default_rng(0)
+    works = (
         ("Decode at", 1, options.tokens),
-        (
-            "Causal prefill of",
-            options.prefill,
-            options.prefill,
-        ),
-    ):
-        k, v = normal((2, tokens, KV_HEADS, DIM))
-        case = Case(device, normal((queries, HEADS, DIM)), k, v)
+        ("Causal prefill of", options.prefill, options.prefill),
+    )
+    for work, queries, tokens in works:
+        k, v = random.standard_normal((2, tokens, KV_HEADS, DIM), np.float32)
+        case = Case(device, random.standard_normal((queries, HEADS, DIM), np.float32), k, v)
         _measure(f"{work} {tokens:,} tokens", case, contenders, options.rounds)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
@@ -25,9 +25,9 @@ def _plain(option: Any) -> Any:
 
 
 class Pool:
-    """The kvx cache of all prompt caches with one model and options, so that they can be batched."""
+    """The kvx cache of all prompt caches with one model and options, so that they batch."""
 
-    _all: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
+    _all: ClassVar[weakref.WeakValueDictionary[Hashable, Pool]] = weakref.WeakValueDictionary()
 
     @classmethod
     def find(cls, model: Any, survey: Survey, options: dict[str, Any]) -> Pool:
@@ -69,8 +69,8 @@ class Pool:
 class Rows:
     """One sequence for each row of the model's batch. They hold no padding.
 
-    mlx-lm edits a cache layer by layer, and kvx all layers at once. So an edit changes nothing here:
-    the first layer makes new rows from forks, and the others pick those up.
+    mlx-lm edits a cache layer by layer, and kvx all layers at once. So an edit changes nothing
+    here: the first layer makes new rows from forks, and the others pick those up.
     """
 
     def __init__(self, pool: Pool, sequences: list[Sequence], ragged: bool) -> None:

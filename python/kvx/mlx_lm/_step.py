@@ -89,10 +89,10 @@ class Step:
         like, sides = mx.zeros(1, self._dtypes[0]), []
         for sequence, length, count in zip(rows.sequences, self._before, self._counts, strict=True):
             shown = min(length, self._past)
-            padding = (self._past - shown, self._new - count), (0, 0), (0, 0)
+            padding = [(self._past - shown, self._new - count), (0, 0), (0, 0)]
             pair = sequence.read(self._layer, length - shown, like=like)
             sides.append([mx.pad(x, padding).swapaxes(0, 1) for x in pair])
-        keys, values = map(mx.stack, zip(*sides, strict=True))
+        keys, values = (mx.stack(list(side)) for side in zip(*sides, strict=True))
         return keys, values.astype(self._dtypes[1])
 
     def attend(self, q: Any, scale: float, mask: Any, sinks: Any) -> Any:
