@@ -36,6 +36,7 @@ def build(name, *options, target="all"):
         *common,
         "-DKVX_BUILD_TESTS=ON",
         "-DKVX_WERROR=ON",
+        "-DKVX_METAL=OFF",
         *options,
     )
     run(cmake, "--build", folder, "--target", target, "--", "--quiet")

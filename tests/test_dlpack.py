@@ -60,8 +60,10 @@ def test_results_come_back_in_the_callers_framework(framework, dtype):
 def test_from_dlpack_moves_tensors_between_frameworks(framework, dtype, target):
     x = MAKERS[framework](normal(0, 3, 4), dtype)
     array = kvx.from_dlpack(x)
-    assert (array.shape, array.dtype, array.device) == ((3, 4), dtype, "cpu")
-    assert array.to("cpu") is array
+    device = "metal" if framework == "mlx" and mx.metal.is_available() else "cpu"
+    assert (array.shape, array.dtype, array.device) == ((3, 4), dtype, device)
+    assert array.to(device) is array
+    array = array.to("cpu")
     np.testing.assert_array_equal(floats(TAKERS[target](array)), floats(x))
 
 

@@ -12,7 +12,7 @@ import pytest
 import tiny_mlx
 import tiny_models
 import torch
-from helpers import filled, quantized, step
+from helpers import filled, quantized, run_python, step
 from kvx._cli import main
 from model import FORMATS, contents, normal
 from on_metal import METAL, MetalTensor, described, from_metal
@@ -36,6 +36,22 @@ def test_the_stored_bytes_are_the_cpus(format, rotate):
         for _, seq in (make(70, format=format, rotate=rotate) for make in (filled, on_metal))
     ]
     assert codes[0] == codes[1]
+
+
+def test_a_forked_child_is_refused():
+    source = """
+        import os, kvx, numpy as np
+        seq, x = kvx.Cache(1, 1, 8, device="metal").sequence(), np.ones((1, 1, 8), "f")
+        if os.fork() == 0:
+            try:
+                seq.attend(0, x, k=x, v=x)
+            except kvx.DeviceError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        assert (seq.attend(0, x, k=x, v=x) == 1).all()
+    """
+    assert "Start the process with spawn" in run_python(source)
 
 
 def test_a_view_leaves_as_a_buffer_with_an_offset():
@@ -240,10 +256,10 @@ class TestOnTheEmulator:
         model.assert_close([out.host], [expected], 2e-5)
 
     def test_max_buffer_length(self):
-        cache, seq = on_metal(5, heads=8, dim=32, format="float32")
+        cache, seq = on_metal(5, heads=8, dim=32, value_dim=1, format="float32")
         before = contents(seq, 1)
         with pytest.raises(kvx.CacheFullError, match="maxBufferLength is 8 GiB"):
-            cache.reserve(2**23 - 1)
+            cache.reserve(2**23 + 1)
         assert contents(seq, 1) == before
 
     @pytest.mark.parametrize(
@@ -256,6 +272,15 @@ class TestOnTheEmulator:
         with pytest.raises(kvx.DeviceError, match=f"emulated fault.*{cause}.*as it was"):
             seq.attend(0, x, k=x, v=x)
         assert contents(seq, 1) == before and np.isfinite(seq.attend(0, x, k=x, v=x)).all()
+
+    def test_a_failed_attend_takes_nothing_from_the_rollback(self, gpu):
+        _, seq = on_metal(100, window=8, max_rollback=20)
+        contents_before, x = np.asarray(seq.read(0, 80)[0]), normal(0, 50, 2, 32)
+        gpu.error_code = 4
+        with pytest.raises(kvx.DeviceError, match="as it was"):
+            seq.attend(0, x, k=x, v=x)
+        seq.truncate(81)
+        np.testing.assert_array_equal(seq.read(0, 80)[0], contents_before[:1])
 
     @pytest.mark.parametrize("edit", ["append", "keep"])
     def test_lost_tokens_are_never_read(self, gpu, edit):

@@ -111,6 +111,7 @@ def test_removing_a_barrier_fails_the_case(emulated, edit):
         ("device const uchar* block", "threadgroup const uchar* block", "cannot initialize"),
         ("thread Softmax& state", "Softmax& state", "'Softmax&' has no address space"),
         ("reinterpret_cast<device const half*>(block)", "(device half*)(block)", "C-style cast"),
+        ("typedef float Floats;", "void decay(); void f() { decay(); }", "is ambiguous"),
         ("mem_flags::mem_threadgroup", "mem_flags::mem_none", "mem_none"),
         ("[[buffer(4)]]", "[[buffer(3)]]", "buffer 3 is taken"),
         ("[[thread_index_in_simdgroup]]", "[[thread_index_in_simd]]", "a uint cannot be"),

@@ -23,6 +23,9 @@ jobs:
       - name: Build
         id: build
         run: scripts/setup test
+      # This holds even where the runner's virtual GPU cannot run the kernels.
+      - name: Compile the shaders with Apple's compiler
+        run: scripts/compile-shaders
       - name: Check the GPU against the float64 model
         run: .venv/bin/kvx check --device metal
       - name: Test on the CPU

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -56,6 +57,8 @@ def to_array(operation: str, name: str, x: Any) -> Array:
             x = x.detach().resolve_conj().resolve_neg()
             if x.is_mps:
                 _finish_mps()
+        if framework == "mlx" and x.__dlpack_device__()[0] == _METAL_DEVICE:
+            _check_mlx_version()
         capsule = _capsule(x)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(
@@ -72,6 +75,14 @@ def _finish_mps() -> None:
     if torch.__version__ < "2.12":  # a TorchVersion, which compares as a version
         raise TypeError(f"MPS tensors need torch 2.12 or later, and this is {torch.__version__}")
     torch.mps.synchronize()
+
+
+@cache
+def _check_mlx_version() -> None:
+    """Earlier releases may reuse a buffer that kvx lent them, or deadlock when they drop it."""
+    version = sys.modules["mlx.core"].__version__
+    if [int(part) for part in re.findall(r"\d+", version)[:3]] < [0, 32, 5]:
+        raise TypeError(f"arrays on the GPU need MLX 0.32.5 or later, and this is {version}")
 
 
 def _capsule(x: Any) -> object:

@@ -161,6 +161,7 @@ void AttentionRunner::run(const AttendJob& job, Stream& stream) const {
       .scale = job.scale,
       .softcap = job.softcap};
 
+  double unsubmitted = 0;
   for (const Wave& wave : waves_) {
     const Binding buffers[] = {
         stream.upload(std::span(units_).subspan(wave.first_unit, wave.units)),
@@ -186,7 +187,10 @@ void AttentionRunner::run(const AttendJob& job, Stream& stream) const {
                     kSimdGroups * kSimdWidth);
     }
     stream.launch(wave.kernels.finish, arguments, buffers, each_row, kSimdWidth);
-    if (wave.products >= kWaveProducts / 8) stream.submit();
+    unsubmitted += wave.products;
+    if (unsubmitted < kWaveProducts / 8) continue;
+    stream.submit();
+    unsubmitted = 0;
   }
 }
 

@@ -1,5 +1,6 @@
 #include "metal/gpu.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -47,7 +48,18 @@ Type* as(const Object& object) {
   return static_cast<Type*>(object.get());
 }
 
-MTL::Device* device() { return as<MTL::Device>(find_gpu()->device); }
+bool is_forked_child = false;
+
+void check_process() {
+  if (!is_forked_child) return;
+  fail<DeviceError>("Metal does not work in a process that was forked after its first use.",
+                    " Start the process with spawn, or use device='cpu'.");
+}
+
+MTL::Device* device() {
+  check_process();
+  return as<MTL::Device>(find_gpu()->device);
+}
 
 NS::String* to_string(const char* text) { return NS::String::string(text, NS::UTF8StringEncoding); }
 
@@ -89,6 +101,7 @@ const Gpu* find_gpu() {
     const Object found = own(MTL::CreateSystemDefaultDevice());
     MTL::Device* const device = as<MTL::Device>(found);
     if (!device || !device->hasUnifiedMemory()) return nullptr;
+    pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
     return new Gpu{found, from_string(device->name()),
                    static_cast<int64_t>(device->maxBufferLength()),
                    static_cast<int64_t>(device->recommendedMaxWorkingSetSize())};
@@ -175,6 +188,7 @@ void* Commands::open_buffer() {
 }
 
 void Commands::launch(const Launch& launch) {
+  check_process();
   const Pool pool;
   if (!encoder_) {
     // Its launches are serial: each sees all that the earlier ones wrote.
@@ -224,6 +238,7 @@ void Commands::submit() noexcept {
 }
 
 void Commands::finish() noexcept {
+  if (is_forked_child) return;
   submit();
   for (const Object& buffer : buffers_) {
     const Pool pool;
@@ -233,6 +248,7 @@ void Commands::finish() noexcept {
 
 void Commands::wait() {
   if (buffers_.empty()) return;
+  check_process();
   finish();
   const Pool pool;
   for (const Object& held : std::exchange(buffers_, {})) {

@@ -55,13 +55,24 @@ void MetalKVCacheManager::realloc(int index, int64_t slots, int64_t live_slots) 
   for (const cpu::Plane& plane : layer.host.planes) check_buffer_size(slots * plane.slot_bytes());
   stream_.wait();
   for (int plane = 0; plane < cpu::kPlanes; ++plane) {
+    cpu::Plane& pages = layer.host.planes[plane];
+    const int64_t before = pages.slots();
     layer.wrappers[plane].reset();
-    layer.host.planes[plane].resize(slots, live_slots);
-    layer.buffer(plane);
+    pages.resize(slots, live_slots);
+    try {
+      layer.buffer(plane);
+    } catch (...) {
+      // Else every later use would ask for the buffer that was just refused.
+      before ? pages.resize(std::min(before, slots), live_slots) : pages.clear();
+      throw;
+    }
   }
 }
 
+// Metal takes back all of a buffer's pages when it uses it, so only an empty plane gains.
 void MetalKVCacheManager::discard(int index, int64_t first_slot, int64_t slots) noexcept {
+  const cpu::Plane& keys = layers_[index].host.planes[cpu::kKeys];
+  if (slots < keys.slots()) return;
   try {
     stream_.wait();
   } catch (...) {

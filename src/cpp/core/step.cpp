@@ -104,7 +104,12 @@ void LayerStep::store_then(const Tensor& k, const Tensor& v, bool awaited, Then 
                     .awaited = awaited});
     then();
   } catch (...) {
-    for (SequenceState* member : members_) cache_.release_tail(member->contents);
+    for (SequenceState* member : members_) {
+      Contents& contents = member->contents;
+      const int64_t written = std::ranges::max(contents.lengths);
+      if (contents.claimed > written) contents.go_back(written);
+      cache_.release_tail(contents);
+    }
     throw;
   }
   for (size_t i = 0; i < members_.size(); ++i) {

@@ -95,7 +95,9 @@ int64_t system_memory() {
     return (static_cast<int64_t>(info.totalram) + info.totalswap) * info.mem_unit;
   }
 #endif
-  return INT64_MAX;
+  // Apple's swap grows on demand, and the system kills the process that drives it far.
+  const int64_t pages = sysconf(_SC_PHYS_PAGES);
+  return pages > 0 ? 2 * pages * page_size() : INT64_MAX;
 }
 
 }  // namespace kvx::cpu

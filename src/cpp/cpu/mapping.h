@@ -31,7 +31,7 @@ class Mapping {
   int64_t size_ = 0;
 };
 
-// Main memory and swap together, in bytes; INT64_MAX where the system sets no such bound.
+// Main memory and swap together, in bytes. Swap of no fixed size counts as much as main memory.
 int64_t system_memory();
 
 }  // namespace kvx::cpu

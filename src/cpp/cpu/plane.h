@@ -18,11 +18,12 @@ class Plane {
   std::shared_ptr<const void> share() const { return mapping_; }
   bool exported() const { return mapping_.use_count() > 1; }
   int64_t slot_bytes() const { return slot_bytes_; }
-  int64_t bytes() const { return bytes_; }
+  int64_t slots() const { return slots_; }
+  int64_t bytes() const { return slots_ * slot_bytes_; }
 
   void resize(int64_t slots, int64_t live_slots) {
     remap(slots * slot_bytes_, live_slots * slot_bytes_);
-    bytes_ = slots * slot_bytes_;
+    slots_ = slots;
   }
   void populate(int64_t first, int64_t slots) noexcept {
     if (mapping_) mapping_->populate(first * slot_bytes_, slots * slot_bytes_);
@@ -36,7 +37,7 @@ class Plane {
   }
   void clear() noexcept {
     mapping_.reset();
-    bytes_ = 0;
+    slots_ = 0;
   }
 
  private:
@@ -56,7 +57,7 @@ class Plane {
   }
 
   int64_t slot_bytes_;
-  int64_t bytes_ = 0;
+  int64_t slots_ = 0;
   std::shared_ptr<Mapping> mapping_;
 };
 

@@ -95,7 +95,7 @@ KVX_INLINE float final_score(constant AttendArguments& job, float product, float
 }
 
 // e^x for x up to 0. Results under 1e-30 count for nothing in a softmax.
-KVX_INLINE float decay(float x) { return x < -69.0f ? 0.0f : fast::exp(x); }
+KVX_INLINE float softmax_exp(float x) { return x < -69.0f ? 0.0f : fast::exp(x); }
 
 // A SIMD group for each row. Rows that the unit lacks are zeros.
 kernel void load_queries(KVX_ATTENTION_ARGUMENTS) {
@@ -132,7 +132,8 @@ KVX_INLINE void start(thread Softmax& state) {
 KVX_INLINE void absorb(thread Softmax& state, float reference, float total,
                        thread const float* sums) {
   const float raised = fmax(state.reference, reference);
-  const float keep = decay(state.reference - raised), weight = decay(reference - raised);
+  const float keep = softmax_exp(state.reference - raised),
+              weight = softmax_exp(reference - raised);
   state.reference = raised;
   state.total = state.total * keep + total * weight;
   KVX_UNROLL

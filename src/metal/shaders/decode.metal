@@ -127,7 +127,8 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
     for (int row = 0; row < KVX_ROWS; ++row) {
       const float score = final_score(job, products[row] * key_scale, terms[row]);
       const float raised = simd_max(fmax(references[row], score));
-      const float keep = decay(references[row] - raised), weight = decay(score - raised);
+      const float keep = softmax_exp(references[row] - raised),
+                  weight = softmax_exp(score - raised);
       references[row] = raised;
       totals[row] = totals[row] * keep + weight;
       weights[lane * KVX_ROWS + row] = weight * value_scale;
@@ -156,7 +157,7 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
       common = fmax(common, group_references[i]);
     }
     for (int i = row; i < kSimdGroups * KVX_ROWS; i += KVX_ROWS) {
-      total += group_totals[i] * decay(group_references[i] - common);
+      total += group_totals[i] * softmax_exp(group_references[i] - common);
     }
     if (member == 0) {
       partial[row * kPartialWidth + kValueWidth] = common;
@@ -164,7 +165,7 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
     }
     KVX_UNROLL
     for (int j = 0; j < kQuadsPerLane; ++j) {
-      float4 sum = sums[row * kQuadsPerLane + j] * decay(references[row] - common);
+      float4 sum = sums[row * kQuadsPerLane + j] * softmax_exp(references[row] - common);
       KVX_UNROLL
       for (int apart = kValueLanes; apart < 32; apart *= 2) {
         sum += simd_shuffle_xor(sum, ushort(apart));

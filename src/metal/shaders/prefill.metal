@@ -102,12 +102,12 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
       raised = fmax(raised, simd_shuffle_xor(raised, ushort(1)));
       raised = fmax(raised, simd_shuffle_xor(raised, ushort(2)));
       const bool rescaled = simd_any(raised != reference);
-      const float keep = decay(reference - raised);
+      const float keep = softmax_exp(reference - raised);
       reference = raised;
       total *= keep;
       KVX_UNROLL
       for (int i = 0; i < 8; ++i) {
-        const float weight = decay(terms[i] - raised);
+        const float weight = softmax_exp(terms[i] - raised);
         own_scores[column + i] = weight;
         total += weight;
       }

@@ -206,6 +206,41 @@ inline void simdgroup_multiply(simdgroup_float8x8& result, const simdgroup_float
   emulator::runtime->multiply(result.opaque, a.opaque, b.opaque, nullptr);
 }
 
+// Names that Metal's library takes. A shader that declares one finds its use ambiguous, as there.
+enum taken_names {
+  abs,
+  align,
+  all,
+  any,
+  array,
+  atomic,
+  ceil,
+  clamp,
+  conditional,
+  cross,
+  decay,
+  distance,
+  extent,
+  filter,
+  floor,
+  fma,
+  fract,
+  length,
+  matrix,
+  mix,
+  normalize,
+  pow,
+  rank,
+  rotate,
+  round,
+  sampler,
+  select,
+  sign,
+  step,
+  trunc,
+  vec
+};
+
 }  // namespace metal
 
 #pragma GCC poison double
