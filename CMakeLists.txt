@@ -20,6 +20,7 @@ endif()
 find_package(Threads REQUIRED)
 include(cmake/python_package.cmake)
 include(cmake/dlpack.cmake)
+include(cmake/json.cmake)
 
 function(kvx_configure target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src/cpp)
@@ -32,13 +33,14 @@ endfunction()
 
 file(GLOB kvx_sources CONFIGURE_DEPENDS
   src/cpp/*.cpp src/cpp/core/*.cpp src/cpp/formats/*.cpp src/cpp/ops/*.cpp
-  src/cpp/cpu/*.cpp src/cpp/cpu/isa/*.cpp)
+  src/cpp/stored/*.cpp src/cpp/cpu/*.cpp src/cpp/cpu/isa/*.cpp)
 add_library(kvx STATIC ${kvx_sources})
 add_library(kvx::kvx ALIAS kvx)
 kvx_configure(kvx)
 target_compile_features(kvx PUBLIC cxx_std_20)
 target_include_directories(kvx PUBLIC src/cpp/include)
 target_include_directories(kvx SYSTEM PUBLIC ${KVX_DLPACK_INCLUDE_DIR})
+target_include_directories(kvx SYSTEM PRIVATE ${KVX_JSON_INCLUDE_DIR})
 target_link_libraries(kvx PUBLIC Threads::Threads)
 if(KVX_METAL)
   include(cmake/metal.cmake)

@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import zlib
 from pathlib import Path
 
 import kvx
+import numpy as np
 import pytest
 from model import normal
 
@@ -28,6 +30,18 @@ def step(cache, seq, tokens, seed):
     for layer in range(cache.layers):
         k, v = (x.shape[1:] for x in seq.read(layer, len(seq), len(seq)))
         seq.append(layer, normal([seed, layer], tokens, *k), normal([seed, layer, 1], tokens, *v))
+
+
+def compute(cache, tokens, seq=None, chunk=25):
+    """A stand-in for a model: a token's keys depend on all tokens so far. `seq` is a prefix."""
+    seq = cache.sequence() if seq is None else seq
+    history = [zlib.crc32(np.array(tokens[: i + 1]).tobytes()) for i in range(len(tokens))]
+    for start in range(len(seq), len(tokens), chunk):
+        for layer in range(cache.layers):
+            shape = seq.read(layer, start, start)[0].shape[1:]
+            rows = [normal([own, layer], 2, *shape) for own in history[start : start + chunk]]
+            seq.append(layer, *np.stack(rows, 1))
+    return seq
 
 
 def quantized(k, v, **options):
@@ -50,7 +64,7 @@ def need_program(name, package):
     if path is None:
         # CI installs every program, so there a missing one is a failure.
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"needs {name}, from the Debian package {package}")
+        give_up(f"needs {name}, from the package {package}")
     return path
 
 

@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT, need_program
 
 DLPACK = Path(importlib.util.find_spec("tvm_ffi").origin).parent / "include"
+JSON = Path(importlib.util.find_spec("nlohmann_json").origin).parent / "include"
 on_x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux"
 )
@@ -34,6 +35,7 @@ def build(name, *options, target="all"):
         "-B",
         folder,
         *common,
+        f"-DKVX_JSON_INCLUDE_DIR={JSON}",
         "-DKVX_BUILD_TESTS=ON",
         "-DKVX_WERROR=ON",
         "-DKVX_METAL=OFF",

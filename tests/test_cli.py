@@ -10,10 +10,10 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from helpers import GPT2, SMOLLM2, model_folder
+from helpers import GPT2, SMOLLM2, filled, model_folder
 from kvx._cli import main
 from kvx._cli.answering import encode
-from kvx._cli.text import read_text
+from kvx._cli.text import read_text, size_text
 
 TEXT = "Café au lait\nis a drink.\n"
 
@@ -130,3 +130,49 @@ def test_bench_races_torch(capsys):
     report = capsys.readouterr().out
     assert "Decode at 1,024 tokens" in report and report.count("| kvx q4_0 |") == 2
     assert len(re.findall(r"\| torch \w+ \| [\d.]+ \| 1\.00x", report)) >= 2
+
+
+@pytest.mark.parametrize("framework", ["transformers", "mlx"])
+def test_a_prefix_store_and_a_spill_dir_change_no_answer(generate, framework, tmp_path):
+    tiny_models.tiny("llama", vocab_size=50257).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 10000.0}))
+    transformers.AutoTokenizer.from_pretrained(model_folder(GPT2)).save_pretrained(tmp_path)
+    plain = "a b c " * 20, "--model", tmp_path, "--framework", framework, "--max-new-tokens", 6
+    disk = "--prefix-store", tmp_path / "p", "--memory-limit", "20 kb", "--spill-dir", tmp_path
+    _, expected, _ = generate(*plain)
+    for reused in 0, 48:
+        status, out, err = generate(*plain, *disk)
+        assert (status, out) == (0, expected)
+        assert f"({reused} from the prefix store)" in err and "of it on disk" in err
+    status, _, err = generate(*plain, "--memory-limit", "20kb")
+    assert status == 1 and "give a spill_dir" in err
+    status, _, err = generate(*plain, "--memory-limit", "lots")
+    assert status == 2 and "'lots' but must be a size" in err
+
+
+def test_inspect(tmp_path, capsys):
+    path = tmp_path / "a"
+    filled(1200, format="int8", model_id="mine\x1b[2J")[1].save(path, range(1200))
+    assert main(["inspect", str(path)]) == 0
+    said = capsys.readouterr().out
+    for line in "tokens: +1,200, with ids", "key_format: +int8", r"model_id: +mine\\x1b":
+        assert re.search(line, said)
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    assert main(["inspect", str(path)]) == 1
+    assert "'layers.0.values' does not match its checksum" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:kvx copies")
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "lfm2", "deepseek_v3"])
+def test_size_is_what_the_model_then_uses(name, tmp_path, capsys):
+    model = tiny_models.tiny(name)
+    model.config.save_pretrained(tmp_path)
+    assert main(["size", str(tmp_path), "--tokens", "1k"]) == 0
+    table = capsys.readouterr().out
+    for format in "float32", "int8":
+        cache = kvx.transformers.Cache(model.config, format=format)
+        for count in 1023, 1:
+            model(torch.ones(1, count, dtype=torch.long), cache=cache)
+        assert re.search(rf"{format} \| .* \| {size_text(cache.stats().used_bytes)} ", table)
+    assert ("does not fit" in table) == (name == "deepseek_v3")

@@ -14,7 +14,7 @@ import kvx
 import nanobind
 import pytest
 from helpers import ROOT, need_program
-from native import DLPACK, build, on_x86_linux, run
+from native import DLPACK, JSON, build, on_x86_linux, run
 
 pytestmark = on_x86_linux
 SHADERS = ROOT / "src" / "metal" / "shaders"
@@ -148,7 +148,7 @@ def test_the_library_compiles_for_apple_silicon(emulated, metal_cpp, system, tmp
         *("-fno-sanitize=all", "-fblocks", "-DKVX_METAL", "-Wall", "-Wextra", "-Werror"),
         "-Wno-missing-field-initializers",
         *(f"-I{folder}" for folder in own),
-        *(f"-isystem{folder}" for folder in (DLPACK, metal_cpp, ROOT / "tests/metal/sdk")),
+        *(f"-isystem{folder}" for folder in (DLPACK, JSON, metal_cpp, ROOT / "tests/metal/sdk")),
         f"-idirafter{zig}/lib/libc/include/any-darwin-any",
     ]
     sources = [path for path in (ROOT / "src").rglob("*.cpp") if "bindings" not in path.parts]

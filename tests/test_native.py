@@ -1,5 +1,7 @@
 """Builds the C++ tests with CMake alone, and runs them here and on emulated CPUs."""
 
+import sys
+
 import pytest
 from helpers import need_program, run_python
 from native import build, on_x86_linux, run
@@ -18,8 +20,10 @@ def test_this_cpu_and_emulated_avx512(native):
     assert {"portable", "avx512-emulated"} <= set(instruction_sets(run(native / "kvx_tests")))
 
 
-def test_failing_every_allocation(native):
-    assert "ok a_failed_allocation_changes_nothing" in run(native / "kvx_failure_tests")
+def test_failing_every_allocation_and_write(native):
+    report = run(native / "kvx_failure_tests")
+    assert "ok a_failed_allocation_changes_nothing" in report
+    assert "ok a_failed_or_killed_save" in report or sys.platform != "linux"
 
 
 @on_x86_linux

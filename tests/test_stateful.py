@@ -1,5 +1,7 @@
 """Random operations against a model made of Python lists, with every free slot poisoned."""
 
+import tempfile
+
 import kvx
 import model
 import numpy as np
@@ -28,17 +30,22 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, format):
         super().__init__()
         self.format, self.seed = format, 0
-        self.sequences, self.views = [], []
+        self.sequences, self.views, self.published = [], [], []
+        self.folder = tempfile.TemporaryDirectory()
+
+    def teardown(self):
+        self.folder.cleanup()
 
     @initialize(
         block_size=st.sampled_from([1, 3, 4, 16]),
         value_format=st.sampled_from([None, None, *model.FORMATS]),
         limit=st.sampled_from([None, 40_000]),
+        spills=st.booleans(),
         window=st.sampled_from([[None, None], [5, None], [1, 9], [7, 7]]),
         sinks=st.sampled_from([0, 2, 4]),
         rollback=st.sampled_from([0, 3, 8]),
     )
-    def build(self, block_size, value_format, limit, window, sinks, rollback):
+    def build(self, block_size, value_format, limit, spills, window, sinks, rollback):
         self.options = {
             "format": self.format,
             "value_format": value_format,
@@ -46,10 +53,11 @@ class Machine(RuleBasedStateMachine):
             "sink_tokens": sinks if any(window) else 0,
             "max_rollback": rollback,
         }
-        self.cache = kvx.Cache(
-            LAYERS, HEADS, DIM, block_size=block_size, memory_limit=limit, **self.options
-        )
-        self.limit, self.queue = limit, kvx.Queue()
+        spill_dir = self.folder.name if spills and limit else None
+        limit = limit // 8 if spill_dir else limit
+        memory = {"block_size": block_size, "memory_limit": limit, "spill_dir": spill_dir}
+        self.cache = kvx.Cache(LAYERS, HEADS, DIM, **memory, **self.options)
+        self.limit, self.spills, self.queue = limit, bool(spill_dir), kvx.Queue()
         self.start()
 
     def random(self, *shape):
@@ -67,7 +75,7 @@ class Machine(RuleBasedStateMachine):
             call(*arguments, **options)
             self.queue.sync()
         except kvx.CacheFullError:
-            assert self.limit is not None
+            assert self.limit is not None and not self.spills
             return False
         return True
 
@@ -198,6 +206,7 @@ class Machine(RuleBasedStateMachine):
                 call(layer, start, *tensors)
         elif self.fits(call, layer, start, *tensors):
             twin.layers[layer][start : start + len(k)] = twin.tokens(k, v)
+            twin.edited |= len(k) > 0
 
     @has_sequences
     @rule(index=picks, removed=st.integers(0, 20))
@@ -216,6 +225,40 @@ class Machine(RuleBasedStateMachine):
                 twin.seq.fork()
         else:
             self.sequences.append(twin.copy(twin.seq.fork()))
+
+    @precondition(lambda self: 0 < len(self.sequences) < 6)
+    @rule(index=picks)
+    def save_and_load(self, index):
+        twin, path, loaded = self.pick(index), f"{self.folder.name}/snapshot", []
+        if twin.in_step():
+            return
+        twin.seq.save(path)
+        if self.fits(lambda: loaded.append(self.cache.load(path))):
+            self.sequences.append(twin.copy(loaded[0]))
+            self.sequences[-1].was_loaded = True
+
+    @has_sequences
+    @rule(index=picks)
+    def publish(self, index):
+        twin = self.pick(index)
+        if twin.in_step() or twin.edited:
+            return
+        twin.seq.publish(range(len(twin)), salt=str(len(self.published)))
+        pins = [model.slots(self.cache, twin.seq, layer) for layer in range(LAYERS)]
+        self.published.append((twin.copy(None), pins))
+
+    @precondition(lambda self: self.published and len(self.sequences) < 6)
+    @rule(index=picks, tokens=st.integers(0, 60))
+    def match(self, index, tokens):
+        index %= len(self.published)
+        twin = self.published[index][0].copy(self.cache.match(range(tokens), salt=str(index)))
+        size = self.cache.block_size
+        most = max(min(len(twin), tokens - 1), 0) // size * size
+        may_lack = self.limit or any(self.options["window"]) or not self.published[index][1]
+        assert len(twin.seq) == most or (may_lack and len(twin.seq) < most)
+        twin.truncate(len(twin.seq))
+        twin.longest = len(twin) + self.options["max_rollback"]  # it may have no tokens to spare
+        self.sequences.append(twin)
 
     @has_sequences
     @rule(indices=st.lists(picks, min_size=6, max_size=6))
@@ -251,6 +294,7 @@ class Machine(RuleBasedStateMachine):
             self.fits(self.cache.reserve, tokens)
             return
         self.cache.clear()
+        self.published = [(twin, []) for twin, _ in self.published]
         self.views = [(keys, expected, (0, None)) for keys, expected, _ in self.views]
         for twin in self.sequences:
             twin.truncate(0)
@@ -261,7 +305,8 @@ class Machine(RuleBasedStateMachine):
         sequences, blocks = [twin.seq for twin in self.sequences], set()
         for layer, window in enumerate(self.options["window"]):
             pinned = [slots for _, _, (own, slots) in self.views if own == window]
-            model.poison_free_slots(self.cache, sequences, layer, keep=pinned)
+            offered = [pins[layer] for _, pins in self.published if pins]
+            model.poison_free_slots(self.cache, sequences, layer, keep=pinned + offered)
             for twin in self.sequences:
                 twin.check_contents(self.cache, layer)
                 blocks.update((window, block) for block in np.asarray(twin.seq.block_table(layer)))
@@ -269,8 +314,9 @@ class Machine(RuleBasedStateMachine):
         for keys, expected, _ in self.views:
             assert np.array_equal(np.asarray(keys).astype("f"), expected)
         stats = self.cache.stats()
-        assert stats.used_blocks == sum(block >= 0 for _, block in blocks)
-        assert stats.used_bytes <= stats.resident_bytes <= (self.limit or stats.reserved_bytes)
+        assert 0 <= stats.used_blocks - sum(block >= 0 for _, block in blocks) <= stats.prefix_blocks
+        in_memory = stats.used_bytes - stats.spilled_bytes
+        assert in_memory <= stats.resident_bytes <= (self.limit or stats.reserved_bytes)
 
 
 @pytest.mark.parametrize("format", model.FORMATS)

@@ -57,9 +57,9 @@ CONFIGS = {
 
 
 @functools.cache
-def tiny(name, **options):
+def tiny(name, vocab_size=128, **options):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **CONFIGS[name])
+    config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | {"vocab_size": vocab_size})
     return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
 
 

@@ -1,6 +1,7 @@
 """A kvx sequence beside the plain Python lists that say what it must hold."""
 
 import copy
+import re
 
 import model
 import numpy as np
@@ -18,6 +19,7 @@ class Twin:
         self.layers = [[] for _ in options["window"]]
         self.positions = [0]  # of each token, and of the next
         self.longest = 0  # since it was last empty
+        self.edited = self.was_loaded = False
 
     def copy(self, seq):
         twin = copy.copy(self)
@@ -62,13 +64,20 @@ class Twin:
     def keep(self, indices):
         self.positions = [self.positions[i] for i in (*indices, len(self))]
         self.layers = [[tokens[i] for i in indices] for tokens in self.layers]
-        self.longest = len(indices)
+        self.longest, self.edited = len(indices), True
 
     def dense(self, layer):
         return np.array(self.layers[layer], "f").reshape(-1, 2, HEADS, DIM).swapaxes(0, 1)
 
     def held(self, cache, layer):
-        return model.slots(cache, self.seq, layer) >= 0
+        held = model.slots(cache, self.seq, layer) >= 0
+        if self.was_loaded:  # a snapshot may lack a part of a block
+            try:
+                self.seq.read(layer)
+            except IndexError as error:
+                first, end = map(int, re.findall(r"(?:token|from) (\d+)", str(error)))
+                held[first:end] = False
+        return held
 
     def check(self, layer, q, results, **options):
         window = {

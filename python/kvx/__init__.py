@@ -7,10 +7,20 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import ops
 from ._cache import Buffers, Cache, Stats
-from ._core import Array, CacheFullError, DeviceError, devices, get_num_threads, set_num_threads
+from ._core import (
+    Array,
+    CacheFullError,
+    DeviceError,
+    SnapshotError,
+    devices,
+    get_num_threads,
+    set_num_threads,
+)
 from ._frameworks import from_dlpack
 from ._queue import Queue
 from ._sequence import Batch, Codes, Sequence
+from ._snapshot import Snapshot, inspect
+from ._stores.store import PrefixStore
 
 __version__ = "0.1.0"
 
@@ -22,12 +32,16 @@ __all__ = [
     "CacheFullError",
     "Codes",
     "DeviceError",
+    "PrefixStore",
     "Queue",
     "Sequence",
+    "Snapshot",
+    "SnapshotError",
     "Stats",
     "devices",
     "from_dlpack",
     "get_num_threads",
+    "inspect",
     "ops",
     "set_num_threads",
 ]

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _core, _options
+from ._arguments import Path, Salt, path_bytes, salt_bytes, token_ids
 from ._core import Array
 from ._sequence import Batch, Sequence
+from ._stores.exchange import Exchange
+from ._stores.store import PrefixStore
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,9 +20,9 @@ class Stats:
     """What a cache holds, over all its layers."""
 
     used_bytes: int
-    """The blocks that a sequence or a view holds."""
+    """The blocks that a sequence, a view or a published prefix holds."""
     resident_bytes: int
-    """Those, and the free blocks whose pages kvx still has."""
+    """Those that are in memory, and the free blocks whose pages kvx still has."""
     reserved_bytes: int
     """Address space, which takes no memory until it is used."""
     used_blocks: int
@@ -27,7 +30,12 @@ class Stats:
     """Within the reserved space."""
     sequences: int
     spilled_bytes: int = 0
-    """On disk. A cache that lives in memory has none."""
+    """The used bytes that are in files."""
+    prefix_blocks: int = 0
+    """The used blocks that a published prefix holds."""
+    prefix_hits: int = 0
+    """The calls of `match` that found tokens."""
+    prefix_hit_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +81,13 @@ class Cache:
         max_rollback: How many tokens a sequence with a window can always take back.
         block_size: Tokens in a block, the unit of allocation and sharing.
         device: One of `kvx.devices()`.
-        memory_limit: Bytes, or text such as "2GiB". Going past it raises `CacheFullError`.
+        memory_limit: Bytes, or text such as "2GiB". Past it: `spill_dir`, or `CacheFullError`.
+        spill_dir: A folder for the layers that do not fit in memory.
+        model_id: Whose keys and values these are. Snapshots and shared prefixes must agree on it.
+        prefix_store: A folder, a URL or a `PrefixStore`, through which processes share prefixes.
     """
 
-    __slots__ = ("__weakref__", "_block_size", "_device", "_layers", "_native")
+    __slots__ = ("__weakref__", "_block_size", "_device", "_exchange", "_layers", "_native")
 
     def __init__(
         self,
@@ -97,6 +108,9 @@ class Cache:
         block_size: int = 16,
         device: str = "cpu",
         memory_limit: int | str | None = None,
+        spill_dir: Path | None = None,
+        model_id: str | None = None,
+        prefix_store: Path | PrefixStore | None = None,
     ) -> None:
         self._layers = layers = _options.layer_count(layers)
         self._block_size = _options.integer("block_size", block_size)
@@ -116,6 +130,14 @@ class Cache:
         values = encodings("value", value_dims, value_format, value_scale)
         no_windows: list[int | None] = [None] * layers
         windows = _options.or_default("window", window, no_windows, _options.integer)
+        model_id = _options.model_id(model_id)
+        if prefix_store is not None and not model_id:
+            raise ValueError(
+                "Cache: prefix_store needs model_id, so that no other model's keys are taken. "
+                "Give one, or use an adapter's match(model, tokens), which derives it."
+            )
+        if not isinstance(prefix_store, PrefixStore | None):
+            prefix_store = PrefixStore(prefix_store)
         self._native = _core.Cache(
             [_core.LayerOptions(*row) for row in zip(heads, keys, values, windows, strict=True)],
             self._block_size,
@@ -123,7 +145,10 @@ class Cache:
             None if memory_limit is None else _options.byte_count("memory_limit", memory_limit),
             _options.integer("sink_tokens", sink_tokens),
             _options.integer("max_rollback", max_rollback),
+            None if spill_dir is None else _options.folder("spill_dir", spill_dir),
+            model_id,
         )
+        self._exchange = None if prefix_store is None else Exchange(self._native, prefix_store)
 
     @property
     def layers(self) -> int:
@@ -144,7 +169,22 @@ class Cache:
 
     def sequence(self) -> Sequence:
         """Start an empty sequence."""
-        return Sequence._wrap(self._native.sequence())
+        return Sequence._wrap(self._native.sequence(), self._exchange)
+
+    def load(self, path: Path) -> Sequence:
+        """The sequence that `save` wrote, on any device and with any block size."""
+        native = _core.load(self._native, path_bytes("load", "path", path))
+        return Sequence._wrap(native, self._exchange)
+
+    def match(self, tokens: Any, *, salt: Salt = None) -> Sequence:
+        """A new sequence with the longest prefix of `tokens` that was published with this salt.
+
+        It holds whole blocks, and never all the tokens: `len` says where to go on.
+        """
+        ids, own_salt = token_ids("match", tokens), salt_bytes("match", salt)
+        if self._exchange is not None:
+            self._exchange.fetch(ids, own_salt)
+        return Sequence._wrap(_core.match(self._native, ids, own_salt), self._exchange)
 
     def batch(self, sequences: Iterable[Sequence]) -> Batch:
         """Group distinct sequences of this cache, so that they step together."""
@@ -164,7 +204,7 @@ class Cache:
         self._native.reserve(tokens)
 
     def clear(self) -> None:
-        """Release all memory. The sequences stay usable, and are empty."""
+        """Release all memory, files and prefixes. The sequences stay usable, and are empty."""
         self._native.clear()
 
     def buffers(self, layer: int) -> Buffers:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
+import os
 import re
 from collections.abc import Callable
 from fractions import Fraction
@@ -13,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from . import _core
+from ._arguments import path_bytes
 from ._frameworks import dtype_name
 
 _T = TypeVar("_T")
@@ -126,3 +129,17 @@ def or_default(
     """Like per_layer, but None, alone or in the list, takes the default."""
     given = per_layer(name, value, len(defaults), lambda n, x: None if x is None else parse(n, x))
     return [default if x is None else x for x, default in zip(given, defaults, strict=True)]
+
+
+def model_id(value: Any) -> str:
+    if not isinstance(value, str | None):
+        raise TypeError(f"Cache: model_id is {brief(value)} but must be text.")
+    return (value or "").encode(errors="backslashreplace").decode()
+
+
+def folder(name: str, value: Any) -> bytes:
+    """It is made if need be. If that fails, the C++ library says why it is of no use."""
+    path = path_bytes("Cache", name, value)
+    with contextlib.suppress(OSError):
+        os.makedirs(path, exist_ok=True)
+    return path

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import _core
+from ._arguments import Path, Salt, path_bytes, salt_bytes, token_ids
 from ._core import Array
 from ._frameworks import attention_results, converter, float_type
 from ._queue import Queue, native_queue
+from ._stores.exchange import Exchange
 
 Tensor = Any  # any DLPack producer
 
@@ -47,16 +49,18 @@ class Sequence:
     It frees itself when it is dropped, and at the end of a `with` block.
     """
 
-    __slots__ = ("__weakref__", "_native")
+    __slots__ = ("__weakref__", "_exchange", "_native")
     _native: _core.Sequence
+    _exchange: Exchange | None
 
     def __init__(self) -> None:
         raise TypeError("A Sequence comes from cache.sequence(), or from fork().")
 
     @classmethod
-    def _wrap(cls, native: _core.Sequence) -> Sequence:
+    def _wrap(cls, native: _core.Sequence, exchange: Exchange | None) -> Sequence:
         sequence = object.__new__(cls)
         sequence._native = native
+        sequence._exchange = exchange
         return sequence
 
     def append(self, layer: int, k: Tensor, v: Tensor, *, queue: Queue | None = None) -> None:
@@ -165,7 +169,28 @@ class Sequence:
 
     def fork(self) -> Sequence:
         """A second sequence with the same tokens. The two share blocks until one writes."""
-        return Sequence._wrap(self._native.fork())
+        return Sequence._wrap(self._native.fork(), self._exchange)
+
+    def _fork_in_mid_step(self) -> Sequence:
+        return Sequence._wrap(self._native.fork_in_mid_step(), self._exchange)
+
+    def save(self, path: Path, tokens: Any = None) -> None:
+        """Write a snapshot, atomically and durably. `tokens` has an id for every token."""
+        self._save(path, tokens, None)
+
+    def _save(self, path: Path, tokens: Any, model_id: str | None) -> None:
+        ids = None if tokens is None else token_ids("save", tokens)
+        _core.save(self._native, path_bytes("save", "path", path), ids, model_id)
+
+    def publish(self, tokens: Any, *, salt: Salt = None) -> None:
+        """Offer the first tokens, whose ids these are, to `Cache.match` and to the prefix store.
+
+        `salt` stands for all else that the keys depend on, such as an image, or for a tenant.
+        """
+        ids, own_salt = token_ids("publish", tokens), salt_bytes("publish", salt)
+        _core.publish(self._native, ids, own_salt)
+        if self._exchange is not None:
+            self._exchange.publish(self._native, ids, own_salt)
 
     def free(self) -> None:
         """Give the blocks back. Any later use but `free` raises."""

@@ -63,10 +63,16 @@ void MetalKVCacheManager::realloc(int index, int64_t slots, int64_t live_slots) 
       layer.buffer(plane);
     } catch (...) {
       // Else every later use would ask for the buffer that was just refused.
-      before ? pages.resize(std::min(before, slots), live_slots) : pages.clear();
+      pages.resize(std::clamp<int64_t>(before, 1, slots), live_slots);
       throw;
     }
   }
+}
+
+void MetalKVCacheManager::spill(int index, const std::string& folder, int64_t live_slots) {
+  stream_.wait();
+  layers_[index].host.spill(folder, live_slots);
+  layers_[index].wrappers = {};
 }
 
 // Metal takes back all of a buffer's pages when it uses it, so only an empty plane gains.

@@ -6,6 +6,7 @@
 #include <new>
 
 #include "check.h"
+#include "files.h"
 #include "kvx/ops.h"
 #include "kvx/queue.h"
 #include "kvx/threads.h"
@@ -74,6 +75,7 @@ struct World {
     step(sequences[0], 2);
     sequences.push_back(sequences[0].fork());
     sequences.push_back(sequences[0].fork());
+    sequences[0].publish(std::span(ids).first(9));
     sequences[2].truncate(41);
     batch = cache.batch(sequences);
   }
@@ -85,7 +87,8 @@ struct World {
 
   // All that can be seen of the sequences, and of the caller's pool.
   std::string state() {
-    std::string seen = kvx::text(cache.stats().used_blocks, " ", cache.stats().sequences);
+    std::string seen = kvx::text(cache.stats().used_blocks, " ", cache.stats().prefix_blocks, " ",
+                                 cache.stats().sequences);
     for (kvx::Sequence& sequence : sequences) {
       for (int layer = 0; layer < 2; ++layer) {
         const kvx::Tensor table = sequence.block_table(layer);
@@ -101,6 +104,7 @@ struct World {
     return seen.append(reinterpret_cast<char*>(pool.values.data()), 4 * pool.values.size());
   }
 
+  const std::vector<int64_t> ids = std::vector<int64_t>(42, 7);
   Floats x{300, 2, 32, 1}, pool{20, 2, 32, 2};
   kvx::Cache cache{
       {.layers = {{2, {32, kvx::Format::kInt8}, {32, kvx::Format::kQ4_0}, 6}, {2, {32}, {32}}},
@@ -144,6 +148,8 @@ TEST(a_failed_allocation_changes_nothing) {
   static const std::vector<int64_t> counts{100, 1, 3}, order{2, 2, 0}, drafted{6, 6, 5};
   static const std::vector<std::vector<int64_t>> paths{{1, 4}, {0, 5}, {2}},
       kept{{0, 39}, {38, 41}, {1}};
+  static const test::Folder folder;
+  static const std::string snapshot = folder / "a";
   static int64_t to[] = {0, 1, 2}, from[] = {1, 2, 0};
   const std::pair<const char*, std::function<void(World&)>> calls[] = {
       {"sequence", [](World& w) { w.cache.sequence(); }},
@@ -167,6 +173,10 @@ TEST(a_failed_allocation_changes_nothing) {
       {"accept", [](World& w) { w.batch->accept(drafted, paths); }},
       {"keep", [](World& w) { w.batch->keep(kept); }},
       {"reorder", [](World& w) { w.batch->reorder(order); }},
+      {"save", [](World& w) { w.sequences[0].save(snapshot, w.ids); }},
+      {"load", [](World& w) { w.cache.load(snapshot); }},
+      {"publish", [](World& w) { w.sequences[0].publish(w.ids, "a salt of some length"); }},
+      {"match", [](World& w) { w.cache.match(w.ids); }},
       {"queue",
        [](World& w) {
          const kvx::Tensor rows = w.rows(50);

@@ -162,7 +162,8 @@ GuardedMemory::GuardedMemory(size_t bytes)
 
 GuardedMemory::~GuardedMemory() { munmap(mapping_, mapped_); }
 
-void GuardedMemory::poison() { std::memset(data_, 0xff, size_); }
+// Large, but finite as a float: the kernels would redo a row that NaN spoils, and hide a race.
+void GuardedMemory::poison() { std::memset(data_, 0x4b, size_); }
 
 Runtime& runtime() {
   static Runtime instance{nullptr, wait, threadgroup_memory, load, store, multiply};

@@ -5,23 +5,30 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
-from .. import CacheFullError, DeviceError, __version__
-from . import bench, check, generate
+from .. import CacheFullError, DeviceError, SnapshotError, __version__
+from . import bench, check, generate, inspect, size
 from .errors import UserError
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kvx", description="A fast and compact KV cache.")
     parser.add_argument("--version", action="version", version=f"kvx {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in generate, check, bench:
+    for command in generate, size, inspect, check, bench:
         command.add_command(commands)
     options = parser.parse_args(arguments)
     try:
-        options.run(options)
-    except (UserError, CacheFullError, DeviceError) as error:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            options.run(options)
+    except (UserError, CacheFullError, DeviceError, SnapshotError) as error:
         print(f"kvx: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

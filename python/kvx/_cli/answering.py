@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,7 @@ class Clock:
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
         self._start = time.perf_counter()
         self._times: list[float] = []
+        self.reused = 0  # of the prompt's tokens
 
     def tick(self) -> None:
         if not self._times and sys.stderr.isatty():
@@ -94,10 +96,21 @@ class Clock:
         first, last, count = self._times[0], self._times[-1], len(self._times)
         speed = f", {(count - 1) / (last - first):.1f} tokens/s" if count > 1 else ""
         cut = " (the model's context is full)" if count == room < options.max_new_tokens else ""
+        reused = f" ({self.reused:,} from the prefix store)" if options.prefix_store else ""
+        spilled = f", {size_text(stats.spilled_bytes)} of it on disk" if stats.spilled_bytes else ""
         print(
-            f"\nprompt: {prompt_tokens:,} tokens, "
+            f"\nprompt: {prompt_tokens:,} tokens{reused}, "
             f"{prompt_tokens / (first - self._start):.0f} tokens/s\n"
             f"answer: {count:,} tokens{speed}{cut}\n"
-            f"cache:  {size_text(stats.used_bytes)} in {format} for {held:,} tokens",
+            f"cache:  {size_text(stats.used_bytes)} in {format} for {held:,} tokens{spilled}",
             file=sys.stderr,
         )
+
+
+@contextlib.contextmanager
+def refusals() -> Iterator[None]:
+    """Options that do not suit the model are the user's to fix."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(str(error)) from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 
-from .. import DeviceError, _core
+from .. import DeviceError, _core, _options
 
 
 def format_name(name: str) -> str:
@@ -26,6 +26,13 @@ def count(text: str) -> int:
             f"{text!r} must be a whole number, 1 or more, or as in 32k"
         )
     return number
+
+
+def byte_count(text: str) -> int:
+    try:
+        return _options.byte_count("it", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("Cache: ")) from None
 
 
 def _device(name: str) -> str:

@@ -6,6 +6,7 @@ import argparse
 import importlib
 from typing import Any
 
+from .. import PrefixStore
 from . import arguments
 from .errors import UserError
 from .text import read_text
@@ -50,6 +51,15 @@ def add_command(commands: Any) -> None:
         choices=("transformers", "mlx"),
         help="what runs the model (default: %(default)s)",
     )
+    parser.add_argument(
+        "--prefix-store",
+        metavar="FOLDER_OR_URL",
+        help="reuse the start of a prompt from here, and keep this one there",
+    )
+    parser.add_argument(
+        "--memory-limit", type=arguments.byte_count, metavar="SIZE", help="the cache's, as in 2GiB"
+    )
+    parser.add_argument("--spill-dir", metavar="FOLDER", help="for a cache past its memory limit")
     arguments.add_device(parser, "cpu, but where MLX computes for --framework mlx")
     parser.set_defaults(run=run)
 
@@ -63,8 +73,13 @@ def run(options: argparse.Namespace) -> None:
         prompt.encode()
     except UnicodeEncodeError:
         raise UserError("PROMPT is not valid UTF-8. Check the terminal's encoding.") from None
+    options.cache = {
+        name: getattr(options, name) for name in ("format", "device", "memory_limit", "spill_dir")
+    }
     try:
+        if options.prefix_store is not None:
+            options.prefix_store = PrefixStore(options.prefix_store)
         runner = importlib.import_module(f"{__package__}.run_{options.framework}")
-    except ModuleNotFoundError as error:
+    except (ImportError, ValueError) as error:
         raise UserError(str(error)) from None
     runner.answer(prompt, options)

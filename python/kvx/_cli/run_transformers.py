@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from ..transformers import Cache  # first, as it explains a missing extra
+from ..transformers import Cache, match, publish  # first, as it explains a missing extra
 
 # isort: split
 import torch
@@ -25,7 +27,7 @@ def _load(auto: Any, name: str, **options: Any) -> Any:
 def _prefill(model: Any, tokens: torch.Tensor, cache: Cache) -> None:
     """Feeds all but the last chunk, which `generate` needs for its first logits."""
     total = tokens.shape[1]
-    for end in range(PREFILL_CHUNK, total, PREFILL_CHUNK):
+    for end in range(cache.get_seq_length() + PREFILL_CHUNK, total, PREFILL_CHUNK):
         answering.show_progress(end - PREFILL_CHUNK, total)
         model.base_model(tokens[:, end - PREFILL_CHUNK : end], cache=cache, use_cache=True)
 
@@ -36,10 +38,14 @@ class _Streamer(transformers.TextStreamer):
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.clock = answering.Clock()
+        self.after_prompt: Callable[[], None] | None = None
 
     def put(self, value: torch.Tensor) -> None:
         if not self.next_tokens_are_prompt:
             self.clock.tick()
+            if self.after_prompt is not None:
+                self.after_prompt()
+                self.after_prompt = None
         super().put(value)  # type: ignore[no-untyped-call]
 
 
@@ -49,10 +55,8 @@ def answer(prompt: str, options: argparse.Namespace) -> None:
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     config = _load(transformers.AutoConfig, options.model)
     on_gpu = options.device == "metal" and torch.backends.mps.is_available()
-    try:
-        cache = Cache(config, format=options.format, device=options.device)
-    except ValueError as error:
-        raise UserError(str(error)) from None
+    with answering.refusals():
+        cache = Cache(config, **options.cache)
     if config.is_encoder_decoder:
         raise UserError(f"{options.model} is an encoder-decoder. Choose a causal language model.")
     words = answering.encode(tokenizer := _load(transformers.AutoTokenizer, options.model), prompt)
@@ -64,6 +68,12 @@ def answer(prompt: str, options: argparse.Namespace) -> None:
     tokens = torch.tensor([words], device=model.to("mps" if on_gpu else "cpu").device)
 
     streamer = _Streamer(tokenizer)
+    prompt_only: list[Cache] = []  # by the end of the answer, windows have freed the prompt
+    if options.prefix_store:
+        with answering.refusals():
+            cache = match(model, words, prefix_store=options.prefix_store, **options.cache)
+        streamer.clock.reused = cache.get_seq_length()
+        streamer.after_prompt = lambda: prompt_only.append(copy.deepcopy(cache))
     with torch.inference_mode():
         _prefill(model, tokens, cache)
         model.generate(
@@ -77,5 +87,7 @@ def answer(prompt: str, options: argparse.Namespace) -> None:
             max_new_tokens=room,
             streamer=streamer,
         )
+    if prompt_only:
+        publish(prompt_only.pop(), words)
     format = options.format or dtype_name(model.dtype)
     streamer.clock.report(options, len(words), room, cache.stats(), format, cache.get_seq_length())

@@ -10,8 +10,9 @@ except ModuleNotFoundError as error:
 
 from . import _handle
 from ._cache import make_prompt_cache
+from ._reuse import load, match, model_id, publish, save
 
-__all__ = ["make_prompt_cache"]
+__all__ = ["load", "make_prompt_cache", "match", "model_id", "publish", "save"]
 
 make_prompt_cache.__module__ = __name__
 _handle.install()

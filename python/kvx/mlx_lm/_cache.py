@@ -15,7 +15,7 @@ from .._cache import Stats
 from .._sequence import Sequence
 from ._rows import Pool, Rows
 from ._step import Step, past_width
-from ._survey import survey
+from ._survey import Survey, survey
 
 
 def make_prompt_cache(model: Any, **options: Any) -> list[Any]:
@@ -25,21 +25,34 @@ def make_prompt_cache(model: Any, **options: Any) -> list[Any]:
     and the device the one that MLX computes on. Caches that are made for one model with the same
     options share their memory and its limit, and can be batched.
     """
+    found, caches = own_caches("make_prompt_cache", model)
+    pool = Pool.find(model, found, options)
+    return replace_layers(caches, Rows(pool, [pool.cache.sequence()], ragged=False))
+
+
+def check_model(operation: str, model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
-            f"make_prompt_cache: model is of type {type(model).__name__}. Pass the model that "
+            f"{operation}: model is of type {type(model).__name__}. Pass the model that "
             "mlx_lm.load returns."
         )
+
+
+def own_caches(operation: str, model: Any) -> tuple[Survey, list[Any]]:
+    """Which layers kvx can hold, and mlx-lm's caches for all."""
+    check_model(operation, model)
     found, caches = survey(model), list(mlx_cache.make_prompt_cache(model))
     if not found.layers:
         kinds = ", ".join(sorted({type(own).__name__ for own in caches}))
         raise ValueError(
-            f"make_prompt_cache: this model has only {kinds} layers, which kvx does not hold. "
+            f"{operation}: this model has only {kinds} layers, which kvx does not hold. "
             "Use mlx-lm's own cache."
         )
-    pool = Pool.find(model, found, options)
-    rows = Rows(pool, [pool.cache.sequence()], ragged=False)
-    for index, stored in enumerate(found.layers):
+    return found, caches
+
+
+def replace_layers(caches: list[Any], rows: Rows) -> list[Any]:
+    for index, stored in enumerate(rows.pool.layers):
         caches[stored.place] = Layer(rows, index)
     return caches
 
@@ -48,7 +61,7 @@ class _Unsaveable:
     """mx.eval skips it, and mlx-lm's save_prompt_cache refuses it with these words."""
 
     def __repr__(self) -> str:
-        return "kvx holds these tokens in its own format."
+        return "kvx holds these tokens in its own format: use kvx.mlx_lm.save."
 
 
 class Layer:

@@ -11,17 +11,11 @@ import mlx.core as mx
 
 from .._cache import Cache
 from .._core import devices
+from .._reuse import Lineage, options_key
 from .._sequence import Sequence
 from ._survey import Survey
 
 _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-
-
-def _plain(option: Any) -> Any:
-    """With lists for arrays, whose own text leaves out digits."""
-    if isinstance(option, list | tuple):
-        return [_plain(x) for x in option]
-    return option.tolist() if hasattr(option, "tolist") else option
 
 
 class Pool:
@@ -31,14 +25,16 @@ class Pool:
 
     @classmethod
     def find(cls, model: Any, survey: Survey, options: dict[str, Any]) -> Pool:
-        key = id(model), survey, repr([(name, _plain(options[name])) for name in sorted(options)])
+        key = id(model), survey, options_key(options)
         pool = cls._all.get(key)
         if pool is None:
-            pool = cls._all[key] = cls(model, survey, options)
+            pool = cls._all[key] = cls(survey, options)
+            pool.model = model  # keeps its id its own
         return pool
 
-    def __init__(self, model: Any, survey: Survey, options: dict[str, Any]) -> None:
-        self.model = model  # keeps its id its own
+    def __init__(self, survey: Survey, options: dict[str, Any]) -> None:
+        self.model: Any = None
+        self.is_named = bool(options.get("model_id"))
         self.layers, self.fused = survey
         _, heads, key_dims, value_dims, dtypes, windows = zip(*self.layers, strict=True)
         # A window that the user adds. The model knows nothing of it.
@@ -73,8 +69,11 @@ class Rows:
     here: the first layer makes new rows from forks, and the others pick those up.
     """
 
-    def __init__(self, pool: Pool, sequences: list[Sequence], ragged: bool) -> None:
+    def __init__(
+        self, pool: Pool, sequences: list[Sequence], ragged: bool, lineage: Lineage | None = None
+    ) -> None:
         self.pool = pool
+        self.lineage = lineage
         self.ragged = ragged  # whether it has an offset for each row, as mlx-lm's batches do
         self.set(sequences)
         # The one append that is waiting for its attention.
@@ -99,14 +98,16 @@ class Rows:
 
     def forks(self) -> list[Sequence]:
         self.settle()
-        return [Sequence._wrap(own._native.fork_in_mid_step()) for own in self.sequences]
+        return [own._fork_in_mid_step() for own in self.sequences]
 
     def edited(
         self, layer: int, edit: Hashable, make: Callable[[], list[Sequence]], ragged: bool
     ) -> Rows:
         entry = next((x for x in self._edits if x[0] == edit and layer in x[2]), None)
         if entry is None:
-            entry = edit, Rows(self.pool, make(), ragged), set(range(len(self.pool.layers)))
+            # In a batch, a row could get another's salt.
+            rows = Rows(self.pool, make(), ragged, None if ragged else self.lineage)
+            entry = edit, rows, set(range(len(self.pool.layers)))
             self._edits.append(entry)
         entry[2].remove(layer)
         if not entry[2]:

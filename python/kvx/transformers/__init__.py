@@ -12,8 +12,9 @@ except ModuleNotFoundError as error:
 
 from . import _attention
 from ._cache import Cache
+from ._reuse import load, match, model_id, publish, save
 
-__all__ = ["Cache"]
+__all__ = ["Cache", "load", "match", "model_id", "publish", "save"]
 
 Cache.__module__ = __name__
 _attention.register()

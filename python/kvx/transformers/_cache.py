@@ -19,6 +19,8 @@ _HYBRID_TYPES = ("hybrid", "hybrid_sliding")
 
 
 def _geometry(config: Any) -> Geometry:
+    if getattr(config, "kv_lora_rank", None):
+        return Geometry(1, config.kv_lora_rank, config.qk_rope_head_dim)
     heads = config.num_attention_heads
     dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads

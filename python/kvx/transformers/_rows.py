@@ -48,7 +48,7 @@ class Rows:
                 elif _same((k, v), row, row - 1):
                     sequences.append(sequences[-1])
                 else:
-                    sequences.append(Sequence._wrap(own._native.fork_in_mid_step()))
+                    sequences.append(own._fork_in_mid_step())
             self._set(sequences)
         if self._sharing:
             k, v = k[self._leaders], v[self._leaders]

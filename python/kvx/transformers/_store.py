@@ -10,6 +10,8 @@ import torch
 
 from .._cache import Cache
 from .._frameworks import dtype_name
+from .._reuse import Lineage
+from .._sequence import Sequence
 from ._rows import Rows
 
 
@@ -40,13 +42,14 @@ class Store:
             )
         self.options = options if self.imposed_window else {**options, "window": windows}
         # This one checks the options now. The first tensors tell what the real one needs.
-        self.cache = self._make_cache("float16", "cpu")
+        self.cache = self.make_cache("float16", "cpu")
         self.edits = 0  # a handle from before an edit no longer stands for what it did
         self.dense_fallbacks = 0
         self.recording = False
+        self.lineage: Lineage | None = None  # if set, `cache` is shared through `match`
         self.reset()
 
-    def _make_cache(self, format: str, device: str) -> Cache:
+    def make_cache(self, format: str, device: str) -> Cache:
         heads, key_dims, value_dims = zip(*self.geometry, strict=True)
         options: dict[str, Any] = {
             "format": format,
@@ -62,20 +65,29 @@ class Store:
         self.lengths = [0] * len(self.geometry)
         self.edits += 1
 
+    def adopt(
+        self, cache: Cache, sequence: Sequence, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.cache, self.rows = cache, Rows(cache, [sequence])
+        self.dtype, self.device = dtype, device
+        self.lengths = [len(sequence)] * len(self.geometry)
+        self.started = len(sequence) > 0
+
     @property
     def interrupted(self) -> bool:
         return self.lengths[0] != self.lengths[-1]
 
     def _start(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
         seen = Geometry(k.shape[1], k.shape[3], v.shape[3])
-        if seen != self.geometry[layer]:  # as for multi-query and latent attention
+        if seen != self.geometry[layer]:  # the config did not tell
             self.geometry = [seen] * len(self.geometry)
         if k.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise TypeError(
                 f"update: the model computes in {k.dtype}, but kvx takes float32, float16 or "
                 "bfloat16. Load the model with one of those."
             )
-        self.cache = self._make_cache(dtype_name(k.dtype), str(k.device))
+        if self.lineage is None:
+            self.cache = self.make_cache(dtype_name(k.dtype), str(k.device))
         self.rows = Rows(self.cache, [self.cache.sequence()] * len(k))
         self.dtype, self.device = k.dtype, k.device
         self.edits += 1

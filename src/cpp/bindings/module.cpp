@@ -1,6 +1,7 @@
 #include "bindings/parts.h"
 #include "core/devices.h"
 #include "core/message.h"
+#include "core/state.h"
 #include "cpu/kernels.h"
 #include "kvx/cache.h"
 #include "kvx/threads.h"
@@ -26,17 +27,28 @@ void bind_options(nb::module_& module) {
       .def(nb::init<int64_t, Encoding, Encoding, std::optional<int64_t>>(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg().none());
   module.def("format_name", [](std::string_view name) { return format_name(parse_format(name)); });
+  module.def("format_names", [] {
+    std::vector<std::string_view> names;
+    for (const FormatInfo& format : kFormats) names.push_back(format.name);
+    return names;
+  });
+  module.def("steady_bytes", [](const Cache& cache, int64_t tokens) {
+    return core::Access::cache(cache)->layout.steady_bytes(tokens);
+  });
 }
 
 void bind_cache(nb::module_& module) {
   nb::class_<Cache> type(module, "Cache");
-  define<6>(
-      type, "__init__",
-      [](Cache* self, std::vector<LayerOptions> layers, int64_t block_size, std::string device,
-         std::optional<int64_t> memory_limit, int64_t sink_tokens, int64_t max_rollback) {
-        new (self) Cache({std::move(layers), block_size, std::move(device), memory_limit,
-                          sink_tokens, max_rollback});
-      });
+  define<8>(type, "__init__",
+            [](Cache* self, std::vector<LayerOptions> layers, int64_t block_size,
+               std::string device, std::optional<int64_t> memory_limit, int64_t sink_tokens,
+               int64_t max_rollback, std::optional<nb::bytes> spill_dir, std::string model_id) {
+              CacheOptions options{std::move(layers), block_size,  std::move(device),
+                                   memory_limit,      sink_tokens, max_rollback};
+              if (spill_dir) options.spill_dir.emplace(spill_dir->c_str(), spill_dir->size());
+              options.model_id = std::move(model_id);
+              new (self) Cache(options);
+            });
   type.def("sequence", &Cache::sequence, Unlocked());
   type.def("batch", &Cache::batch, Unlocked());
   type.def("clear", &Cache::clear, Unlocked());
@@ -52,18 +64,37 @@ void bind_cache(nb::module_& module) {
   type.def("stats", [](Cache& self) {
     const Stats stats = Call("stats").run([&] { return self.stats(); });
     return nb::make_tuple(stats.used_bytes, stats.resident_bytes, stats.reserved_bytes,
-                          stats.used_blocks, stats.free_blocks, stats.sequences);
+                          stats.used_blocks, stats.free_blocks, stats.sequences,
+                          stats.spilled_bytes, stats.prefix_blocks, stats.prefix_hits,
+                          stats.prefix_hit_tokens);
   });
 }
 
+// A message may hold a path, which may not be UTF-8.
+void raise(PyObject* type, const std::exception& error) {
+  const std::string_view words = error.what();
+  const nb::object message =
+      nb::steal(PyUnicode_DecodeUTF8(words.data(), words.size(), "backslashreplace"));
+  if (message.is_valid()) PyErr_SetObject(type, message.ptr());
+}
+
 void bind_errors(nb::module_& module) {
-  nb::exception<CacheFullError>(module, "CacheFullError", PyExc_MemoryError);
+  static PyObject* const full =
+      nb::exception<CacheFullError>(module, "CacheFullError", PyExc_MemoryError).release().ptr();
+  static PyObject* const snapshot =
+      nb::exception<SnapshotError>(module, "SnapshotError", PyExc_OSError).release().ptr();
   nb::exception<DeviceError>(module, "DeviceError", PyExc_RuntimeError);
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
     } catch (const TypeError& error) {
-      PyErr_SetString(PyExc_TypeError, error.what());
+      raise(PyExc_TypeError, error);
+    } catch (const std::invalid_argument& error) {
+      raise(PyExc_ValueError, error);
+    } catch (const CacheFullError& error) {
+      raise(full, error);
+    } catch (const SnapshotError& error) {
+      raise(snapshot, error);
     }
   });
 }
@@ -80,6 +111,7 @@ NB_MODULE(_core, module) {
   bind_sequences(module);
   bind_ops(module);
   bind_cache(module);
+  bind_stored(module);
 
   module.def("devices", devices);
   module.def("device_name", [](std::string_view name) { return device_text(parse_device(name)); });

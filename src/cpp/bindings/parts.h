@@ -35,5 +35,6 @@ void define_with_integer(nb::class_<Target>& type, const char* name, const char*
 
 void bind_sequences(nb::module_& module);
 void bind_ops(nb::module_& module);
+void bind_stored(nb::module_& module);
 
 }  // namespace kvx::python

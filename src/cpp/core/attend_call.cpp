@@ -127,8 +127,10 @@ void AttendCall::check_window() const {
          " tokens, as a draft tree's does, and the layer has a window. Pass their positions=.");
   }
   for (const Segment& segment : segments_) {
-    if (segment.gap == 0 || segment.count == 0) continue;
-    const int64_t held = segment.gap_begin + segment.gap, length = segment.end + segment.gap;
+    const int64_t length = segment.end + segment.gap;
+    const int64_t held =
+        std::max(segment.first_held, segment.gap ? segment.gap_begin + segment.gap : 0);
+    if (held == 0 || segment.count == 0) continue;
     const int64_t placed = length - std::ssize(segment.positions);
     const auto asking = segment.positions.last(segment.positions.empty() ? 0 : segment.count);
     const int64_t first = asking.empty() ? length - segment.count : std::ranges::min(asking);

@@ -38,6 +38,8 @@ class BlockTable {
     size_ -= count;
     gap_ += count;
   }
+  // Opens a gap after the entries so far.
+  void skip(int64_t count) noexcept { gap_ = count; }
   // The entries after the gap now follow those before it.
   void close_gap() noexcept { gap_ = 0; }
 

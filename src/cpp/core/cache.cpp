@@ -22,7 +22,7 @@ void Cache::reserve(int64_t tokens) {
 }
 
 void Cache::clear() {
-  const auto lock = state_->enter();
+  const auto lock = state_->enter_to_release();
   state_->clear();
 }
 
@@ -37,9 +37,12 @@ uint64_t Cache::generation() const {
 }
 
 Stats Cache::stats() const {
-  const auto lock = state_->enter();
+  const auto lock = state_->enter_to_release();
   Stats stats = state_->storage.stats();
   stats.sequences = std::ssize(state_->sequences);
+  stats.prefix_blocks = state_->prefixes.held_blocks();
+  stats.prefix_hits = state_->prefix_hits;
+  stats.prefix_hit_tokens = state_->prefix_hit_tokens;
   return stats;
 }
 

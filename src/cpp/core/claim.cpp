@@ -135,19 +135,7 @@ void Claim::extend(Contents& contents, int group, int64_t end) noexcept {
     blocks.release(shared);
     cache_.note_table_change();
   }
-  const int64_t first_new = table.size(), held = end - contents.gap(group);
-  while (table.size() * size < held) {
-    table.push(blocks.take(table.last()));
-    cache_.note_table_change();
-  }
-  for (int64_t i = first_new - (offset > 0); i < table.size(); ++i) {
-    blocks.set_filled(table[i], std::min(size, held - i * size));
-  }
-  for (int64_t run = first_new, i = run + 1; i <= table.size(); ++i) {
-    if (i < table.size() && table[i] == table[i - 1] + 1) continue;
-    cache_.storage.populate(group, table[run], i - run);
-    run = i;
-  }
+  cache_.fill_table(table, group, end - contents.gap(group), table.size() - (offset > 0));
 }
 
 }  // namespace kvx::core

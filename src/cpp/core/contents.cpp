@@ -46,15 +46,28 @@ Contents Contents::clone() const {
   copy.reach = reach;
   copy.reach_at_step_start = reach_at_step_start;
   copy.checkpoint = checkpoint;
+  copy.loaded_reach = loaded_reach;
+  copy.edited_from = edited_from;
   copy.positions = positions;
   return copy;
 }
 
 int64_t Contents::length() const { return std::ranges::min(lengths); }
 
+std::pair<int64_t, int64_t> Contents::missing(int group) const {
+  const int64_t window = layout->groups[group].window, freed_end = gap_begin() + gap(group);
+  if (!window || loaded_reach - window <= layout->sink_tokens) return {gap_begin(), freed_end};
+  return {layout->sink_tokens, std::max(loaded_reach - window, gap(group) ? freed_end : 0)};
+}
+
+bool Contents::holds(int group, int64_t start, int64_t stop) const {
+  const auto [begin, end] = missing(group);
+  return std::max(start, begin) >= std::min(stop, end);
+}
+
 void Contents::check_held(const char* operation, int group, int64_t start, int64_t stop) const {
-  const int64_t begin = gap_begin(), end = begin + gap(group);
-  if (std::max(start, begin) >= std::min(stop, end)) return;
+  if (holds(group, start, stop)) return;
+  const auto [begin, end] = missing(group);
   fail<std::out_of_range>(operation, ": token ", std::max(start, begin),
                           " has left the window of layer ", layout->groups[group].layers[0],
                           " and was freed. Use tokens from ", end, " on",
@@ -65,7 +78,14 @@ Segment Contents::segment(int group, int64_t start, int64_t stop) const {
   return {tables[group].data(), place(group, stop), stop - start, 0, 0};
 }
 
+void Contents::start_at(int64_t length, int64_t least_length) noexcept {
+  std::ranges::fill(lengths, length);
+  claimed = step_start = length;
+  reach = reach_at_step_start = least_length;
+}
+
 void Contents::go_back(int64_t length) noexcept {
+  if (length <= layout->sink_tokens) loaded_reach = 0;
   // Undoing a step also undoes what it took from the reach.
   if (length <= step_start) reach = std::min(reach, reach_at_step_start);
   reach = length <= layout->sink_tokens ? 0 : std::min(reach, length);

@@ -14,6 +14,15 @@ namespace kvx::core {
 // Maps a token's index to its RoPE position, once `keep` has made the two differ.
 class PositionMap {
  public:
+  struct Run {
+    int64_t index;   // from here on,
+    int64_t offset;  // positions are this much greater
+  };
+
+  PositionMap() = default;
+  explicit PositionMap(std::vector<Run> runs) : runs_(std::move(runs)) {}
+  const std::vector<Run>& runs() const { return runs_; }
+
   int64_t position(int64_t index) const;
   // The inverse. Nothing for the position of an evicted token.
   std::optional<int64_t> index(int64_t position) const;
@@ -22,10 +31,6 @@ class PositionMap {
   PositionMap keeping(std::span<const int64_t> indices, int64_t length) const;
 
  private:
-  struct Run {
-    int64_t index;   // from here on,
-    int64_t offset;  // positions are this much greater
-  };
   std::vector<Run> runs_;
 };
 
@@ -44,13 +49,22 @@ struct Contents {
   int64_t place(int group, int64_t index) const {
     return index <= gap_begin() ? index : index - gap(group);
   }
-  // Throws unless the group holds all of the tokens [start, stop).
+  int32_t block_of(int group, int64_t index) const {
+    return tables[group][(index < gap_begin() ? index : index - gap(group)) / layout->block_size];
+  }
+  // The tokens that a group lacks: the freed ones, and those that a snapshot did not have.
+  std::pair<int64_t, int64_t> missing(int group) const;
+  // Whether the group holds all of the tokens [start, stop).
+  bool holds(int group, int64_t start, int64_t stop) const;
   void check_held(const char* operation, int group, int64_t start, int64_t stop) const;
   // Such tokens, for the kernels.
   Segment segment(int group, int64_t start, int64_t stop) const;
   // Throws unless the windows allow going back to this length.
   void check_reach(const char* operation, int64_t length) const;
 
+  // For tables that were filled from a snapshot or a prefix.
+  void start_at(int64_t length, int64_t least_length) noexcept;
+  void note_edit(int64_t index) { edited_from = std::min(edited_from.value_or(index), index); }
   // Notes that the tokens from this length on are gone.
   void go_back(int64_t length) noexcept;
 
@@ -63,6 +77,8 @@ struct Contents {
   int64_t reach_at_step_start = 0;
   // While this is set, the windows keep what going back to it needs, past max_rollback.
   std::optional<int64_t> checkpoint;
+  int64_t loaded_reach = 0;  // a snapshot has only what the windows need from this length on
+  std::optional<int64_t> edited_from;  // the first token that `keep` or `write` has changed
   PositionMap positions;
 
  private:

@@ -8,6 +8,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::list<std::mutex*> members;
+  int64_t forks = 0;
 };
 
 Registry& registry();
@@ -26,13 +27,18 @@ void unlock_all() {
 Registry& registry() {
   static Registry* const instance = [] {
     auto* made = new Registry;
-    pthread_atfork(lock_all, unlock_all, unlock_all);
+    pthread_atfork(lock_all, unlock_all, [] {
+      ++registry().forks;
+      unlock_all();
+    });
     return made;
   }();
   return *instance;
 }
 
 }  // namespace
+
+int64_t forks_so_far() { return registry().forks; }
 
 ForkSafeMutex::ForkSafeMutex() {
   const std::lock_guard lock(registry().mutex);

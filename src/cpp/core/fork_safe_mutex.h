@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <list>
 #include <mutex>
 
@@ -15,5 +16,8 @@ class ForkSafeMutex : public std::mutex {
  private:
   std::list<std::mutex*>::iterator entry_;
 };
+
+// How many fork() calls lie between the first ForkSafeMutex and this process.
+int64_t forks_so_far();
 
 }  // namespace kvx

@@ -74,6 +74,8 @@ struct Segment {
   int64_t gap = 0;
   // Where the newest tokens stand for a window, if that is not their own place.
   std::span<const int64_t> positions = {};
+  // For the checks: past the sinks, the slots of tokens before this one hold nothing.
+  int64_t first_held = 0;
 };
 
 // Rows to encode into the pools (store), or to decode from them (gather).

@@ -63,7 +63,9 @@ PoolLayout resolve(const Encoding& encoding, int64_t heads, size_t layer, const 
 Layout::Layout(const CacheOptions& options)
     : block_size(options.block_size),
       sink_tokens(options.sink_tokens),
-      max_rollback(options.max_rollback) {
+      max_rollback(options.max_rollback),
+      model_id(options.model_id) {
+  check_size("model_id's length in bytes", std::ssize(model_id), kMaxModelIdBytes, 0);
   check_size("layers", std::ssize(options.layers), kMaxLayers);
   check_size("block_size", block_size, kMaxBlockSize);
   check_size("sink_tokens", sink_tokens, kMaxTokens, 0);
@@ -91,6 +93,16 @@ Layout::Layout(const CacheOptions& options)
   if (sink_tokens > 0 && !least_window) {
     fail("Cache: sink_tokens is ", sink_tokens, " but no layer has a window. Give window= too.");
   }
+}
+
+double Layout::steady_bytes(int64_t tokens) const {
+  double bytes = 0;
+  for (const LayerGroup& group : groups) {
+    const int64_t first_needed = group.window ? tokens - 1 - max_rollback - group.window : 0;
+    const int64_t freed = std::max<int64_t>(first_needed / block_size - sink_blocks, 0);
+    bytes += 1.0 * (ceil_div(tokens, block_size) - freed) * group.block_bytes;
+  }
+  return bytes;
 }
 
 }  // namespace kvx

@@ -41,6 +41,8 @@ struct LayerGroup {
 
 struct Layout {
   explicit Layout(const CacheOptions& options);
+  // What one sequence uses once it has decoded its way to this length.
+  double steady_bytes(int64_t tokens) const;
 
   std::vector<LayerLayout> layers;
   std::vector<LayerGroup> groups;
@@ -49,6 +51,7 @@ struct Layout {
   int64_t sink_blocks = 0;  // those that hold the sinks
   int64_t max_rollback;
   int64_t least_window = 0;  // 0 if no layer has one
+  std::string model_id;
 };
 
 }  // namespace kvx

@@ -13,6 +13,8 @@ inline constexpr int64_t kMaxBlockSize = 65536;
 inline constexpr int64_t kMaxTokens = INT32_MAX;
 inline constexpr int64_t kMaxBlocks = INT32_MAX;
 inline constexpr int64_t kMaxThreads = 1024;
+inline constexpr int64_t kMaxModelIdBytes = 4096;
+inline constexpr int64_t kMaxHeaderBytes = 16 << 20;  // of a snapshot
 
 constexpr int64_t ceil_div(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }

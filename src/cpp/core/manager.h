@@ -34,8 +34,11 @@ class KVCacheManager {
   // Gives a layer its first planes. Throws CacheFullError if there is no room.
   virtual void alloc(int layer, int64_t slots) = 0;
   // Grows a layer's planes to at least `slots`, keeping the first `live_slots`, also if it throws.
-  // An exported plane stays where it is, and the layer goes on with a copy.
+  // An exported plane stays where it is.
   virtual void realloc(int layer, int64_t slots, int64_t live_slots) = 0;
+  // Moves a layer's planes to files in `folder`, where they stay and grow until `clear`. Errors of
+  // the disk, here and in growth, are std::system_error.
+  virtual void spill(int layer, const std::string& folder, int64_t live_slots) = 0;
   // Hints that these slots are about to be written, and that they hold nothing any more.
   virtual void populate(int layer, int64_t first_slot, int64_t slots) noexcept = 0;
   virtual void discard(int layer, int64_t first_slot, int64_t slots) noexcept = 0;

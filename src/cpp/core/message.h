@@ -13,6 +13,7 @@ namespace kvx {
 template <class... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream stream;
+  stream.exceptions(std::ios::badbit);  // or it would swallow std::bad_alloc, and cut the text
   stream.imbue(std::locale::classic());
   (stream << ... << parts);
   return stream.str();

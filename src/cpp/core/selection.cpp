@@ -149,7 +149,10 @@ void select_tokens(const char* operation, CacheState& cache,
     contents.go_back(base);
     contents.positions.truncate(base + unmoved);
     cache.truncate(contents, base + std::ssize(selection.indices));
-    if (!selection.drafted) contents.positions = std::move(*positions++);
+    if (contents.edited_from > base) contents.note_edit(base + unmoved);
+    if (selection.drafted) continue;
+    contents.positions = std::move(*positions++);
+    contents.note_edit(unmoved);
   }
 }
 

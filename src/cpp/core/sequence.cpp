@@ -33,7 +33,10 @@ void Sequence::truncate(int64_t length) {
   }
   state_->contents.check_reach("truncate", length);
   state_->cache->truncate(state_->contents, length);
-  if (length == 0 && held > 0) state_->contents.positions = {};
+  Contents& contents = state_->contents;
+  if (length == 0 && held > 0) contents.positions = {};
+  if (contents.edited_from >= length && contents.positions.runs().empty())
+    contents.edited_from = {};
 }
 
 void Sequence::accept(int64_t drafted, std::span<const int64_t> indices) {
@@ -86,7 +89,7 @@ void core::Access::set_checkpoint(Sequence& sequence, bool on) {
 
 void Sequence::free() {
   CacheState& cache = *state_->cache;
-  const auto lock = cache.enter();
+  const auto lock = cache.enter_to_release();
   if (state_->freed) return;
   cache.truncate(state_->contents, 0);
   cache.sequences.erase(state_->entry);

@@ -41,11 +41,20 @@ void SequenceState::check_between_steps(const char* operation) const {
   }
 }
 
-CacheState::CacheState(const CacheOptions& options) : layout(options), storage(layout, options) {
+CacheState::CacheState(const CacheOptions& options)
+    : layout(options),
+      storage(layout, options, [this] { return prefixes.evict(); }),
+      prefixes(layout, storage) {
   scratch.demand.resize(groups());
 }
 
 std::unique_lock<std::mutex> CacheState::enter() {
+  std::unique_lock<std::mutex> lock = enter_to_release();
+  storage.check_process();
+  return lock;
+}
+
+std::unique_lock<std::mutex> CacheState::enter_to_release() {
   turns.await_queued();
   return std::unique_lock<std::mutex>(mutex);
 }
@@ -64,6 +73,24 @@ void CacheState::hold(const Contents& contents) noexcept {
     for (int64_t i = 0; i < table.size(); ++i) storage.blocks(group).share(table[i]);
   }
   note_table_change();
+}
+
+void CacheState::fill_table(BlockTable& table, int group, int64_t slots,
+                            int64_t first_written) noexcept {
+  BlockAllocator& blocks = storage.blocks(group);
+  const int64_t size = layout.block_size, first_new = table.size();
+  while (table.size() * size < slots) {
+    table.push(blocks.take(table.last()));
+    note_table_change();
+  }
+  for (int64_t i = first_written; i < table.size(); ++i) {
+    blocks.set_filled(table[i], std::min(size, slots - i * size));
+  }
+  for (int64_t run = first_new, i = run + 1; i <= table.size(); ++i) {
+    if (i < table.size() && table[i] == table[i - 1] + 1) continue;
+    storage.populate(group, table[run], i - run);
+    run = i;
+  }
 }
 
 void CacheState::release_tail(Contents& contents) noexcept {
@@ -88,11 +115,13 @@ void CacheState::truncate(Contents& contents, int64_t length) noexcept {
 
 void CacheState::clear() noexcept {
   storage.clear();
+  prefixes.clear();
   ++epoch_;
   for (SequenceState* sequence : sequences) {
     for (BlockTable& table : sequence->contents.tables) table = {};
     truncate(sequence->contents, 0);
     sequence->contents.positions = {};
+    sequence->contents.edited_from = {};
   }
 }
 

@@ -12,6 +12,7 @@
 #include "core/fork_safe_mutex.h"
 #include "core/jobs.h"
 #include "core/layout.h"
+#include "core/prefix_index.h"
 #include "core/storage.h"
 #include "core/turns.h"
 
@@ -44,11 +45,16 @@ class CacheState {
 
   // Waits for the queued calls, and takes the lock.
   std::unique_lock<std::mutex> enter();
+  // The same, for calls that touch no plane.
+  std::unique_lock<std::mutex> enter_to_release();
   int checked_layer(const char* operation, int64_t layer) const;
   int groups() const { return static_cast<int>(layout.groups.size()); }
 
   // Makes a clone a second holder of its blocks.
   void hold(const Contents& contents) noexcept;
+  // Adds free blocks to a table with room for them until it has `slots` slots, and notes how far
+  // the entries from `first_written` on are filled.
+  void fill_table(BlockTable& table, int group, int64_t slots, int64_t first_written) noexcept;
   // Lets go of the blocks that no layer's cursor reaches any more.
   void release_tail(Contents& contents) noexcept;
   void truncate(Contents& contents, int64_t length) noexcept;
@@ -69,6 +75,8 @@ class CacheState {
   Turns turns;
   const Layout layout;
   Storage storage;
+  PrefixIndex prefixes;
+  int64_t prefix_hits = 0, prefix_hit_tokens = 0;
   std::list<SequenceState*> sequences;
 
   // The current call's. They are kept so that a step allocates nothing.
@@ -91,6 +99,8 @@ struct Access {
     return sequence.state_->cache;
   }
   static const std::shared_ptr<CacheState>& cache(const Batch& batch) { return batch.cache_; }
+  static const std::shared_ptr<CacheState>& cache(const Cache& cache) { return cache.state_; }
+  static SequenceState& state(const Sequence& sequence) { return *sequence.state_; }
   static std::vector<SequenceState*> members(const Sequence& sequence) {
     return {sequence.state_.get()};
   }
@@ -99,6 +109,9 @@ struct Access {
   // For adapters, which cannot choose when their host forks or how far it rolls back.
   static Sequence fork_in_mid_step(const Sequence& sequence);
   static void set_checkpoint(Sequence& sequence, bool on);
+  // They also learn the model only after they have made the cache.
+  static void save(const Sequence& sequence, const std::string& path,
+                   std::optional<TokenIds> tokens, const std::string& model_id);
 };
 
 }  // namespace kvx::core

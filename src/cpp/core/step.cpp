@@ -71,6 +71,8 @@ void LayerStep::split(const char* name, const Tensor& tensor, bool appended) {
     segment.gap = appended ? claim().gap_after(i, layout_.group) * cache_.layout.block_size
                            : contents.gap(layout_.group);
     segment.end -= segment.gap;
+    const auto [lacks_from, lacks_to] = contents.missing(layout_.group);
+    segment.first_held = lacks_from < lacks_to ? lacks_to : 0;
     if (counts_) first += count;
   }
   if (counts_ && first != tokens_of(tensor)) {

@@ -1,8 +1,13 @@
 #include "core/storage.h"
 
 #include <algorithm>
+#include <climits>
+#include <cstdlib>
+#include <system_error>
 
 #include "core/devices.h"
+#include "core/file.h"
+#include "core/fork_safe_mutex.h"
 #include "core/host_tensor.h"
 #include "core/limits.h"
 #include "core/message.h"
@@ -14,49 +19,143 @@ namespace {
 // (beams, drafts) causes no page faults.
 constexpr int64_t kIdleAllowance = 8 << 20;
 
+// Absolute, so that a later change of the working folder does not move it.
+std::optional<std::string> usable_folder(const std::optional<std::string>& folder) {
+  if (!folder) return {};
+  try {
+    File::nameless(folder->empty() ? throw std::system_error(ENOENT, std::generic_category())
+                                   : *folder);
+  } catch (const std::system_error& error) {
+    fail("Cache: spill_dir is '", *folder, "', where no file can be made: ", error.code().message(),
+         ". Name a folder that you may write to.");
+  }
+  char absolute[PATH_MAX];
+  return realpath(folder->c_str(), absolute) ? absolute : *folder;
+}
+
 }  // namespace
 
-Storage::Storage(const Layout& layout, const CacheOptions& options)
+Storage::Storage(const Layout& layout, const CacheOptions& options, std::function<bool()> evict)
     : layout_(layout),
       manager_(make_manager(parse_device(options.device))),
+      evict_(std::move(evict)),
       memory_limit_(options.memory_limit),
+      spill_dir_(usable_folder(options.spill_dir)),
       room_(std::min(memory_limit_.value_or(INT64_MAX), manager_->memory_size())),
-      blocks_(layout.groups.size()) {
+      comfort_(memory_limit_ ? room_ : manager_->memory_size() / 2),
+      blocks_(layout.groups.size()),
+      first_spilled_(static_cast<int>(layout.layers.size())),
+      spilled_by_block_(layout.groups.size()) {
   int64_t least_bytes = 0;
   for (const LayerLayout& layer : layout.layers) {
     if (std::string reason; !manager_->supports(layer, reason)) fail("Cache: ", reason);
     least_bytes += layer.slot_bytes() * layout.block_size;
   }
-  if (memory_limit_ && *memory_limit_ < least_bytes) {
+  if (memory_limit_ && *memory_limit_ < 0) {
+    fail("Cache: memory_limit is ", *memory_limit_, " but must be 0 or more bytes.");
+  }
+  if (memory_limit_ && !spill_dir_ && *memory_limit_ < least_bytes) {
     fail("Cache: memory_limit is ", *memory_limit_, " bytes, but one block of ", layout.block_size,
-         " tokens takes ", least_bytes, ". Raise the limit or lower block_size.");
+         " tokens takes ", least_bytes,
+         ". Raise the limit, lower block_size, or give a spill_dir.");
   }
   manager_->resize(layout);
 }
 
-void Storage::make_room(const char* operation, std::span<const int64_t> counts) {
-  int64_t room = room_;
+double Storage::memory_with(std::span<const int64_t> counts) const {
+  double bytes = 0;
   for (int group = 0; group < groups(); ++group) {
-    const int64_t most = std::min(room / block_bytes(group), kMaxBlocks);
-    if (counts[group] > most - blocks_[group].used()) refuse(operation, counts);
-    room -= (blocks_[group].used() + counts[group]) * block_bytes(group);
+    bytes += (1.0 * blocks_[group].used() + counts[group]) *
+             (block_bytes(group) - spilled_by_block_[group]);
   }
+  return bytes;
+}
+
+bool Storage::must_grow(std::span<const int64_t> counts) const {
   for (int group = 0; group < groups(); ++group) {
-    const int64_t needed = blocks_[group].used() + counts[group];
-    if (needed > blocks_[group].capacity()) grow(operation, group, needed);
+    if (counts[group] > blocks_[group].capacity() - blocks_[group].used()) return true;
+  }
+  return false;
+}
+
+void Storage::evict_for(std::span<const int64_t> counts) {
+  double wanted = 0;
+  for (int group = 0; group < groups(); ++group) wanted += 1.0 * counts[group] * block_bytes(group);
+  if (!spill_dir_ && wanted > room_) return;  // it would not help
+  while ((memory_with(counts) > comfort_ || (has_spilled() && must_grow(counts))) && evict_()) {
   }
 }
 
-void Storage::grow(const char* operation, int group, int64_t needed) {
-  const int64_t most = std::min(room_ / block_bytes(group), kMaxBlocks);
+template <class Action>
+void Storage::naming_errors(const char* operation, const Action& action) {
+  try {
+    action();
+  } catch (const CacheFullError& error) {
+    fail<CacheFullError>(operation, ": ", error.what());
+  } catch (const std::system_error& error) {
+    fail<CacheFullError>(operation, ": the cache holds ", bytes_text(stats().used_bytes),
+                         " and cannot grow in spill_dir '", spill_dir_.value_or(""),
+                         "': ", error.code().message(), ". ",
+                         error.code().value() == EMFILE
+                             ? "Each spilled layer keeps up to 4 files open: raise ulimit -n."
+                             : "Make room there, free a sequence, or use a smaller format.");
+  }
+}
+
+void Storage::make_room(const char* operation, std::span<const int64_t> counts) {
+  if (std::ranges::max(counts) <= 0) return;
+  for (int group = 0; group < groups(); ++group) {
+    if (counts[group] > kMaxBlocks - blocks_[group].used()) refuse(operation, counts);
+  }
+  evict_for(counts);
+  while (spill_dir_ && first_spilled_ > 0 && memory_with(counts) > comfort_) {
+    naming_errors(operation, [this] { spill_next_layer(); });
+  }
+  if (memory_with(counts) > room_) refuse(operation, counts);
+  for (int group = 0; group < groups(); ++group) {
+    const BlockAllocator& blocks = blocks_[group];
+    const auto is_short = [&] { return blocks.used() + counts[group] > blocks.capacity(); };
+    try {
+      if (is_short()) naming_errors(operation, [&] { grow(group, blocks.used() + counts[group]); });
+    } catch (const CacheFullError&) {
+      while (is_short() && evict_()) continue;
+      if (is_short()) throw;
+    }
+  }
+}
+
+void Storage::spill_next_layer() {
+  const LayerLayout& layer = layout_.layers[first_spilled_ - 1];
+  ++generation_;
+  manager_->spill(first_spilled_ - 1, *spill_dir_,
+                  blocks_[layer.group].extent() * layout_.block_size);
+  --first_spilled_;
+  spilled_by_block_[layer.group] += layer.slot_bytes() * layout_.block_size;
+  forks_at_spill_ = forks_so_far();
+}
+
+void Storage::check_process() const {
+  if (!has_spilled() || forks_at_spill_ == forks_so_far()) return;
+  fail<DeviceError>(
+      "this cache spilled to files before the process was forked, and they are the",
+      " parent's. Call cache.clear() here, or pass a sequence on with save and load.");
+}
+
+void Storage::grow(int group, int64_t needed) {
+  const int64_t most = spill_dir_ ? kMaxBlocks : std::min(room_ / block_bytes(group), kMaxBlocks);
   const int64_t capacity = blocks_[group].capacity();
-  const int64_t wanted = std::clamp(capacity + manager_->spare_blocks(capacity), needed, most);
+  int64_t spare = manager_->spare_blocks(capacity);
+  // Unlike address space, spare room in a file is taken at once.
+  if (spilled_by_block_[group]) spare = std::min(spare, std::max<int64_t>(capacity / 8, 16));
   // Where even address space is short, ask for less.
-  for (int64_t spare = wanted - needed;; spare /= 4) {
+  for (spare = std::clamp(capacity + spare, needed, std::max(most, needed)) - needed;; spare /= 4) {
     try {
       return resize(group, needed + spare);
-    } catch (const CacheFullError& error) {
-      if (spare == 0) fail<CacheFullError>(operation, ": ", error.what());
+    } catch (const std::runtime_error& error) {
+      if (dynamic_cast<const DeviceError*>(&error)) throw;
+      if (spare > 0) continue;
+      if (spilled_by_block_[group] && capacity > 0) resize(group, capacity);  // frees the disk
+      throw;
     }
   }
 }
@@ -83,7 +182,8 @@ void Storage::refuse(const char* operation, std::span<const int64_t> counts) con
                        memory_limit_ == room_
                            ? text("memory_limit is ", bytes_text(room_), ". Raise it, free")
                            : text("the device has room for ", bytes_text(room_), ". Free"),
-                       " or truncate a sequence, or use a smaller format.");
+                       " or truncate a sequence, ", spill_dir_ ? "" : "give a spill_dir, ",
+                       "or use a smaller format.");
 }
 
 void Storage::populate(int group, int64_t first_block, int64_t count) noexcept {
@@ -98,8 +198,14 @@ void Storage::move(int group, std::span<const SlotMove> moves) noexcept {
 
 void Storage::trim() noexcept {
   const Stats now = stats();
-  const int64_t idle_bytes = now.resident_bytes - now.used_bytes;
-  if (idle_bytes <= kIdleAllowance + now.used_bytes / 32 && now.resident_bytes <= room_) return;
+  if (has_spilled() && now.used_bytes == 0 && std::ranges::any_of(blocks_, &BlockAllocator::idle)) {
+    return clear();  // the files go, and the next tokens start in memory
+  }
+  const int64_t in_memory = now.used_bytes - now.spilled_bytes;
+  if (now.resident_bytes - in_memory <= kIdleAllowance + in_memory / 32 &&
+      now.resident_bytes <= room_) {
+    return;
+  }
   for (int group = 0; group < groups(); ++group) {
     blocks_[group].drain_idle([this, group](int64_t first, int64_t count) {
       for (const int layer : layout_.groups[group].layers) {
@@ -113,6 +219,8 @@ void Storage::clear() noexcept {
   ++generation_;
   manager_->clear();
   for (BlockAllocator& blocks : blocks_) blocks = {};
+  first_spilled_ = static_cast<int>(layout_.layers.size());
+  std::ranges::fill(spilled_by_block_, 0);
 }
 
 Buffers Storage::buffers(int layer) const {
@@ -143,7 +251,9 @@ Stats Storage::stats() const {
   for (int group = 0; group < groups(); ++group) {
     const BlockAllocator& blocks = blocks_[group];
     stats.used_bytes += blocks.used() * block_bytes(group);
-    stats.resident_bytes += (blocks.used() + blocks.idle()) * block_bytes(group);
+    stats.spilled_bytes += blocks.used() * spilled_by_block_[group];
+    stats.resident_bytes +=
+        (blocks.used() + blocks.idle()) * (block_bytes(group) - spilled_by_block_[group]);
     stats.reserved_bytes += blocks.capacity() * block_bytes(group);
     stats.used_blocks += blocks.used();
     stats.free_blocks += blocks.capacity() - blocks.used();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -13,11 +14,12 @@
 
 namespace kvx::core {
 
-// Keeps a device's planes as large as the blocks in use need, and within the memory limit.
-// Each group of layers has its own blocks.
+// Keeps a device's planes as large as the blocks in use need, and within the memory limit: first
+// by evicting, then by moving whole layers to files. Each group of layers has its own blocks.
 class Storage {
  public:
-  Storage(const Layout& layout, const CacheOptions& options);
+  // evict() frees some blocks that are only kept in case, or returns false.
+  Storage(const Layout& layout, const CacheOptions& options, std::function<bool()> evict);
 
   KVCacheManager& manager() const { return *manager_; }
   BlockAllocator& blocks(int group) { return blocks_[group]; }
@@ -31,6 +33,9 @@ class Storage {
   void trim() noexcept;
   void clear() noexcept;
 
+  // Throws in a process that inherited spilled planes, as it shares their files with its parent.
+  void check_process() const;
+
   Buffers buffers(int layer) const;
   // A copy of a caller's tensor if that, being from `buffers` or `view`, overlaps the layer's
   // planes.
@@ -42,15 +47,30 @@ class Storage {
  private:
   int groups() const { return static_cast<int>(blocks_.size()); }
   int64_t block_bytes(int group) const { return layout_.groups[group].block_bytes; }
-  void grow(const char* operation, int group, int64_t needed);
+  bool has_spilled() const { return first_spilled_ < std::ssize(layout_.layers); }
+  // The bytes in memory once the groups use this many more blocks.
+  double memory_with(std::span<const int64_t> counts) const;
+  bool must_grow(std::span<const int64_t> counts) const;
+  void evict_for(std::span<const int64_t> counts);
+  void spill_next_layer();
+  void grow(int group, int64_t needed);
   void resize(int group, int64_t blocks);
+  // Runs `action`, and gives its errors the operation's name and the type CacheFullError.
+  template <class Action>
+  void naming_errors(const char* operation, const Action& action);
   [[noreturn]] void refuse(const char* operation, std::span<const int64_t> counts) const;
 
   const Layout& layout_;
   const std::unique_ptr<KVCacheManager> manager_;
+  const std::function<bool()> evict_;
   const std::optional<int64_t> memory_limit_;
-  const int64_t room_;  // that limit, or the device's size if that is less
+  const std::optional<std::string> spill_dir_;
+  const int64_t room_;     // that limit, or the device's size if that is less
+  const int64_t comfort_;  // past this, it evicts and spills
   std::vector<BlockAllocator> blocks_;
+  int first_spilled_;                      // layers spill from the last to the first
+  std::vector<int64_t> spilled_by_block_;  // bytes, for each group
+  int64_t forks_at_spill_ = 0;
   uint64_t generation_ = 0;
 };
 

@@ -140,6 +140,7 @@ class TokenRange {
     cache_.unshare(contents_, group, begin, end);
     const Segment segment = contents_.segment(group, start_, stop_);
     manager_.store(job(rows, raw, segment));
+    if (start_ < stop_) contents_.note_edit(start_);
   }
 
   const std::unique_lock<std::mutex> lock_;

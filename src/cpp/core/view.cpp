@@ -56,9 +56,9 @@ KeysValues Sequence::view(int64_t layer) const {
 
   const int group = cache.layout.layers[index].group;
   const core::BlockTable& table = state_->contents.tables[group];
-  if (table.gap() > 0) {
+  if (const auto [begin, end] = state_->contents.missing(group); begin < end) {
     fail("view: the window of layer ", layer, " has freed some of its tokens. Use read from token ",
-         state_->contents.gap_begin() + state_->contents.gap(group), " on.");
+         end, " on.");
   }
   const int64_t length = state_->contents.lengths[index];
   const int64_t block_size = cache.layout.block_size;

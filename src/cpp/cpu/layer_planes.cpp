@@ -45,6 +45,12 @@ LayerPlanes::LayerPlanes(const LayerLayout& layer, int64_t slots_per_block)
       planes{Plane(layer.keys.code_bytes()), Plane(layer.values.code_bytes()),
              Plane(layer.keys.scale_bytes()), Plane(layer.values.scale_bytes())} {}
 
+void LayerPlanes::spill(const std::string& folder, int64_t live_slots) {
+  std::array<Plane, kPlanes> moved = planes;
+  for (Plane& plane : moved) plane = plane.spilled(folder, live_slots);
+  planes = std::move(moved);
+}
+
 LayerPools LayerPlanes::pools() {
   return {describe(layout.keys, block_size, planes[kKeys], planes[kKeyScales]),
           describe(layout.values, block_size, planes[kValues], planes[kValueScales])};

@@ -14,6 +14,7 @@ struct LayerPlanes {
   LayerPlanes(const LayerLayout& layer, int64_t slots_per_block);
 
   // See KVCacheManager.
+  void spill(const std::string& folder, int64_t live_slots);
   LayerPools pools();
   Buffers buffers(int64_t slots) const;
 

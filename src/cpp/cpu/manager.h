@@ -19,6 +19,9 @@ class CpuKVCacheManager final : public KVCacheManager {
   void resize(const Layout& layout) override;
   void alloc(int layer, int64_t slots) override { realloc(layer, slots, 0); }
   void realloc(int layer, int64_t slots, int64_t live_slots) override;
+  void spill(int layer, const std::string& folder, int64_t live_slots) override {
+    layers_[layer].spill(folder, live_slots);
+  }
   void populate(int layer, int64_t first_slot, int64_t slots) noexcept override;
   void discard(int layer, int64_t first_slot, int64_t slots) noexcept override;
   void clear() noexcept override;

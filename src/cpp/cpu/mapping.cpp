@@ -35,24 +35,35 @@ std::pair<std::byte*, int64_t> whole_units(std::byte* start, int64_t bytes, int6
 
 }  // namespace
 
-Mapping::Mapping(int64_t bytes) : size_(mapped_size(bytes)) {
-  void* memory = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+void Mapping::map(int flags, int descriptor) {
+  void* memory = mmap(nullptr, size_, PROT_READ | PROT_WRITE, flags, descriptor, 0);
   if (memory == MAP_FAILED) {
     fail<CacheFullError>("the system refused ", bytes_text(size_), " for a plane.",
                          " Free or truncate a sequence, or use a smaller format.");
   }
   data_ = static_cast<std::byte*>(memory);
+}
+
+Mapping::Mapping(int64_t bytes) : size_(mapped_size(bytes)) {
+  map(MAP_PRIVATE | MAP_ANONYMOUS, -1);
 #ifdef __linux__
   // A huge page behind the last token of every plane would waste 2 MiB on each.
   madvise(data_, size_, MADV_NOHUGEPAGE);
 #endif
 }
 
+Mapping::Mapping(int64_t bytes, std::shared_ptr<File> file)
+    : size_(round_up(bytes, page_size())), file_(std::move(file)) {
+  if (file_->size() < size_) file_->resize(size_);
+  map(MAP_SHARED, file_->descriptor());
+}
+
 Mapping::~Mapping() { munmap(data_, size_); }
 
-bool Mapping::remap([[maybe_unused]] int64_t bytes) noexcept {
+bool Mapping::remap([[maybe_unused]] int64_t bytes) {
 #ifdef __linux__
-  const int64_t size = mapped_size(bytes);
+  const int64_t size = file_ ? round_up(bytes, page_size()) : mapped_size(bytes);
+  if (file_ && file_->size() < size) file_->resize(size);
   void* memory = mremap(data_, size_, size, MREMAP_MAYMOVE);
   if (memory == MAP_FAILED) return false;
   data_ = static_cast<std::byte*>(memory);
@@ -64,14 +75,22 @@ bool Mapping::remap([[maybe_unused]] int64_t bytes) noexcept {
 }
 
 void Mapping::shrink(int64_t bytes) noexcept {
-  const int64_t size = mapped_size(bytes);
-  if (size < size_ && munmap(data_ + size, size_ - size) == 0) size_ = size;
+  const int64_t size = file_ ? round_up(bytes, page_size()) : mapped_size(bytes);
+  if (size >= size_ || munmap(data_ + size, size_ - size) != 0) return;
+  size_ = size;
+  // Only the plane and this know the file, so no exported mapping loses its pages.
+  if (file_.use_count() == 2 && ftruncate(file_->descriptor(), size) != 0) return;
 }
 
 void Mapping::populate([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t bytes) noexcept {
 #ifdef __linux__
   const auto [first, size] = whole_units(data_ + offset, bytes, kHugePage);
   if (size <= 0) return;
+  if (file_) {
+    constexpr int kPopulateWrite = 23;  // since Linux 5.14: one call instead of a fault a page
+    madvise(first, size, kPopulateWrite);
+    return;
+  }
   // Advice on a part would split the mapping, and mremap moves only whole ones.
   if (madvise(data_, size_, MADV_HUGEPAGE) != 0) return;
   for (int64_t at = 0; at < size; at += kHugePage)
@@ -81,6 +100,7 @@ void Mapping::populate([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t
 }
 
 void Mapping::discard(int64_t offset, int64_t bytes) noexcept {
+  if (file_) return;  // a hole in it might find the disk full later
   const auto [first, size] = whole_units(data_ + offset, bytes, page_size());
 #ifdef __APPLE__
   if (size > 0) madvise(first, size, MADV_FREE);

@@ -2,6 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+
+#include "core/file.h"
 
 namespace kvx::cpu {
 
@@ -10,6 +13,8 @@ class Mapping {
  public:
   // Throws CacheFullError if the system refuses.
   explicit Mapping(int64_t bytes);
+  // Of a file, which this grows to fit. It also throws what File does.
+  Mapping(int64_t bytes, std::shared_ptr<File> file);
   ~Mapping();
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
@@ -19,16 +24,19 @@ class Mapping {
 
   // Grows by moving pages, which may change data(). False, and no change, where that cannot be
   // done.
-  bool remap(int64_t bytes) noexcept;
+  bool remap(int64_t bytes);
   void shrink(int64_t bytes) noexcept;
-  // Backs what it can of a range that is about to be written with huge pages.
+  // Readies a range that is about to be written, with huge pages where it can.
   void populate(int64_t offset, int64_t bytes) noexcept;
   // Returns the whole pages of a range to the system. They stay readable.
   void discard(int64_t offset, int64_t bytes) noexcept;
 
  private:
+  void map(int flags, int descriptor);
+
   std::byte* data_ = nullptr;
   int64_t size_ = 0;
+  std::shared_ptr<File> file_;
 };
 
 // Main memory and swap together, in bytes. Swap of no fixed size counts as much as main memory.

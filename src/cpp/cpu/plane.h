@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <string>
 
 #include "cpu/mapping.h"
 
@@ -25,6 +26,14 @@ class Plane {
     remap(slots * slot_bytes_, live_slots * slot_bytes_);
     slots_ = slots;
   }
+  // The same slots in a file of their own, where they also grow.
+  Plane spilled(const std::string& folder, int64_t live_slots) const {
+    Plane plane(slot_bytes_);
+    if (slot_bytes_ > 0) plane.file_ = std::make_shared<File>(File::nameless(folder));
+    plane.resize(slots_, 0);
+    if (mapping_) plane.file_->write(0, data(), live_slots * slot_bytes_);
+    return plane;
+  }
   void populate(int64_t first, int64_t slots) noexcept {
     if (mapping_) mapping_->populate(first * slot_bytes_, slots * slot_bytes_);
   }
@@ -37,6 +46,7 @@ class Plane {
   }
   void clear() noexcept {
     mapping_.reset();
+    file_.reset();
     slots_ = 0;
   }
 
@@ -48,6 +58,10 @@ class Plane {
       return;
     }
     if (mapping_ && !exported() && mapping_->remap(bytes)) return;
+    if (file_) {
+      mapping_ = std::make_shared<Mapping>(bytes, file_);
+      return;
+    }
     auto larger = std::make_shared<Mapping>(bytes);
     if (mapping_) {
       larger->populate(0, live_bytes);
@@ -59,6 +73,7 @@ class Plane {
   int64_t slot_bytes_;
   int64_t slots_ = 0;
   std::shared_ptr<Mapping> mapping_;
+  std::shared_ptr<File> file_;
 };
 
 }  // namespace kvx::cpu

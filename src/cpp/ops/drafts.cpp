@@ -51,7 +51,7 @@ void accept_drafts(std::span<const Tensor> given, const Tensor& offsets, const T
   const auto remap = optional_list("slot_remap", options.slot_remap, true);
   const auto batch_slots = optional_list("batch_slots", options.batch_slots, true);
   const auto rewinds = optional_list("rewinds", options.rewinds, !options.batch_slots);
-  const int64_t sequences = std::min(std::ssize(held), table ? table->sequences() : outer);
+  const int64_t sequences = std::min<int64_t>(std::ssize(held), table ? table->sequences() : outer);
   if (!options.slot_remap && requests > sequences) {
     fail("accept_drafts: offsets describes ", requests, " requests, but lengths and ",
          table ? "block_table" : "the pools", " cover only ", sequences, " sequences.");

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -54,13 +55,28 @@ struct Buffers {
 };
 
 struct Stats {
-  int64_t used_bytes = 0;      // blocks that a sequence or a view holds
-  int64_t resident_bytes = 0;  // those, and free blocks whose pages kvx still has
+  int64_t used_bytes = 0;      // blocks that a sequence, a view or a published prefix holds
+  int64_t resident_bytes = 0;  // those in memory, and free blocks whose pages kvx still has
   int64_t reserved_bytes = 0;  // address space
   int64_t used_blocks = 0;
   int64_t free_blocks = 0;  // within the reserved space
   int64_t sequences = 0;
+  int64_t spilled_bytes = 0;  // the used bytes that are in files
+  int64_t prefix_blocks = 0;  // the used blocks that a published prefix holds
+  int64_t prefix_hits = 0;    // calls of `match` that found tokens
+  int64_t prefix_hit_tokens = 0;
 };
+
+using TokenIds = std::span<const int64_t>;
+
+struct SnapshotInfo {
+  int64_t bytes = 0;
+  std::map<std::string, std::string> metadata;
+  std::optional<std::vector<int64_t>> tokens;
+};
+
+// Reads a snapshot's description and, with `verify`, checks all its bytes.
+SnapshotInfo inspect_snapshot(const std::string& path, bool verify = true);
 
 // The tokens of one request. Tensors are [tokens, heads, dim]. The last handle frees it.
 class Sequence {
@@ -85,6 +101,11 @@ class Sequence {
   void keep(std::span<const int64_t> indices);
   Sequence fork() const;
   void free();
+
+  // Replaces `path` atomically and durably. `tokens`, if given, has an id for every token.
+  void save(const std::string& path, std::optional<TokenIds> tokens = {}) const;
+  // Offers the whole blocks of the first tokens, whose ids these are, to Cache::match.
+  void publish(TokenIds tokens, std::string_view salt = {}) const;
 
   // The tokens that every layer holds.
   int64_t length() const;
@@ -128,6 +149,9 @@ class Cache {
 
   Sequence sequence();
   Batch batch(std::vector<Sequence> sequences);
+  Sequence load(const std::string& path);
+  // A new sequence with the longest published prefix: whole blocks, and never all the tokens.
+  Sequence match(TokenIds tokens, std::string_view salt = {});
 
   // Makes room for `tokens` more tokens, so that appending them moves no plane.
   void reserve(int64_t tokens);
@@ -140,6 +164,7 @@ class Cache {
   Stats stats() const;
 
  private:
+  friend struct core::Access;
   std::shared_ptr<core::CacheState> state_;
 };
 

@@ -11,8 +11,13 @@ struct TypeError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
-// The memory limit, or the system, has no room for more tokens.
+// The memory limit, the system or the disk has no room for more tokens.
 struct CacheFullError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A snapshot cannot be written or read, is damaged, or does not fit the cache.
+struct SnapshotError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 

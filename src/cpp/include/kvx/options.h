@@ -42,6 +42,9 @@ struct CacheOptions {
   std::optional<int64_t> memory_limit = {};  // bytes
   int64_t sink_tokens = 0;                   // the first tokens, which windows never hide
   int64_t max_rollback = 64;                 // how far a sequence with a window can always go back
+  // Past memory_limit (by default, half of the device's memory), layers move to files here.
+  std::optional<std::string> spill_dir = {};
+  std::string model_id = {};  // whose keys and values these are; UTF-8
 };
 
 // The pointers are optional, and are only used during the call.

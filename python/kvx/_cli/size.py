@@ -1,0 +1,57 @@
+"""kvx size."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from .. import Cache, _core
+from . import answering, arguments
+from .errors import UserError
+from .text import print_table, size_text
+
+
+def add_command(commands: Any) -> None:
+    summary = "Show how large a model's cache is in each format, from its config alone."
+    parser = commands.add_parser("size", help=summary, description=summary)
+    parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
+    parser.add_argument(
+        "--tokens", type=arguments.count, metavar="N", help="such as 128k (default: its context)"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    try:
+        from ..transformers import Cache as ModelCache
+    except ModuleNotFoundError as error:
+        raise UserError(str(error)) from None
+    from transformers import AutoConfig
+
+    config = answering.load(AutoConfig.from_pretrained, options.model)
+    if config.is_encoder_decoder:
+        raise UserError(f"{options.model} is an encoder-decoder. Choose a causal language model.")
+    try:
+        cache = ModelCache(config)
+    except (AttributeError, ValueError) as error:
+        raise UserError(f"{options.model} has no cache that kvx can hold: {error}") from None
+    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    tokens = options.tokens or context
+    if not tokens:
+        raise UserError(f"{options.model} states no context length. Give --tokens.")
+
+    rows = []
+    for format in _core.format_names():
+        try:
+            own: Cache = cache._store.make_cache(format, "cpu")
+        except ValueError:
+            rows.append([format, "-", "its head size does not fit"])
+            continue
+        total = _core.steady_bytes(own._native, tokens)
+        rows.append([format, size_text(total / tokens), size_text(total)])
+    layers, windowed = len(cache._store.windows), sum(map(bool, cache._store.windows))
+    title = f"{options.model}: {tokens:,} tokens in {layers} layers"
+    title += f", {windowed} with a window" if windowed else ""
+    print_table(title, ("format", "a token", "cache"), rows)
+    if context and tokens > context:
+        print(f"\nThe model's own context is {context:,} tokens.")

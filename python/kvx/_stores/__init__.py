@@ -1,0 +1,1 @@
+"""Prefixes shared through a folder or a server."""

@@ -1,0 +1,136 @@
+"""kvx.PrefixStore: one kind of store, behind a timeout."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from concurrent import futures
+from reprlib import repr as brief
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from .. import _options
+from .._arguments import Path, path_bytes
+from .backend import Backend
+from .file_system import FileSystem
+from .folder import Folder
+from .key_value import SCHEMES, KeyValueServer
+from .secrets import Secrets
+
+_T = TypeVar("_T")
+
+_DEFAULT_SIZE_LIMIT = 10 << 30
+_REST_TIMEOUTS = 6  # a store that hung is left alone for this many
+
+
+class StoreFailure(Exception):
+    """Its message may hold a password."""
+
+
+class PrefixStore:
+    """Where published prefixes outlive the process. Pass it, or just its location, to a cache.
+
+    Args:
+        location: A folder, `valkey://` or `redis://`, or any fsspec URL such as `s3://`.
+        size_limit: For a folder: bytes, or text such as "2GiB". By default 10 GiB.
+        timeout: Seconds that one request, of up to 16 MiB, may take.
+        options: For the Valkey client, or for fsspec.
+    """
+
+    def __init__(
+        self,
+        location: Path,
+        *,
+        size_limit: int | str | None = None,
+        timeout: float = 5.0,
+        **options: Any,
+    ) -> None:
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float):
+            raise TypeError(f"PrefixStore: timeout is {brief(timeout)} but must be seconds.")
+        if not 0 < timeout <= 86400:
+            raise ValueError(f"PrefixStore: timeout is {timeout} but must be above 0, up to 86400.")
+        self._timeout = timeout
+        self._warned = False
+        self._resting_until = 0.0
+        text = os.fsdecode(path_bytes("PrefixStore", "location", location))
+        url = re.fullmatch(r"\s*([a-zA-Z][\w+.:-]*)://(.*?)\s*", text, re.DOTALL)
+        if url and url[1].lower() != "file":
+            text = f"{url[1].lower()}://{url[2]}"
+            self._secrets = Secrets(text, options)
+            self._name = self._secrets.shown
+            self._backend = self._remote(text, size_limit, options)
+        elif re.match(rf"({'|'.join(SCHEMES)}|s3):", text, re.I):
+            raise ValueError("PrefixStore: location looks like a URL, but lacks the // after its :")
+        else:
+            self._secrets = Secrets("", {})
+            self._name = unquote(url[2]) if url else text
+            self._backend = self._folder(self._name, size_limit, options)
+
+    def _folder(self, path: str, size_limit: Any, options: dict[str, Any]) -> Backend:
+        if options:
+            raise TypeError(f"PrefixStore: a folder takes no {', '.join(options)}.")
+        if os.path.exists(path) and not os.path.isdir(path):
+            raise ValueError(f"PrefixStore: {path} is a file. Name a folder.")
+        limit = _DEFAULT_SIZE_LIMIT if size_limit is None else size_limit
+        limit = _options.byte_count("size_limit", limit)
+        if limit < 1:
+            raise ValueError(f"PrefixStore: size_limit is {size_limit} but must be 1 or more.")
+        return Folder(path, limit)
+
+    def _remote(self, url: str, size_limit: Any, options: dict[str, Any]) -> Backend:
+        if size_limit is not None:
+            raise ValueError(
+                f"PrefixStore: size_limit is for folders. Limit {self._name} on its server."
+            )
+        try:
+            if url.partition("://")[0] in SCHEMES:
+                return KeyValueServer(url, self._timeout, options)
+            return FileSystem(url, options)
+        except (TypeError, ValueError) as error:
+            reason = self._secrets.hide(str(error)).rstrip(".")
+        # Out here, so that the original error is not attached.
+        raise ValueError(
+            f"PrefixStore: cannot use {self._name}: {reason}. Check the URL and the options, and "
+            "percent-encode any @, /, ? or # in a password."
+        )
+
+    def _start(self, request: Callable[[Backend], _T]) -> Callable[[], _T]:
+        """Returns what waits for the result. A daemon runs it, as a hung call cannot be stopped."""
+        if time.monotonic() < self._resting_until:
+            raise StoreFailure("it did not answer a moment ago")
+        future: futures.Future[_T] = futures.Future()
+
+        def work() -> None:
+            try:
+                future.set_result(request(self._backend))
+            except Exception as error:  # each client has errors of its own
+                future.set_exception(StoreFailure(f"{type(error).__name__}: {error}"))
+
+        def wait() -> _T:
+            done = futures.wait([future], max(deadline - time.monotonic(), 0)).done
+            if not done or (future.exception() and time.monotonic() >= deadline):
+                self._resting_until = time.monotonic() + _REST_TIMEOUTS * self._timeout
+                raise StoreFailure(f"it gave no answer within {self._timeout:g} s")
+            return future.result()
+
+        deadline = time.monotonic() + self._timeout
+        threading.Thread(target=work, name="kvx prefix store", daemon=True).start()
+        return wait
+
+    def _report(self, failure: str | None) -> None:
+        """Warns once, until a call has worked again."""
+        was_warned, self._warned = self._warned, failure is not None
+        if failure is not None and not was_warned:
+            warnings.warn(
+                f"kvx goes on without the prefix store {self._name}: "
+                f"{self._secrets.hide(failure).rstrip('.')}.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+    def __repr__(self) -> str:
+        return f"<kvx.PrefixStore: {self._name}>"

@@ -1,0 +1,119 @@
+// Snapshots and prefixes. Paths, salts and keys come as bytes, and token ids as an int64 array.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+
+#include "bindings/parts.h"
+#include "core/state.h"
+#include "stored/chunks.h"
+#include "stored/fingerprint.h"
+#include "stored/identity.h"
+
+namespace kvx::python {
+namespace {
+
+using Ids = std::vector<std::pair<int64_t, int64_t>>;
+
+std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+TokenIds ids_of(const Array& tokens) {
+  return {reinterpret_cast<const int64_t*>(tokens.tensor.bytes()),
+          static_cast<size_t>(tokens.tensor.size())};
+}
+
+Ids to_pairs(const std::vector<stored::ChunkId>& ids) {
+  Ids pairs;
+  for (const auto [index, group] : ids) pairs.emplace_back(index, group);
+  return pairs;
+}
+
+template <class Body>
+auto unlocked(const Body& body) {
+  const ReleasedGil released;
+  return body();
+}
+
+void bind_snapshots(nb::module_& module) {
+  define<4>(module, "save",
+            [](Sequence& sequence, nb::bytes path, const Array* tokens,
+               std::optional<std::string> model_id) {
+              const std::string name(view_of(path));
+              const auto ids = tokens ? std::optional(ids_of(*tokens)) : std::nullopt;
+              unlocked([&] {
+                model_id ? core::Access::save(sequence, name, ids, *model_id)
+                         : sequence.save(name, ids);
+              });
+            });
+  module.def("load", [](Cache& cache, nb::bytes path) {
+    return unlocked([&, name = std::string(view_of(path))] { return cache.load(name); });
+  });
+  module.def("inspect", [](nb::bytes path, bool verify) {
+    const SnapshotInfo info =
+        unlocked([&, name = std::string(view_of(path))] { return inspect_snapshot(name, verify); });
+    return nb::make_tuple(info.bytes, info.metadata, info.tokens);
+  });
+  module.def("identity",
+             [](Cache& cache) { return stored::identity(core::Access::cache(cache)->layout); });
+  module.def("fingerprint", [](Object x) {
+    Call call("model_id");
+    const Tensor tensor = call.tensor("a weight", x);
+    return call.run([&] { return stored::fingerprint(tensor); });
+  });
+}
+
+void bind_chunks(nb::module_& module) {
+  module.def("chunk_tokens", stored::chunk_tokens);
+  module.def("chunk_bytes", stored::chunk_bytes);
+  module.def("is_required", [](Cache& cache, int64_t index, int64_t group) {
+    return stored::is_required(cache, {index, group});
+  });
+  module.def("held_chunks", [](Sequence& sequence, const Array& tokens) {
+    return unlocked([&] { return to_pairs(stored::held_chunks(sequence, ids_of(tokens))); });
+  });
+  module.def("export_chunk",
+             [](Cache& cache, Sequence& sequence, int64_t index, int64_t group, nb::bytes key) {
+               const nb::bytes chunk(nullptr, stored::chunk_bytes(cache, group));
+               auto* const to = reinterpret_cast<std::byte*>(const_cast<char*>(chunk.c_str()));
+               unlocked([&, name = view_of(key)] {
+                 stored::export_chunk(sequence, {index, group}, name, to);
+               });
+               return chunk;
+             });
+  module.def("lacking_chunks", [](Cache& cache, const Array& tokens, nb::bytes salt) {
+    return unlocked([&, own = view_of(salt)] {
+      return to_pairs(stored::lacking_chunks(cache, ids_of(tokens), own));
+    });
+  });
+  module.def("wanted_chunks", [](Cache& cache, const Array& tokens, nb::bytes salt, Ids pairs) {
+    std::vector<stored::ChunkId> offered;
+    for (const auto& [index, group] : pairs) offered.push_back({index, group});
+    return unlocked([&, own = view_of(salt)] {
+      return to_pairs(stored::wanted_chunks(cache, ids_of(tokens), own, offered));
+    });
+  });
+  module.def("import_chunks", [](Cache& cache, const Array& tokens, nb::bytes salt, Ids pairs,
+                                 std::vector<nb::bytes> keys, std::vector<nb::bytes> contents) {
+    std::vector<stored::Chunk> chunks;
+    for (size_t i = 0; i < pairs.size(); ++i) {
+      chunks.push_back(
+          {{pairs[i].first, pairs[i].second}, view_of(keys.at(i)), view_of(contents.at(i))});
+    }
+    return unlocked([&, own = view_of(salt)] {
+      return to_pairs(stored::import_chunks(cache, ids_of(tokens), own, chunks));
+    });
+  });
+}
+
+}  // namespace
+
+void bind_stored(nb::module_& module) {
+  bind_snapshots(module);
+  bind_chunks(module);
+  module.def("publish", [](Sequence& sequence, const Array& tokens, nb::bytes salt) {
+    unlocked([&, own = view_of(salt)] { sequence.publish(ids_of(tokens), own); });
+  });
+  module.def("match", [](Cache& cache, const Array& tokens, nb::bytes salt) {
+    return unlocked([&, own = view_of(salt)] { return cache.match(ids_of(tokens), own); });
+  });
+}
+
+}  // namespace kvx::python

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "core/layout.h"
+#include "core/storage.h"
+
+namespace kvx::core {
+
+// Published prefixes, as a tree with a root for each salt and a node for each block of tokens. A
+// node is one more holder of its blocks, so no sequence writes to them.
+class PrefixIndex {
+ public:
+  struct Node {
+    Node* parent;
+    uint64_t hash;                // of the label and of all labels before it
+    std::string label;            // the salt, or the tokens' bytes
+    std::vector<int32_t> blocks;  // for each group; kNoBlock where it is not held
+    int64_t children = 0;
+    bool guarded = false;
+    std::list<Node>::iterator place = {};
+  };
+  // From the root on, so that block i has node i + 1. Empty for an unknown salt.
+  using Path = std::vector<Node*>;
+
+  PrefixIndex(const Layout& layout, Storage& storage) : layout_(layout), storage_(storage) {}
+
+  // The nodes of the tokens' whole blocks, as far as they are known.
+  Path find(TokenIds tokens, std::string_view salt) const;
+  // The nodes of all of them. New ones hold no blocks yet.
+  Path insert(TokenIds tokens, std::string_view salt);
+  // Makes the node a holder of the block, unless it has one for that group.
+  void attach(Node& node, int group, int32_t block) noexcept;
+  // Marks the path as just used, and drops the nodes at its end that hold nothing.
+  void touch(const Path& path) noexcept;
+
+  // Frees the least recently used blocks that nothing else holds. False if there are none.
+  bool evict() noexcept;
+  // Forgets all, without releasing the blocks.
+  void clear() noexcept;
+  int64_t held_blocks() const { return held_blocks_; }
+
+ private:
+  Node* child(Node* parent, std::string_view label, uint64_t& hash) const;
+  std::string_view label(TokenIds tokens, std::string_view salt, size_t depth) const;
+  bool release(Node& node, bool even_if_used) noexcept;
+  void erase(Node& node) noexcept;
+
+  const Layout& layout_;
+  Storage& storage_;
+  std::list<Node> nodes_;  // the most recently used first; a parent comes before its children
+  std::unordered_multimap<uint64_t, Node*> by_hash_;
+  int64_t held_blocks_ = 0;
+};
+
+}  // namespace kvx::core

@@ -1,0 +1,301 @@
+// Saving and loading a sequence. docs/storage-formats.md describes the file.
+#include <fcntl.h>
+
+#include <algorithm>
+#include <charconv>
+#include <deque>
+#include <system_error>
+
+#include "core/limits.h"
+#include "core/message.h"
+#include "core/state.h"
+#include "stored/identity.h"
+#include "stored/streaming.h"
+
+namespace kvx {
+namespace {
+
+using core::Contents;
+using stored::Entry;
+using stored::Header;
+using stored::shown_text;
+using stored::SlotRun;
+using Run = core::PositionMap::Run;
+
+// Puts the operation and the path before the cause of an error.
+template <class Action>
+auto on_file(const char* operation, const std::string& path, const Action& action) {
+  try {
+    return action();
+  } catch (const std::system_error& error) {
+    fail<SnapshotError>("cannot ", operation, " ", shown_text(path), ": ", error.code().message(),
+                        ".");
+  } catch (const SnapshotError& error) {
+    fail<SnapshotError>("cannot ", operation, " ", shown_text(path), ": ", error.what());
+  }
+}
+
+// Opening a named pipe would wait for a writer.
+File open_snapshot(const std::string& path) { return File(path, O_RDONLY | O_NONBLOCK); }
+
+// A group's tokens in a snapshot: [0, sinks) and [first, length). No block size changes them.
+struct Kept {
+  Kept(const Layout& layout, int group, int64_t length_, int64_t reach) : length(length_) {
+    const int64_t window = layout.groups[group].window;
+    if (!window || reach - window <= layout.sink_tokens) return;
+    sinks = layout.sink_tokens;
+    first = reach - window;
+  }
+  int64_t count() const { return sinks + length - first; }
+
+  int64_t sinks = 0, first = 0, length;
+};
+
+// The tensors of a snapshot, and where their bytes are in memory.
+class Tensors {
+ public:
+  void add_integers(const char* name, std::vector<int64_t> shape, const void* data) {
+    int64_t count = 1;
+    for (const int64_t size : shape) count *= size;
+    add({name, kInt64, std::move(shape)}, count * sizeof(int64_t),
+        {static_cast<std::byte*>(const_cast<void*>(data)), sizeof(int64_t),
+         runs_.emplace_back(1, SlotRun{0, count})});
+  }
+
+  // Without `contents`, they have no places.
+  void add_planes(core::CacheState& cache, int64_t length, int64_t reach,
+                  const Contents* contents) {
+    const Layout& layout = cache.layout;
+    for (int group = 0; group < cache.groups(); ++group) {
+      const Kept kept(layout, group, length, reach);
+      std::vector<SlotRun>& runs = runs_.emplace_back();
+      if (contents) {
+        add_slots(runs, *contents, group, 0, kept.sinks);
+        add_slots(runs, *contents, group, kept.first, length);
+      }
+      for (const int layer : layout.groups[group].layers) {
+        const LayerPools pools = contents ? cache.storage.manager().pools(layer) : LayerPools{};
+        for (stored::PlaneSlots& plane : stored::planes_of(layout.layers[layer], pools)) {
+          plane.shape.insert(plane.shape.begin(), kept.count());
+          add({text("layers.", layer, ".", plane.name), plane.dtype, std::move(plane.shape)},
+              kept.count() * plane.slot_bytes, {plane.data, plane.slot_bytes, runs});
+        }
+      }
+    }
+  }
+
+  // In file order: wider elements first, so that every tensor is aligned.
+  std::pair<std::vector<Entry>, std::vector<stored::Place>> lay_out() const {
+    std::pair<std::vector<Entry>, std::vector<stored::Place>> result;
+    int64_t offset = 0;
+    for (const int bits : {64, 32, 16, 8}) {
+      for (auto [entry, place] : all_) {
+        if (entry.dtype.bits != bits) continue;
+        entry.begin = offset;
+        offset = entry.end += offset;
+        result.first.push_back(std::move(entry));
+        result.second.push_back(place);
+      }
+    }
+    return result;
+  }
+
+ private:
+  void add(Entry entry, int64_t bytes, stored::Place place) {
+    entry.end = bytes;
+    all_.emplace_back(std::move(entry), place);
+  }
+
+  static void add_slots(std::vector<SlotRun>& runs, const Contents& contents, int group,
+                        int64_t start, int64_t stop) {
+    const int64_t size = contents.layout->block_size;
+    for (int64_t count; start < stop; start += count) {
+      count = std::min(stop - start, size - start % size);
+      const int64_t slot = contents.block_of(group, start) * size + start % size;
+      if (runs.empty() || runs.back().first + runs.back().count != slot) runs.push_back({slot, 0});
+      runs.back().count += count;
+    }
+  }
+
+  std::vector<std::pair<Entry, stored::Place>> all_;
+  std::deque<std::vector<SlotRun>> runs_;
+};
+
+const Entry* find_entry(const Header& header, std::string_view name) {
+  const auto found = std::ranges::find(header.entries, name, &Entry::name);
+  return found == header.entries.end() ? nullptr : &*found;
+}
+
+const std::string& field(const Header& header, const std::string& name) {
+  const auto found = header.metadata.find(name);
+  if (found == header.metadata.end()) fail<SnapshotError>("it is damaged: it lacks ", name, ".");
+  return found->second;
+}
+
+int64_t count_field(const Header& header, const std::string& name, int64_t most) {
+  const std::string& digits = field(header, name);
+  int64_t count = -1;
+  const char* const end = digits.data() + digits.size();
+  if (std::from_chars(digits.data(), end, count).ptr != end || count < 0 || count > most) {
+    fail<SnapshotError>("it is damaged: its ", name, " is ", shown_text(digits),
+                        " but must be from 0 to ", most, ".");
+  }
+  return count;
+}
+
+void check_identity(const Header& header, const Layout& layout) {
+  for (const auto& [name, own] : stored::identity(layout)) {
+    const std::string& saved = field(header, name);
+    if (saved == own) continue;
+    fail<SnapshotError>("its ", name, " is ", shown_text(saved), " but the cache's is ",
+                        shown_text(own), ". Load it into a cache like the one that saved it.");
+  }
+}
+
+void check_entries(const Header& header, const std::vector<Entry>& wanted) {
+  const auto [found, missed] =
+      std::ranges::mismatch(header.entries, wanted, [](const Entry& a, const Entry& b) {
+        return a.name == b.name && a.dtype == b.dtype && a.shape == b.shape;
+      });
+  if (found == header.entries.end() && missed == wanted.end()) return;
+  fail<SnapshotError>("it is damaged: the tensor ",
+                      shown_text((missed == wanted.end() ? found : missed)->name),
+                      " does not fit its length and geometry.");
+}
+
+void check_positions(const std::vector<Run>& runs, int64_t length) {
+  Run last{-1, 1};
+  for (const Run& run : runs) {
+    if (run.index <= last.index || run.index > length || run.offset < last.offset ||
+        run.offset > INT64_MAX / 4) {
+      fail<SnapshotError>("it is damaged: its position_offsets do not increase.");
+    }
+    last = run;
+  }
+}
+
+// Gives empty contents the blocks of such a snapshot.
+void take_blocks(core::CacheState& cache, Contents& contents, int64_t length, int64_t reach) {
+  const Layout& layout = cache.layout;
+  const int64_t size = layout.block_size;
+  const auto gap = [&](int group) {
+    return std::max<int64_t>(Kept(layout, group, length, reach).first / size - layout.sink_blocks,
+                             0);
+  };
+  std::vector<int64_t> counts;
+  for (int group = 0; group < cache.groups(); ++group) {
+    counts.push_back(ceil_div(length, size) - gap(group));
+  }
+  cache.storage.make_room("load", counts);
+  for (int group = 0; group < cache.groups(); ++group)
+    contents.tables[group].reserve(counts[group] + 1);
+  for (int group = 0; group < cache.groups(); ++group) {
+    core::BlockTable& table = contents.tables[group];
+    table.skip(gap(group));
+    cache.fill_table(table, group, length - gap(group) * size, 0);
+  }
+  contents.start_at(length, reach);
+  contents.loaded_reach = reach;
+  cache.storage.trim();
+}
+
+}  // namespace
+
+void Sequence::save(const std::string& path, std::optional<TokenIds> tokens) const {
+  core::Access::save(*this, path, tokens, state_->cache->layout.model_id);
+}
+
+void core::Access::save(const Sequence& sequence, const std::string& path,
+                        std::optional<TokenIds> tokens, const std::string& model_id) {
+  on_file("save", path, [&] {
+    auto lock = state(sequence).enter("save");
+    state(sequence).check_between_steps("save");
+    CacheState& cache = *state(sequence).cache;
+    const Contents& contents = state(sequence).contents;
+    const int64_t length = contents.claimed, reach = std::min(contents.reach, length);
+    if (tokens && std::ssize(*tokens) != length) {
+      fail("save: tokens has ", tokens->size(), " ids but the sequence holds ", length,
+           " tokens. Pass one id for each, or none.");
+    }
+    Header header;
+    for (auto& pair : stored::identity(cache.layout)) header.metadata.insert(std::move(pair));
+    header.metadata["model_id"] = model_id;
+    header.metadata["length"] = text(length);
+    header.metadata["reach"] = text(reach);
+    if (contents.edited_from) {
+      header.metadata["edited_from"] = text(std::min(*contents.edited_from, length));
+    }
+    Tensors tensors;
+    if (tokens) tensors.add_integers("tokens", {length}, tokens->data());
+    const std::vector<Run>& runs = contents.positions.runs();
+    if (!runs.empty()) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
+    cache.storage.manager().synchronize();
+    tensors.add_planes(cache, length, reach, &contents);
+    auto [entries, places] = tensors.lay_out();
+    header.entries = std::move(entries);
+    header.data_start = std::ssize(stored::encode_header(header));
+
+    Replacement replacement(path);
+    stored::write_entries(replacement.file(), header, places);
+    lock.unlock();
+    const std::string start = stored::encode_header(header);
+    replacement.file().write(0, start.data(), start.size());
+    replacement.commit();
+  });
+}
+
+Sequence Cache::load(const std::string& path) {
+  return on_file("load", path, [&] {
+    const File file = open_snapshot(path);
+    const Header header = stored::read_header(file);
+    check_identity(header, state_->layout);
+    const int64_t length = count_field(header, "length", kMaxTokens);
+    const int64_t reach = count_field(header, "reach", state_->layout.least_window ? length : 0);
+    const Entry* const offsets = find_entry(header, "position_offsets");
+    std::vector<Run> runs(offsets ? std::min((offsets->end - offsets->begin) / 16, length + 1) : 0);
+    const auto tensors_of = [&](const Contents* contents) {
+      Tensors tensors;
+      if (find_entry(header, "tokens")) tensors.add_integers("tokens", {length}, nullptr);
+      if (offsets) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
+      tensors.add_planes(*state_, length, reach, contents);
+      return tensors;
+    };
+    check_entries(header, tensors_of(nullptr).lay_out().first);
+
+    Sequence sequence(state_);
+    const auto lock = state_->enter();
+    Contents& contents = sequence.state_->contents;
+    if (header.metadata.contains("edited_from")) {
+      contents.edited_from = count_field(header, "edited_from", length);
+    }
+    take_blocks(*state_, contents, length, reach);
+    state_->storage.manager().synchronize();
+    stored::read_entries(file, header, tensors_of(&contents).lay_out().second);
+    check_positions(runs, length);
+    contents.positions = core::PositionMap(std::move(runs));
+    return sequence;
+  });
+}
+
+SnapshotInfo inspect_snapshot(const std::string& path, bool verify) {
+  return on_file("inspect", path, [&] {
+    const File file = open_snapshot(path);
+    Header header = stored::read_header(file);
+    const int64_t length = count_field(header, "length", kMaxTokens);
+    SnapshotInfo info{file.size(), header.metadata};
+    if (!verify) std::erase_if(header.entries, [](auto& entry) { return entry.name != "tokens"; });
+    std::vector<stored::Place> places(header.entries.size());
+    const SlotRun all{0, length};
+    if (const Entry* const tokens = find_entry(header, "tokens")) {
+      check_entries({{}, {*tokens}}, {{"tokens", kInt64, {length}}});
+      places[tokens - header.entries.data()] = {
+          reinterpret_cast<std::byte*>(info.tokens.emplace(length).data()),
+          sizeof(int64_t),
+          {&all, 1}};
+    }
+    stored::read_entries(file, header, places);
+    return info;
+  });
+}
+
+}  // namespace kvx

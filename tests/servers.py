@@ -1,0 +1,91 @@
+"""Real servers on loopback, for the tests and the benchmarks."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+
+PASSWORD = "s3cr3t-pa55"
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [own.getsockname()[1] for own in sockets]
+
+
+class Server:
+    """`url` and `options` are for kvx.PrefixStore."""
+
+    def __init__(self, command, folder, url, options, probe):
+        self.url, self.options = url, options
+        with open(folder / "log", "w") as log:
+            self._process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        deadline = time.monotonic() + 120
+        while True:
+            try:
+                probe()
+                return
+            except Exception:
+                if self._process.poll() is not None or time.monotonic() > deadline:
+                    self.kill()
+                    raise RuntimeError((folder / "log").read_text()[-3000:]) from None
+                time.sleep(0.2)
+
+    def freeze(self):
+        os.kill(self._process.pid, signal.SIGSTOP)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+def valkey(program, folder):
+    import valkey
+
+    (port,) = free_ports(1)
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    url = f"valkey://:{PASSWORD}@127.0.0.1:{port}/0"
+    return Server([*command, "--requirepass", PASSWORD], folder, url, {}, valkey.from_url(url).ping)
+
+
+def s3(program, folder):
+    import s3fs
+
+    user = {"accessKey": "tester", "secretKey": PASSWORD}
+    identity = {"name": "tester", "credentials": [user], "actions": ["Admin", "Read", "Write"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    parts = [
+        f"{part}.port{kind}"
+        for part in ("s3", "master", "volume", "filer")
+        for kind in ("", ".grpc")
+    ]
+    ports = dict(zip(parts, free_ports(len(parts)), strict=True))
+    command = [program, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
+    command += ["-s3.config=s3.json", "-master.volumeSizeLimitMB=64", "-volume.minFreeSpace=0"]
+    command += ["-s3.port.iceberg=0", "-master.telemetry=false"]
+    command += [f"-{name}={port}" for name, port in ports.items()]
+    options = {
+        "endpoint_url": f"http://127.0.0.1:{ports['s3.port']}",
+        "key": "tester",
+        "secret": PASSWORD,
+    }
+
+    def probe():
+        socket.create_connection(("127.0.0.1", ports["s3.port"])).close()
+        system = s3fs.S3FileSystem(**options)
+        system.mkdirs("bucket", exist_ok=True)
+        system.pipe_file("bucket/probe", b"up")
+
+    return Server(command, folder, "s3://bucket/some [prefix]*", options, probe)
