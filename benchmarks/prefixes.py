@@ -36,7 +36,9 @@ def first_token(options: argparse.Namespace, store: str | None) -> tuple[float, 
     seconds = time.perf_counter() - start
     if store:
         kvx.transformers.publish(cache, tokens)
-    answer = model.generate(first, attention_mask=torch.ones_like(first), cache=cache, max_new_tokens=15)
+    answer = model.generate(
+        first, attention_mask=torch.ones_like(first), cache=cache, max_new_tokens=15
+    )
     return seconds, reused, answer[0, options.tokens :].tolist()
 
 

@@ -314,7 +314,9 @@ class Machine(RuleBasedStateMachine):
         for keys, expected, _ in self.views:
             assert np.array_equal(np.asarray(keys).astype("f"), expected)
         stats = self.cache.stats()
-        assert 0 <= stats.used_blocks - sum(block >= 0 for _, block in blocks) <= stats.prefix_blocks
+        assert (
+            0 <= stats.used_blocks - sum(block >= 0 for _, block in blocks) <= stats.prefix_blocks
+        )
         in_memory = stats.used_bytes - stats.spilled_bytes
         assert in_memory <= stats.resident_bytes <= (self.limit or stats.reserved_bytes)
 

@@ -149,7 +149,7 @@ def import_chunks(
     salt: bytes,
     chunks: _Chunks,
     keys: list[bytes],
-    contents: list[bytes],
+    contents: list[Array],
     /,
 ) -> _Chunks: ...
 def devices() -> list[str]: ...

@@ -23,7 +23,8 @@ class MetalKVCacheManager final : public KVCacheManager {
   void alloc(int layer, int64_t slots) override { realloc(layer, slots, 0); }
   void realloc(int layer, int64_t slots, int64_t live_slots) override;
   void spill(int layer, const std::string& folder, int64_t live_slots) override;
-  void populate(int, int64_t, int64_t) noexcept override {}  // Metal maps a buffer as a whole
+  // Metal maps a buffer as a whole.
+  void populate(std::span<const int>, int64_t, int64_t) noexcept override {}
   void discard(int layer, int64_t first_slot, int64_t slots) noexcept override;
   void clear() noexcept override;
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
+
+Chunks = Sequence[bytes | memoryview | None]  # None for one that is absent
 
 
 class Key(NamedTuple):
@@ -17,7 +20,7 @@ class Backend(Protocol):
 
     def has(self, keys: list[Key]) -> list[bool]: ...
 
-    def get(self, keys: list[Key], most_bytes: int) -> list[bytes | None]:
+    def get(self, keys: list[Key], most_bytes: int) -> Chunks:
         """It may cut off a chunk that is longer than `most_bytes`."""
 
     def put(self, chunks: list[tuple[Key, bytes]]) -> None: ...

@@ -11,7 +11,8 @@ import numpy as np
 
 from .. import _core
 from .._core import Array
-from .backend import Key
+from .._frameworks import from_dlpack
+from .backend import Chunks, Key
 from .store import PrefixStore, StoreFailure
 
 ChunkId = tuple[int, int]  # its index, and its group of layers
@@ -98,7 +99,7 @@ class Exchange:
         if lacking := _core.lacking_chunks(self._cache, tokens, salt):
             self._guarded(lambda: self._get(tokens, salt, lacking))
 
-    def _request(self, batch: list[ChunkId], keys: list[Key]) -> Callable[[], list[bytes | None]]:
+    def _request(self, batch: list[ChunkId], keys: list[Key]) -> Callable[[], Chunks]:
         most = 1 + max(_core.chunk_bytes(self._cache, group) for _, group in batch)
         return self._store._start(lambda store: store.get(keys, most))
 
@@ -115,9 +116,10 @@ class Exchange:
             }
             pending = next(requests, None)  # it runs while this batch is copied
             digests = [key(chunk).digest for chunk in found]
+            contents = [from_dlpack(np.frombuffer(chunk, np.uint8)) for chunk in found.values()]
             try:
                 damaged = _core.import_chunks(
-                    self._cache, tokens, salt, list(found), digests, list(found.values())
+                    self._cache, tokens, salt, list(found), digests, contents
                 )
             except _core.CacheFullError:
                 return

@@ -10,7 +10,9 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from .backend import Key
+import numpy as np
+
+from .backend import Chunks, Key
 
 _OWN_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.tmp)?")
 _FULL_AFTER_EVICTION = 0.9  # of the limit, so that the folder is seldom listed
@@ -42,13 +44,15 @@ class Folder:
                 return False
         return True
 
-    def get(self, keys: list[Key], most_bytes: int) -> list[bytes | None]:
-        return [self._read(key, most_bytes) for key in keys]
+    def get(self, keys: list[Key], most_bytes: int) -> Chunks:
+        # One large allocation gets huge pages; many small ones would spend their time in faults.
+        rows = np.empty((len(keys), most_bytes), np.uint8)
+        return [self._read(key, row.data) for key, row in zip(keys, rows, strict=True)]
 
-    def _read(self, key: Key, most_bytes: int) -> bytes | None:
+    def _read(self, key: Key, buffer: memoryview) -> memoryview | None:
         try:
             with open(self._path(key), "rb") as file:
-                return file.read(min(os.fstat(file.fileno()).st_size, most_bytes))
+                return buffer[: file.readinto(buffer)]
         except FileNotFoundError:
             return None
 

@@ -15,6 +15,11 @@ using Ids = std::vector<std::pair<int64_t, int64_t>>;
 
 std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+std::string_view view_of(const Array& bytes) {
+  return {reinterpret_cast<const char*>(bytes.tensor.bytes()),
+          static_cast<size_t>(bytes.tensor.size())};
+}
+
 TokenIds ids_of(const Array& tokens) {
   return {reinterpret_cast<const int64_t*>(tokens.tensor.bytes()),
           static_cast<size_t>(tokens.tensor.size())};
@@ -91,7 +96,7 @@ void bind_chunks(nb::module_& module) {
     });
   });
   module.def("import_chunks", [](Cache& cache, const Array& tokens, nb::bytes salt, Ids pairs,
-                                 std::vector<nb::bytes> keys, std::vector<nb::bytes> contents) {
+                                 std::vector<nb::bytes> keys, std::vector<Array> contents) {
     std::vector<stored::Chunk> chunks;
     for (size_t i = 0; i < pairs.size(); ++i) {
       chunks.push_back(

@@ -40,7 +40,8 @@ class KVCacheManager {
   // the disk, here and in growth, are std::system_error.
   virtual void spill(int layer, const std::string& folder, int64_t live_slots) = 0;
   // Hints that these slots are about to be written, and that they hold nothing any more.
-  virtual void populate(int layer, int64_t first_slot, int64_t slots) noexcept = 0;
+  virtual void populate(std::span<const int> layers, int64_t first_slot,
+                        int64_t slots) noexcept = 0;
   virtual void discard(int layer, int64_t first_slot, int64_t slots) noexcept = 0;
   // Drops all planes. Exported ones live on with their last owner.
   virtual void clear() noexcept = 0;

@@ -66,7 +66,6 @@ void PrefixIndex::attach(Node& node, int group, int32_t block) noexcept {
 void PrefixIndex::touch(const Path& path) noexcept {
   for (auto entry = path.rbegin(); entry != path.rend(); ++entry) {
     Node& node = **entry;
-    node.guarded = false;
     if (node.children == 0 && std::ranges::max(node.blocks) == kNoBlock) {
       erase(node);
     } else {

@@ -23,7 +23,7 @@ class PrefixIndex {
     std::string label;            // the salt, or the tokens' bytes
     std::vector<int32_t> blocks;  // for each group; kNoBlock where it is not held
     int64_t children = 0;
-    bool guarded = false;
+    bool guarded = false;  // against eviction
     std::list<Node>::iterator place = {};
   };
   // From the root on, so that block i has node i + 1. Empty for an unknown salt.

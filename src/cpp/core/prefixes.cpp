@@ -70,6 +70,7 @@ Sequence Cache::match(TokenIds tokens, std::string_view salt) {
   core::CacheState& cache = *state_;
   const Layout& layout = cache.layout;
   const auto lock = cache.enter();
+  cache.storage.trim();
   const core::PrefixIndex::Path path = cache.prefixes.find(tokens, salt);
   const auto block_at = [&](int group, int64_t block) { return path[block + 1]->blocks[group]; };
   const core::Prefix prefix = core::longest_prefix(

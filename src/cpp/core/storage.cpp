@@ -187,9 +187,8 @@ void Storage::refuse(const char* operation, std::span<const int64_t> counts) con
 }
 
 void Storage::populate(int group, int64_t first_block, int64_t count) noexcept {
-  for (const int layer : layout_.groups[group].layers) {
-    manager_->populate(layer, first_block * layout_.block_size, count * layout_.block_size);
-  }
+  const int64_t size = layout_.block_size;
+  manager_->populate(layout_.groups[group].layers, first_block * size, count * size);
 }
 
 void Storage::move(int group, std::span<const SlotMove> moves) noexcept {

@@ -25,8 +25,14 @@ void CpuKVCacheManager::realloc(int layer, int64_t slots, int64_t live_slots) {
   for (Plane& plane : layers_[layer].planes) plane.resize(slots, live_slots);
 }
 
-void CpuKVCacheManager::populate(int layer, int64_t first_slot, int64_t slots) noexcept {
-  for (Plane& plane : layers_[layer].planes) plane.populate(first_slot, slots);
+void CpuKVCacheManager::populate(std::span<const int> layers, int64_t first_slot,
+                                 int64_t slots) noexcept {
+  constexpr int64_t kPopulatedPerThread = 4 << 20;
+  const int64_t bytes = slots * layers_[layers[0]].layout.slot_bytes() * std::ssize(layers);
+  parallel_for(std::ssize(layers) * kPlanes, threads_for(bytes / kPopulatedPerThread),
+               [&](int64_t task, int) {
+                 layers_[layers[task / kPlanes]].planes[task % kPlanes].populate(first_slot, slots);
+               });
 }
 
 void CpuKVCacheManager::discard(int layer, int64_t first_slot, int64_t slots) noexcept {

@@ -22,7 +22,7 @@ class CpuKVCacheManager final : public KVCacheManager {
   void spill(int layer, const std::string& folder, int64_t live_slots) override {
     layers_[layer].spill(folder, live_slots);
   }
-  void populate(int layer, int64_t first_slot, int64_t slots) noexcept override;
+  void populate(std::span<const int> layers, int64_t first_slot, int64_t slots) noexcept override;
   void discard(int layer, int64_t first_slot, int64_t slots) noexcept override;
   void clear() noexcept override;
 

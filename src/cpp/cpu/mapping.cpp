@@ -16,6 +16,7 @@ namespace kvx::cpu {
 namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
+[[maybe_unused]] constexpr int64_t kLeastPopulated = 128 << 10;
 
 int64_t page_size() {
   static const int64_t size = sysconf(_SC_PAGESIZE);
@@ -53,7 +54,7 @@ Mapping::Mapping(int64_t bytes) : size_(mapped_size(bytes)) {
 }
 
 Mapping::Mapping(int64_t bytes, std::shared_ptr<File> file)
-    : size_(round_up(bytes, page_size())), file_(std::move(file)) {
+    : size_(mapped_size(bytes)), file_(std::move(file)) {
   if (file_->size() < size_) file_->resize(size_);
   map(MAP_SHARED, file_->descriptor());
 }
@@ -62,7 +63,7 @@ Mapping::~Mapping() { munmap(data_, size_); }
 
 bool Mapping::remap([[maybe_unused]] int64_t bytes) {
 #ifdef __linux__
-  const int64_t size = file_ ? round_up(bytes, page_size()) : mapped_size(bytes);
+  const int64_t size = mapped_size(bytes);
   if (file_ && file_->size() < size) file_->resize(size);
   void* memory = mremap(data_, size_, size, MREMAP_MAYMOVE);
   if (memory == MAP_FAILED) return false;
@@ -75,7 +76,7 @@ bool Mapping::remap([[maybe_unused]] int64_t bytes) {
 }
 
 void Mapping::shrink(int64_t bytes) noexcept {
-  const int64_t size = file_ ? round_up(bytes, page_size()) : mapped_size(bytes);
+  const int64_t size = mapped_size(bytes);
   if (size >= size_ || munmap(data_ + size, size_ - size) != 0) return;
   size_ = size;
   // Only the plane and this know the file, so no exported mapping loses its pages.
@@ -84,18 +85,18 @@ void Mapping::shrink(int64_t bytes) noexcept {
 
 void Mapping::populate([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t bytes) noexcept {
 #ifdef __linux__
+  constexpr int kPopulateWrite = 23;  // since Linux 5.14: one call instead of a fault a page
   const auto [first, size] = whole_units(data_ + offset, bytes, kHugePage);
-  if (size <= 0) return;
-  if (file_) {
-    constexpr int kPopulateWrite = 23;  // since Linux 5.14: one call instead of a fault a page
-    madvise(first, size, kPopulateWrite);
-    return;
-  }
   // Advice on a part would split the mapping, and mremap moves only whole ones.
-  if (madvise(data_, size_, MADV_HUGEPAGE) != 0) return;
-  for (int64_t at = 0; at < size; at += kHugePage)
-    *static_cast<volatile std::byte*>(first + at) = {};
-  madvise(data_, size_, MADV_NOHUGEPAGE);
+  if (size > 0 && madvise(data_, size_, MADV_HUGEPAGE) == 0) {
+    for (int64_t at = 0; at < size; at += kHugePage) {
+      *static_cast<volatile std::byte*>(first + at) = {};
+    }
+    madvise(data_, size_, MADV_NOHUGEPAGE);
+  }
+  if (bytes < kLeastPopulated) return;
+  const auto [first_page, page_bytes] = whole_units(data_ + offset, bytes, page_size());
+  if (page_bytes > 0) madvise(first_page, page_bytes, kPopulateWrite);
 #endif
 }
 

@@ -71,6 +71,38 @@ std::vector<ChunkId> chunks_where(const Layout& layout, TokenIds tokens, const T
   return ids;
 }
 
+void make_room_beside(CacheState& cache, const PrefixIndex::Path& path,
+                      std::span<const int64_t> counts) {
+  const auto guard = [&](bool on) {
+    for (PrefixIndex::Node* node : path) node->guarded = on;
+  };
+  guard(true);
+  try {
+    cache.storage.make_room("match", counts);
+  } catch (...) {
+    guard(false);
+    throw;
+  }
+  guard(false);
+}
+
+// Faulting pages in chunk by chunk would take longer than the copies. This leaves them idle.
+void prepare_pages(CacheState& cache, const PrefixIndex::Path& path, std::span<const ChunkId> ids) {
+  std::vector<int64_t> counts(cache.groups());
+  for (const ChunkId id : ids) counts[id.group] += blocks_per_chunk(cache.layout);
+  core::BlockTable table;
+  table.reserve(std::ranges::max(counts));
+  try {
+    make_room_beside(cache, path, counts);
+  } catch (const CacheFullError&) {
+    return;  // a part may fit
+  }
+  for (int group = 0; group < cache.groups(); ++group) {
+    cache.fill_table(table, group, counts[group] * cache.layout.block_size, 0);
+    while (table.size() > 0) cache.storage.blocks(group).release(table.pop());
+  }
+}
+
 }  // namespace
 
 int64_t chunk_tokens(const Cache& cache) {
@@ -148,6 +180,7 @@ std::vector<ChunkId> wanted_chunks(const Cache& handle, TokenIds tokens, std::st
     if (first < layout.sink_blocks || first + blocks > prefix.firsts[id.group])
       wanted.push_back(id);
   }
+  prepare_pages(cache, path, wanted);
   return wanted;
 }
 
@@ -181,8 +214,7 @@ std::vector<ChunkId> import_chunks(const Cache& handle, TokenIds tokens, std::st
   const int64_t end = (whole.back()->id.index + 1) * blocks * layout.block_size;
   const PrefixIndex::Path path = cache.prefixes.insert(tokens.first(end), salt);
   try {
-    for (PrefixIndex::Node* node : path) node->guarded = true;
-    cache.storage.make_room("match", counts);
+    make_room_beside(cache, path, counts);
     cache.storage.manager().synchronize();
     for (int group = 0; group < cache.groups(); ++group)
       planes.push_back(group_planes(cache, group));
@@ -215,7 +247,6 @@ std::vector<ChunkId> import_chunks(const Cache& handle, TokenIds tokens, std::st
     cache.storage.blocks(id.group).release(taken[i]);
   }
   cache.prefixes.touch(path);
-  cache.storage.trim();
   return damaged;
 }
 

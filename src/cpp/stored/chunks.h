@@ -35,7 +35,8 @@ void export_chunk(const Sequence& sequence, ChunkId id, std::string_view key, st
 
 // The chunks of these tokens that are not in memory.
 std::vector<ChunkId> lacking_chunks(const Cache& cache, TokenIds tokens, std::string_view salt);
-// Those of `offered`, which is sorted, that the longest possible match would use.
+// Those of `offered`, which is sorted, that the longest possible match would use. It readies
+// memory for them, until the next Cache::match.
 std::vector<ChunkId> wanted_chunks(const Cache& cache, TokenIds tokens, std::string_view salt,
                                    std::span<const ChunkId> offered);
 // Publishes them in memory, except the damaged ones, which it returns.
