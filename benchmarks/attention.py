@@ -13,9 +13,10 @@ import torch
 from harness import print_machine, print_table, race
 
 BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.25, "fp8": 8, "q8_0": 8.5}
-BITS["q4_0"] = 4.5
+BITS |= {"q4_0": 4.5, "int4": 5}
 # The error that a format's own rounding causes, relative to the result, with room to spare.
-ERROR = {"float32": 1e-3, "q4_0": 0.3, "fp8": 0.1}
+ERROR = {"float32": 1e-3, "q4_0": 0.3, "int4": 0.3, "fp8": 0.1}
+GGML_FORMATS = {"int8": "q8_0", "fp8": "q8_0", "int4": "q4_0"}
 PEERS = {
     "torch": (peers.with_torch, ("float32", "float16", "bfloat16")),
     "ggml": (peers.with_ggml, ("float32", "float16", "q8_0", "q4_0")),
@@ -69,7 +70,7 @@ def report(title: str, times: dict[str, float], formats: list[str]) -> None:
     for format in formats:
         own = times[f"kvx {format}"]
         read = min(times.get(f"read{streams} {format}", np.inf) for streams in (1, 4))
-        ggml = times.get(f"ggml {'q8_0' if format in ('int8', 'fp8') else format}")
+        ggml = times.get(f"ggml {GGML_FORMATS.get(format, format)}")
         rows.append(
             [
                 format,

@@ -1,11 +1,12 @@
 """The independent model: stored bytes decoded by other libraries, and attention in float64."""
 
 import gguf
+import kvx
 import ml_dtypes
 import numpy as np
-from kvx._cli.reference import attention, tolerance
+from kvx._cli.reference import attention, exact_for, tolerance
 
-FORMATS = ["float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0"]
+FORMATS = ["float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0", "int4"]
 PLAIN_FORMATS = FORMATS[:3]
 GGUF_TYPES = {"q8_0": gguf.GGMLQuantizationType.Q8_0, "q4_0": gguf.GGMLQuantizationType.Q4_0}
 NUMPY_TYPES = {
@@ -35,13 +36,37 @@ def slots(cache, seq, layer):
     return table[tokens // cache.block_size] * cache.block_size + tokens % cache.block_size
 
 
+def quantize_int4(x):
+    """The bytes, for float32 rows within float16's range."""
+    size = 32 if x.shape[-1] % 32 == 0 else x.shape[-1]
+    groups = x.reshape(*x.shape[:-1], -1, size)
+    least, greatest = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
+    header = np.concatenate([(greatest - least) / np.float32(15), least + 0], -1).astype("f2")
+    with np.errstate(invalid="ignore", divide="ignore"):
+        codes = np.nan_to_num((groups - header[..., 1:]) / header[..., :1].astype("f"))
+    codes = np.pad(np.rint(codes.clip(0, 15)).astype("u1"), [(0, 0)] * x.ndim + [(0, -size % 4)])
+    packed = np.concatenate([header.view("u1"), codes[..., 0::2] | codes[..., 1::2] << 4], -1)
+    return packed.reshape(*x.shape[:-1], -1)
+
+
+def dequantize_int4(rows, dim):
+    count = dim // 32 if dim % 32 == 0 else 1
+    groups = rows.reshape(*rows.shape[:-1], count, rows.shape[-1] // count)
+    header, pairs = groups[..., :4].copy().view("f2").astype("d"), groups[..., 4:]
+    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
+    values = (codes * header[..., :1] + header[..., 1:])[..., : dim // count]
+    return values.reshape(*rows.shape[:-1], dim)
+
+
 def stored(cache, seq, layer):
     """A layer's keys and values in float64, from the planes alone."""
     buffers, where = cache.buffers(layer), slots(cache, seq, layer)
 
     def decode(side):
         codes, format = np.asarray(buffers[f"{side}s"])[where], buffers[f"{side}_format"]
-        if format in GGUF_TYPES:
+        if format == "int4":
+            values = dequantize_int4(codes, seq.read(layer, 0, 0)[side == "value"].shape[2])
+        elif format in GGUF_TYPES:
             values = gguf.dequantize(codes, GGUF_TYPES[format]).astype(np.float64)
         else:
             values = codes.astype(np.float64)
@@ -54,6 +79,14 @@ def stored(cache, seq, layer):
     return decode("key"), decode("value")
 
 
+def exact_part(cache, seq, layer, queries):
+    """For `attention`. test_exact_tokens.py checks the copies against what was appended."""
+    counts, tokens = kvx._core.exact_tokens(cache._native), seq.length(layer)
+    if counts == (0, 0) or tokens == 0:
+        return None
+    return *seq.read(layer, exact=True), exact_for(queries, tokens, *counts)
+
+
 def assert_close(results, expected, allowed):
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(result, wanted, rtol=allowed, atol=allowed, equal_nan=False)
@@ -61,7 +94,8 @@ def assert_close(results, expected, allowed):
 
 def check_attend(cache, seq, layer, q, **options):
     results = seq.attend(layer, q, return_lse=True, **options)
-    expected = attention(q, *stored(cache, seq, layer), **options)
+    exact = exact_part(cache, seq, layer, len(q))
+    expected = attention(q, *stored(cache, seq, layer), exact=exact, **options)
     assert_close(results, expected, tolerance(cache.buffers(layer).key_format))
     return results
 

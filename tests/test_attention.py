@@ -143,7 +143,9 @@ def test_truncated_nan_never_reaches_the_output(format):
     seq.truncate(1)
     for group in 1, 16:
         out, _ = check_attend(cache, seq, 0, normal(1, 1, 2 * group, 32))
-        np.testing.assert_allclose(out[0, ::group], np.asarray(seq.read(0)[1])[0], atol=1e-5)
+        np.testing.assert_allclose(
+            out[0, ::group], np.asarray(seq.read(0, exact=True)[1])[0], atol=1e-5
+        )
 
 
 @both_kernels

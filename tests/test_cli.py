@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import kvx
+import numpy as np
 import pytest
 import tiny_models
 import torch
 import transformers
-from helpers import GPT2, SMOLLM2, filled, model_folder
+from helpers import GPT2, ROOT, SMOLLM2, filled, model_folder
 from kvx._cli import main
 from kvx._cli.answering import encode
 from kvx._cli.text import read_text, size_text
@@ -83,6 +84,9 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         (["--prompt-file", "/dev/zero"], "over the limit of 64.0 MiB"),
         (["Hi", "--format", "int7"], "'int7' is unknown. Choose one of float32"),
         (["Hi", "--max-new-tokens", "0"], "'0' must be a whole number, 1 or more"),
+        (["Hi", "--sparse", "4096"], "anchor is '4096'. Choose one of quest"),
+        (["Hi", "--sparse", "quest:4k,speed=9"], "'speed' is none of"),
+        (["Hi", "--exact-tokens", "4"], "must be two counts"),
         (["Hi", "--device", "tpu"], "device 'tpu' is unknown"),
         (["Hi", "--model", ".", "--framework", "mlx"], "cannot load the model"),
         (["Hi", "--model", "./absent"], "is no folder"),
@@ -116,7 +120,7 @@ def test_mlx_gives_the_answer_of_transformers(generate, tmp_path):
 
 def test_check_passes_here_and_fails_on_a_wrong_kernel(capsys, monkeypatch):
     assert main(["check", "--device", "cpu"]) == 0
-    assert re.search(r"hidden nan( +0\.\d\d){7}\n.*All cases pass", capsys.readouterr().out, re.S)
+    assert re.search(r"hidden nan( +0\.\d\d){8}\n.*All cases pass", capsys.readouterr().out, re.S)
     attend = kvx.Sequence.attend
     monkeypatch.setattr(kvx.Sequence, "attend", lambda *x, **y: attend(*x, **y, scale=0.088))
     assert main(["check", "--device", "cpu"]) == 1
@@ -128,7 +132,7 @@ def test_bench_races_torch(capsys):
         main(["bench", "--device", "cpu", "--tokens", "1k", "--prefill", "40", "--rounds=1"]) == 0
     )
     report = capsys.readouterr().out
-    assert "Decode at 1,024 tokens" in report and report.count("| kvx q4_0 |") == 2
+    assert "Decode at 1,024 tokens" in report and report.count("| kvx int4 |") == 2
     assert len(re.findall(r"\| torch \w+ \| [\d.]+ \| 1\.00x", report)) >= 2
 
 
@@ -176,3 +180,53 @@ def test_size_is_what_the_model_then_uses(name, tmp_path, capsys):
             model(torch.ones(1, count, dtype=torch.long), cache=cache)
         assert re.search(rf"{format} \| .* \| {size_text(cache.stats().used_bytes)} ", table)
     assert ("does not fit" in table) == (name == "deepseek_v3")
+
+
+def test_generate_with_int4_values_and_a_sparse_budget(generate):
+    common = " ".join(map(str, range(200))), "--model", model_folder(GPT2), "--max-new-tokens", 5
+    options = "--format", "int8/INT4", "--sparse", "quest:128,retrieval=q_head", "--block-size", 4
+    status, out, err = generate(*common, *options, "--exact-tokens", "2, 8")
+    assert (status, out) == (0, " 200 201 202 203 204\n") and "in int8/int4" in err
+
+
+def test_quality(capfd, tmp_path):
+    folder = model_folder(GPT2)
+    (text := tmp_path / "text").write_text((ROOT / "LICENSE").read_text(), encoding="utf-16")
+    common = ["quality", "--model", folder, "--text", str(text), "--tokens=96", "--windows=1"]
+    settings = ["--formats", "float32", "int8", "q4_0", "--sparse", "quest:32", "--steps", "4"]
+    assert main([*common, *settings, "--json", "--scales", "--plot", f"{tmp_path}/a.png"]) == 0
+    out, err = capfd.readouterr()
+    report = json.loads(out)
+    exact, int8, q4_0, sparse = report["results"]
+    assert exact["kl"] == exact["recall_kl"] == 0 < int8["kl"] < q4_0["kl"] / 10
+    assert sparse["kl"] > 0 and (sparse["scored_tokens"], int8["scored_tokens"]) == (4, 96)
+    assert (exact["bytes_per_token"], q4_0["bytes_per_token"]) == (
+        12 * 1536 * 4,
+        12 * 1536 * 18 / 32,
+    )
+    assert "Measuring: 100%" in err and (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(read_text(str(text)))["input_ids"]
+    tokens = torch.tensor([tokens[:97]])
+    with torch.no_grad():
+        assert exact["perplexity"] == pytest.approx(
+            float(model(tokens, labels=tokens).loss.exp()), 1e-4
+        )
+        own = model(tokens[:, :96], cache=kvx.transformers.Cache(model.config, format="q4_0"))
+        pair = [x.logits[0].double().log_softmax(1) for x in (own, model(tokens[:, :96]))]
+        kl = torch.nn.functional.kl_div(*pair, log_target=True, reduction="batchmean")
+        assert q4_0["kl"] == pytest.approx(float(kl), 0.02)
+        cache = kvx.transformers.Cache(model.config, **report["scales"]["int8"])
+        model(tokens[:, :96], cache=cache)
+    assert (abs(np.asarray(cache._store.cache.buffers(0).keys)[:96]).max((0, 2)) == 127).all()
+
+    assert main([*common, "--formats", "int4"]) == 0
+    assert re.search(r"recall KL.*\| int4 \| [\d,]+ \| 0\.0", capfd.readouterr().out, re.S)
+    for arguments, message in [
+        (["--windows", "99"], "99 windows of 96 need 9,505"),
+        (["--sparse", "quest:96"], "covers all 96 tokens"),
+        (["--tokens", "2k"], "from 64 to 1,024"),
+        (["--plot", "a.txt"], "must end in .png"),
+    ]:
+        assert main([*common, *arguments]) == 1 and message in capfd.readouterr().err

@@ -1,4 +1,4 @@
-"""Every combination of features, and so every pair, through one speculative decoding loop."""
+"""Every pair of features, and nearly all at once, through one speculative decoding loop."""
 
 import itertools
 
@@ -11,23 +11,28 @@ from twin import DIM, HEADS, Twin
 
 pytestmark = pytest.mark.conformance
 
-FEATURES = ["window", "fork", "accept", "batch", "queue"]
-COMBINATIONS = [c for n in range(len(FEATURES) + 1) for c in itertools.combinations(FEATURES, n)]
+FEATURES = ["window", "fork", "accept", "batch", "queue", "sparse", "exact", "disk"]
+SIZES = 0, 1, 2, len(FEATURES) - 1, len(FEATURES)
+COMBINATIONS = [c for n in SIZES for c in itertools.combinations(FEATURES, n)]
 MASK, DEPTHS = model.tree([-1, 0, 0, 1, 2, 4])
 
 
 @pytest.mark.parametrize("format", model.FORMATS)
 @pytest.mark.parametrize("features", COMBINATIONS, ids="+".join)
-def test_features_together(format, features):
+def test_features_together(format, features, tmp_path):
     windowed = "window" in features
     options = {
         "format": format,
         "window": [3 if windowed else None, None],
         "sink_tokens": 2 * windowed,
         "max_rollback": 6,
+        "exact_tokens": (2, 4) if "exact" in features else (0, 0),
+        "sparse": kvx.Sparse("max", "kv_head", 4, 4, 4) if "sparse" in features else None,
     }
+    if "disk" in features:
+        options |= {"memory_limit": 6000, "spill_dir": tmp_path}
     cache = kvx.Cache(2, HEADS, DIM, block_size=4, **options)
-    twins = [Twin(cache.sequence(), options) for _ in range(2)]
+    twins = [Twin(cache, options) for _ in range(2)]
     queue = kvx.Queue() if "queue" in features else None
 
     def attend(seed, tokens, **shared):
@@ -54,6 +59,9 @@ def test_features_together(format, features):
     for turn in range(1, 4):
         if "fork" in features:
             twins[turn % 2] = twins[1 - turn % 2].copy(twins[1 - turn % 2].seq.fork())
+        if "disk" in features:
+            twins[0].seq.save(tmp_path / "snapshot")
+            twins[0].seq, twins[0].was_loaded = cache.load(tmp_path / "snapshot"), True
         attend(turn, 1)
         if "accept" in features:
             attend(10 + turn, 6, mask=MASK)

@@ -62,6 +62,14 @@ def test_every_float_code_decodes_and_every_tie_rounds_to_even(isa, format):
         np.testing.assert_array_equal(read(store(x, format=format)[1]), x.astype(dtype).astype("f"))
 
 
+@pytest.mark.parametrize("dim", [1, 7, 30, 32, 33, 64, 80, 100])
+def test_int4_bytes(isa, dim):
+    x = np.resize(awkward_blocks(), (400, 1, dim)).clip(-65504, 65504)
+    cache, seq = store(x, format="int4", rotate=False)
+    np.testing.assert_array_equal(codes(cache, seq), model.quantize_int4(x))
+    np.testing.assert_array_equal(read(seq), model.stored(cache, seq, 0)[0].astype("f"))
+
+
 def test_int8_has_a_scale_per_token_and_head(isa):
     x = normal(0, 40, 3, 80) * np.geomspace(1e-3, 1e3, 120, dtype="f").reshape(40, 3, 1)
     cache, seq = store(x, format="int8", rotate=False)
@@ -90,7 +98,9 @@ def test_static_scales_divide_then_saturate(isa, format):
 def test_read_gives_the_stored_values_which_are_near_the_input(isa, format, rotate):
     x = normal(0, 50, 2, 96)
     cache, seq = store(x, format=format, rotate=rotate)
-    assert cache.buffers(0).values_rotated == (format == "int8" if rotate is None else rotate)
+    assert cache.buffers(0).values_rotated == (
+        format in ("int8", "int4") if rotate is None else rotate
+    )
     model.assert_close(seq.read(0), model.stored(cache, seq, 0), 1e-6)
     assert np.linalg.norm(read(seq) - x) / np.linalg.norm(x) < STORED_ERRORS[format]
 

@@ -40,7 +40,7 @@ def test_a_matched_cache_generates_the_same_tokens(name, through_a_store, tmp_pa
     publish(cache, answered)
     model = fresh(name) if through_a_store else model
     second_turn = torch.cat([answered, PROMPT[:, :5]], 1)
-    for tokens, length in (second_turn, 80), (PROMPT, 64):
+    for tokens, length in (second_turn, 80), (PROMPT, 64), (PROMPT[:, :64], 63):
         cache = match(model, tokens, **options)
         assert cache.get_seq_length() == length
         generate(model, cache, tokens)
@@ -54,6 +54,10 @@ def test_latent_attention_matches():
     cache = match(model, PROMPT)
     assert cache.get_seq_length() == 64
     generate(model, cache, PROMPT, fused=False)
+
+
+def test_a_prompt_of_one_token_or_none():
+    assert [match(tiny("llama"), ids, block_size=1).get_seq_length() for ids in ([], [5])] == [0, 0]
 
 
 def test_the_id_follows_the_weights_the_rope_and_the_adapters():

@@ -70,7 +70,7 @@ def test_safetensors_opens_it(format, path):
             if codes is not None:
                 assert tensors.pop(f"layers.{layer}.{name}").shape == codes.shape
                 assert as_bytes[f"layers.{layer}.{name}"] == np.asarray(codes).tobytes()
-    assert not tensors
+    assert len(tensors) == (2 * 4 if format == "int4" else 0)  # the exact copies
     assert kvx.inspect(path) == kvx.Snapshot(
         21, 'a "b"\n', list(range(21)), path.stat().st_size, kvx.inspect(path).metadata
     )
@@ -285,8 +285,9 @@ def test_the_golden_snapshots_load_and_are_what_is_written(path):
         old = GOLDEN / f"{name}.safetensors"
         loaded, q = cache.load(old), normal(0, 1, 2, 32)
         assert (len(loaded), loaded.position, kvx.inspect(old).tokens) == (len(seq), 19, tokens)
-        for layer in range(4):
-            np.testing.assert_array_equal(loaded.attend(layer, q), seq.attend(layer, q))
+        for layer, dim in enumerate(golden.OPTIONS["head_dim"]):
+            np.testing.assert_array_equal(*(x.attend(layer, q[..., :dim]) for x in (loaded, seq)))
+        np.testing.assert_array_equal(loaded.read_importance(0), seq.read_importance(0))
         seq.save(path, tokens)
         assert path.read_bytes() == old.read_bytes()
         if tokens:
@@ -297,5 +298,6 @@ def test_the_golden_chunks_match(tmp_path):
     cache = golden.make_cache(prefix_store=shutil.copytree(GOLDEN, tmp_path / "store"))
     matched, seq = cache.match(golden.TOKENS, salt="salt"), golden.make_sequence(cache)
     assert len(matched) == 16
-    for layer in range(4):
+    for layer in range(5):
         np.testing.assert_array_equal(matched.read(layer), seq.read(layer, 0, 16))
+    np.testing.assert_array_equal(*(x.read(4, 0, 4, exact=True) for x in (matched, seq)))

@@ -41,18 +41,27 @@ class Machine(RuleBasedStateMachine):
         value_format=st.sampled_from([None, None, *model.FORMATS]),
         limit=st.sampled_from([None, 40_000]),
         spills=st.booleans(),
+        exact=st.sampled_from([None, None, (2, 5)]),
+        anchor=st.sampled_from([None, "quest", "mean"]),
         window=st.sampled_from([[None, None], [5, None], [1, 9], [7, 7]]),
         sinks=st.sampled_from([0, 2, 4]),
         rollback=st.sampled_from([0, 3, 8]),
     )
-    def build(self, block_size, value_format, limit, spills, window, sinks, rollback):
+    def build(
+        self, block_size, value_format, limit, spills, exact, anchor, window, sinks, rollback
+    ):
         self.options = {
             "format": self.format,
             "value_format": value_format,
             "window": window,
             "sink_tokens": sinks if any(window) else 0,
             "max_rollback": rollback,
+            "exact_tokens": exact,
         }
+        if anchor and not all(window):
+            # The budgets cover the exact tokens, which are otherwise seen only in part.
+            local = 5 if exact else 32 if "int4" in (self.format, value_format) else 2
+            self.options["sparse"] = kvx.Sparse(anchor, "kv_head", 4, 4, local)
         spill_dir = self.folder.name if spills and limit else None
         limit = limit // 8 if spill_dir else limit
         memory = {"block_size": block_size, "memory_limit": limit, "spill_dir": spill_dir}
@@ -93,7 +102,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: len(self.sequences) < 5)
     @rule()
     def start(self):
-        self.sequences.append(Twin(self.cache.sequence(), self.options))
+        self.sequences.append(Twin(self.cache, self.options))
 
     @has_sequences
     @rule(index=picks, count=st.integers(0, 20), layers=st.sampled_from([[0, 1]] * 6 + [[0], [1]]))

@@ -3,9 +3,10 @@
 import copy
 import re
 
+import kvx
 import model
 import numpy as np
-from helpers import quantized
+import sparse_model
 
 HEADS, DIM = 2, 32
 
@@ -13,8 +14,8 @@ HEADS, DIM = 2, 32
 class Twin:
     """The lists forget nothing, so a window is only a mask to them."""
 
-    def __init__(self, seq, options):
-        self.seq, self.options = seq, options
+    def __init__(self, cache, options):
+        self.cache, self.seq, self.options = cache, cache.sequence(), options
         self.formats = {name: x for name, x in options.items() if name.endswith("format")}
         self.layers = [[] for _ in options["window"]]
         self.positions = [0]  # of each token, and of the next
@@ -42,7 +43,10 @@ class Twin:
         return not windowed or length >= min(self.longest - self.options["max_rollback"], len(self))
 
     def tokens(self, k, v):
-        return list(zip(*quantized(k, v, **self.formats), strict=True))
+        """Each as it is stored, and as its exact copy would be."""
+        seq = kvx.Cache(1, HEADS, DIM, exact_tokens=(0, 1), **self.formats).sequence()
+        seq.append(0, k, v)
+        return list(zip(*seq.read(0, like=k), *seq.read(0, like=k, exact=True), strict=True))
 
     def add(self, layer, k, v):
         self.layers[layer] += self.tokens(k, v)
@@ -66,8 +70,22 @@ class Twin:
         self.layers = [[tokens[i] for i in indices] for tokens in self.layers]
         self.longest, self.edited = len(indices), True
 
-    def dense(self, layer):
-        return np.array(self.layers[layer], "f").reshape(-1, 2, HEADS, DIM).swapaxes(0, 1)
+    def dense(self, layer, parts=slice(2)):
+        return np.array(self.layers[layer], "f").reshape(-1, 4, HEADS, DIM).swapaxes(0, 1)[parts]
+
+    def exact(self, layer):
+        """With the copies that the sequence still has, each of which must be its token's."""
+        values, copies = self.dense(layer), self.dense(layer, slice(2, 4))
+        for start, stop in self.held_runs(layer):
+            values[:, start:stop] = self.seq.read(layer, start, stop, exact=True)
+        assert (
+            (values == copies).all((0, 2, 3)) | (values == self.dense(layer)).all((0, 2, 3))
+        ).all()
+        return values
+
+    def held_runs(self, layer):
+        edges = np.diff(self.held(self.cache, layer), prepend=False, append=False)
+        return np.flatnonzero(edges).reshape(-1, 2)
 
     def held(self, cache, layer):
         held = model.slots(cache, self.seq, layer) >= 0
@@ -84,8 +102,22 @@ class Twin:
             "window": self.options["window"][layer],
             "sink_tokens": self.options["sink_tokens"],
         }
+        counts, tokens = kvx._core.exact_tokens(self.cache._native), len(self.layers[layer])
+        if any(counts) and tokens:
+            seen = model.exact_for(len(q), tokens, *counts, options.get("positions", ()))
+            options["exact"] = *self.exact(layer), seen
+        if self.options.get("sparse") and len(q) == 1 and not window["window"]:
+            options["mask"] = self.sparse_mask(layer, q, options.get("mask"))
         expected = model.attention(q, *self.dense(layer), **window, **options)[: len(results)]
         model.assert_close(results, expected, model.tolerance(self.options["format"]))
+
+    def sparse_mask(self, layer, q, mask):
+        """test_sparse.py checks the choice, given the anchors."""
+        chosen, tokens = self.seq.chosen_blocks(layer), len(self.layers[layer])
+        if chosen is None:
+            return mask
+        seen = sparse_model.mask_of(np.asarray(chosen), q.shape[1], tokens, self.cache.block_size)
+        return seen if mask is None else seen & mask
 
     def check_contents(self, cache, layer):
         assert (len(self.seq), self.seq.position) == (len(self), self.position)
@@ -94,6 +126,8 @@ class Twin:
         assert (
             held[: self.options["sink_tokens"]].all() and held[max(len(self) - window, 0) :].all()
         )
-        edges = np.flatnonzero(np.diff(held, prepend=False, append=False))
-        for start, stop in edges.reshape(-1, 2):
+        for start, stop in self.held_runs(layer):
             assert np.array_equal(self.seq.read(layer, start, stop), dense[:, start:stop])
+        if self.options.get("sparse") and not self.options["window"][layer]:
+            anchors = sparse_model.anchors(dense[0], cache.block_size, self.options["sparse"])
+            np.testing.assert_allclose(self.seq.read_anchors(layer), anchors, rtol=5e-4, atol=1e-6)

@@ -20,6 +20,7 @@ from ._frameworks import from_dlpack
 from ._queue import Queue
 from ._sequence import Batch, Codes, Sequence
 from ._snapshot import Snapshot, inspect
+from ._sparse import Sparse
 from ._stores.store import PrefixStore
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ __all__ = [
     "Sequence",
     "Snapshot",
     "SnapshotError",
+    "Sparse",
     "Stats",
     "devices",
     "from_dlpack",

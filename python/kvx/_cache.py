@@ -7,10 +7,11 @@ from collections.abc import Sequence as List
 from dataclasses import dataclass
 from typing import Any
 
-from . import _core, _options
+from . import _core, _options, _sparse
 from ._arguments import Path, Salt, path_bytes, salt_bytes, token_ids
 from ._core import Array
-from ._sequence import Batch, Sequence
+from ._sequence import Batch, Sequence, Shared
+from ._sparse import Sparse
 from ._stores.exchange import Exchange
 from ._stores.store import PrefixStore
 
@@ -36,6 +37,8 @@ class Stats:
     prefix_hits: int = 0
     """The calls of `match` that found tokens."""
     prefix_hit_tokens: int = 0
+    exact_bytes: int = 0
+    """The copies of exact tokens, which no other figure or limit counts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +46,7 @@ class Buffers:
     """One layer's planes, for a host's own kernels. A value is its code times its scale."""
 
     keys: Array
-    """[slots, heads, dim]. For q8_0 and q4_0, the last axis is the row's bytes."""
+    """[slots, heads, dim]. For q8_0, q4_0 and int4, the last axis is the row's bytes."""
     values: Array
     key_scales: Array | None
     """[slots, heads], where each token has its own scale."""
@@ -71,11 +74,12 @@ class Cache:
 
     Args:
         layers: The number of layers that store keys and values.
-        format: float32, float16, bfloat16, int8, fp8, q8_0 or q4_0.
+        format: float32, float16, bfloat16, int8, fp8, q8_0, q4_0 or int4.
         key_format, value_format: Replace `format` for the keys or the values.
         value_dim: The width of V, if it is not `head_dim`.
         key_scale, value_scale: Static scales for int8 and fp8: a number, or one for each head.
-        rotate: Whether to store rows Hadamard-rotated. By default, int8 without static scales does.
+        rotate: Whether to store rows Hadamard-rotated. By default int4, and int8 without scales.
+        exact_tokens: Each query sees this many (first, last) tokens unquantized; (4, 32) for int4.
         window: A query sees only this many tokens, itself included. Older blocks are freed.
         sink_tokens: The first tokens, which a window never hides.
         max_rollback: How many tokens a sequence with a window can always take back.
@@ -83,11 +87,12 @@ class Cache:
         device: One of `kvx.devices()`.
         memory_limit: Bytes, or text such as "2GiB". Past it: `spill_dir`, or `CacheFullError`.
         spill_dir: A folder for the layers that do not fit in memory.
+        sparse: A `Sparse`, so that a single query sees only some blocks.
         model_id: Whose keys and values these are. Snapshots and shared prefixes must agree on it.
         prefix_store: A folder, a URL or a `PrefixStore`, through which processes share prefixes.
     """
 
-    __slots__ = ("__weakref__", "_block_size", "_device", "_exchange", "_layers", "_native")
+    __slots__ = ("__weakref__", "_block_size", "_device", "_layers", "_native", "_shared")
 
     def __init__(
         self,
@@ -102,6 +107,7 @@ class Cache:
         key_scale: Any = None,
         value_scale: Any = None,
         rotate: bool | None = None,
+        exact_tokens: tuple[int, int] | None = None,
         window: int | List[int | None] | None = None,
         sink_tokens: int = 0,
         max_rollback: int = 64,
@@ -109,6 +115,7 @@ class Cache:
         device: str = "cpu",
         memory_limit: int | str | None = None,
         spill_dir: Path | None = None,
+        sparse: Sparse | bool | None = None,
         model_id: str | None = None,
         prefix_store: Path | PrefixStore | None = None,
     ) -> None:
@@ -130,7 +137,7 @@ class Cache:
         values = encodings("value", value_dims, value_format, value_scale)
         no_windows: list[int | None] = [None] * layers
         windows = _options.or_default("window", window, no_windows, _options.integer)
-        model_id = _options.model_id(model_id)
+        model_id, sparse = _options.model_id(model_id), _sparse.checked("Cache", sparse)
         if prefix_store is not None and not model_id:
             raise ValueError(
                 "Cache: prefix_store needs model_id, so that no other model's keys are taken. "
@@ -147,8 +154,11 @@ class Cache:
             _options.integer("max_rollback", max_rollback),
             None if spill_dir is None else _options.folder("spill_dir", spill_dir),
             model_id,
+            _options.exact_tokens(exact_tokens),
+            None if sparse is None else _sparse.native_options(sparse),
         )
-        self._exchange = None if prefix_store is None else Exchange(self._native, prefix_store)
+        exchange = None if prefix_store is None else Exchange(self._native, prefix_store)
+        self._shared = Shared(exchange, sparse)
 
     @property
     def layers(self) -> int:
@@ -169,12 +179,12 @@ class Cache:
 
     def sequence(self) -> Sequence:
         """Start an empty sequence."""
-        return Sequence._wrap(self._native.sequence(), self._exchange)
+        return Sequence._wrap(self._native.sequence(), self._shared)
 
     def load(self, path: Path) -> Sequence:
         """The sequence that `save` wrote, on any device and with any block size."""
         native = _core.load(self._native, path_bytes("load", "path", path))
-        return Sequence._wrap(native, self._exchange)
+        return Sequence._wrap(native, self._shared)
 
     def match(self, tokens: Any, *, salt: Salt = None) -> Sequence:
         """A new sequence with the longest prefix of `tokens` that was published with this salt.
@@ -182,9 +192,9 @@ class Cache:
         It holds whole blocks, and never all the tokens: `len` says where to go on.
         """
         ids, own_salt = token_ids("match", tokens), salt_bytes("match", salt)
-        if self._exchange is not None:
-            self._exchange.fetch(ids, own_salt)
-        return Sequence._wrap(_core.match(self._native, ids, own_salt), self._exchange)
+        if self._shared.exchange is not None:
+            self._shared.exchange.fetch(ids, own_salt)
+        return Sequence._wrap(_core.match(self._native, ids, own_salt), self._shared)
 
     def batch(self, sequences: Iterable[Sequence]) -> Batch:
         """Group distinct sequences of this cache, so that they step together."""
@@ -197,7 +207,9 @@ class Cache:
                     f"batch: entry {place} is of type {type(member).__name__}, but must come from "
                     "cache.sequence() or fork()."
                 )
-        return Batch._wrap(self._native.batch([member._native for member in members]), members)
+        return Batch._wrap(
+            self._native.batch([member._native for member in members]), members, self._shared
+        )
 
     def reserve(self, tokens: int) -> None:
         """Make room for this many more tokens, so that appending them moves no plane."""

@@ -24,15 +24,15 @@ _MAX_LAYERS = 4096  # as in C++, but needed before a list of that length is made
 _SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+)(e[+-]?\d\d?)?\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
 
 
-def integer(name: str, value: Any) -> int:
+def integer(name: str, value: Any, owner: str = "Cache") -> int:
     try:
         if isinstance(value, bool):
             raise TypeError
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"Cache: {name} is {brief(value)} but must be an integer.") from None
+        raise TypeError(f"{owner}: {name} is {brief(value)} but must be an integer.") from None
     if abs(number) >= 2**63:
-        raise ValueError(f"Cache: {name} is {brief(number)}, far beyond any limit.")
+        raise ValueError(f"{owner}: {name} is {brief(number)}, far beyond any limit.")
     return number
 
 
@@ -143,3 +143,15 @@ def folder(name: str, value: Any) -> bytes:
     with contextlib.suppress(OSError):
         os.makedirs(path, exist_ok=True)
     return path
+
+
+def exact_tokens(value: Any) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    if value is False or (isinstance(value, int) and value == 0):
+        return 0, 0
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise TypeError(
+            f"Cache: exact_tokens is {brief(value)} but must be (first, last), as (4, 32)."
+        )
+    return integer("exact_tokens[0]", value[0]), integer("exact_tokens[1]", value[1])

@@ -82,7 +82,16 @@ class Lineage(NamedTuple):
 
     def match(self, cache: Cache, tokens: Any) -> Sequence:
         ids = token_ids("match", tokens)
-        return cache.match(ids if ids.shape[0] <= self.most_tokens else [], salt=self.salt)
+        count = ids.shape[0]
+        if count > self.most_tokens:
+            return cache.sequence()
+        # One more token lets the prompt's last block match, and the model then needs only its end.
+        sequence = cache.match(np.append(ids, 0), salt=self.salt)
+        try:
+            sequence.truncate(min(len(sequence), max(count - 1, 0)))
+        except ValueError:  # a window has no token to spare
+            return cache.match(ids, salt=self.salt)
+        return sequence
 
 
 def publish(lineage: Lineage | None, sequences: list[Sequence], tokens: Any) -> None:
@@ -119,6 +128,11 @@ def with_saved_formats(path: Path, options: dict[str, Any]) -> dict[str, Any]:
         return options
     metadata = inspect(path, verify=False).metadata
     saved = {name: metadata.get(name) for name in ("key_format", "value_format")}
+    if counts := set(metadata.get("exact_tokens", "none").split(",")) - {"none"}:
+        exact = [int(x) if x.isdecimal() and len(x) < 9 else 0 for x in min(counts).split()]
+        options = {"exact_tokens": (*exact, 0, 0)[:2]} | options
+    elif "int4" in f"{saved}":
+        options = {"exact_tokens": (0, 0)} | options
     return options | {name: x.split(",") if x and "," in x else x for name, x in saved.items()}
 
 

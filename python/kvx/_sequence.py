@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from . import _core
 from ._arguments import Path, Salt, path_bytes, salt_bytes, token_ids
 from ._core import Array
-from ._frameworks import attention_results, converter, float_type
+from ._frameworks import attention_results, converter, float_type, from_dlpack
 from ._queue import Queue, native_queue
+from ._sparse import Sparse, native_override
 from ._stores.exchange import Exchange
 
 Tensor = Any  # any DLPack producer
@@ -22,6 +25,16 @@ class Codes(NamedTuple):
     values: Array
     key_scales: Array | None
     value_scales: Array | None
+
+
+class Shared(NamedTuple):
+    """What a cache's sequences need of it, beside what C++ holds."""
+
+    exchange: Exchange | None
+    sparse: Sparse | None
+
+    def block_options(self, sparse: Any, blocks: Any, importance: Any) -> tuple[Any, ...]:
+        return None if sparse is None else native_override(self.sparse, sparse), blocks, importance
 
 
 def _append(
@@ -40,7 +53,7 @@ def _attend(
 ) -> Any:
     native = queue if queue is None else native_queue("attend", queue)
     results = target.attend(layer, q, options, counts, native)
-    return attention_results(converter(q, pending=queue is not None), options[-1], *results)
+    return attention_results(converter(q, pending=queue is not None), options[9], *results)
 
 
 class Sequence:
@@ -49,18 +62,18 @@ class Sequence:
     It frees itself when it is dropped, and at the end of a `with` block.
     """
 
-    __slots__ = ("__weakref__", "_exchange", "_native")
+    __slots__ = ("__weakref__", "_native", "_shared")
     _native: _core.Sequence
-    _exchange: Exchange | None
+    _shared: Shared
 
     def __init__(self) -> None:
         raise TypeError("A Sequence comes from cache.sequence(), or from fork().")
 
     @classmethod
-    def _wrap(cls, native: _core.Sequence, exchange: Exchange | None) -> Sequence:
+    def _wrap(cls, native: _core.Sequence, shared: Shared) -> Sequence:
         sequence = object.__new__(cls)
         sequence._native = native
-        sequence._exchange = exchange
+        sequence._shared = shared
         return sequence
 
     def append(self, layer: int, k: Tensor, v: Tensor, *, queue: Queue | None = None) -> None:
@@ -82,6 +95,9 @@ class Sequence:
         sink_logits: Tensor = None,
         return_lse: bool = False,
         out: Tensor = None,
+        sparse: Sparse | bool | None = None,
+        blocks: Any = None,
+        importance: bool = False,
         queue: Queue | None = None,
     ) -> Any:
         """Attend to the layer's tokens. The result has the framework and the dtype of `q`.
@@ -97,8 +113,14 @@ class Sequence:
             sink_logits: [query heads]. Each joins its head's softmax as a score with no value.
             return_lse: Also return the float32 natural log-sum-exp, [queries, query heads].
             out: Where to write the result, in any float dtype.
+            sparse: Changes to the cache's `Sparse` for this call, or False for dense attention.
+            blocks: All that one query sees: [blocks], or such a list for each KV or query head.
+            importance: Also add each token's weights to its importance.
         """
+        options: tuple[Any, ...]
         options = k, v, causal, scale, mask, positions, softcap, sink_logits, return_lse, out
+        if sparse is not None or blocks is not None or importance is not False:
+            options += self._shared.block_options(sparse, blocks, importance)
         return _attend(self._native, layer, q, options, None, queue)
 
     def read(
@@ -109,16 +131,18 @@ class Sequence:
         *,
         dtype: Any = None,
         like: Tensor = None,
+        exact: bool = False,
     ) -> tuple[Any, Any]:
         """Copies of the stored keys and values, as float32 `kvx.Array`s.
 
         `like` gives them the framework and the dtype of another tensor; `dtype` overrides that.
+        With `exact`, tokens that have an unquantized copy show it.
         """
         if like is not None:
             like_dtype = _core.take_array("read", "like", like).dtype
             dtype = like_dtype if dtype is None else dtype
         code, bits = float_type("read", "float32" if dtype is None else dtype)
-        keys, values = self._native.read(layer, start, stop, code, bits)
+        keys, values = self._native.read(layer, start, stop, code, bits, exact)
         convert = converter(like)
         return convert(keys), convert(values)
 
@@ -141,6 +165,54 @@ class Sequence:
     ) -> None:
         """`write` for what `read_codes` returns. Nothing is quantized again."""
         self._native.write_codes(layer, start, keys, values, key_scales, value_scales)
+
+    def read_importance(self, layer: int, start: int = 0, stop: int | None = None) -> Array:
+        """A copy, float32 [tokens, KV heads]. This and the next seven need a sparse cache."""
+        return self._native.read_importance(layer, start, stop)
+
+    def write_importance(self, layer: int, start: int, importance: Tensor) -> None:
+        self._native.write_importance(layer, start, importance)
+
+    def add_importance(self, layer: int, start: int, importance: Tensor) -> None:
+        self._native.add_importance(layer, start, importance)
+
+    def clear_importance(self, layer: int | None = None) -> None:
+        """In one layer, or in all."""
+        self._native.clear_importance(layer)
+
+    def read_anchors(self, layer: int, start: int = 0, stop: int | None = None) -> Array:
+        """A copy, float32 [full blocks, anchors, KV heads, dim]. Quest's maximum comes first."""
+        return self._native.read_anchors(layer, start, stop)
+
+    def write_anchors(self, layer: int, start: int, anchors: Tensor) -> None:
+        """Replace those of the blocks from `start` on, until their keys change."""
+        self._native.write_anchors(layer, start, anchors)
+
+    def rebuild_anchors(self, layer: int | None = None) -> None:
+        """Make them from the keys again, in one layer or in all."""
+        self._native.rebuild_anchors(layer)
+
+    def chosen_blocks(self, layer: int) -> Array | None:
+        """[choices, blocks]: what the layer's latest sparse step saw. None if it saw everything."""
+        return self._native.chosen_blocks(layer)
+
+    def retained_mass(self, layer: int, q: Tensor, *, blocks: Any = None, **options: Any) -> Any:
+        """The share of one query's softmax in `blocks`, by default the chosen ones.
+
+        It is a numpy array with one number for each query head. The options are `attend`'s.
+        """
+        if refused := {"k", "v", "out", "importance", "return_lse", "sparse", "queue"} & set(
+            options
+        ):
+            raise TypeError(f"retained_mass: it takes no {min(refused)}, as it only measures.")
+        blocks = self.chosen_blocks(layer) if blocks is None else blocks
+        part = {"sparse": False} if blocks is None else {"blocks": blocks}
+        kept, whole = (
+            np.asarray(from_dlpack(self.attend(layer, q, return_lse=True, **own, **options)[1]))
+            for own in (part, {"sparse": False})
+        )
+        with np.errstate(invalid="ignore"):
+            return np.where(whole == -np.inf, 1, np.minimum(np.exp(kept - whole), 1))[-1]
 
     def view(self, layer: int) -> tuple[Array, Array]:
         """The stored keys and values themselves. They are read-only, and never change."""
@@ -169,10 +241,10 @@ class Sequence:
 
     def fork(self) -> Sequence:
         """A second sequence with the same tokens. The two share blocks until one writes."""
-        return Sequence._wrap(self._native.fork(), self._exchange)
+        return Sequence._wrap(self._native.fork(), self._shared)
 
     def _fork_in_mid_step(self) -> Sequence:
-        return Sequence._wrap(self._native.fork_in_mid_step(), self._exchange)
+        return Sequence._wrap(self._native.fork_in_mid_step(), self._shared)
 
     def save(self, path: Path, tokens: Any = None) -> None:
         """Write a snapshot, atomically and durably. `tokens` has an id for every token."""
@@ -189,8 +261,8 @@ class Sequence:
         """
         ids, own_salt = token_ids("publish", tokens), salt_bytes("publish", salt)
         _core.publish(self._native, ids, own_salt)
-        if self._exchange is not None:
-            self._exchange.publish(self._native, ids, own_salt)
+        if self._shared.exchange is not None:
+            self._shared.exchange.publish(self._native, ids, own_salt)
 
     def free(self) -> None:
         """Give the blocks back. Any later use but `free` raises."""
@@ -229,18 +301,20 @@ class Batch:
     the first counts[0] tokens belong to the first sequence, and so on.
     """
 
-    __slots__ = ("_native", "_sequences")
+    __slots__ = ("_native", "_sequences", "_shared")
     _native: _core.Batch
     _sequences: tuple[Sequence, ...]
+    _shared: Shared
 
     def __init__(self) -> None:
         raise TypeError("A Batch comes from cache.batch(sequences).")
 
     @classmethod
-    def _wrap(cls, native: _core.Batch, sequences: tuple[Sequence, ...]) -> Batch:
+    def _wrap(cls, native: _core.Batch, sequences: tuple[Sequence, ...], shared: Shared) -> Batch:
         batch = object.__new__(cls)
         batch._native = native
         batch._sequences = sequences
+        batch._shared = shared
         return batch
 
     def append(
@@ -265,6 +339,8 @@ class Batch:
         sink_logits: Tensor = None,
         return_lse: bool = False,
         out: Tensor = None,
+        sparse: Sparse | bool | None = None,
+        importance: bool = False,
         queue: Queue | None = None,
     ) -> Any:
         """`Sequence.attend` for every sequence.
@@ -273,7 +349,10 @@ class Batch:
         column is each sequence's last token, and its last row each sequence's last query.
         `positions` is [batch, newest tokens], or packed as the queries are.
         """
+        options: tuple[Any, ...]
         options = k, v, causal, scale, mask, positions, softcap, sink_logits, return_lse, out
+        if sparse is not None or importance is not False:
+            options += self._shared.block_options(sparse, None, importance)
         return _attend(self._native, layer, q, options, counts, queue)
 
     def reorder(self, indices: Any) -> None:

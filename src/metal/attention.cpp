@@ -29,7 +29,7 @@ int64_t partial_bytes(const AttendJob& job, int rows) {
 
 // The rows in each of a segment's units.
 int unit_rows(const AttendJob& job, const Segment& segment) {
-  const int64_t rows = segment.count * job.group();
+  const int64_t rows = job.rows(segment);
   if (rows > 8) return kPrefillRows;
   // A lane of the decode kernel holds up to 64 sums, and its threadgroup up to 24 KB of rows.
   const int64_t most = std::min(16 / ceil_div(job.values.dim, 128),
@@ -39,6 +39,11 @@ int unit_rows(const AttendJob& job, const Segment& segment) {
 
 int64_t table_entries(const AttendJob& job, const Segment& segment) {
   return ceil_div(segment.end, job.keys.block_size);
+}
+
+// With the chosen blocks' numbers.
+int64_t uploaded_entries(const AttendJob& job, const Segment& segment) {
+  return table_entries(job, segment) * (segment.chosen ? 2 : 1);
 }
 
 int32_t narrow(int64_t value) { return static_cast<int32_t>(value); }
@@ -53,7 +58,7 @@ void AttentionRunner::prepare(const AttendJob& job) {
     Unit start{};
     for (const Segment& segment : job.segments) {
       if (unit_rows(job, segment) == rows) add_segment(job, segment, rows, start);
-      start.first_block += table_entries(job, segment);
+      start.first_block += uploaded_entries(job, segment);
       start.first_position += std::ssize(segment.positions);
     }
   }
@@ -77,36 +82,41 @@ void AttentionRunner::add_segment(const AttendJob& job, const Segment& segment, 
   unit.gap_begin = narrow(segment.gap_begin);
   unit.gap = narrow(segment.gap);
   unit.positions = narrow(std::ssize(segment.positions));
+  unit.exact_head = narrow(segment.exact_head);
+  unit.exact_from = narrow(segment.exact_from);
+  unit.chosen = segment.chosen ? narrow(table_entries(job, segment)) : 0;
+  unit.first_head = job.first_head(segment);
   const cpu::Visibility visibility(job, segment);
-  const int64_t group = job.group(), all_rows = segment.count * group;
+  const int64_t group = job.group(), all_rows = job.rows(segment);
   const int64_t parts = ceil_div(kThreadgroups, ceil_div(all_rows, rows) * job.keys.heads);
   for (int64_t row = 0; row < all_rows; row += rows) {
     unit.first_query = narrow(row / group);
-    unit.first_member = narrow(row % group);
+    unit.first_member = narrow(row % group + job.first_row(segment));
     unit.rows = narrow(std::min<int64_t>(rows, all_rows - row));
     const cpu::Range queries{unit.first_query, (row + unit.rows - 1) / group + 1};
     const int64_t limit = std::max<int64_t>(visibility.limit(queries.end - 1), 0);
     const int64_t start = std::min(visibility.window_start(queries), limit);
-    unit.sinks = narrow(std::min(job.sink_tokens, start));
+    unit.sinks = narrow(std::min(visibility.leading(), start));
     unit.skipped = narrow(start - unit.sinks);
     unit.visible = narrow(limit - unit.skipped);
-    add_unit(job, rows, unit, std::min(parts, kMostParts));
+    add_unit(job, rows, job.heads(segment), unit, std::min(parts, kMostParts));
   }
 }
 
-void AttentionRunner::add_unit(const AttendJob& job, int rows, Unit unit, int64_t parts) {
+void AttentionRunner::add_unit(const AttendJob& job, int rows, int heads, Unit unit,
+                               int64_t parts) {
   const int64_t part_tokens =
       std::max(kLeastPartTokens, round_up(ceil_div(unit.visible, parts), kSimdGroups * kSimdWidth));
   unit.tasks = narrow(ceil_div(unit.visible, part_tokens));
   const auto has_room = [&](const Wave& wave) {
-    return wave.rows == rows && wave.products < kWaveProducts &&
+    return wave.rows == rows && wave.heads == heads && wave.products < kWaveProducts &&
            (wave.units + 1) * query_bytes(job, rows) +
                    (wave.tasks + unit.tasks) * partial_bytes(job, rows) <=
                kWaveBytes;
   };
   if (waves_.empty() || !has_room(waves_.back())) {
     waves_.push_back(
-        {rows, attention_kernels(job.keys, job.values, rows), units_.size(), tasks_.size()});
+        {rows, heads, attention_kernels(job.keys, job.values, rows), units_.size(), tasks_.size()});
   }
   Wave& wave = waves_.back();
   unit.first_task = wave.tasks;
@@ -117,14 +127,14 @@ void AttentionRunner::add_unit(const AttendJob& job, int rows, Unit unit, int64_
   units_.push_back(unit);
   wave.units += 1;
   wave.tasks += unit.tasks;
-  wave.products += 1.0 * unit.visible * rows * job.keys.heads * (job.keys.dim + job.values.dim);
+  wave.products += 1.0 * unit.visible * rows * heads * (job.keys.dim + job.values.dim);
 }
 
 void AttentionRunner::run(const AttendJob& job, Stream& stream) const {
   if (waves_.empty()) return;
   int64_t entries = 0, placed = 0;
   for (const Segment& segment : job.segments) {
-    entries += table_entries(job, segment);
+    entries += uploaded_entries(job, segment);
     placed += std::ssize(segment.positions);
   }
   const auto [tables, table_memory] = stream.take(entries * sizeof(int32_t));
@@ -133,12 +143,14 @@ void AttentionRunner::run(const AttendJob& job, Stream& stream) const {
   auto* position = reinterpret_cast<int64_t*>(position_memory);
   for (const Segment& segment : job.segments) {
     entry = std::copy_n(segment.blocks, table_entries(job, segment), entry);
+    if (segment.chosen) entry = std::copy_n(segment.chosen, table_entries(job, segment), entry);
     position = std::ranges::copy(segment.positions, position).out;
   }
 
   const PoolOperand keys = stream.pool(job.keys), values = stream.pool(job.values);
   const Operand q = stream.input(job.q), mask = stream.input(job.mask);
   const Operand sink_logits = stream.input(job.sink_logits);
+  const Operand prior_out = stream.input(job.prior_out), prior_lse = stream.input(job.prior_lse);
   const Operand out = stream.output(job.out), lse = stream.output(job.lse);
   const auto block_size = static_cast<uint32_t>(job.keys.block_size);
   const AttendArguments arguments{
@@ -149,6 +161,8 @@ void AttentionRunner::run(const AttendJob& job, Stream& stream) const {
       .lse = lse.argument,
       .mask = mask.argument,
       .sink_logits = sink_logits.argument,
+      .prior_out = prior_out.argument,
+      .prior_lse = prior_lse.argument,
       .kv_heads = job.keys.heads,
       .group = job.group(),
       .block_size = narrow(block_size),
@@ -159,7 +173,9 @@ void AttentionRunner::run(const AttendJob& job, Stream& stream) const {
       .mask_queries = narrow(job.mask_queries),
       .mask_tokens = narrow(job.mask_tokens),
       .scale = job.scale,
-      .softcap = job.softcap};
+      .softcap = job.softcap,
+      .exact = static_cast<int32_t>(job.exact),
+      .exact_last = narrow(job.exact_last)};
 
   double unsubmitted = 0;
   for (const Wave& wave : waves_) {
@@ -178,12 +194,14 @@ void AttentionRunner::run(const AttendJob& job, Stream& stream) const {
         mask.binding,
         sink_logits.binding,
         out.binding,
-        lse.binding};
-    const std::array<int64_t, 3> each_row{wave.units, job.keys.heads, wave.rows};
+        lse.binding,
+        prior_out.binding,
+        prior_lse.binding};
+    const std::array<int64_t, 3> each_row{wave.units, wave.heads, wave.rows};
     const int64_t slices = wave.rows == kPrefillRows ? ceil_div(job.values.dim, kValueSlice) : 1;
     stream.launch(wave.kernels.load_queries, arguments, buffers, each_row, kSimdWidth);
     if (wave.tasks > 0) {
-      stream.launch(wave.kernels.attend, arguments, buffers, {wave.tasks, job.keys.heads, slices},
+      stream.launch(wave.kernels.attend, arguments, buffers, {wave.tasks, wave.heads, slices},
                     kSimdGroups * kSimdWidth);
     }
     stream.launch(wave.kernels.finish, arguments, buffers, each_row, kSimdWidth);

@@ -19,7 +19,7 @@ class AttentionRunner {
  private:
   // Units of one size that are launched together, and share the scratch memory.
   struct Wave {
-    int rows;
+    int rows, heads;
     AttentionKernels kernels;
     size_t first_unit, first_task;
     int32_t units = 0, tasks = 0;
@@ -27,7 +27,7 @@ class AttentionRunner {
   };
 
   void add_segment(const AttendJob& job, const Segment& segment, int rows, Unit unit);
-  void add_unit(const AttendJob& job, int rows, Unit unit, int64_t parts);
+  void add_unit(const AttendJob& job, int rows, int heads, Unit unit, int64_t parts);
 
   std::vector<Unit> units_;
   std::vector<Task> tasks_;

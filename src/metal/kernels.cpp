@@ -15,7 +15,8 @@ namespace {
 constexpr bool same(Element element, Format format) { return element == static_cast<int>(format); }
 static_assert(same(kF32, Format::kFloat32) && same(kF16, Format::kFloat16) &&
               same(kBF16, Format::kBFloat16) && same(kI8, Format::kInt8) &&
-              same(kE4M3, Format::kFp8) && same(kQ8, Format::kQ8_0) && same(kQ4, Format::kQ4_0));
+              same(kE4M3, Format::kFp8) && same(kQ8, Format::kQ8_0) && same(kQ4, Format::kQ4_0) &&
+              same(kI4, Format::kInt4));
 static_assert(sizeof(MoveArguments) < 4096 && sizeof(AttendArguments) < 4096);
 
 using Settings = std::array<int, 5>;

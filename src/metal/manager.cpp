@@ -53,6 +53,7 @@ void MetalKVCacheManager::realloc(int index, int64_t slots, int64_t live_slots) 
                          INT32_MAX, ". Hold fewer tokens in one cache.");
   }
   for (const cpu::Plane& plane : layer.host.planes) check_buffer_size(slots * plane.slot_bytes());
+  layer.host.resize_summaries(slots, live_slots);
   stream_.wait();
   for (int plane = 0; plane < cpu::kPlanes; ++plane) {
     cpu::Plane& pages = layer.host.planes[plane];
@@ -77,6 +78,7 @@ void MetalKVCacheManager::spill(int index, const std::string& folder, int64_t li
 
 // Metal takes back all of a buffer's pages when it uses it, so only an empty plane gains.
 void MetalKVCacheManager::discard(int index, int64_t first_slot, int64_t slots) noexcept {
+  layers_[index].host.discard_summaries(first_slot, slots);
   const cpu::Plane& keys = layers_[index].host.planes[cpu::kKeys];
   if (slots < keys.slots()) return;
   try {
@@ -98,6 +100,7 @@ void MetalKVCacheManager::clear() noexcept {
   for (Layer& layer : layers_) {
     layer.wrappers = {};
     for (cpu::Plane& plane : layer.host.planes) plane.clear();
+    layer.host.clear_summaries();
   }
   attention_ = {};
 }
@@ -204,6 +207,7 @@ void MetalKVCacheManager::launch_moves(std::span<const int> layers, MoveArgument
 
 void MetalKVCacheManager::move(std::span<const int> layers,
                                std::span<const SlotMove> moves) noexcept {
+  for (const int layer : layers) layers_[layer].host.move_summaries(moves);
   try {
     MoveArguments arguments{};
     for (const SlotMove& move : moves) {
@@ -223,6 +227,26 @@ void MetalKVCacheManager::prepare(const AttendJob& job) { attention_.prepare(job
 
 void MetalKVCacheManager::attend(const AttendJob& job) {
   stream_.owing([&] { attention_.run(job, stream_); });
+}
+
+void MetalKVCacheManager::summarize(int layer, std::span<const int32_t> blocks) {
+  stream_.wait();
+  const LayerPools own = layers_[layer].host.pools();
+  summaries_.summarize(own.keys, own.summaries, blocks);
+}
+
+void MetalKVCacheManager::select(const SelectJob& job) {
+  SelectJob own = job;
+  const Tensor q = move_to_host(own.q);
+  summaries_.select(own);
+}
+
+void MetalKVCacheManager::add_importance(const ImportanceJob& job) {
+  AttendJob attention = job.attention;
+  ImportanceJob own{attention, job.lse, job.sequences, job.block_size, job.importance};
+  const Tensor held[] = {move_to_host(attention.q), move_to_host(attention.mask),
+                         move_to_host(own.lse)};
+  summaries_.add_importance(own);
 }
 
 }  // namespace kvx::metal

@@ -5,6 +5,7 @@
 
 #include "core/manager.h"
 #include "cpu/layer_planes.h"
+#include "cpu/summaries.h"
 #include "metal/attention.h"
 #include "metal/memory.h"
 #include "metal/stream.h"
@@ -37,6 +38,14 @@ class MetalKVCacheManager final : public KVCacheManager {
   void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
   void prepare(const AttendJob& job) override;
   void attend(const AttendJob& job) override;
+  // Anchors and importance are the CPU's work: the host needs the chosen blocks for the next
+  // launch.
+  void summarize(int layer, std::span<const int32_t> blocks) override;
+  void select(const SelectJob& job) override;
+  void add_importance(const ImportanceJob& job) override;
+  void foresee(int layer, const AttendJob& job) noexcept override {
+    layers_[layer].host.foresee(job);
+  }
   void synchronize() override { stream_.wait(); }
 
  private:
@@ -54,6 +63,7 @@ class MetalKVCacheManager final : public KVCacheManager {
 
   std::vector<Layer> layers_;
   AttentionRunner attention_;
+  cpu::SummaryRunner summaries_;
   Stream stream_;  // last, as it waits for the work that uses the rest
 };
 

@@ -53,6 +53,17 @@ Operand in_place(const Tensor& tensor) {
 
 }  // namespace
 
+Tensor move_to_host(Rows& rows) {
+  if (!rows.data || rows.device.device_type == kDLCPU) return {};
+  const Tensor tensor = as_tensor(rows);
+  const std::optional<Tensor> view = host_view(tensor);
+  const Tensor readable = view ? *view : download(tensor);
+  rows.data = readable.data;
+  rows.byte_offset = readable.byte_offset;
+  rows.device = readable.device;
+  return readable;
+}
+
 std::pair<Binding, std::byte*> Stream::take(int64_t bytes) {
   bytes = round_up(std::max<int64_t>(bytes, 1), 64);
   if (chunks_.empty() || chunk_used_ + bytes > chunks_.back().size) {

@@ -24,6 +24,9 @@ struct PoolOperand {
   PoolArgument argument;
 };
 
+// Makes the rows readable by the CPU. The result keeps a copy alive, if that took one.
+Tensor move_to_host(Rows& rows);
+
 // One cache's pending work, with the small buffers that it reads and the results that it owes.
 class Stream {
  public:

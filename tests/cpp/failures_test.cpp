@@ -70,14 +70,32 @@ using test::Floats;
 
 // Three sequences that share blocks, on layers with and without a window.
 struct World {
-  World() {
+  // With `compact`, it has exact copies and sparse attention instead of the window.
+  explicit World(bool compact = false) : cache(options(compact)) {
     step(sequences[0], 40);
     step(sequences[0], 2);
     sequences.push_back(sequences[0].fork());
     sequences.push_back(sequences[0].fork());
     sequences[0].publish(std::span(ids).first(9));
+    matched = cache.match(ids);
     sequences[2].truncate(41);
     batch = cache.batch(sequences);
+  }
+
+  static kvx::CacheOptions options(bool compact) {
+    kvx::CacheOptions options{
+        .layers = {{2, {32, kvx::Format::kInt8}, {32, kvx::Format::kQ4_0}}, {2, {32}, {32}}},
+        .block_size = 4};
+    if (compact) {
+      options.layers[0].values.format = kvx::Format::kInt4;
+      options.exact_tokens = {2, 5};
+      options.sparse = {kvx::Anchor::kDynamic, 2, {kvx::Retrieval::kKvHead, 8, 4, 8}};
+    } else {
+      options.layers[0].window = 6;
+      options.sink_tokens = 2;
+      options.max_rollback = 8;
+    }
+    return options;
   }
 
   void step(kvx::Sequence& sequence, int tokens) {
@@ -106,22 +124,19 @@ struct World {
 
   const std::vector<int64_t> ids = std::vector<int64_t>(42, 7);
   Floats x{300, 2, 32, 1}, pool{20, 2, 32, 2};
-  kvx::Cache cache{
-      {.layers = {{2, {32, kvx::Format::kInt8}, {32, kvx::Format::kQ4_0}, 6}, {2, {32}, {32}}},
-       .block_size = 4,
-       .sink_tokens = 2,
-       .max_rollback = 8}};
+  kvx::Cache cache;
   std::vector<kvx::Sequence> sequences{cache.sequence()};
   std::optional<kvx::Batch> batch;
+  std::optional<kvx::Sequence> matched;  // an unused prefix would be evicted to make room
 };
 
-void fail_each_allocation(const char* name, const std::function<void(World&)>& call) {
-  World clean;
+void fail_each_allocation(const char* name, bool compact, const std::function<void(World&)>& call) {
+  World clean(compact);
   const std::string before = clean.state();
   call(clean);
   const std::string after = clean.state();
   for (int64_t n = 0;; ++n) {
-    World world;
+    World world(compact);
     bool threw = false;
     allowed = n;
     try {
@@ -159,6 +174,11 @@ TEST(a_failed_allocation_changes_nothing) {
       {"view", [](World& w) { w.sequences[0].view(1); }},
       {"read", [](World& w) { w.sequences[0].read_codes(0, 38); }},
       {"append", [](World& w) { w.sequences[2].append(0, w.rows(300), w.rows(300)); }},
+      {"decode",
+       [](World& w) {
+         const kvx::Tensor row = w.rows(1);
+         w.sequences[2].attend(1, row, {.k = &row, .v = &row});
+       }},
       {"append to exported planes",
        [](World& w) {
          const kvx::Buffers exported = w.cache.buffers(1);
@@ -190,21 +210,25 @@ TEST(a_failed_allocation_changes_nothing) {
          kvx::ops::copy_slots(pools, {to, kvx::kInt64, {3}}, {from, kvx::kInt64, {3}});
        }},
   };
-  for (const auto& [name, call] : calls) fail_each_allocation(name, call);
+  for (const bool compact : {false, true}) {
+    for (const auto& [name, call] : calls) fail_each_allocation(name, compact, call);
+  }
 }
 
 TEST(a_steady_decode_step_allocates_nothing) {
-  World world;
-  world.cache.reserve(100);
-  Floats result(1, 2, 32, 3);
-  const kvx::Tensor token = world.rows(1), out = result.tensor();
-  const auto decode = [&] {
-    for (int layer = 0; layer < 2; ++layer) {
-      world.sequences[0].attend(layer, token, {.k = &token, .v = &token, .out = &out});
-    }
-  };
-  for (int i = 0; i < 10; ++i) decode();
-  const int64_t before = allocations;
-  for (int i = 0; i < 10; ++i) decode();
-  CHECK(allocations == before);
+  for (const bool compact : {false, true}) {
+    World world(compact);
+    world.cache.reserve(100);
+    Floats result(1, 2, 32, 3);
+    const kvx::Tensor token = world.rows(1), out = result.tensor();
+    const auto decode = [&] {
+      for (int layer = 0; layer < 2; ++layer) {
+        world.sequences[0].attend(layer, token, {.k = &token, .v = &token, .out = &out});
+      }
+    };
+    for (int i = 0; i < 10; ++i) decode();
+    const int64_t before = allocations;
+    for (int i = 0; i < 10; ++i) decode();
+    CHECK(allocations == before, allocations - before, compact ? " when compact" : "");
+  }
 }

@@ -21,7 +21,7 @@ void for_each_isa(const Body& body) {
 }
 
 kvx::Cache make_cache(int heads, kvx::Encoding keys, kvx::Encoding values) {
-  return kvx::Cache({.layers = {{heads, keys, values}}});
+  return kvx::Cache({.layers = {{heads, keys, values}}, .exact_tokens = kvx::ExactTokens{}});
 }
 
 struct Case {
@@ -95,7 +95,8 @@ TEST(attention_agrees_with_float64) {
   };
   for (const kvx::FormatInfo& format : kvx::kFormats) {
     for (const Case& c : cases) {
-      if (c.dim % format.block_values || c.value_dim % format.block_values) continue;
+      const bool fits = c.dim % format.block_values == 0 && c.value_dim % format.block_values == 0;
+      if (!fits && !format.row_header_bytes) continue;
       check_attention(format.format, c);
     }
   }
@@ -149,6 +150,41 @@ TEST(nan_spoils_only_the_queries_that_see_it) {
           const bool spoiled = std::isnan(reinterpret_cast<const float*>(out.bytes())[i]);
           CHECK(spoiled == (i / 64 == queries - 1), isa, " ", format.name, " value ", i);
         }
+      }
+    });
+  }
+}
+
+// The Python tests tie this CPU's results to the float64 model; this ties the emulated ones to
+// those.
+TEST(every_instruction_set_chooses_and_weighs_the_same) {
+  Floats q(40, 6, 40, 1), x(300, 2, 40, 2);
+  const kvx::Tensor last(q.values.data(), kvx::kFloat32, {1, 6, 40});
+  for (int kind = 0; kind < 5; ++kind) {
+    std::vector<int32_t> first_blocks;
+    std::vector<float> first_numbers;
+    for_each_isa([&](std::string_view isa) {
+      const kvx::SparseRule rule{kvx::Retrieval(kind % 3), 50, 4, 32};
+      kvx::Cache cache({.layers = {{2, {40, Format::kInt4}, {40}}},
+                        .block_size = 4,
+                        .sparse = kvx::SparseOptions{kvx::Anchor(kind), 2, rule}});
+      kvx::Sequence sequence = cache.sequence();
+      sequence.append(0, x.tensor(), x.tensor());
+      sequence.attend(0, q.tensor(), {.importance = true});
+      std::vector<float> numbers;
+      for (const kvx::Tensor& tensor :
+           {sequence.attend(0, last, {.importance = true}).out, sequence.read_importance(0)}) {
+        const auto* const values = reinterpret_cast<const float*>(tensor.bytes());
+        numbers.insert(numbers.end(), values, values + tensor.size());
+      }
+      const kvx::Tensor chosen = *sequence.chosen_blocks(0);
+      const auto* const blocks = reinterpret_cast<const int32_t*>(chosen.bytes());
+      if (first_blocks.empty())
+        first_blocks.assign(blocks, blocks + chosen.size()), first_numbers = numbers;
+      CHECK(std::ranges::equal(first_blocks, std::span(blocks, chosen.size())), isa, " anchor ",
+            kind);
+      for (size_t i = 0; i < numbers.size(); ++i) {
+        CHECK(std::abs(numbers[i] - first_numbers[i]) < 2e-4, isa, " anchor ", kind, " number ", i);
       }
     });
   }

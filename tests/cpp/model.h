@@ -35,7 +35,7 @@ inline double small_float(unsigned bits, int exponent_bits, int fraction_bits) {
   return bits >> (exponent_bits + fraction_bits) ? -size : size;
 }
 
-inline double stored_value(kvx::Format format, const uint8_t* row, int i) {
+inline double stored_value(kvx::Format format, const uint8_t* row, int i, int dim) {
   const auto word = [](const uint8_t* at) { return unsigned{at[0]} | unsigned{at[1]} << 8; };
   switch (format) {
     case kvx::Format::kFloat32:
@@ -54,6 +54,10 @@ inline double stored_value(kvx::Format format, const uint8_t* row, int i) {
     case kvx::Format::kQ4_0:
       row += i / 32 * 18;
       return small_float(word(row), 5, 10) * ((row[2 + i % 16] >> (i % 32 / 16 * 4) & 15) - 8);
+    case kvx::Format::kInt4:
+      if (dim % 32 == 0) row += i / 32 * 20, i %= 32;
+      return small_float(word(row), 5, 10) * (row[4 + i / 2] >> (i % 2 * 4) & 15) +
+             small_float(word(row + 2), 5, 10);
   }
   return NAN;
 }
@@ -70,7 +74,7 @@ inline std::vector<Row> stored_rows(const kvx::Planes& planes, int tokens, int d
     if (planes.scales) scale = reinterpret_cast<const float*>(planes.scales->bytes())[r];
     const auto* codes = reinterpret_cast<const uint8_t*>(planes.codes.bytes()) + r * row_bytes;
     for (int j = 0; j < dim; ++j) {
-      const double value = stored_value(planes.format, codes, j) * scale / std::sqrt(size);
+      const double value = stored_value(planes.format, codes, j, dim) * scale / std::sqrt(size);
       for (int i = j / size * size; i < (j / size + 1) * size; ++i) {
         rows[r][i] += std::popcount(unsigned(i & j & (size - 1))) % 2 ? -value : value;
       }

@@ -11,13 +11,15 @@
 namespace {
 
 kvx::Cache make_cache() {
-  return kvx::Cache({.layers = {{1, {32, kvx::Format::kInt8}, {32, kvx::Format::kQ4_0}, 6},
+  return kvx::Cache({.layers = {{1, {32, kvx::Format::kInt8}, {32, kvx::Format::kInt4}, 6},
                                 {1, {8}, {8, kvx::Format::kFp8}}},
                      .block_size = 4,
                      .memory_limit = 1 << 20,
                      .sink_tokens = 2,
                      .max_rollback = 3,
-                     .model_id = "fuzzed"});
+                     .model_id = "fuzzed",
+                     .exact_tokens = kvx::ExactTokens{2, 3},
+                     .sparse = kvx::SparseOptions{}});
 }
 
 void step(kvx::Sequence& sequence, int tokens) {
@@ -112,7 +114,7 @@ TEST(the_chunk_reader_takes_any_bytes) {
   kvx::Cache cache = make_cache();
   kvx::Sequence sequence = cache.sequence();
   step(sequence, 17);
-  std::string whole(kvx::stored::chunk_bytes(cache, 1), 0);
+  std::string whole(kvx::stored::chunk_bytes(cache, {0, 1}), 0);
   kvx::stored::export_chunk(sequence, {0, 1}, key, reinterpret_cast<std::byte*>(whole.data()));
   std::mt19937 random(2);
   for (int round = 0; round < 1000; ++round) {

@@ -7,10 +7,12 @@ import kvx
 import numpy as np
 
 OPTIONS = {
-    "key_format": ["int8", "float32", "q8_0", "bfloat16"],
-    "value_format": ["q4_0", "fp8", "float16", "int8"],
-    "value_scale": [None, 0.5, None, 0.03125],
-    "window": [None, 4, None, None],
+    "key_format": ["int8", "float32", "q8_0", "bfloat16", "int4"],
+    "value_format": ["q4_0", "fp8", "float16", "int8", "int4"],
+    "value_scale": [None, 0.5, None, 0.03125, None],
+    "head_dim": [32, 32, 32, 32, 12],
+    "sparse": kvx.Sparse("dynamic"),
+    "window": [None, 4, None, None, None],
     "sink_tokens": 1,
     "max_rollback": 2,
     "model_id": "golden/modèle",
@@ -19,14 +21,15 @@ TOKENS = list(range(100, 119))
 
 
 def make_cache(**options):
-    return kvx.Cache(4, 1, 32, **OPTIONS, **options)
+    return kvx.Cache(5, 1, **OPTIONS, **options)
 
 
 def make_sequence(cache):
     seq = cache.sequence()
-    for layer in range(4):
+    for layer, dim in enumerate(OPTIONS["head_dim"]):
         k, v = (np.arange(2 * 19 * 32).reshape(2, 19, 1, 32) * (37 + layer) % 101 - 50) / 16
-        seq.append(layer, k.astype("f"), v.astype("f"))
+        seq.append(layer, k[..., :dim].astype("f"), v[..., :dim].astype("f"))
+    seq.write_importance(0, 0, np.arange(19.0)[:, None])
     return seq
 
 

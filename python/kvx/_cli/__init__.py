@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from .. import CacheFullError, DeviceError, SnapshotError, __version__
-from . import bench, check, generate, inspect, size
+from . import bench, check, generate, inspect, quality, size
 from .errors import UserError
 
 
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kvx", description="A fast and compact KV cache.")
     parser.add_argument("--version", action="version", version=f"kvx {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in generate, size, inspect, check, bench:
+    for command in generate, size, quality, inspect, check, bench:
         command.add_command(commands)
     options = parser.parse_args(arguments)
     try:

@@ -96,13 +96,14 @@ class Clock:
         first, last, count = self._times[0], self._times[-1], len(self._times)
         speed = f", {(count - 1) / (last - first):.1f} tokens/s" if count > 1 else ""
         cut = " (the model's context is full)" if count == room < options.max_new_tokens else ""
+        size = size_text(stats.used_bytes + stats.exact_bytes)
         reused = f" ({self.reused:,} from the prefix store)" if options.prefix_store else ""
         spilled = f", {size_text(stats.spilled_bytes)} of it on disk" if stats.spilled_bytes else ""
         print(
             f"\nprompt: {prompt_tokens:,} tokens{reused}, "
             f"{prompt_tokens / (first - self._start):.0f} tokens/s\n"
             f"answer: {count:,} tokens{speed}{cut}\n"
-            f"cache:  {size_text(stats.used_bytes)} in {format} for {held:,} tokens{spilled}",
+            f"cache:  {size} in {format} for {held:,} tokens{spilled}",
             file=sys.stderr,
         )
 

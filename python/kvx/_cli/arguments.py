@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import re
+from typing import Any, NamedTuple
 
-from .. import DeviceError, _core, _options
+from .. import DeviceError, Sparse, _core, _options
+from .._sparse import DEFAULTS
 
 
 def format_name(name: str) -> str:
@@ -13,6 +15,62 @@ def format_name(name: str) -> str:
         return _core.format_name(name)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+class Setting(NamedTuple):
+    """Some options of a cache, and what the user called them."""
+
+    name: str
+    options: dict[str, Any]
+
+
+def formats(text: str) -> Setting:
+    """One format, or KEYS/VALUES."""
+    names = [format_name(name) for name in text.split("/", 1)]
+    return Setting("/".join(names), {"key_format": names[0], "value_format": names[-1]})
+
+
+def sparse(text: str) -> Setting:
+    """ANCHOR:BUDGET, and then any of Sparse's arguments, as in quest:4k,retrieval=layer."""
+    first, *others = re.split(r",\s*(?=[a-zA-Z])", text.strip())
+    anchor, _, budget = first.partition(":")
+    settings: dict[str, Any] = {"anchor": anchor}
+    if budget:
+        total = count(budget)
+        init, local = min(64, total // 16), total // 4
+        settings |= {
+            "pick_tokens": total - init - local,
+            "init_tokens": init,
+            "local_tokens": local,
+        }
+    for other in others:
+        name, _, value = (part.strip().lower() for part in other.partition("="))
+        if name not in DEFAULTS:
+            raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(DEFAULTS)}")
+        settings[name] = (
+            value if isinstance(DEFAULTS[name], str) else 0 if value == "0" else count(value)
+        )
+    try:
+        rule = Sparse(**settings)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error} Write it as in quest:4096") from None
+    return Setting(text.strip(), {"sparse": rule})
+
+
+def _exact_tokens(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"\s*(\d{1,9})\s*,\s*(\d{1,9})\s*", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} must be two counts, as in 4,32")
+    return int(found[1]), int(found[2])
+
+
+def add_block_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--exact-tokens",
+        type=_exact_tokens,
+        metavar="FIRST,LAST",
+        help="that each query sees unquantized (default: 4,32 with int4)",
+    )
+    parser.add_argument("--block-size", type=count, default=16, metavar="N", help="default: 16")
 
 
 def count(text: str) -> int:

@@ -157,9 +157,9 @@ def add_command(commands: Any) -> None:
         "--formats",
         type=arguments.format_name,
         nargs="+",
-        default=["float16", "int8", "q4_0"],
+        default=["float16", "int8", "int4"],
         metavar="F",
-        help="default: float16 int8 q4_0",
+        help="default: float16 int8 int4",
     )
     parser.set_defaults(run=run)
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import Cache, Sequence, devices, from_dlpack
+from .. import Cache, Sequence, Sparse, devices, from_dlpack
 from . import arguments, reference
 from .errors import UserError
 from .machine import installed, print_machine
 
 HEADS, GROUP = 2, 4
+_MODEL_ONLY = "window", "sink_tokens", "exact"
 
 
 class Cases:
@@ -31,7 +32,8 @@ class Cases:
         return from_dlpack(x).to(self.device) if isinstance(x, np.ndarray) else x
 
     def _cache(self, dim: int = 128, **options: Any) -> Cache:
-        return Cache(1, HEADS, dim, **{"format": self.format, "device": self.device, **options})
+        own: dict[str, Any] = {"format": self.format, "device": self.device, "exact_tokens": (0, 0)}
+        return Cache(1, HEADS, dim, **own | options)
 
     def _holding(self, k: Any, v: Any, cache: Cache | None = None) -> Sequence:
         sequence = (cache or self._cache(k.shape[2])).sequence()
@@ -53,7 +55,7 @@ class Cases:
         k, v = stored or sequence.read(0)
         q = self._normal(queries, HEADS * GROUP, k.shape[2])
         expected = reference.attention(q, k, v, **options)
-        sent = {n: self._send(x) for n, x in options.items() if n not in ("window", "sink_tokens")}
+        sent = {n: self._send(x) for n, x in options.items() if n not in _MODEL_ONLY}
         return self._share(sequence.attend(0, self._send(q), return_lse=True, **sent), expected)
 
     def _both_kernels(self, sequence: Sequence, stored: Any = None, **options: Any) -> float:
@@ -110,6 +112,23 @@ class Cases:
         k[7] = v[7] = np.nan
         return self._both_kernels(self._holding(k, v), clean, mask=mask)
 
+    def exact_tokens(self) -> float:
+        sequence = self._filled(100, cache=self._cache(exact_tokens=(4, 32)))
+        copies = sequence.read(0, exact=True)
+        shares = [
+            self._attend(sequence, n, exact=(*copies, reference.exact_for(n, 100, 4, 32)))
+            for n in (1, 50)
+        ]
+        return float(np.max(shares))
+
+    def sparse(self) -> float:
+        rule = Sparse(pick_tokens=64, init_tokens=16, local_tokens=16)
+        sequence, q = self._filled(500, cache=self._cache(sparse=rule)), self._normal(1, HEADS, 128)
+        results = sequence.attend(0, self._send(q), return_lse=True)
+        seen = [np.isin(np.arange(500) // 16, own) for own in np.asarray(sequence.chosen_blocks(0))]
+        mask = np.array(seen)[:, None]
+        return self._share(results, reference.attention(q, *sequence.read(0), mask=mask))
+
     def _framework(self, convert: Callable[[Any], Any], to_numpy: Callable[[Any], Any]) -> float:
         """With tensors at an offset, which the framework is still computing."""
         x, sequence = self._normal(3, 9, HEADS, 128), self._cache().sequence()
@@ -132,7 +151,8 @@ class Cases:
         return self._framework(mx.array, np.array)
 
 
-CASES = "store decode prefill options head_sizes window edits batch hidden_nan".split()  # noqa: SIM905
+CASES = ["store", "decode", "prefill", "options", "head_sizes", "window", "edits", "batch"]
+CASES += ["exact_tokens", "sparse", "hidden_nan"]
 
 
 def add_command(commands: Any) -> None:

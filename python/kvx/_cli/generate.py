@@ -6,7 +6,7 @@ import argparse
 import importlib
 from typing import Any
 
-from .. import PrefixStore
+from .. import PrefixStore, _core
 from . import arguments
 from .errors import UserError
 from .text import read_text
@@ -23,10 +23,17 @@ def add_command(commands: Any) -> None:
     )
     parser.add_argument(
         "--format",
-        type=arguments.format_name,
+        type=arguments.formats,
         metavar="F",
-        help="the cache's: float32, float16, bfloat16, int8, fp8, q8_0 or q4_0 (default: --dtype)",
+        help=f"the cache's: {', '.join(_core.format_names())}, or KEYS/VALUES (default: --dtype)",
     )
+    parser.add_argument(
+        "--sparse",
+        type=arguments.sparse,
+        metavar="ANCHOR:BUDGET",
+        help="decode from that many tokens, as in quest:4096",
+    )
+    arguments.add_block_options(parser)
     parser.add_argument(
         "--prompt-file", metavar="FILE", help="text that goes before PROMPT; - is standard input"
     )
@@ -73,9 +80,10 @@ def run(options: argparse.Namespace) -> None:
         prompt.encode()
     except UnicodeEncodeError:
         raise UserError("PROMPT is not valid UTF-8. Check the terminal's encoding.") from None
-    options.cache = {
-        name: getattr(options, name) for name in ("format", "device", "memory_limit", "spill_dir")
-    }
+    names = "device", "memory_limit", "spill_dir", "exact_tokens", "block_size"
+    options.cache = {name: getattr(options, name) for name in names}
+    for setting in filter(None, (options.format, options.sparse)):
+        options.cache |= setting.options
     try:
         if options.prefix_store is not None:
             options.prefix_store = PrefixStore(options.prefix_store)

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-FORMATS = ("float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0")
+FORMATS = ("float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0", "int4")
 # What a format's rounding may do to normal data, relative to its norm.
-STORED_ERRORS = dict(zip(FORMATS, (1e-6, 3e-4, 2e-3, 8e-3, 3e-2, 6e-3, 0.1), strict=True))
+STORED_ERRORS = dict(zip(FORMATS, (1e-6, 3e-4, 2e-3, 8e-3, 3e-2, 6e-3, 0.1, 0.09), strict=True))
 
 
 def tolerance(key_format: str) -> float:
     """For unit normal data. Integer keys meet queries rounded to 16 bits, hence their own."""
-    return 2e-4 if key_format in ("int8", "q8_0", "q4_0") else 2e-5
+    return 2e-4 if key_format in ("int8", "q8_0", "q4_0", "int4") else 2e-5
 
 
 def attention(
@@ -28,13 +28,23 @@ def attention(
     window: int | None = None,
     sink_tokens: int = 0,
     positions: Any = (),
+    exact: tuple[Any, Any, Any] | None = None,
 ) -> tuple[Any, Any]:
-    """Returns the output and the log-sum-exp. All are [tokens, heads, dim], as in kvx."""
-    q, k, v = (np.asarray(x).astype(np.float64) for x in (q, k, v))
+    """Returns the output and the log-sum-exp. All are [tokens, heads, dim], as in kvx.
+
+    `exact` has other keys and values, and says for each query and token whether to take those.
+    """
+    q = np.asarray(q).astype(np.float64)
     queries, heads, dim = q.shape
-    tokens, group = len(k), heads // k.shape[1]
-    k, v = np.repeat(k, group, 1), np.repeat(v, group, 1)
-    scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * (dim**-0.5 if scale is None else scale)
+
+    def by_head(x: Any) -> Any:
+        return np.repeat(np.asarray(x).astype(np.float64), heads // x.shape[1], 1).swapaxes(0, 1)
+
+    k, v, tokens = by_head(k), by_head(v), k.shape[0]
+    scores = q.swapaxes(0, 1) @ k.swapaxes(1, 2)
+    if exact is not None:
+        scores = np.where(exact[2], q.swapaxes(0, 1) @ by_head(exact[0]).swapaxes(1, 2), scores)
+    scores *= dim**-0.5 if scale is None else scale
     if softcap is not None:
         scores = softcap * np.tanh(scores / softcap)
     if mask is not None and tokens:
@@ -52,6 +62,16 @@ def attention(
     top = np.maximum(scores.max(-1, keepdims=True), -1e300)
     weights = np.exp(scores - top)
     total = weights.sum(-1, keepdims=True)
-    out = (weights / np.where(total == 0, 1, total))[..., :-1] @ v.transpose(1, 0, 2)
+    weights = (weights / np.where(total == 0, 1, total))[..., :-1]
+    if exact is None:
+        out = weights @ v
+    else:
+        out = (weights * ~exact[2]) @ v + (weights * exact[2]) @ by_head(exact[1])
     with np.errstate(divide="ignore"):
         return out.transpose(1, 0, 2), (top + np.log(total))[..., 0].T
+
+
+def exact_for(queries: int, tokens: int, first: int, last: int, positions: Any = ()) -> Any:
+    """Which tokens each query sees unquantized, if all have a copy."""
+    places = np.array([*range(-queries, tokens - len(positions)), *positions], np.int64)
+    return (np.arange(tokens) < first) | (places[tokens:, None] - places[queries:] < last)

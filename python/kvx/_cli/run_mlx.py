@@ -53,5 +53,5 @@ def answer(prompt: str, options: argparse.Namespace) -> None:
     if prompt_only is not None:
         publish(prompt_only, words)
     layer = next(own for own in cache if isinstance(own, Layer))
-    format = options.format or layer._rows.pool.layers[0].dtype
+    format = options.format.name if options.format else layer._rows.pool.layers[0].dtype
     clock.report(options, len(words), room, layer.stats(), format, layer.size())

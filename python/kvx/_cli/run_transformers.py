@@ -89,5 +89,5 @@ def answer(prompt: str, options: argparse.Namespace) -> None:
         )
     if prompt_only:
         publish(prompt_only.pop(), words)
-    format = options.format or dtype_name(model.dtype)
+    format = options.format.name if options.format else dtype_name(model.dtype)
     streamer.clock.report(options, len(words), room, cache.stats(), format, cache.get_seq_length())

@@ -46,7 +46,7 @@ class Exchange:
         batch: list[ChunkId] = []
         size = 0
         for chunk in chunks:
-            own = _core.chunk_bytes(self._cache, chunk[1])
+            own = _core.chunk_bytes(self._cache, *chunk)
             if batch and (size + own > _BATCH_BYTES or len(batch) == _BATCH_CHUNKS):
                 yield batch
                 batch, size = [], 0
@@ -100,7 +100,7 @@ class Exchange:
             self._guarded(lambda: self._get(tokens, salt, lacking))
 
     def _request(self, batch: list[ChunkId], keys: list[Key]) -> Callable[[], Chunks]:
-        most = 1 + max(_core.chunk_bytes(self._cache, group) for _, group in batch)
+        most = 1 + max(_core.chunk_bytes(self._cache, *chunk) for chunk in batch)
         return self._store._start(lambda store: store.get(keys, most))
 
     def _get(self, tokens: Array, salt: bytes, lacking: list[ChunkId]) -> None:

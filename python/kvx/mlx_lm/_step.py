@@ -77,8 +77,9 @@ class Step:
     def dense(self) -> tuple[Any, Any]:
         rows = self._current()
         reason = "the model does not pass its keys and values straight to MLX's attention"
-        if rows.pool.imposed_window:
-            raise ValueError(f"kvx cannot apply the window, because {reason}. Leave it out.")
+        if rows.pool.imposed_window or rows.pool.cache._shared.sparse:
+            wish = "apply the window" if rows.pool.imposed_window else "attend sparsely"
+            raise ValueError(f"kvx cannot {wish}, because {reason}. Leave it out.")
         warnings.warn(
             f"kvx copies the cache into dense arrays, because {reason}. The results are right, but "
             "slow.",
@@ -90,7 +91,7 @@ class Step:
         for sequence, length, count in zip(rows.sequences, self._before, self._counts, strict=True):
             shown = min(length, self._past)
             padding = [(self._past - shown, self._new - count), (0, 0), (0, 0)]
-            pair = sequence.read(self._layer, length - shown, like=like)
+            pair = sequence.read(self._layer, length - shown, like=like, exact=True)
             sides.append([mx.pad(x, padding).swapaxes(0, 1) for x in pair])
         keys, values = (mx.stack(list(side)) for side in zip(*sides, strict=True))
         return keys, values.astype(self._dtypes[1])

@@ -139,7 +139,7 @@ class EncoderDecoderCache(cache_utils.EncoderDecoderCache, Cache):
         self._parts = own, cross = object.__new__(Cache), object.__new__(Cache)
         own._build(decoder, types, settings, options)
         # Cross-attention sees all of the encoder's tokens.
-        unwindowed = {**options, "window": None, "sink_tokens": 0}
+        unwindowed = {**options, "window": None, "sink_tokens": 0, "sparse": None}
         cross._build(decoder, ["full_attention"] * len(types), [{}] * len(types), unwindowed)
         super().__init__(own, cross)
 

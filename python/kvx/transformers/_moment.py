@@ -71,29 +71,27 @@ class Moment:
             return None
         if mask is not None:
             mask = mask.expand(rows, heads, queries, tokens)
-        if store.windows[self.layer] or store.imposed_window:
-            if queries > 1 == self.new and not causal:
-                # The model passed a KV head's query heads as queries, but they are all one token's.
-                mask = None if mask is None else mask.reshape(rows, -1, 1, tokens)
-                out = self.attend(q.reshape(rows, -1, 1, dim), mask, False, **options)
-                return out if out is None else out.view(rows, heads, queries, -1).transpose(1, 2)
-            if queries != self.new:
-                return None
-            if store.imposed_window:
-                self._check_no_padding(mask)
-            else:
-                # Placed where the first is, all see [start, stop), and the mask decides.
-                options["positions"] = np.full(queries, self.stop - queries)
+        windowed = store.windows[self.layer]
+        if (windowed or store.places_queries) and queries > 1 == self.new and not causal:
+            # The model passed a KV head's query heads as queries, but they are all one token's.
+            mask = None if mask is None else mask.reshape(rows, -1, 1, tokens)
+            out = self.attend(q.reshape(rows, -1, 1, dim), mask, False, **options)
+            return out if out is None else out.view(rows, heads, queries, -1).transpose(1, 2)
+        if (windowed or store.imposed_window) and queries != self.new:
+            return None
+        if store.first_token_advice and mask is not None and queries == self.stop:
+            self._check_no_padding(mask)
+        if windowed:
+            # Placed where the first is, all see [start, stop), and the mask decides.
+            options["positions"] = np.full(queries, self.stop - queries)
         out = store.rows.attend(self.layer, q, mask, causal=causal, **options)
         return _without_gradient(out, [q] if q.requires_grad else self._tracked)
 
-    def _check_no_padding(self, mask: torch.Tensor | None) -> None:
-        if mask is None or not self.store.options.get("sink_tokens"):
-            return
-        first = mask[:, 0, -1, 0]
+    def _check_no_padding(self, mask: torch.Tensor) -> None:
+        first = mask[:, 0, 0, 0]
         if not (first if first.dtype == torch.bool else first > -1e4).all():
-            self.store.crop(0)
+            self.store.reset()
             raise ValueError(
-                "kvx would keep padding as the sink tokens of this batch. Generate for one prompt "
-                "at a time, or leave out sink_tokens."
+                "kvx would take padding for the first tokens of this batch. Generate for one "
+                f"prompt at a time, or {' and '.join(self.store.first_token_advice)}."
             )

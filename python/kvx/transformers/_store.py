@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _core
 from .._cache import Cache
 from .._frameworks import dtype_name
 from .._reuse import Lineage
@@ -43,6 +44,19 @@ class Store:
         self.options = options if self.imposed_window else {**options, "window": windows}
         # This one checks the options now. The first tensors tell what the real one needs.
         self.cache = self.make_cache("float16", "cpu")
+        sparse, (first, last) = self.cache._shared.sparse, _core.exact_tokens(self.cache._native)
+        # Whether kvx must know which token a query belongs to.
+        self.places_queries = bool(self.imposed_window or sparse or last)
+        # The settings that single out a sequence's first tokens, and how to turn each off.
+        self.first_token_advice = [
+            advice
+            for used, advice in (
+                (options.get("sink_tokens"), "leave out sink_tokens"),
+                (first, f"pass exact_tokens=(0, {last})"),
+                (sparse and sparse.init_tokens, "give Sparse init_tokens=0"),
+            )
+            if used
+        ]
         self.edits = 0  # a handle from before an edit no longer stands for what it did
         self.dense_fallbacks = 0
         self.recording = False
@@ -118,8 +132,9 @@ class Store:
     def read(self, layer: int, start: int, stop: int, reason: str) -> list[torch.Tensor]:
         """Dense keys and values, for an operation that kvx cannot fuse."""
         advice = "Fused attention needs attn_implementation='sdpa' or 'kvx'."
-        if self.imposed_window:
-            raise ValueError(f"kvx cannot apply the window, because {reason}. {advice}")
+        if self.imposed_window or self.cache._shared.sparse:
+            wish = "apply the window" if self.imposed_window else "attend sparsely"
+            raise ValueError(f"kvx cannot {wish}, because {reason}. {advice}")
         self.dense_fallbacks += 1
         if self.dense_fallbacks == 1:
             warnings.warn(
@@ -129,7 +144,10 @@ class Store:
                 stacklevel=2,
             )
         like = torch.empty(0, dtype=self.dtype, device=self.device)
-        pairs = [sequence.read(layer, start, stop, like=like) for sequence in self.rows.sequences]
+        pairs = [
+            sequence.read(layer, start, stop, like=like, exact=True)
+            for sequence in self.rows.sequences
+        ]
         return [torch.stack([x.transpose(0, 1) for x in side]) for side in zip(*pairs, strict=True)]
 
     def record(self, on: bool) -> None:

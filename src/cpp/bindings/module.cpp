@@ -26,11 +26,26 @@ void bind_options(nb::module_& module) {
   nb::class_<LayerOptions>(module, "LayerOptions")
       .def(nb::init<int64_t, Encoding, Encoding, std::optional<int64_t>>(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg().none());
+  nb::class_<SparseRule>(module, "SparseRule")
+      .def("__init__",
+           [](SparseRule* self, int retrieval, int64_t pick, int64_t init, int64_t local,
+              int64_t layer_step, int64_t token_step, int64_t layer_offset) {
+             new (self) SparseRule{Retrieval(retrieval), pick,       init,        local,
+                                   layer_step,           token_step, layer_offset};
+           });
+  nb::class_<SparseOptions>(module, "SparseOptions")
+      .def("__init__", [](SparseOptions* self, int anchor, int64_t samples, SparseRule rule) {
+        new (self) SparseOptions{Anchor(anchor), samples, rule};
+      });
   module.def("format_name", [](std::string_view name) { return format_name(parse_format(name)); });
   module.def("format_names", [] {
     std::vector<std::string_view> names;
     for (const FormatInfo& format : kFormats) names.push_back(format.name);
     return names;
+  });
+  module.def("exact_tokens", [](const Cache& cache) {
+    const ExactTokens exact = core::Access::cache(cache)->layout.exact;
+    return std::pair(exact.first, exact.last);
   });
   module.def("steady_bytes", [](const Cache& cache, int64_t tokens) {
     return core::Access::cache(cache)->layout.steady_bytes(tokens);
@@ -39,16 +54,20 @@ void bind_options(nb::module_& module) {
 
 void bind_cache(nb::module_& module) {
   nb::class_<Cache> type(module, "Cache");
-  define<8>(type, "__init__",
-            [](Cache* self, std::vector<LayerOptions> layers, int64_t block_size,
-               std::string device, std::optional<int64_t> memory_limit, int64_t sink_tokens,
-               int64_t max_rollback, std::optional<nb::bytes> spill_dir, std::string model_id) {
-              CacheOptions options{std::move(layers), block_size,  std::move(device),
-                                   memory_limit,      sink_tokens, max_rollback};
-              if (spill_dir) options.spill_dir.emplace(spill_dir->c_str(), spill_dir->size());
-              options.model_id = std::move(model_id);
-              new (self) Cache(options);
-            });
+  define<10>(
+      type, "__init__",
+      [](Cache* self, std::vector<LayerOptions> layers, int64_t block_size, std::string device,
+         std::optional<int64_t> memory_limit, int64_t sink_tokens, int64_t max_rollback,
+         std::optional<nb::bytes> spill_dir, std::string model_id,
+         std::optional<std::pair<int64_t, int64_t>> exact, std::optional<SparseOptions> sparse) {
+        CacheOptions options{std::move(layers), block_size,  std::move(device),
+                             memory_limit,      sink_tokens, max_rollback};
+        if (spill_dir) options.spill_dir.emplace(spill_dir->c_str(), spill_dir->size());
+        options.model_id = std::move(model_id);
+        if (exact) options.exact_tokens = {exact->first, exact->second};
+        options.sparse = sparse;
+        new (self) Cache(options);
+      });
   type.def("sequence", &Cache::sequence, Unlocked());
   type.def("batch", &Cache::batch, Unlocked());
   type.def("clear", &Cache::clear, Unlocked());
@@ -66,7 +85,7 @@ void bind_cache(nb::module_& module) {
     return nb::make_tuple(stats.used_bytes, stats.resident_bytes, stats.reserved_bytes,
                           stats.used_blocks, stats.free_blocks, stats.sequences,
                           stats.spilled_bytes, stats.prefix_blocks, stats.prefix_hits,
-                          stats.prefix_hit_tokens);
+                          stats.prefix_hit_tokens, stats.exact_bytes);
   });
 }
 

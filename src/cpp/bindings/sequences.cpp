@@ -56,14 +56,17 @@ void bind_steps(nb::class_<Target>& type) {
 }
 
 void bind_token_ranges(nb::class_<Sequence>& type) {
-  define<5>(
-      type, "read",
-      [](Sequence& self, Object layer, Object start, Object stop, uint8_t code, uint8_t bits) {
-        const Call call("read");
-        const int64_t index = call.integer("layer", layer), first = call.integer("start", start);
-        const auto end = call.optional_integer("stop", stop);
-        return to_python(call.run([&] { return self.read(index, first, end, {code, bits}); }));
-      });
+  define<6>(type, "read",
+            [](Sequence& self, Object layer, Object start, Object stop, uint8_t code, uint8_t bits,
+               Object exact) {
+              const Call call("read");
+              const int64_t index = call.integer("layer", layer),
+                            first = call.integer("start", start);
+              const auto end = call.optional_integer("stop", stop);
+              const bool copies = call.flag("exact", exact);
+              return to_python(
+                  call.run([&] { return self.read(index, first, end, {code, bits}, copies); }));
+            });
   define<3>(type, "read_codes", [](Sequence& self, Object layer, Object start, Object stop) {
     const Call call("read_codes");
     const int64_t index = call.integer("layer", layer), first = call.integer("start", start);
@@ -97,10 +100,49 @@ void bind_token_ranges(nb::class_<Sequence>& type) {
   });
 }
 
+void bind_summaries(nb::class_<Sequence>& type) {
+  for (const auto& [name, read] : {std::pair("read_importance", &Sequence::read_importance),
+                                   std::pair("read_anchors", &Sequence::read_anchors)}) {
+    define<3>(type, name,
+              [name = name, read = read](Sequence& self, Object layer, Object start, Object stop) {
+                const Call call(name);
+                const int64_t index = call.integer("layer", layer),
+                              first = call.integer("start", start);
+                const auto end = call.optional_integer("stop", stop);
+                return Array{call.run([&] { return (self.*read)(index, first, end); })};
+              });
+  }
+  for (const auto& [name, write] : {std::pair("write_importance", &Sequence::write_importance),
+                                    std::pair("add_importance", &Sequence::add_importance),
+                                    std::pair("write_anchors", &Sequence::write_anchors)}) {
+    define<3>(type, name,
+              [name = name, write = write](Sequence& self, Object layer, Object start, Object x) {
+                Call call(name);
+                const int64_t index = call.integer("layer", layer),
+                              first = call.integer("start", start);
+                const Tensor tensor = call.tensor(std::strchr(name, '_') + 1, x);
+                call.run([&] { (self.*write)(index, first, tensor); });
+              });
+  }
+  for (const auto& [name, reset] : {std::pair("clear_importance", &Sequence::clear_importance),
+                                    std::pair("rebuild_anchors", &Sequence::rebuild_anchors)}) {
+    define<1>(type, name, [name = name, reset = reset](Sequence& self, Object layer) {
+      const Call call(name);
+      const auto index = call.optional_integer("layer", layer);
+      call.run([&] { (self.*reset)(index); });
+    });
+  }
+  define_with_integer(type, "chosen_blocks", "layer", [](Sequence& self, int64_t layer) {
+    const std::optional<Tensor> blocks = self.chosen_blocks(layer);
+    return blocks ? std::optional(Array{*blocks}) : std::nullopt;
+  });
+}
+
 void bind_sequence(nb::module_& module) {
   nb::class_<Sequence> type(module, "Sequence");
   bind_steps(type);
   bind_token_ranges(type);
+  bind_summaries(type);
   define_with_integer(type, "block_table", "layer",
                       [](Sequence& self, int64_t layer) { return Array{self.block_table(layer)}; });
   define_with_integer(type, "truncate", "the new length",

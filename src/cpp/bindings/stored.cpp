@@ -1,6 +1,5 @@
 // Snapshots and prefixes. Paths, salts and keys come as bytes, and token ids as an int64 array.
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/pair.h>
 
 #include "bindings/parts.h"
 #include "core/state.h"
@@ -56,8 +55,9 @@ void bind_snapshots(nb::module_& module) {
         unlocked([&, name = std::string(view_of(path))] { return inspect_snapshot(name, verify); });
     return nb::make_tuple(info.bytes, info.metadata, info.tokens);
   });
-  module.def("identity",
-             [](Cache& cache) { return stored::identity(core::Access::cache(cache)->layout); });
+  module.def("identity", [](Cache& cache) {
+    return stored::prefix_identity(core::Access::cache(cache)->layout);
+  });
   module.def("fingerprint", [](Object x) {
     Call call("model_id");
     const Tensor tensor = call.tensor("a weight", x);
@@ -67,7 +67,9 @@ void bind_snapshots(nb::module_& module) {
 
 void bind_chunks(nb::module_& module) {
   module.def("chunk_tokens", stored::chunk_tokens);
-  module.def("chunk_bytes", stored::chunk_bytes);
+  module.def("chunk_bytes", [](Cache& cache, int64_t index, int64_t group) {
+    return stored::chunk_bytes(cache, {index, group});
+  });
   module.def("is_required", [](Cache& cache, int64_t index, int64_t group) {
     return stored::is_required(cache, {index, group});
   });
@@ -76,7 +78,7 @@ void bind_chunks(nb::module_& module) {
   });
   module.def("export_chunk",
              [](Cache& cache, Sequence& sequence, int64_t index, int64_t group, nb::bytes key) {
-               const nb::bytes chunk(nullptr, stored::chunk_bytes(cache, group));
+               const nb::bytes chunk(nullptr, stored::chunk_bytes(cache, {index, group}));
                auto* const to = reinterpret_cast<std::byte*>(const_cast<char*>(chunk.c_str()));
                unlocked([&, name = view_of(key)] {
                  stored::export_chunk(sequence, {index, group}, name, to);

@@ -48,6 +48,7 @@ class AttendCall {
     if (result_.lse) job.lse = as_head_numbers(*result_.lse);
   }
 
+  const Tensor& out() const { return result_.out; }
   // Once the job has run.
   Attention finish() { return std::move(result_); }
 

@@ -43,6 +43,7 @@ Stats Cache::stats() const {
   stats.prefix_blocks = state_->prefixes.held_blocks();
   stats.prefix_hits = state_->prefix_hits;
   stats.prefix_hit_tokens = state_->prefix_hit_tokens;
+  stats.exact_bytes = state_->exact.used_bytes();
   return stats;
 }
 

@@ -33,7 +33,11 @@ PositionMap PositionMap::keeping(std::span<const int64_t> indices, int64_t lengt
 }
 
 Contents::Contents(const Layout& layout_)
-    : layout(&layout_), tables(layout_.groups.size()), lengths(layout_.layers.size()) {}
+    : layout(&layout_),
+      tables(layout_.groups.size()),
+      lengths(layout_.layers.size()),
+      exact(layout_.exact_layers ? lengths.size() : 0),
+      choices(layout_.sparse ? lengths.size() : 0) {}
 
 Contents Contents::clone() const {
   Contents copy;
@@ -49,6 +53,10 @@ Contents Contents::clone() const {
   copy.loaded_reach = loaded_reach;
   copy.edited_from = edited_from;
   copy.positions = positions;
+  copy.exact = exact;
+  copy.long_copy_layer = long_copy_layer;
+  copy.choices = choices;
+  copy.has_written_anchors = has_written_anchors;
   return copy;
 }
 
@@ -86,6 +94,9 @@ void Contents::start_at(int64_t length, int64_t least_length) noexcept {
 
 void Contents::go_back(int64_t length) noexcept {
   if (length <= layout->sink_tokens) loaded_reach = 0;
+  for (Choice& choice : choices) {
+    if (choice.used_at > length) choice.lists = 0;
+  }
   // Undoing a step also undoes what it took from the reach.
   if (length <= step_start) reach = std::min(reach, reach_at_step_start);
   reach = length <= layout->sink_tokens ? 0 : std::min(reach, length);

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "core/block_table.h"
+#include "core/choice.h"
+#include "core/exact_store.h"
 #include "core/jobs.h"
 #include "core/layout.h"
 
@@ -52,6 +54,15 @@ struct Contents {
   int32_t block_of(int group, int64_t index) const {
     return tables[group][(index < gap_begin() ? index : index - gap(group)) / layout->block_size];
   }
+  // Calls body(first slot, count) for each block's part of the held tokens [start, stop).
+  template <class Body>
+  void for_slots(int group, int64_t start, int64_t stop, const Body& body) const {
+    const int64_t size = layout->block_size;
+    for (int64_t count; start < stop; start += count) {
+      count = std::min(stop - start, size - start % size);
+      body(block_of(group, start) * size + start % size, count);
+    }
+  }
   // The tokens that a group lacks: the freed ones, and those that a snapshot did not have.
   std::pair<int64_t, int64_t> missing(int group) const;
   // Whether the group holds all of the tokens [start, stop).
@@ -80,6 +91,10 @@ struct Contents {
   int64_t loaded_reach = 0;  // a snapshot has only what the windows need from this length on
   std::optional<int64_t> edited_from;  // the first token that `keep` or `write` has changed
   PositionMap positions;
+  std::vector<ExactCopy> exact;  // for each layer, if any has a copy
+  std::optional<int> long_copy_layer;
+  std::vector<Choice> choices;  // for each layer of a sparse cache
+  bool has_written_anchors = false;
 
  private:
   Contents() = default;

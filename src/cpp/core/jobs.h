@@ -76,6 +76,15 @@ struct Segment {
   std::span<const int64_t> positions = {};
   // For the checks: past the sinks, the slots of tokens before this one hold nothing.
   int64_t first_held = 0;
+  // The tokens before `exact_head`, and from `exact_from` on, have an exact copy.
+  int64_t exact_head = 0;
+  int64_t exact_from = 0;
+  // For one query that sees only some blocks: which of the sequence's blocks each entry of `blocks`
+  // is, rising. `gap` then counts the tokens of all others.
+  const int32_t* chosen = nullptr;
+  // The query heads that it is for, within one KV head's group; 0 for all.
+  int first_query_head = 0;
+  int query_heads = 0;
 };
 
 // Rows to encode into the pools (store), or to decode from them (gather).
@@ -90,6 +99,9 @@ struct TransferJob {
   // undoes the store. If not, a store is done with the tensors when it returns.
   bool awaited = false;
 };
+
+// Of the tokens that are exact for a query, a job sees only those, or all but those.
+enum class ExactPart : uint8_t { kNone, kOnly, kExcept };
 
 // The segments' tokens are the queries; each may see its sequence's tokens [0, end).
 struct AttendJob {
@@ -108,7 +120,56 @@ struct AttendJob {
   int64_t mask_queries = 0;
   int64_t mask_tokens = 0;
 
+  ExactPart exact = ExactPart::kNone;
+  int64_t exact_last = 0;  // how many of a query's latest tokens count as exact
+  // The float32 results over other tokens, to merge in.
+  Rows prior_out = {}, prior_lse = {};
+
   int group() const { return query_heads / keys.heads; }
+  // A segment's KV heads, and its query rows for each of them.
+  int first_head(const Segment& segment) const { return segment.first_query_head / group(); }
+  int heads(const Segment& segment) const { return segment.query_heads ? 1 : keys.heads; }
+  int first_row(const Segment& segment) const { return segment.first_query_head % group(); }
+  int64_t rows(const Segment& segment) const {
+    return segment.count * (segment.query_heads ? segment.query_heads : group());
+  }
+};
+
+// What a sparse cache keeps about a layer's keys. Both planes are the host's, and are the last to
+// spill.
+struct Summaries {
+  Anchor kind = Anchor::kQuest;
+  int samples = 0;
+  int count = 0;  // anchors for each block and head; 0 for a layer without summaries
+  int width = 0;  // the head size, padded with zeros
+  Format format = Format::kFloat32;
+  int64_t block_bytes = 0;
+  std::byte* anchors = nullptr;  // [blocks, heads, count, width]
+  float* importance = nullptr;   // [slots, heads]
+};
+
+// Finds the `count` blocks with the best scores for one query, once for each list of heads.
+struct SelectJob {
+  Pool keys;
+  Summaries summaries;
+  std::span<const int32_t> candidates;
+  Rows q;
+  int64_t batch, token;
+  int query_heads;
+  float scale;
+  int lists;  // 1, the KV heads or the query heads
+  int64_t count;
+  int32_t* picks;  // places in `candidates`, rising
+  int64_t list_stride;
+};
+
+// Adds the weights of an attention job that has run to its tokens' importance.
+struct ImportanceJob {
+  const AttendJob& attention;
+  Rows lse;
+  std::span<const Segment> sequences;  // whole, by `batch`: where those tokens are
+  int64_t block_size;
+  float* importance;
 };
 
 // `count` consecutive slots to copy.

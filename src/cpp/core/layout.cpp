@@ -48,14 +48,33 @@ PoolLayout resolve(const Encoding& encoding, int64_t heads, size_t layer, const 
   check_size(names.dim, encoding.dim, kMaxDim);
   const std::string_view name = format_name(encoding.format);
   const int block_values = info(encoding.format).block_values;
-  if (encoding.dim % block_values != 0) {
+  if (encoding.dim % block_values != 0 && !info(encoding.format).row_header_bytes) {
     fail("Cache: ", name, " needs a multiple of ", block_values, " values in a head, but layer ",
-         layer, "'s ", names.dim, " is ", encoding.dim, ". Use int8, which takes any size.");
+         layer, "'s ", names.dim, " is ", encoding.dim, ". Use int8 or int4, which take any size.");
   }
   PoolLayout pool{encoding.format, static_cast<int>(heads), static_cast<int>(encoding.dim), false,
                   scales_per_head(encoding, heads, layer, names)};
-  pool.rotated = encoding.rotate.value_or(pool.has_scale_plane());
+  pool.rotated = encoding.rotate.value_or(pool.has_scale_plane() || pool.format == Format::kInt4);
   return pool;
+}
+
+bool needs_exact_copy(const LayerLayout& layer, const std::optional<ExactTokens>& asked) {
+  const auto applies = [&](const PoolLayout& pool) {
+    return asked ? !plain_format(info(pool.format).code_type) : pool.format == Format::kInt4;
+  };
+  return (!asked || asked->first + asked->last > 0) &&
+         (applies(layer.keys) || applies(layer.values));
+}
+
+Summaries summaries_of(const PoolLayout& keys, const SparseOptions& sparse, int64_t block_size) {
+  const bool pair = sparse.anchor == Anchor::kQuest;
+  // Two anchors take 16 bits each, as reading them is most of a sparse step.
+  const Format format =
+      pair && keys.format != Format::kFloat32 ? Format::kFloat16 : Format::kFloat32;
+  const int count = pair ? 2 : 1, width = static_cast<int>(round_up(keys.dim, 32 / count));
+  return {sparse.anchor, static_cast<int>(std::min(sparse.anchor_samples, block_size)),
+          count,         width,
+          format,        keys.heads * count * info(format).row_bytes(width)};
 }
 
 }  // namespace
@@ -64,12 +83,21 @@ Layout::Layout(const CacheOptions& options)
     : block_size(options.block_size),
       sink_tokens(options.sink_tokens),
       max_rollback(options.max_rollback),
-      model_id(options.model_id) {
+      model_id(options.model_id),
+      sparse(options.sparse) {
   check_size("model_id's length in bytes", std::ssize(model_id), kMaxModelIdBytes, 0);
   check_size("layers", std::ssize(options.layers), kMaxLayers);
   check_size("block_size", block_size, kMaxBlockSize);
   check_size("sink_tokens", sink_tokens, kMaxTokens, 0);
   check_size("max_rollback", max_rollback, kMaxTokens, 0);
+  const ExactTokens asked = options.exact_tokens.value_or(ExactTokens{4, 32});
+  check_size("exact_tokens[0]", asked.first, kMaxExactTokens, 0);
+  check_size("exact_tokens[1]", asked.last, kMaxExactTokens, 0);
+  if (sparse) {
+    check_size("anchor", static_cast<int>(sparse->anchor), static_cast<int>(Anchor::kDynamic), 0);
+    check_size("anchor_samples", sparse->anchor_samples, kMaxAnchorSamples);
+    check_rule("Cache", sparse->rule, std::ssize(options.layers));
+  }
   sink_blocks = ceil_div(sink_tokens, block_size);
   for (const LayerOptions& layer : options.layers) {
     check_size("kv_heads", layer.kv_heads, kMaxHeads);
@@ -87,11 +115,37 @@ Layout::Layout(const CacheOptions& options)
                               [window](const LayerGroup& known) { return known.window == window; });
     if (group == groups.end()) group = groups.insert(group, {window, {}, 0});
     group->layers.push_back(static_cast<int>(index));
-    group->block_bytes += layers.back().slot_bytes() * block_size;
-    layers.back().group = static_cast<int>(group - groups.begin());
+    LayerLayout& own = layers.back();
+    own.group = static_cast<int>(group - groups.begin());
+    own.has_exact_copy = needs_exact_copy(own, options.exact_tokens);
+    if (own.has_exact_copy) exact = asked;
+    exact_layers += own.has_exact_copy;
+    if (sparse && !window) own.summaries = summaries_of(own.keys, *sparse, block_size);
+    group->block_bytes +=
+        (own.slot_bytes() + own.importance_bytes()) * block_size + own.summaries.block_bytes;
+  }
+  if (sparse && std::ranges::all_of(groups, &LayerGroup::window)) {
+    fail("Cache: sparse is given, but it is for layers without a window, and there is none.");
   }
   if (sink_tokens > 0 && !least_window) {
     fail("Cache: sink_tokens is ", sink_tokens, " but no layer has a window. Give window= too.");
+  }
+}
+
+void check_rule(const char* operation, const SparseRule& rule, int64_t layers) {
+  const auto check = [&](const char* name, int64_t value, int64_t least, int64_t most) {
+    if (value >= least && value <= most) return;
+    fail(operation, ": ", name, " is ", value, " but must be from ", least, " to ", most, ".");
+  };
+  check("retrieval", static_cast<int>(rule.retrieval), 0, static_cast<int>(Retrieval::kQueryHead));
+  check("pick_tokens", rule.pick_tokens, 0, kMaxTokens);
+  check("init_tokens", rule.init_tokens, 0, kMaxTokens);
+  check("local_tokens", rule.local_tokens, 0, kMaxTokens);
+  check("layer_step", rule.layer_step, 1, kMaxLayers);
+  check("token_step", rule.token_step, 1, kMaxTokens);
+  check("layer_offset", rule.layer_offset, 0, std::min(rule.layer_step, layers) - 1);
+  if (rule.pick_tokens + rule.init_tokens + rule.local_tokens == 0) {
+    fail(operation, ": pick_tokens, init_tokens and local_tokens are all 0. Raise one of them.");
   }
 }
 
@@ -101,6 +155,9 @@ double Layout::steady_bytes(int64_t tokens) const {
     const int64_t first_needed = group.window ? tokens - 1 - max_rollback - group.window : 0;
     const int64_t freed = std::max<int64_t>(first_needed / block_size - sink_blocks, 0);
     bytes += 1.0 * (ceil_div(tokens, block_size) - freed) * group.block_bytes;
+  }
+  for (const LayerLayout& layer : layers) {
+    bytes += std::min(tokens, exact.first + exact.last + 1) * layer.exact_bytes();
   }
   return bytes;
 }

@@ -13,6 +13,8 @@ inline constexpr int64_t kMaxBlockSize = 65536;
 inline constexpr int64_t kMaxTokens = INT32_MAX;
 inline constexpr int64_t kMaxBlocks = INT32_MAX;
 inline constexpr int64_t kMaxThreads = 1024;
+inline constexpr int64_t kMaxExactTokens = 65536;
+inline constexpr int64_t kMaxAnchorSamples = 256;
 inline constexpr int64_t kMaxModelIdBytes = 4096;
 inline constexpr int64_t kMaxHeaderBytes = 16 << 20;  // of a snapshot
 

@@ -12,6 +12,7 @@ namespace kvx {
 
 struct LayerPools {
   Pool keys, values;
+  Summaries summaries = {};
 };
 
 // The one interface that a device implements. It owns the planes and runs the kernels. It knows
@@ -36,8 +37,8 @@ class KVCacheManager {
   // Grows a layer's planes to at least `slots`, keeping the first `live_slots`, also if it throws.
   // An exported plane stays where it is.
   virtual void realloc(int layer, int64_t slots, int64_t live_slots) = 0;
-  // Moves a layer's planes to files in `folder`, where they stay and grow until `clear`. Errors of
-  // the disk, here and in growth, are std::system_error.
+  // Moves a layer's planes to files in `folder`, where they stay and grow until `clear`. A second
+  // call moves its summaries. Errors of the disk, here and in growth, are std::system_error.
   virtual void spill(int layer, const std::string& folder, int64_t live_slots) = 0;
   // Hints that these slots are about to be written, and that they hold nothing any more.
   virtual void populate(std::span<const int> layers, int64_t first_slot,
@@ -56,13 +57,20 @@ class KVCacheManager {
   // The kernels take tensors on the device or on the host, and may run after they return.
   virtual void store(const TransferJob& job) = 0;
   virtual void gather(const TransferJob& job) = 0;
-  // Copies codes and scales in each of the layers, one move after the other. No move reads a slot
-  // that an earlier one wrote, and one that overlaps itself goes to lower slots.
+  // Copies codes, scales, importance and the anchors of whole blocks in each of the layers, one
+  // move after the other. No move reads a slot that an earlier one wrote, and one that overlaps
+  // itself goes to lower slots.
   virtual void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept = 0;
   // Gets the workspace that the job needs. It reads no block table.
   virtual void prepare(const AttendJob& job) = 0;
   // Runs the job that was prepared last.
   virtual void attend(const AttendJob& job) = 0;
+  // These three are done when they return. The first makes the anchors of full blocks.
+  virtual void summarize(int layer, std::span<const int32_t> blocks) = 0;
+  virtual void select(const SelectJob& job) = 0;
+  virtual void add_importance(const ImportanceJob& job) = 0;
+  // Hints which blocks of a layer the job reads, in case they are on the disk.
+  virtual void foresee(int layer, const AttendJob& job) noexcept = 0;
   // Waits until the results of all earlier kernels can be read.
   virtual void synchronize() = 0;
 };

@@ -63,6 +63,24 @@ void PrefixIndex::attach(Node& node, int group, int32_t block) noexcept {
   ++held_blocks_;
 }
 
+void PrefixIndex::attach_exact(Node& node, std::vector<int32_t> slots) noexcept {
+  if (!node.exact.empty()) return;
+  node.exact = std::move(slots);
+  for_exact(node.exact, [this](int layer, auto own) { exact_.share(layer, own); });
+}
+
+int64_t PrefixIndex::exact_tokens(int64_t block) const {
+  return std::clamp<int64_t>(layout_.exact.first - block * layout_.block_size, 0,
+                             layout_.block_size);
+}
+
+bool PrefixIndex::has(const Path& path, int group, int64_t block) const {
+  const bool is_exact = group == std::ssize(layout_.groups);
+  if (is_exact && exact_tokens(block) == 0) return true;
+  if (block + 1 >= std::ssize(path)) return false;
+  return is_exact ? !path[block + 1]->exact.empty() : path[block + 1]->blocks[group] != kNoBlock;
+}
+
 void PrefixIndex::touch(const Path& path) noexcept {
   for (auto entry = path.rbegin(); entry != path.rend(); ++entry) {
     Node& node = **entry;
@@ -89,6 +107,7 @@ bool PrefixIndex::release(Node& node, bool even_if_used) noexcept {
 
 void PrefixIndex::erase(Node& node) noexcept {
   release(node, true);
+  for_exact(node.exact, [this](int layer, auto own) { exact_.release(layer, own); });
   if (node.parent) --node.parent->children;
   auto entry = by_hash_.equal_range(node.hash).first;
   while (entry->second != &node) ++entry;

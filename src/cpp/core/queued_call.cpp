@@ -35,7 +35,7 @@ Attention QueuedCall::set_attend(const Tensor& q, const AttendOptions& options) 
   options_ = options;
   options_.out = &result.out;
   for (const Tensor** tensor : {&options_.k, &options_.v, &options_.mask, &options_.positions,
-                                &options_.sink_logits, &options_.out}) {
+                                &options_.sink_logits, &options_.out, &options_.blocks}) {
     *tensor = hold(*tensor);
   }
   q_ = hold(&q);

@@ -4,12 +4,19 @@
 #include <vector>
 
 #include "core/message.h"
+#include "core/sparse_step.h"
 
 namespace kvx::core {
 namespace {
 
 int64_t base_of(const Selection& selection) {
   return selection.drafted ? selection.sequence->contents.claimed - *selection.drafted : 0;
+}
+
+int64_t count_unmoved(const Selection& selection) {
+  int64_t count = 0;
+  while (count < std::ssize(selection.indices) && selection.indices[count] == count) ++count;
+  return count;
 }
 
 // A selection as one group's table sees it. Tokens only ever move to lower places.
@@ -143,9 +150,10 @@ void select_tokens(const char* operation, CacheState& cache,
       for (BlockTable& table : contents.tables) table.close_gap();
       cache.note_table_change();
     }
-    int64_t unmoved = 0;
-    while (unmoved < std::ssize(selection.indices) && selection.indices[unmoved] == unmoved)
-      ++unmoved;
+    const int64_t unmoved = count_unmoved(selection);
+    for (int layer = 0; layer < std::ssize(contents.exact); ++layer) {
+      cache.exact.select(layer, contents.exact[layer], base, selection.indices);
+    }
     contents.go_back(base);
     contents.positions.truncate(base + unmoved);
     cache.truncate(contents, base + std::ssize(selection.indices));
@@ -153,6 +161,14 @@ void select_tokens(const char* operation, CacheState& cache,
     if (selection.drafted) continue;
     contents.positions = std::move(*positions++);
     contents.note_edit(unmoved);
+  }
+  for (const Selection& selection : selections) {
+    const Contents& contents = selection.sequence->contents;
+    const int64_t length = contents.claimed;
+    const int64_t changed = length - std::ssize(selection.indices) + count_unmoved(selection);
+    for (int layer = 0; layer < std::ssize(contents.choices); ++layer) {
+      refresh_anchors(cache, contents, layer, changed, length, length);
+    }
   }
 }
 

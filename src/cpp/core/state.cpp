@@ -44,7 +44,8 @@ void SequenceState::check_between_steps(const char* operation) const {
 CacheState::CacheState(const CacheOptions& options)
     : layout(options),
       storage(layout, options, [this] { return prefixes.evict(); }),
-      prefixes(layout, storage) {
+      exact(layout, options),
+      prefixes(layout, storage, exact) {
   scratch.demand.resize(groups());
 }
 
@@ -71,6 +72,9 @@ void CacheState::hold(const Contents& contents) noexcept {
   for (int group = 0; group < groups(); ++group) {
     const BlockTable& table = contents.tables[group];
     for (int64_t i = 0; i < table.size(); ++i) storage.blocks(group).share(table[i]);
+  }
+  for (int layer = 0; layer < std::ssize(contents.exact); ++layer) {
+    exact.share(layer, contents.exact[layer].slots);
   }
   note_table_change();
 }
@@ -103,7 +107,11 @@ void CacheState::release_tail(Contents& contents) noexcept {
       note_table_change();
     }
   }
+  for (int layer = 0; layer < std::ssize(contents.exact); ++layer) {
+    exact.truncate(layer, contents.exact[layer], contents.lengths[layer]);
+  }
   storage.trim();
+  exact.trim();
 }
 
 void CacheState::truncate(Contents& contents, int64_t length) noexcept {
@@ -115,10 +123,12 @@ void CacheState::truncate(Contents& contents, int64_t length) noexcept {
 
 void CacheState::clear() noexcept {
   storage.clear();
+  exact.clear();
   prefixes.clear();
   ++epoch_;
   for (SequenceState* sequence : sequences) {
     for (BlockTable& table : sequence->contents.tables) table = {};
+    for (ExactCopy& copy : sequence->contents.exact) copy = {};
     truncate(sequence->contents, 0);
     sequence->contents.positions = {};
     sequence->contents.edited_from = {};
@@ -151,6 +161,16 @@ void CacheState::unshare(Contents& contents, int group, int64_t begin, int64_t e
     note_table_change();
   }
   storage.move(group, scratch.moves);
+}
+
+void CacheState::own_blocks(const char* operation, Contents& contents, int group, int64_t begin,
+                            int64_t end) {
+  std::ranges::fill(scratch.demand, 0);
+  scratch.tallied.clear();
+  scratch.demand[group] = tally_shared(contents, group, begin, end);
+  storage.make_room(operation, scratch.demand);
+  scratch.moves.reserve(scratch.demand[group]);
+  unshare(contents, group, begin, end);
 }
 
 }  // namespace kvx::core

@@ -66,6 +66,9 @@ class CacheState {
   // Gives the sequence its own copy of those. It needs that many free blocks and reserved `moves`.
   void unshare(Contents& contents, int group, int64_t begin, int64_t end) noexcept;
 
+  // Both of those, with the room for it.
+  void own_blocks(const char* operation, Contents& contents, int group, int64_t begin, int64_t end);
+
   void note_table_change() { ++table_changes_; }
   uint64_t generation() const { return table_changes_ + storage.generation(); }
   // Block numbers from another epoch mean nothing.
@@ -75,6 +78,7 @@ class CacheState {
   Turns turns;
   const Layout layout;
   Storage storage;
+  ExactStore exact;
   PrefixIndex prefixes;
   int64_t prefix_hits = 0, prefix_hit_tokens = 0;
   std::list<SequenceState*> sequences;
@@ -86,6 +90,11 @@ class CacheState {
     std::vector<int64_t> demand;  // blocks, for each group
     std::vector<int64_t> tallied;
     std::vector<SlotMove> moves;
+    std::vector<Segment> exact_segments, sparse_segments;
+    std::vector<int32_t> exact_slots, sparse_tables;
+    std::vector<int64_t> named_blocks;
+    Choice named_choice;  // or the one in the making
+    Tensor prior;
   } scratch;
 
  private:

@@ -3,8 +3,11 @@
 #include <algorithm>
 
 #include "core/attend_call.h"
+#include "core/exact_step.h"
+#include "core/host_tensor.h"
 #include "core/limits.h"
 #include "core/message.h"
+#include "core/sparse_step.h"
 
 namespace kvx::core {
 namespace {
@@ -92,18 +95,29 @@ void LayerStep::store_then(const Tensor& k, const Tensor& v, bool awaited, Then 
   const std::optional<Tensor> own_v = cache_.storage.copy_if_in_planes(layer_, v);
   set_counts(k);
   claim().reserve(checks_.operation);
+  ExactStep exact(cache_, members_, layer_);
+  if (layout_.has_exact_copy) exact.reserve(checks_.operation, segments_);
   claim().commit();
   for (size_t i = 0; i < members_.size(); ++i) {
     segments_[i].blocks = members_[i]->contents.tables[layout_.group].data();
   }
   try {
     const LayerPools pools = manager_.pools(layer_);
-    manager_.store({.keys = pools.keys,
-                    .values = pools.values,
-                    .k = as_rows(own_k ? *own_k : k),
-                    .v = as_rows(own_v ? *own_v : v),
-                    .segments = segments_,
-                    .awaited = awaited});
+    const TransferJob job{.keys = pools.keys,
+                          .values = pools.values,
+                          .k = as_rows(own_k ? *own_k : k),
+                          .v = as_rows(own_v ? *own_v : v),
+                          .segments = segments_,
+                          .awaited = awaited};
+    manager_.store(job);
+    if (layout_.has_exact_copy) exact.store(job);
+    for (const Segment& segment :
+         std::span(segments_).first(layout_.summaries.count ? members_.size() : 0)) {
+      const Contents& contents = members_[segment.batch]->contents;
+      zero_importance(cache_, contents, layer_, segment.end - segment.count, segment.end);
+      refresh_anchors(cache_, contents, layer_, segment.end - segment.count, segment.end,
+                      segment.end);
+    }
     then();
   } catch (...) {
     for (SequenceState* member : members_) {
@@ -123,6 +137,19 @@ void LayerStep::append(const Tensor& k, const Tensor& v) {
   check_keys_and_values(k, v);
   split("k", k, true);
   store_then(k, v, false, [] {});
+}
+
+void LayerStep::add_importance(const AttendJob& job, const std::optional<AttendJob>& exact_job) {
+  float* const importance = manager_.pools(layer_).summaries.importance;
+  for (const AttendJob* part : {&job, exact_job ? &*exact_job : nullptr}) {
+    if (part) manager_.add_importance({*part, job.lse, segments_, job.keys.block_size, importance});
+  }
+  if (layout_.summaries.kind != Anchor::kDynamic) return;
+  const int64_t size = job.keys.block_size;
+  for (const Segment& segment : job.segments) {
+    const int64_t full = segment.count ? segment.end / size : 0;
+    manager_.summarize(layer_, {segment.blocks, segment.blocks + full});
+  }
 }
 
 Attention LayerStep::attend(const Tensor& q, const AttendOptions& options, const Tensor* lse) {
@@ -148,21 +175,43 @@ Attention LayerStep::attend(const Tensor& q, const AttendOptions& options, const
   };
   call.set_window(cache_.layout.groups[layout_.group].window, cache_.layout.sink_tokens,
                   cache_.scratch.positions, index_of);
+  SparseStep sparse(cache_, members_, layer_, checks_, options, call.job, batched_);
   call.set_results(layout_.values.dim, lse,
                    [this](const Tensor& like) { return manager_.allocate(like); });
+  Tensor own_lse;
+  if (options.importance) {
+    if (!options.return_lse) {
+      own_lse = allocate_host(*AttendCall::result_shapes(q, layout_.values.dim).lse);
+      call.job.lse = as_head_numbers(own_lse);
+    }
+    for (SequenceState* member : members_) {
+      cache_.own_blocks("attend", member->contents, layout_.group, 0, member->contents.claimed);
+    }
+  }
   const auto find_pools = [&] {
     const LayerPools pools = manager_.pools(layer_);
     call.job.keys = pools.keys;
     call.job.values = pools.values;
   };
   find_pools();
-  manager_.prepare(call.job);
+  // The plan of any other job depends on the tokens that are about to be stored.
+  const bool plain = !sparse.may_skip_blocks() && !layout_.has_exact_copy;
+  if (plain) manager_.prepare(call.job);
 
   const auto run = [&] {
     set_counts(q);
     find_pools();  // they may have grown
-    manager_.attend(call.job);
+    AttendJob& job = call.job;
+    const std::span<Segment> seen = sparse.may_skip_blocks() ? sparse.narrow(job) : segments_;
+    job.segments = seen;
+    ExactStep exact(cache_, members_, layer_);
+    std::optional<AttendJob> exact_job;
+    if (layout_.has_exact_copy) exact_job = exact.attend(job, seen, call.out());
+    if (!plain) manager_.prepare(job);
+    manager_.foresee(layer_, job);
+    manager_.attend(job);
     manager_.synchronize();
+    if (options.importance) add_importance(job, exact_job);
   };
   k ? store_then(*k, *v, true, run) : run();
   return call.finish();

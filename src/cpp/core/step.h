@@ -27,6 +27,7 @@ class LayerStep {
   void split(const char* name, const Tensor& tensor, bool appended);
   // Unless they are packed, the queries may be fewer or more than the appended tokens.
   void set_counts(const Tensor& tensor);
+  void add_importance(const AttendJob& job, const std::optional<AttendJob>& exact_job);
   Claim claim() const { return {cache_, members_, layer_, segments_}; }
   // Appends `k` and `v`, runs `then`, and moves the cursors unless the device fails. It is
   // `awaited` if `then` synchronizes.

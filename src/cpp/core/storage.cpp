@@ -44,13 +44,12 @@ Storage::Storage(const Layout& layout, const CacheOptions& options, std::functio
       room_(std::min(memory_limit_.value_or(INT64_MAX), manager_->memory_size())),
       comfort_(memory_limit_ ? room_ : manager_->memory_size() / 2),
       blocks_(layout.groups.size()),
-      first_spilled_(static_cast<int>(layout.layers.size())),
       spilled_by_block_(layout.groups.size()) {
   int64_t least_bytes = 0;
   for (const LayerLayout& layer : layout.layers) {
     if (std::string reason; !manager_->supports(layer, reason)) fail("Cache: ", reason);
-    least_bytes += layer.slot_bytes() * layout.block_size;
   }
+  for (const LayerGroup& group : layout.groups) least_bytes += group.block_bytes;
   if (memory_limit_ && *memory_limit_ < 0) {
     fail("Cache: memory_limit is ", *memory_limit_, " but must be 0 or more bytes.");
   }
@@ -97,7 +96,7 @@ void Storage::naming_errors(const char* operation, const Action& action) {
                          " and cannot grow in spill_dir '", spill_dir_.value_or(""),
                          "': ", error.code().message(), ". ",
                          error.code().value() == EMFILE
-                             ? "Each spilled layer keeps up to 4 files open: raise ulimit -n."
+                             ? "Each spilled layer keeps up to 6 files open: raise ulimit -n."
                              : "Make room there, free a sequence, or use a smaller format.");
   }
 }
@@ -108,7 +107,7 @@ void Storage::make_room(const char* operation, std::span<const int64_t> counts) 
     if (counts[group] > kMaxBlocks - blocks_[group].used()) refuse(operation, counts);
   }
   evict_for(counts);
-  while (spill_dir_ && first_spilled_ > 0 && memory_with(counts) > comfort_) {
+  while (spill_dir_ && memory_with(counts) > comfort_) {
     naming_errors(operation, [this] { spill_next_layer(); });
   }
   if (memory_with(counts) > room_) refuse(operation, counts);
@@ -124,13 +123,16 @@ void Storage::make_room(const char* operation, std::span<const int64_t> counts) 
   }
 }
 
+// From the last layer to the first, and then once more for the anchors and the importance.
 void Storage::spill_next_layer() {
-  const LayerLayout& layer = layout_.layers[first_spilled_ - 1];
+  const int layers = static_cast<int>(layout_.layers.size()), index = layers - 1 - spills_ % layers;
+  const LayerLayout& layer = layout_.layers[index];
+  const int64_t size = layout_.block_size;
   ++generation_;
-  manager_->spill(first_spilled_ - 1, *spill_dir_,
-                  blocks_[layer.group].extent() * layout_.block_size);
-  --first_spilled_;
-  spilled_by_block_[layer.group] += layer.slot_bytes() * layout_.block_size;
+  manager_->spill(index, *spill_dir_, blocks_[layer.group].extent() * size);
+  spilled_by_block_[layer.group] +=
+      spills_++ < layers ? layer.slot_bytes() * size
+                         : layer.importance_bytes() * size + layer.summaries.block_bytes;
   forks_at_spill_ = forks_so_far();
 }
 
@@ -218,7 +220,7 @@ void Storage::clear() noexcept {
   ++generation_;
   manager_->clear();
   for (BlockAllocator& blocks : blocks_) blocks = {};
-  first_spilled_ = static_cast<int>(layout_.layers.size());
+  spills_ = 0;
   std::ranges::fill(spilled_by_block_, 0);
 }
 
@@ -234,7 +236,7 @@ std::optional<Tensor> Storage::copy_if_in_planes(int layer, const Tensor& tensor
   if (!on_host && !view) return std::nullopt;
   const Tensor& memory = on_host ? tensor : *view;
   const int64_t blocks = blocks_[layout_.layers[layer].group].capacity();
-  const auto [keys, values] = manager_->pools(layer);
+  const auto [keys, values, _] = manager_->pools(layer);
   for (const Pool* pool : {&keys, &values}) {
     if (may_overlap(memory, pool->codes, blocks * pool->block_stride) ||
         may_overlap(memory, pool->scales, blocks * pool->scale_block_stride * sizeof(float))) {

@@ -47,7 +47,7 @@ class Storage {
  private:
   int groups() const { return static_cast<int>(blocks_.size()); }
   int64_t block_bytes(int group) const { return layout_.groups[group].block_bytes; }
-  bool has_spilled() const { return first_spilled_ < std::ssize(layout_.layers); }
+  bool has_spilled() const { return spills_ > 0; }
   // The bytes in memory once the groups use this many more blocks.
   double memory_with(std::span<const int64_t> counts) const;
   bool must_grow(std::span<const int64_t> counts) const;
@@ -68,7 +68,7 @@ class Storage {
   const int64_t room_;     // that limit, or the device's size if that is less
   const int64_t comfort_;  // past this, it evicts and spills
   std::vector<BlockAllocator> blocks_;
-  int first_spilled_;                      // layers spill from the last to the first
+  int spills_ = 0;
   std::vector<int64_t> spilled_by_block_;  // bytes, for each group
   int64_t forks_at_spill_ = 0;
   uint64_t generation_ = 0;

@@ -3,6 +3,7 @@
 
 #include "core/checks.h"
 #include "core/message.h"
+#include "core/sparse_step.h"
 #include "core/state.h"
 #include "kvx/cache.h"
 
@@ -21,7 +22,7 @@ class TokenRange {
         layer_(cache_.checked_layer(operation, layer)),
         layout_(cache_.layout.layers[layer_]) {}
 
-  KeysValues read(int64_t start, std::optional<int64_t> stop, DType dtype) {
+  KeysValues read(int64_t start, std::optional<int64_t> stop, DType dtype, bool exact) {
     select(start, stop);
     if (!plain_format(dtype)) {
       fail<TypeError>("read: dtype is ", dtype.name(),
@@ -32,6 +33,7 @@ class TokenRange {
     };
     const Codes result{rows(layout_.keys), rows(layout_.values)};
     gather(result, false);
+    if (exact && layout_.has_exact_copy) gather_exact(result);
     return {result.keys, result.values};
   }
 
@@ -111,7 +113,7 @@ class TokenRange {
   }
 
   TransferJob job(const Codes& rows, bool raw, const Segment& segment) const {
-    const auto [keys, values] = manager_.pools(layer_);
+    const auto [keys, values, _] = manager_.pools(layer_);
     const auto scales = [](const std::optional<Tensor>& tensor) {
       return tensor ? core::as_head_numbers(*tensor) : Rows{};
     };
@@ -125,6 +127,20 @@ class TokenRange {
     manager_.synchronize();
   }
 
+  void gather_exact(const Codes& rows) {
+    const core::ExactCopy& copy = contents_.exact[layer_];
+    const int64_t head_end = std::min(stop_, copy.head), first = std::max(start_, copy.from);
+    const Segment segments[] = {
+        {copy.slots.data(), head_end, std::max<int64_t>(head_end - start_, 0), 0, 0},
+        {copy.slots.data(), copy.head + stop_ - copy.from, std::max<int64_t>(stop_ - first, 0), 0,
+         first - start_}};
+    KVCacheManager& manager = cache_.exact.storage(layer_).manager();
+    const LayerPools pools = manager.pools(0);
+    manager.gather(
+        {pools.keys, pools.values, core::as_rows(rows.keys), core::as_rows(rows.values), segments});
+    manager.synchronize();
+  }
+
   void store(int64_t start, Codes rows, bool raw) {
     select(start, std::min(start, INT64_MAX / 2) + std::min(rows.keys.shape[0], INT64_MAX / 2));
     for (Tensor* source : parts(rows)) {
@@ -132,15 +148,12 @@ class TokenRange {
     }
     const int group = layout_.group;
     const int64_t end = contents_.place(group, stop_), begin = end - (stop_ - start_);
-    std::ranges::fill(cache_.scratch.demand, 0);
-    cache_.scratch.tallied.clear();
-    cache_.scratch.demand[group] = cache_.tally_shared(contents_, group, begin, end);
-    cache_.storage.make_room(checks_.operation, cache_.scratch.demand);
-    cache_.scratch.moves.reserve(cache_.scratch.demand[group]);
-    cache_.unshare(contents_, group, begin, end);
+    cache_.own_blocks(checks_.operation, contents_, group, begin, end);
     const Segment segment = contents_.segment(group, start_, stop_);
     manager_.store(job(rows, raw, segment));
     if (start_ < stop_) contents_.note_edit(start_);
+    if (layout_.has_exact_copy) cache_.exact.forget(layer_, contents_.exact[layer_], start_, stop_);
+    core::refresh_anchors(cache_, contents_, layer_, start_, stop_, contents_.lengths[layer_]);
   }
 
   const std::unique_lock<std::mutex> lock_;
@@ -155,9 +168,9 @@ class TokenRange {
 
 }  // namespace
 
-KeysValues Sequence::read(int64_t layer, int64_t start, std::optional<int64_t> stop,
-                          DType dtype) const {
-  return TokenRange("read", *state_, layer).read(start, stop, dtype);
+KeysValues Sequence::read(int64_t layer, int64_t start, std::optional<int64_t> stop, DType dtype,
+                          bool exact) const {
+  return TokenRange("read", *state_, layer).read(start, stop, dtype, exact);
 }
 
 Codes Sequence::read_codes(int64_t layer, int64_t start, std::optional<int64_t> stop) const {

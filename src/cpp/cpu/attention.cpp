@@ -27,7 +27,7 @@ constexpr double kWorkPerThread = 1 << 17;
 // Reading a value costs about as much as using it for a few rows.
 double work_of(const AttendJob& job, const Segment& segment) {
   if (segment.count == 0) return 0;
-  return (static_cast<double>(segment.count) * job.group() + 2) * job.keys.heads *
+  return (job.rows(segment) + 2.0) * job.heads(segment) *
          (std::min(segment.end, job.window ? job.window + job.sink_tokens : INT64_MAX) + 1) *
          (job.keys.dim + job.values.dim);
 }
@@ -37,13 +37,6 @@ int64_t task_partial_floats(const AttendJob& job, const Task& task) {
 }
 
 }  // namespace
-
-void AttentionRunner::Workspace::reserve(int64_t floats) {
-  if (floats > capacity_) {
-    lines_.reset(new Line[ceil_div(floats, 16)]);
-    capacity_ = floats;
-  }
-}
 
 void AttentionRunner::prepare(const Kernels& kernels, const AttendJob& job) {
   double work = 0;
@@ -85,15 +78,17 @@ size_t AttentionRunner::plan_wave(const Kernels& kernels, const AttendJob& job, 
 }
 
 void AttentionRunner::plan(const AttendJob& job, const Segment& segment, int64_t wanted_tasks) {
-  const int heads = job.keys.heads;
-  const int64_t rows = segment.count * job.group();
+  const int heads = job.heads(segment);
+  const int64_t rows = job.rows(segment);
 
   // Only the split of the tokens changes rounding, so it depends on nothing but the segment.
   const int64_t start = Visibility(job, segment).window_start({0, segment.count});
   const int64_t part_floats = rows * heads * PartialLayout(job.values.dim).stride;
   const int64_t tokens = segment.end - start;
+  // Segments of one head come in numbers, which spreads them over the threads already.
   const int64_t useful_parts =
-      std::min(tokens / kLeastPartTokens, std::max(kFewParts, tokens / (2 * kLeastPartTokens)));
+      std::min(tokens / kLeastPartTokens, std::max(kFewParts, tokens / (2 * kLeastPartTokens))) /
+      (segment.query_heads ? 4 : 1);
   const int parts = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(
       std::min(useful_parts, kSegmentPartialFloats / part_floats), 1, kMostParts)));
   const int64_t part_tokens = round_up(ceil_div(tokens, parts), 16);
@@ -118,9 +113,9 @@ void AttentionRunner::plan(const AttendJob& job, const Segment& segment, int64_t
     // Later queries see more tokens, and the dearest tasks should start first.
     for (int64_t row = (rows - 1) / task_rows * task_rows; row >= 0; row -= task_rows) {
       Task task{&segment,
-                head,
+                job.first_head(segment) + head,
                 static_cast<int>(std::min<int64_t>(task_heads, heads - head)),
-                row,
+                job.first_row(segment) + row,
                 static_cast<int>(std::min(task_rows, rows - row)),
                 0,
                 0};

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <vector>
 
 #include "core/jobs.h"
 #include "cpu/kernels.h"
+#include "cpu/workspace.h"
 
 namespace kvx::cpu {
 
@@ -17,20 +17,6 @@ class AttentionRunner {
   void run(const Kernels& kernels, const AttendJob& job) noexcept;
 
  private:
-  // Aligned floats that only grow, and lose their contents when they do.
-  class Workspace {
-   public:
-    void reserve(int64_t floats);
-    float* data() const { return reinterpret_cast<float*>(lines_.get()); }
-
-   private:
-    struct alignas(64) Line {
-      float floats[16];
-    };
-    std::unique_ptr<Line[]> lines_;
-    int64_t capacity_ = 0;
-  };
-
   // A task, and its place among those that share its rows and split its tokens.
   struct Piece {
     Task task;

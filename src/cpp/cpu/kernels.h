@@ -37,6 +37,17 @@ struct MergeJob {
   int dim;
 };
 
+// Some blocks' scores: each head's anchors times each of its `rows` rows of weights.
+struct ScoreTask {
+  const Summaries& summaries;
+  std::span<const int32_t> blocks;
+  int heads, rows;
+  const float* weights;  // [heads, rows, anchors, width]
+  bool adds_heads;       // into one list, instead of one for each head and row
+  float* scores;
+  int64_t list_stride;
+};
+
 using TransferKernel = void (*)(const Pool& pool, const Rows& rows, const Segment& segment);
 
 struct Kernels {
@@ -52,6 +63,15 @@ struct Kernels {
   // Merges the partials of `parts` tasks that differ only in their tokens, and writes the results.
   void (*finish)(const AttendJob& job, const Task& task, const float* partials, int parts);
   void (*merge)(const MergeJob& job, int64_t batch, int64_t token, int64_t head);
+
+  // See kernels/anchors.h.
+  void (*summarize)(const Pool& keys, const Summaries& summaries, int32_t block, int head);
+  void (*score_blocks)(const ScoreTask& task);
+  int64_t (*shortlist)(float* scores, int64_t size, int64_t count, int32_t* places);
+  // Adds the weights of a task with one head to `totals`, one for each of its tokens. Returns the
+  // floats of scratch that it needs, and with no scratch does nothing else.
+  int64_t (*weigh_tokens)(const AttendJob& job, const Task& task, const Rows& lse, float* scratch,
+                          float* totals);
 };
 
 // The builds that this CPU can run, fastest first.

@@ -1,5 +1,9 @@
 #include "cpu/layer_planes.h"
 
+#include <algorithm>
+
+#include "core/limits.h"
+
 namespace kvx::cpu {
 namespace {
 
@@ -43,17 +47,70 @@ LayerPlanes::LayerPlanes(const LayerLayout& layer, int64_t slots_per_block)
     : layout(layer),
       block_size(slots_per_block),
       planes{Plane(layer.keys.code_bytes()), Plane(layer.values.code_bytes()),
-             Plane(layer.keys.scale_bytes()), Plane(layer.values.scale_bytes())} {}
+             Plane(layer.keys.scale_bytes()), Plane(layer.values.scale_bytes())},
+      importance(layer.importance_bytes()),
+      anchors(layer.summaries.block_bytes) {}
+
+void LayerPlanes::resize_summaries(int64_t slots, int64_t live_slots) {
+  importance.resize(slots, live_slots);
+  anchors.resize(slots / block_size, live_slots / block_size);
+}
+
+void LayerPlanes::discard_summaries(int64_t first_slot, int64_t slots) noexcept {
+  importance.discard(first_slot, slots);
+  anchors.discard(first_slot / block_size, slots / block_size);
+}
+
+void LayerPlanes::move_summaries(std::span<const SlotMove> moves) noexcept {
+  if (layout.summaries.count == 0) return;
+  for (const SlotMove& move : moves) {
+    importance.move(move.to, move.from, move.count);
+    if (move.to % block_size != 0 || move.from % block_size != 0) continue;
+    anchors.move(move.to / block_size, move.from / block_size, move.count / block_size);
+  }
+}
+
+void LayerPlanes::clear_summaries() noexcept {
+  importance.clear();
+  anchors.clear();
+}
+
+// Left to itself, the system reads far around each fault, and one fault at a time.
+void LayerPlanes::foresee(const AttendJob& job) noexcept {
+  if (!planes[kKeys].is_spilled()) return;
+  const bool sparse = std::ranges::all_of(job.segments, &Segment::chosen);
+  for (Plane& plane : planes) plane.expect_random_reads(sparse);
+  for (const Segment& segment : job.segments) {
+    const std::span blocks(segment.blocks, segment.chosen ? ceil_div(segment.end, block_size) : 0);
+    // Asking for every block would cost more than the step, while they are all in memory.
+    const auto is_cold = [&](size_t i) {
+      return !planes[kKeys].is_resident(blocks[i] * block_size);
+    };
+    if (blocks.empty() || !(is_cold(blocks.size() / 4) || is_cold(blocks.size() / 2))) continue;
+    for (const int32_t block : blocks) {
+      for (Plane& plane : planes) plane.read_ahead(block * block_size, block_size);
+    }
+  }
+}
 
 void LayerPlanes::spill(const std::string& folder, int64_t live_slots) {
+  if (planes[kKeys].is_spilled()) {
+    Plane moved = importance.spilled(folder, live_slots);
+    anchors = anchors.spilled(folder, live_slots / block_size);
+    importance = std::move(moved);
+    return;
+  }
   std::array<Plane, kPlanes> moved = planes;
   for (Plane& plane : moved) plane = plane.spilled(folder, live_slots);
   planes = std::move(moved);
 }
 
 LayerPools LayerPlanes::pools() {
+  Summaries summaries = layout.summaries;
+  summaries.anchors = anchors.data();
+  summaries.importance = reinterpret_cast<float*>(importance.data());
   return {describe(layout.keys, block_size, planes[kKeys], planes[kKeyScales]),
-          describe(layout.values, block_size, planes[kValues], planes[kValueScales])};
+          describe(layout.values, block_size, planes[kValues], planes[kValueScales]), summaries};
 }
 
 Buffers LayerPlanes::buffers(int64_t slots) const {

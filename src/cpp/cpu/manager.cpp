@@ -23,6 +23,7 @@ void CpuKVCacheManager::resize(const Layout& layout) {
 
 void CpuKVCacheManager::realloc(int layer, int64_t slots, int64_t live_slots) {
   for (Plane& plane : layers_[layer].planes) plane.resize(slots, live_slots);
+  layers_[layer].resize_summaries(slots, live_slots);
 }
 
 void CpuKVCacheManager::populate(std::span<const int> layers, int64_t first_slot,
@@ -37,11 +38,13 @@ void CpuKVCacheManager::populate(std::span<const int> layers, int64_t first_slot
 
 void CpuKVCacheManager::discard(int layer, int64_t first_slot, int64_t slots) noexcept {
   for (Plane& plane : layers_[layer].planes) plane.discard(first_slot, slots);
+  layers_[layer].discard_summaries(first_slot, slots);
 }
 
 void CpuKVCacheManager::clear() noexcept {
   for (LayerPlanes& layer : layers_) {
     for (Plane& plane : layer.planes) plane.clear();
+    layer.clear_summaries();
   }
   attention_ = {};
 }
@@ -54,6 +57,7 @@ void CpuKVCacheManager::gather(const TransferJob& job) { run_gather(kernels_, jo
 
 void CpuKVCacheManager::move(std::span<const int> layers,
                              std::span<const SlotMove> moves) noexcept {
+  for (const int layer : layers) layers_[layer].move_summaries(moves);
   int64_t slots = 0;
   for (const SlotMove& move : moves) slots += move.count;
   const int64_t bytes = slots * layers_[layers[0]].layout.slot_bytes() * std::ssize(layers);

@@ -5,6 +5,7 @@
 #include "core/manager.h"
 #include "cpu/attention.h"
 #include "cpu/layer_planes.h"
+#include "cpu/summaries.h"
 
 namespace kvx::cpu {
 
@@ -35,12 +36,20 @@ class CpuKVCacheManager final : public KVCacheManager {
   void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
   void prepare(const AttendJob& job) override { attention_.prepare(kernels_, job); }
   void attend(const AttendJob& job) override { attention_.run(kernels_, job); }
+  void summarize(int layer, std::span<const int32_t> blocks) override {
+    const LayerPools own = pools(layer);
+    summaries_.summarize(own.keys, own.summaries, blocks);
+  }
+  void select(const SelectJob& job) override { summaries_.select(job); }
+  void add_importance(const ImportanceJob& job) override { summaries_.add_importance(job); }
+  void foresee(int layer, const AttendJob& job) noexcept override { layers_[layer].foresee(job); }
   void synchronize() override {}  // the kernels finish before they return
 
  private:
   const Kernels& kernels_ = chosen_kernels();
   std::vector<LayerPlanes> layers_;
   AttentionRunner attention_;
+  SummaryRunner summaries_;
 };
 
 }  // namespace kvx::cpu

@@ -110,6 +110,24 @@ void Mapping::discard(int64_t offset, int64_t bytes) noexcept {
 #endif
 }
 
+bool Mapping::is_resident(int64_t offset) const noexcept {
+#ifdef __APPLE__
+  char state = 0;
+#else
+  unsigned char state = 0;
+#endif
+  return mincore(data_ + offset / page_size() * page_size(), 1, &state) != 0 || state & 1;
+}
+
+void Mapping::expect_random_reads(bool on) noexcept {
+  if (std::exchange(expects_random_reads_, on) == on) return;
+  madvise(data_, size_, on ? MADV_RANDOM : MADV_NORMAL);
+}
+
+void Mapping::read_ahead(int64_t offset, int64_t bytes) noexcept {
+  madvise(data_ + offset - offset % page_size(), bytes + offset % page_size(), MADV_WILLNEED);
+}
+
 int64_t system_memory() {
 #ifdef __linux__
   if (struct sysinfo info; sysinfo(&info) == 0) {

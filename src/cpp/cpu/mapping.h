@@ -31,12 +31,18 @@ class Mapping {
   // Returns the whole pages of a range to the system. They stay readable.
   void discard(int64_t offset, int64_t bytes) noexcept;
 
+  // For a file's pages.
+  bool is_resident(int64_t offset) const noexcept;
+  void expect_random_reads(bool on) noexcept;
+  void read_ahead(int64_t offset, int64_t bytes) noexcept;
+
  private:
   void map(int flags, int descriptor);
 
   std::byte* data_ = nullptr;
   int64_t size_ = 0;
   std::shared_ptr<File> file_;
+  bool expects_random_reads_ = false;
 };
 
 // Main memory and swap together, in bytes. Swap of no fixed size counts as much as main memory.

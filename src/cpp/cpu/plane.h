@@ -40,6 +40,14 @@ class Plane {
   void discard(int64_t first, int64_t slots) noexcept {
     if (mapping_) mapping_->discard(first * slot_bytes_, slots * slot_bytes_);
   }
+  bool is_spilled() const { return file_ != nullptr; }
+  bool is_resident(int64_t slot) const { return mapping_->is_resident(slot * slot_bytes_); }
+  void expect_random_reads(bool on) noexcept {
+    if (mapping_) mapping_->expect_random_reads(on);
+  }
+  void read_ahead(int64_t first, int64_t slots) noexcept {
+    if (mapping_) mapping_->read_ahead(first * slot_bytes_, slots * slot_bytes_);
+  }
   void move(int64_t to, int64_t from, int64_t slots) noexcept {
     if (!mapping_) return;
     std::memmove(data() + to * slot_bytes_, data() + from * slot_bytes_, slots * slot_bytes_);

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "core/limits.h"
+
 namespace kvx::cpu {
 namespace {
 
@@ -66,38 +68,79 @@ Visibility::Visibility(const AttendJob& job, const Segment& segment)
     : job_(job),
       segment_(segment),
       length_(segment.end + segment.gap),
-      first_placed_(length_ - std::ssize(segment.positions)) {}
+      first_placed_(length_ - std::ssize(segment.positions)),
+      sinks_(token_at(job.sink_tokens)),
+      first_masked_(token_at(length_ - job.mask_tokens)),
+      exact_head_(token_at(segment.exact_head)),
+      exact_from_(token_at(segment.exact_from)) {}
 
-std::pair<int64_t, int64_t> Visibility::horizons(Range queries) const {
-  int64_t least = horizon(queries.begin), most = horizon(queries.end - 1);
+int64_t Visibility::chosen_token_at(int64_t index) const {
+  const int64_t size = job_.keys.block_size;
+  const std::span chosen(segment_.chosen, ceil_div(segment_.end, size));
+  index = std::max<int64_t>(index, 0);
+  const auto entry = std::ranges::lower_bound(chosen, index / size);
+  const bool within = entry != chosen.end() && *entry == index / size;
+  return std::min((entry - chosen.begin()) * size + (within ? index % size : 0), segment_.end);
+}
+
+std::pair<int64_t, int64_t> Visibility::query_positions(Range queries) const {
+  int64_t least = query_position(queries.begin), most = query_position(queries.end - 1);
   for (int64_t query = queries.begin; !segment_.positions.empty() && query < queries.end; ++query) {
-    least = std::min(least, horizon(query));
-    most = std::max(most, horizon(query));
+    least = std::min(least, query_position(query));
+    most = std::max(most, query_position(query));
+  }
+  return {least, most};
+}
+
+std::pair<int64_t, int64_t> Visibility::token_positions(Range tokens) const {
+  int64_t least = position(index_of(tokens.begin)), most = position(index_of(tokens.end - 1));
+  if (segment_.positions.empty()) return {least, most};
+  for (int64_t token = std::max(tokens.begin, token_at(first_placed_) - 1); token < tokens.end;
+       ++token) {
+    least = std::min(least, position(index_of(token)));
+    most = std::max(most, position(index_of(token)));
   }
   return {least, most};
 }
 
 int64_t Visibility::window_start(Range queries) const {
-  return job_.window ? token_at(std::min(horizons(queries).first, first_placed_)) : 0;
+  int64_t reach = job_.window ? job_.window : INT32_MAX;
+  if (job_.exact == ExactPart::kOnly) reach = std::min(reach, job_.exact_last);
+  if (reach == INT32_MAX) return 0;
+  return token_at(std::min(query_positions(queries).first - reach + 1, first_placed_));
+}
+
+Cover Visibility::recent_cover(Range queries, Range tokens, int64_t reach) const {
+  const auto [earliest, latest] = token_positions(tokens);
+  const auto [least, most] = query_positions(queries);
+  return earliest > most - reach  ? Cover::kAll
+         : latest > least - reach ? Cover::kSome
+                                  : Cover::kNone;
 }
 
 Cover Visibility::window_cover(Range queries, Range tokens) const {
-  const int64_t first = std::max(tokens.begin, job_.sink_tokens);
+  const int64_t first = std::max(tokens.begin, sinks_);
   if (first >= tokens.end) return Cover::kAll;
-  int64_t earliest = position(index_of(first)), latest = position(index_of(tokens.end - 1));
-  for (int64_t token = std::max(first, token_at(first_placed_) - 1); token < tokens.end; ++token) {
-    earliest = std::min(earliest, position(index_of(token)));
-    latest = std::max(latest, position(index_of(token)));
-  }
-  const auto [least, most] = horizons(queries);
-  if (earliest >= most) return Cover::kAll;
-  return latest < least && first == tokens.begin ? Cover::kNone : Cover::kSome;
+  const Cover cover = recent_cover(queries, {first, tokens.end}, job_.window);
+  return first == tokens.begin ? cover : std::max(cover, Cover::kSome);
 }
 
-std::array<Range, 2> Visibility::masked_runs(Range tokens) const {
-  const int64_t first = std::clamp(token_at(length_ - job_.mask_tokens), tokens.begin, tokens.end);
-  const int64_t split = segment_.gap ? std::clamp(segment_.gap_begin, first, tokens.end) : first;
-  return {Range{first, split}, Range{split, tokens.end}};
+Cover Visibility::exact_cover(Range queries, Range tokens) const {
+  Cover exact = Cover::kSome;
+  if (tokens.end <= exact_head_) {
+    exact = Cover::kAll;
+  } else if (tokens.begin >= exact_from_) {
+    exact = recent_cover(queries, tokens, job_.exact_last);
+  } else if (tokens.begin >= exact_head_ && tokens.end <= exact_from_) {
+    exact = Cover::kNone;
+  }
+  if (job_.exact == ExactPart::kOnly || exact == Cover::kSome) return exact;
+  return exact == Cover::kAll ? Cover::kNone : Cover::kAll;
+}
+
+int64_t Visibility::run_end(int64_t token, int64_t end) const {
+  if (segment_.chosen) return std::min(round_up(token + 1, job_.keys.block_size), end);
+  return segment_.gap && token < segment_.gap_begin ? std::min(segment_.gap_begin, end) : end;
 }
 
 const std::byte* Visibility::mask_at(int64_t query, int64_t head, int64_t token) const {
@@ -108,10 +151,10 @@ const std::byte* Visibility::mask_at(int64_t query, int64_t head, int64_t token)
 Cover Visibility::mask_cover(Range queries, Range heads, Range tokens) const {
   if (job_.mask.token_stride == 0) queries.end = queries.begin + 1;
   if (job_.mask.head_stride == 0) heads.end = heads.begin + 1;
-  const std::array<Range, 2> runs = masked_runs(tokens);
-  bool shown = runs[0].begin > tokens.begin, hidden = false;
-  for (const Range run : runs) {
-    for (int64_t query = queries.begin; run.begin < run.end && query < queries.end; ++query) {
+  bool shown = first_masked_ > tokens.begin, hidden = false;
+  for (Range run{0, std::max(first_masked_, tokens.begin)}; run.end < tokens.end;) {
+    run = {run.end, run_end(run.end, tokens.end)};
+    for (int64_t query = queries.begin; query < queries.end; ++query) {
       for (int64_t head = heads.begin; head < heads.end; ++head) {
         const Cover cover =
             row_cover(mask_at(query, head, run.begin), job_.mask, run.end - run.begin);
@@ -132,8 +175,8 @@ void Visibility::apply(int64_t query, int64_t head, Range tokens, float* scores,
   const int64_t end = std::clamp(limit(query), tokens.begin, tokens.end);
   if (job_.mask.data) {
     with_reader(job_.mask.dtype, [&](auto read) {
-      for (const Range run : masked_runs({tokens.begin, end})) {
-        if (run.begin == run.end) continue;
+      for (Range run{0, std::max(first_masked_, tokens.begin)}; run.end < end;) {
+        run = {run.end, run_end(run.end, end)};
         const std::byte* const row = mask_at(query, head, run.begin);
         const int64_t step = job_.mask.dim_stride;
         for (int64_t token = run.begin; token < run.end; ++token) {
@@ -145,10 +188,16 @@ void Visibility::apply(int64_t query, int64_t head, Range tokens, float* scores,
     });
   }
   for (int64_t token = end; token < tokens.end; ++token) score(token) = -INFINITY;
-  if (!job_.window) return;
-  const int64_t least = horizon(query);
-  for (int64_t token = std::max(tokens.begin, job_.sink_tokens); token < end; ++token) {
-    if (position(index_of(token)) < least) score(token) = -INFINITY;
+  const auto is_older = [&](int64_t token, int64_t reach) {
+    return position(index_of(token)) <= query_position(query) - reach;
+  };
+  for (int64_t token = std::max(tokens.begin, sinks_); job_.window && token < end; ++token) {
+    if (is_older(token, job_.window)) score(token) = -INFINITY;
+  }
+  for (int64_t token = tokens.begin; job_.exact != ExactPart::kNone && token < end; ++token) {
+    const bool exact =
+        token < exact_head_ || (token >= exact_from_ && !is_older(token, job_.exact_last));
+    if (exact != (job_.exact == ExactPart::kOnly)) score(token) = -INFINITY;
   }
 }
 

@@ -16,6 +16,9 @@ namespace kvx::KVX_ISA {
 struct Codec {
   // Whether groups have their own `factor(group)`. Rows of such codecs are whole groups.
   static constexpr bool kHasFactor = false;
+  // Whether they also have an `offset(group)`, to add last, and hold their even values before their
+  // odd ones. Such a codec brings its own decode_row and encode_row.
+  static constexpr bool kHasOffset = false;
   // Whether `shorts(group, part)` gives the codes [part * 2 * kLanes, ...) as small integers.
   static constexpr bool kHasShorts = false;
   static constexpr float kUnit = 1;

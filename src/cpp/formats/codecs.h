@@ -3,6 +3,7 @@
 
 #include "formats/floats.h"
 #include "formats/ggml.h"
+#include "formats/int4.h"
 #include "formats/int8.h"
 
 namespace kvx::KVX_ISA {
@@ -18,7 +19,7 @@ constexpr auto table_of() {
 template <template <class> class Entry>
 inline const auto& for_format(Format format) {
   static constexpr auto kTable =
-      table_of<Entry, Float32, Float16, BFloat16, Int8, Fp8, Q8_0, Q4_0>();
+      table_of<Entry, Float32, Float16, BFloat16, Int8, Fp8, Q8_0, Q4_0, Int4>();
   return kTable[static_cast<int>(format)];
 }
 

@@ -41,3 +41,12 @@ KVX_INLINE Ints q8_0_code(Floats scaled) {
 }
 
 KVX_INLINE Ints q4_0_code(Floats scaled) { return truncate(confine(scaled + 8.5f, 0.0f, 15.0f)); }
+
+// int4 takes the range of float16. Its step and its offset are rounded before the codes are made.
+KVX_INLINE Floats int4_step(Floats least, Floats greatest) {
+  return (float16_value(greatest) - float16_value(least)) / 15.0f;
+}
+
+KVX_INLINE Ints int4_code(Floats x, Floats step, Floats offset) {
+  return round_to_even(confine((float16_value(x) - offset) / step, 0.0f, 15.0f));
+}

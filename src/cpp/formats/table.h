@@ -24,8 +24,13 @@ struct FormatInfo {
   int block_values;          // a row is a whole number of these blocks
   int block_bytes;
   Scaling scaling;
+  // If not 0, a row of any other size is one block: this header, and 4-bit codes in fours.
+  int row_header_bytes = 0;
 
-  constexpr int64_t row_bytes(int64_t dim) const { return dim / block_values * block_bytes; }
+  constexpr int64_t row_bytes(int64_t dim) const {
+    if (row_header_bytes && dim % block_values != 0) return row_header_bytes + (dim + 3) / 4 * 2;
+    return dim / block_values * block_bytes;
+  }
 };
 
 inline constexpr FormatInfo kFormats[] = {
@@ -36,6 +41,7 @@ inline constexpr FormatInfo kFormats[] = {
     {Format::kFp8, "fp8", " e4m3 fp8_e4m3 float8_e4m3fn ", kFloat8, 1, 1, Scaling::kOne},
     {Format::kQ8_0, "q8_0", "", kUInt8, 32, 34, Scaling::kNone},
     {Format::kQ4_0, "q4_0", "", kUInt8, 32, 18, Scaling::kNone},
+    {Format::kInt4, "int4", " i4 ", kUInt8, 32, 20, Scaling::kNone, 4},
 };
 
 constexpr const FormatInfo& info(Format format) { return kFormats[static_cast<int>(format)]; }

@@ -1,14 +1,12 @@
 #include "stored/chunks.h"
 
 #include <algorithm>
-#include <cstring>
 
-#include "core/checksum.h"
 #include "core/limits.h"
 #include "core/message.h"
 #include "core/prefixes.h"
 #include "cpu/threads.h"
-#include "stored/identity.h"
+#include "stored/chunk_bytes.h"
 
 namespace kvx::stored {
 namespace {
@@ -17,58 +15,33 @@ using core::Access;
 using core::CacheState;
 using core::PrefixIndex;
 
-// A chunk is these bytes, its key, the checksum of its planes, and the planes.
-constexpr std::string_view kMagic = "kvxchnk1";
-constexpr size_t kChecksumAt = kMagic.size() + kKeyBytes, kPlanesAt = kChecksumAt + 8;
-
-int64_t blocks_per_chunk(const Layout& layout) { return ceil_div(16, layout.block_size); }
-
-int64_t bytes_of(const Layout& layout, int64_t group) {
-  return kPlanesAt + blocks_per_chunk(layout) * layout.groups.at(group).block_bytes;
-}
-
-std::vector<PlaneSlots> group_planes(CacheState& cache, int64_t group) {
-  std::vector<PlaneSlots> planes;
-  for (const int layer : cache.layout.groups[group].layers) {
-    const LayerPools pools = cache.storage.manager().pools(layer);
-    for (PlaneSlots& plane : planes_of(cache.layout.layers[layer], pools)) {
-      planes.push_back(std::move(plane));
-    }
-  }
-  return planes;
-}
-
-// Calls copy(slots, offset in the chunk, bytes) for each plane and block, and sums those bytes.
-template <class BlockAt, class Copy>
-uint64_t copy_planes(const Layout& layout, std::span<const PlaneSlots> planes,
-                     const BlockAt& block_at, const Copy& copy) {
-  Checksum checksum;
-  size_t offset = kPlanesAt;
-  for (const PlaneSlots& plane : planes) {
-    const int64_t bytes = plane.slot_bytes * layout.block_size;
-    for (int64_t i = 0; i < blocks_per_chunk(layout); ++i, offset += bytes) {
-      std::byte* const slots = plane.data + block_at(i) * bytes;
-      copy(slots, offset, bytes);
-      checksum.add(slots, bytes);
-    }
-  }
-  return checksum.value();
-}
-
-bool in_memory(const PrefixIndex::Path& path, int64_t group, int64_t block) {
-  return block + 1 < std::ssize(path) && path[block + 1]->blocks[group] != core::kNoBlock;
-}
-
 template <class Test>
 std::vector<ChunkId> chunks_where(const Layout& layout, TokenIds tokens, const Test& test) {
   const int64_t blocks = blocks_per_chunk(layout);
   std::vector<ChunkId> ids;
   for (int64_t index = 0; (index + 1) * blocks * layout.block_size <= std::ssize(tokens); ++index) {
-    for (int group = 0; group < std::ssize(layout.groups); ++group) {
+    for (int group = 0; group < std::ssize(layout.groups) + (exact_tokens(layout, index) > 0);
+         ++group) {
       if (test(group, index * blocks, (index + 1) * blocks)) ids.push_back({index, group});
     }
   }
   return ids;
+}
+
+// As ChunkPlanes takes them. None unless the sequence has the whole chunk.
+std::vector<int32_t> blocks_of(const CacheState& cache, const core::Contents& contents,
+                               ChunkId id) {
+  const Layout& layout = cache.layout;
+  const int64_t count = blocks_per_chunk(layout) * layout.block_size, start = id.index * count;
+  if (is_exact(layout, id))
+    return core::exact_slots(contents, start, exact_tokens(layout, id.index));
+  const int group = static_cast<int>(id.group);
+  std::vector<int32_t> blocks;
+  if (start + count > contents.length() || !contents.holds(group, start, start + count)) return {};
+  contents.for_slots(group, start, start + count, [&](int64_t slot, int64_t) {
+    blocks.push_back(static_cast<int32_t>(slot / layout.block_size));
+  });
+  return blocks;
 }
 
 void make_room_beside(CacheState& cache, const PrefixIndex::Path& path,
@@ -89,7 +62,9 @@ void make_room_beside(CacheState& cache, const PrefixIndex::Path& path,
 // Faulting pages in chunk by chunk would take longer than the copies. This leaves them idle.
 void prepare_pages(CacheState& cache, const PrefixIndex::Path& path, std::span<const ChunkId> ids) {
   std::vector<int64_t> counts(cache.groups());
-  for (const ChunkId id : ids) counts[id.group] += blocks_per_chunk(cache.layout);
+  for (const ChunkId id : ids) {
+    if (!is_exact(cache.layout, id)) counts[id.group] += blocks_per_chunk(cache.layout);
+  }
   core::BlockTable table;
   table.reserve(std::ranges::max(counts));
   try {
@@ -103,6 +78,67 @@ void prepare_pages(CacheState& cache, const PrefixIndex::Path& path, std::span<c
   }
 }
 
+// Returns whether it was sound.
+bool import_exact(CacheState& cache, const PrefixIndex::Path& path, const Chunk& chunk) {
+  const Layout& layout = cache.layout;
+  const int64_t count = exact_tokens(layout, chunk.id.index);
+  std::vector<int32_t> slots(layout.exact_layers * count);
+  std::vector<std::vector<int32_t>> by_block(ceil_div(count, layout.block_size));
+  for (std::vector<int32_t>& own : by_block) own.reserve(slots.size());
+  cache.prefixes.for_exact(
+      slots, [&](int layer, auto) { cache.exact.make_room("match", layer, std::ssize(slots)); });
+  const ChunkPlanes planes(cache, chunk.id.group);
+  size_t taken = 0;
+  cache.prefixes.for_exact(slots, [&](int layer, auto) {
+    for (int64_t token = 0; token < count; ++token, ++taken) {
+      slots[taken] = cache.exact.storage(layer).blocks(0).take(core::kNoBlock);
+      by_block[token / layout.block_size].push_back(slots[taken]);
+    }
+  });
+  const bool is_sound = planes.read_chunk(slots, chunk.bytes);
+  for (size_t i = 0; is_sound && i < by_block.size(); ++i) {
+    cache.prefixes.attach_exact(*path[chunk.id.index * blocks_per_chunk(layout) + i + 1],
+                                std::move(by_block[i]));
+  }
+  cache.prefixes.for_exact(slots, [&](int layer, auto own) { cache.exact.release(layer, own); });
+  return is_sound;
+}
+
+// Adds the unsound ones to `damaged`, which has room for all.
+void import_blocks(CacheState& cache, const PrefixIndex::Path& path, int group,
+                   std::span<const Chunk* const> chunks, std::vector<ChunkId>& damaged) {
+  const Layout& layout = cache.layout;
+  const int64_t each = blocks_per_chunk(layout), count = std::ssize(chunks);
+  std::vector<int32_t> taken(count * each);
+  std::vector<char> is_sound(count);
+  std::vector<int64_t> counts(cache.groups());
+  counts[group] = count * each;
+  make_room_beside(cache, path, counts);
+  const ChunkPlanes planes(cache, group);
+  core::BlockAllocator& blocks = cache.storage.blocks(group);
+  for (size_t i = 0; i < taken.size(); ++i) {
+    taken[i] = blocks.take(i ? taken[i - 1] : core::kNoBlock);
+    blocks.set_filled(taken[i], layout.block_size);
+  }
+  const int threads = cpu::threads_for(count * std::ssize(chunks[0]->bytes) / cpu::kBytesPerThread);
+  cpu::parallel_for(count, threads, [&](int64_t i, int) {
+    is_sound[i] = planes.read_chunk(std::span(taken).subspan(i * each, each), chunks[i]->bytes);
+  });
+  // It cannot fail, as the device has just been synchronized.
+  for (const int layer : layout.groups[group].layers) {
+    if (layout.layers[layer].summaries.count) cache.storage.manager().summarize(layer, taken);
+  }
+  for (int64_t i = 0; i < count * each; ++i) {
+    const ChunkId id = chunks[i / each]->id;
+    if (is_sound[i / each]) {
+      cache.prefixes.attach(*path[id.index * each + i % each + 1], group, taken[i]);
+    } else if (i % each == 0) {
+      damaged.push_back(id);
+    }
+    blocks.release(taken[i]);
+  }
+}
+
 }  // namespace
 
 int64_t chunk_tokens(const Cache& cache) {
@@ -110,13 +146,14 @@ int64_t chunk_tokens(const Cache& cache) {
   return blocks_per_chunk(layout) * layout.block_size;
 }
 
-int64_t chunk_bytes(const Cache& cache, int64_t group) {
-  return bytes_of(Access::cache(cache)->layout, group);
+int64_t chunk_bytes(const Cache& cache, ChunkId id) {
+  return bytes_of(Access::cache(cache)->layout, id);
 }
 
 bool is_required(const Cache& cache, ChunkId id) {
   const Layout& layout = Access::cache(cache)->layout;
-  return !layout.groups.at(id.group).window || id.index * chunk_tokens(cache) < layout.sink_tokens;
+  return is_exact(layout, id) || !layout.groups.at(id.group).window ||
+         id.index * chunk_tokens(cache) < layout.sink_tokens;
 }
 
 std::vector<ChunkId> held_chunks(const Sequence& sequence, TokenIds tokens) {
@@ -125,29 +162,16 @@ std::vector<ChunkId> held_chunks(const Sequence& sequence, TokenIds tokens) {
   core::check_publishable(state, tokens);
   const Layout& layout = state.cache->layout;
   return chunks_where(layout, tokens, [&](int group, int64_t first, int64_t end) {
-    return state.contents.holds(group, first * layout.block_size, end * layout.block_size);
+    return !blocks_of(*state.cache, state.contents, {first / (end - first), group}).empty();
   });
 }
 
 void export_chunk(const Sequence& sequence, ChunkId id, std::string_view key, std::byte* to) {
   const core::SequenceState& state = Access::state(sequence);
   const auto lock = state.enter("publish");
-  CacheState& cache = *state.cache;
-  const int64_t size = cache.layout.block_size, count = blocks_per_chunk(cache.layout) * size;
-  const int64_t start = id.index * count;
-  const int group = static_cast<int>(id.group);
-  if (start + count > state.contents.length() ||
-      !state.contents.holds(group, start, start + count)) {
-    fail("publish: the cache was cleared meanwhile. Publish again.");
-  }
-  cache.storage.manager().synchronize();
-  const uint64_t checksum = copy_planes(
-      cache.layout, group_planes(cache, group),
-      [&](int64_t i) { return state.contents.block_of(group, start + i * size); },
-      [&](std::byte* slots, size_t at, size_t bytes) { std::memcpy(to + at, slots, bytes); });
-  std::memcpy(to, kMagic.data(), kMagic.size());
-  key.copy(reinterpret_cast<char*>(to) + kMagic.size(), kKeyBytes);
-  std::memcpy(to + kChecksumAt, &checksum, sizeof checksum);
+  const std::vector<int32_t> blocks = blocks_of(*state.cache, state.contents, id);
+  if (blocks.empty()) fail("publish: the cache was cleared meanwhile. Publish again.");
+  ChunkPlanes(*state.cache, id.group).write_chunk(blocks, key, to);
 }
 
 std::vector<ChunkId> lacking_chunks(const Cache& handle, TokenIds tokens, std::string_view salt) {
@@ -155,7 +179,7 @@ std::vector<ChunkId> lacking_chunks(const Cache& handle, TokenIds tokens, std::s
   const auto lock = cache.enter();
   const PrefixIndex::Path path = cache.prefixes.find(tokens, salt);
   return chunks_where(cache.layout, tokens, [&](int group, int64_t block, int64_t end) {
-    while (block < end && in_memory(path, group, block)) ++block;
+    while (block < end && cache.prefixes.has(path, group, block)) ++block;
     return block < end;
   });
 }
@@ -170,14 +194,15 @@ std::vector<ChunkId> wanted_chunks(const Cache& handle, TokenIds tokens, std::st
   const auto order = [](ChunkId id) { return std::pair(id.index, id.group); };
   const core::Prefix prefix =
       core::longest_prefix(layout, std::ssize(tokens), INT64_MAX, [&](int group, int64_t block) {
-        return in_memory(path, group, block) ||
+        return cache.prefixes.has(path, group, block) ||
                std::ranges::binary_search(offered, order({block / blocks, group}), {}, order);
       });
   std::vector<ChunkId> wanted;
   for (const ChunkId id : offered) {
     const int64_t first = id.index * blocks;
     if (first >= prefix.blocks) break;
-    if (first < layout.sink_blocks || first + blocks > prefix.firsts[id.group])
+    if (is_exact(layout, id) || first < layout.sink_blocks ||
+        first + blocks > prefix.firsts[id.group])
       wanted.push_back(id);
   }
   prepare_pages(cache, path, wanted);
@@ -188,63 +213,27 @@ std::vector<ChunkId> import_chunks(const Cache& handle, TokenIds tokens, std::st
                                    std::span<const Chunk> chunks) {
   CacheState& cache = *Access::cache(handle);
   const Layout& layout = cache.layout;
-  const int64_t blocks = blocks_per_chunk(layout);
-  std::vector<const Chunk*> whole;
   std::vector<ChunkId> damaged;
   damaged.reserve(chunks.size());
-  std::vector<int64_t> counts(cache.groups());
-  int64_t bytes = 0;
+  std::vector<std::vector<const Chunk*>> by_group(cache.groups() + 1);
   for (const Chunk& chunk : chunks) {
-    if (std::ssize(chunk.bytes) != bytes_of(layout, chunk.id.group) ||
-        !chunk.bytes.starts_with(kMagic) ||
-        chunk.bytes.substr(kMagic.size(), kKeyBytes) != chunk.key) {
-      damaged.push_back(chunk.id);
-      continue;
-    }
-    whole.push_back(&chunk);
-    counts[chunk.id.group] += blocks;
-    bytes += std::ssize(chunk.bytes);
+    looks_whole(layout, chunk) ? by_group[chunk.id.group].push_back(&chunk)
+                               : damaged.push_back(chunk.id);
   }
-  if (whole.empty()) return damaged;
-  std::vector<int32_t> taken(whole.size() * blocks);
-  std::vector<char> is_sound(whole.size());
-  std::vector<std::vector<PlaneSlots>> planes;
-
+  if (chunks.empty()) return damaged;
   const auto lock = cache.enter();
-  const int64_t end = (whole.back()->id.index + 1) * blocks * layout.block_size;
-  const PrefixIndex::Path path = cache.prefixes.insert(tokens.first(end), salt);
+  const PrefixIndex::Path path = cache.prefixes.insert(
+      tokens.first((chunks.back().id.index + 1) * chunk_tokens(handle)), salt);
   try {
-    make_room_beside(cache, path, counts);
-    cache.storage.manager().synchronize();
-    for (int group = 0; group < cache.groups(); ++group)
-      planes.push_back(group_planes(cache, group));
+    for (int group = 0; group < cache.groups(); ++group) {
+      if (!by_group[group].empty()) import_blocks(cache, path, group, by_group[group], damaged);
+    }
+    for (const Chunk* chunk : by_group.back()) {
+      if (!import_exact(cache, path, *chunk)) damaged.push_back(chunk->id);
+    }
   } catch (...) {
     cache.prefixes.touch(path);
     throw;
-  }
-  std::ranges::fill(counts, core::kNoBlock);  // now each group's latest block
-  for (size_t i = 0; i < taken.size(); ++i) {
-    const int64_t group = whole[i / blocks]->id.group;
-    core::BlockAllocator& allocator = cache.storage.blocks(group);
-    counts[group] = taken[i] = allocator.take(counts[group]);
-    allocator.set_filled(taken[i], layout.block_size);
-  }
-  cpu::parallel_for(
-      std::ssize(whole), cpu::threads_for(bytes / cpu::kBytesPerThread), [&](int64_t c, int) {
-        const char* const from = whole[c]->bytes.data();
-        const uint64_t checksum = copy_planes(
-            layout, planes[whole[c]->id.group], [&](int64_t i) { return taken[c * blocks + i]; },
-            [&](std::byte* slots, size_t at, size_t size) { std::memcpy(slots, from + at, size); });
-        is_sound[c] = std::memcmp(from + kChecksumAt, &checksum, sizeof checksum) == 0;
-      });
-  for (size_t i = 0; i < taken.size(); ++i) {
-    const ChunkId id = whole[i / blocks]->id;
-    if (is_sound[i / blocks]) {
-      cache.prefixes.attach(*path[id.index * blocks + i % blocks + 1], id.group, taken[i]);
-    } else if (i % blocks == 0) {
-      damaged.push_back(id);
-    }
-    cache.storage.blocks(id.group).release(taken[i]);
   }
   cache.prefixes.touch(path);
   return damaged;

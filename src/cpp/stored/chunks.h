@@ -12,7 +12,8 @@ namespace kvx::stored {
 
 inline constexpr size_t kKeyBytes = 32;
 
-// A chunk holds `chunk_tokens` tokens, the index-th such, of the layers with one window.
+// A chunk holds `chunk_tokens` tokens, the index-th such, of the layers with one window. The group
+// after the last holds the exact copies of the first tokens.
 struct ChunkId {
   int64_t index;
   int64_t group;
@@ -25,7 +26,7 @@ struct Chunk {
 
 // The fewest whole blocks that have 16 tokens.
 int64_t chunk_tokens(const Cache& cache);
-int64_t chunk_bytes(const Cache& cache, int64_t group);
+int64_t chunk_bytes(const Cache& cache, ChunkId id);
 // Whether no prefix can reach past the chunk without it.
 bool is_required(const Cache& cache, ChunkId id);
 

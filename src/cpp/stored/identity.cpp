@@ -41,6 +41,24 @@ Fields identity(const Layout& layout) {
     return window ? text(window) : "none";
   });
   fields.emplace_back("sink_tokens", text(layout.sink_tokens));
+  per_layer("exact_tokens", [&](const LayerLayout& layer) {
+    return layer.has_exact_copy ? text(layout.exact.first, " ", layout.exact.last) : "none";
+  });
+  return fields;
+}
+
+Fields prefix_identity(const Layout& layout) {
+  Fields fields = identity(layout);
+  if (!layout.sparse) return fields;
+  const auto& [anchor, samples, rule] = *layout.sparse;
+  std::string numbers = text(layout.block_size);
+  for (const int64_t number :
+       {int64_t{static_cast<int>(anchor)}, samples, int64_t{static_cast<int>(rule.retrieval)},
+        rule.pick_tokens, rule.init_tokens, rule.local_tokens, rule.layer_step, rule.token_step,
+        rule.layer_offset}) {
+    numbers += text(" ", number);
+  }
+  fields.emplace_back("sparse", numbers);
   return fields;
 }
 
@@ -60,7 +78,16 @@ std::vector<PlaneSlots> planes_of(const LayerLayout& layer, const LayerPools& po
   };
   add("keys", "key_scales", layer.keys, pools.keys);
   add("values", "value_scales", layer.values, pools.values);
+  if (layer.importance_bytes()) planes.push_back(importance_of(layer, pools));
   return planes;
+}
+
+PlaneSlots importance_of(const LayerLayout& layer, const LayerPools& pools) {
+  return {"importance",
+          kFloat32,
+          {layer.keys.heads},
+          layer.keys.heads * int64_t{sizeof(float)},
+          reinterpret_cast<std::byte*>(pools.summaries.importance)};
 }
 
 }  // namespace kvx::stored

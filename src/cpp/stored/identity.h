@@ -14,6 +14,8 @@ using Fields = std::vector<std::pair<std::string, std::string>>;
 // The model, and every option that changes a stored byte, by their Python names. Where layers
 // differ, commas part their values.
 Fields identity(const Layout& layout);
+// Also the sparse options, on which the keys of decoded tokens depend.
+Fields prefix_identity(const Layout& layout);
 
 // One of a layer's planes, as [slots, shape...].
 struct PlaneSlots {
@@ -26,5 +28,7 @@ struct PlaneSlots {
 
 // Without `pools`, their `data` is null.
 std::vector<PlaneSlots> planes_of(const LayerLayout& layer, const LayerPools& pools = {});
+// The last of those, in a sparse cache.
+PlaneSlots importance_of(const LayerLayout& layer, const LayerPools& pools = {});
 
 }  // namespace kvx::stored

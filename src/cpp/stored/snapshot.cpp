@@ -3,23 +3,24 @@
 
 #include <algorithm>
 #include <charconv>
-#include <deque>
 #include <system_error>
 
 #include "core/limits.h"
 #include "core/message.h"
-#include "core/state.h"
-#include "stored/identity.h"
-#include "stored/streaming.h"
+#include "core/sparse_step.h"
+#include "stored/snapshot_tensors.h"
 
 namespace kvx {
 namespace {
 
 using core::Contents;
 using stored::Entry;
+using stored::Extent;
 using stored::Header;
+using stored::Kept;
 using stored::shown_text;
 using stored::SlotRun;
+using stored::Tensors;
 using Run = core::PositionMap::Run;
 
 // Puts the operation and the path before the cause of an error.
@@ -37,89 +38,6 @@ auto on_file(const char* operation, const std::string& path, const Action& actio
 
 // Opening a named pipe would wait for a writer.
 File open_snapshot(const std::string& path) { return File(path, O_RDONLY | O_NONBLOCK); }
-
-// A group's tokens in a snapshot: [0, sinks) and [first, length). No block size changes them.
-struct Kept {
-  Kept(const Layout& layout, int group, int64_t length_, int64_t reach) : length(length_) {
-    const int64_t window = layout.groups[group].window;
-    if (!window || reach - window <= layout.sink_tokens) return;
-    sinks = layout.sink_tokens;
-    first = reach - window;
-  }
-  int64_t count() const { return sinks + length - first; }
-
-  int64_t sinks = 0, first = 0, length;
-};
-
-// The tensors of a snapshot, and where their bytes are in memory.
-class Tensors {
- public:
-  void add_integers(const char* name, std::vector<int64_t> shape, const void* data) {
-    int64_t count = 1;
-    for (const int64_t size : shape) count *= size;
-    add({name, kInt64, std::move(shape)}, count * sizeof(int64_t),
-        {static_cast<std::byte*>(const_cast<void*>(data)), sizeof(int64_t),
-         runs_.emplace_back(1, SlotRun{0, count})});
-  }
-
-  // Without `contents`, they have no places.
-  void add_planes(core::CacheState& cache, int64_t length, int64_t reach,
-                  const Contents* contents) {
-    const Layout& layout = cache.layout;
-    for (int group = 0; group < cache.groups(); ++group) {
-      const Kept kept(layout, group, length, reach);
-      std::vector<SlotRun>& runs = runs_.emplace_back();
-      if (contents) {
-        add_slots(runs, *contents, group, 0, kept.sinks);
-        add_slots(runs, *contents, group, kept.first, length);
-      }
-      for (const int layer : layout.groups[group].layers) {
-        const LayerPools pools = contents ? cache.storage.manager().pools(layer) : LayerPools{};
-        for (stored::PlaneSlots& plane : stored::planes_of(layout.layers[layer], pools)) {
-          plane.shape.insert(plane.shape.begin(), kept.count());
-          add({text("layers.", layer, ".", plane.name), plane.dtype, std::move(plane.shape)},
-              kept.count() * plane.slot_bytes, {plane.data, plane.slot_bytes, runs});
-        }
-      }
-    }
-  }
-
-  // In file order: wider elements first, so that every tensor is aligned.
-  std::pair<std::vector<Entry>, std::vector<stored::Place>> lay_out() const {
-    std::pair<std::vector<Entry>, std::vector<stored::Place>> result;
-    int64_t offset = 0;
-    for (const int bits : {64, 32, 16, 8}) {
-      for (auto [entry, place] : all_) {
-        if (entry.dtype.bits != bits) continue;
-        entry.begin = offset;
-        offset = entry.end += offset;
-        result.first.push_back(std::move(entry));
-        result.second.push_back(place);
-      }
-    }
-    return result;
-  }
-
- private:
-  void add(Entry entry, int64_t bytes, stored::Place place) {
-    entry.end = bytes;
-    all_.emplace_back(std::move(entry), place);
-  }
-
-  static void add_slots(std::vector<SlotRun>& runs, const Contents& contents, int group,
-                        int64_t start, int64_t stop) {
-    const int64_t size = contents.layout->block_size;
-    for (int64_t count; start < stop; start += count) {
-      count = std::min(stop - start, size - start % size);
-      const int64_t slot = contents.block_of(group, start) * size + start % size;
-      if (runs.empty() || runs.back().first + runs.back().count != slot) runs.push_back({slot, 0});
-      runs.back().count += count;
-    }
-  }
-
-  std::vector<std::pair<Entry, stored::Place>> all_;
-  std::deque<std::vector<SlotRun>> runs_;
-};
 
 const Entry* find_entry(const Header& header, std::string_view name) {
   const auto found = std::ranges::find(header.entries, name, &Entry::name);
@@ -171,6 +89,38 @@ void check_positions(const std::vector<Run>& runs, int64_t length) {
       fail<SnapshotError>("it is damaged: its position_offsets do not increase.");
     }
     last = run;
+  }
+}
+
+Extent extent_of(const Header& header, const Layout& layout) {
+  const int64_t length = count_field(header, "length", kMaxTokens);
+  Extent extent{length, count_field(header, "reach", layout.least_window ? length : 0), false};
+  std::map<std::string_view, int64_t> rows;
+  for (const Entry& entry : header.entries) {
+    extent.has_importance |= entry.name.ends_with(".importance");
+    rows[entry.name] = entry.shape.empty() ? 0 : entry.shape[0];
+  }
+  for (size_t layer = 0; layout.exact_layers && layer < layout.layers.size(); ++layer) {
+    const auto count = [&](const char* end, int64_t most) {
+      const auto found = rows.find(text("layers.", layer, ".", end, "_keys"));
+      return found == rows.end() ? 0 : std::min(found->second, most);
+    };
+    const int64_t first = count("first", std::min(layout.exact.first, length));
+    extent.exact.push_back({first, count("last", std::min(layout.exact.last, length - first))});
+  }
+  return extent;
+}
+
+void take_exact_slots(core::CacheState& cache, Contents& contents, const Extent& extent) {
+  for (int layer = 0; layer < std::ssize(extent.exact); ++layer) {
+    if (!cache.layout.layers[layer].has_exact_copy) continue;
+    const auto [first, last] = extent.exact[layer];
+    core::ExactCopy& copy = contents.exact[layer];
+    copy.slots.reserve(first + last);
+    cache.exact.make_room("load", layer, first + last);
+    copy.head = first;
+    copy.from = extent.length - last;
+    cache.exact.extend(layer, copy, first + last);
   }
 }
 
@@ -229,8 +179,12 @@ void core::Access::save(const Sequence& sequence, const std::string& path,
     if (tokens) tensors.add_integers("tokens", {length}, tokens->data());
     const std::vector<Run>& runs = contents.positions.runs();
     if (!runs.empty()) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
-    cache.storage.manager().synchronize();
-    tensors.add_planes(cache, length, reach, &contents);
+    Extent extent{length, reach, cache.layout.sparse.has_value()};
+    for (const ExactCopy& copy : contents.exact) {
+      extent.exact.push_back(
+          {copy.head, std::min(copy.length() - copy.from, cache.layout.exact.last)});
+    }
+    tensors.add_planes(cache, extent, &contents);
     auto [entries, places] = tensors.lay_out();
     header.entries = std::move(entries);
     header.data_start = std::ssize(stored::encode_header(header));
@@ -249,15 +203,15 @@ Sequence Cache::load(const std::string& path) {
     const File file = open_snapshot(path);
     const Header header = stored::read_header(file);
     check_identity(header, state_->layout);
-    const int64_t length = count_field(header, "length", kMaxTokens);
-    const int64_t reach = count_field(header, "reach", state_->layout.least_window ? length : 0);
+    const Extent extent = extent_of(header, state_->layout);
+    const int64_t length = extent.length;
     const Entry* const offsets = find_entry(header, "position_offsets");
     std::vector<Run> runs(offsets ? std::min((offsets->end - offsets->begin) / 16, length + 1) : 0);
     const auto tensors_of = [&](const Contents* contents) {
       Tensors tensors;
       if (find_entry(header, "tokens")) tensors.add_integers("tokens", {length}, nullptr);
       if (offsets) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
-      tensors.add_planes(*state_, length, reach, contents);
+      tensors.add_planes(*state_, extent, contents);
       return tensors;
     };
     check_entries(header, tensors_of(nullptr).lay_out().first);
@@ -268,11 +222,15 @@ Sequence Cache::load(const std::string& path) {
     if (header.metadata.contains("edited_from")) {
       contents.edited_from = count_field(header, "edited_from", length);
     }
-    take_blocks(*state_, contents, length, reach);
-    state_->storage.manager().synchronize();
+    take_blocks(*state_, contents, length, extent.reach);
+    take_exact_slots(*state_, contents, extent);
     stored::read_entries(file, header, tensors_of(&contents).lay_out().second);
     check_positions(runs, length);
     contents.positions = core::PositionMap(std::move(runs));
+    for (int layer = 0; layer < std::ssize(contents.choices); ++layer) {
+      if (!extent.has_importance) core::zero_importance(*state_, contents, layer, 0, length);
+      core::refresh_anchors(*state_, contents, layer, 0, length, length);
+    }
     return sequence;
   });
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 // The values of kvx::Format, which also name the three float types of tensors.
-enum Element : int32_t { kF32, kF16, kBF16, kI8, kE4M3, kQ8, kQ4, kBoolean, kF64, kAbsent };
+enum Element : int32_t { kF32, kF16, kBF16, kI8, kE4M3, kQ8, kQ4, kI4, kBoolean, kF64, kAbsent };
 
 // A caller's tensor as [batch, tokens, heads, dim] in its buffer. All but `type` are in bytes.
 struct TensorArgument {
@@ -46,8 +46,8 @@ struct MoveArguments {
   MoveArgument moves[kMovesPerLaunch];
 };
 
-// Some query rows of one sequence, for every KV head. Rows go through the query heads that share
-// the KV head, and then through the queries. The first fields are those of kvx::Segment.
+// Some query rows of one sequence, for every KV head or for one. Rows go through the query heads
+// that share the KV head, and then through the queries. The first fields are those of kvx::Segment.
 struct Unit {
   int64_t first;
   int64_t first_position;  // where its positions start in their buffer
@@ -58,6 +58,11 @@ struct Unit {
   int32_t gap_begin;
   int32_t gap;
   int32_t positions;
+  int32_t exact_head;
+  int32_t exact_from;
+  int32_t
+      chosen;  // if not 0, this many entries after its table's start, the blocks' numbers follow
+  int32_t first_head;
   int32_t first_query;
   int32_t first_member;  // of that query's group of heads
   int32_t rows;
@@ -84,6 +89,8 @@ struct AttendArguments {
   TensorArgument lse;
   TensorArgument mask;
   TensorArgument sink_logits;
+  TensorArgument prior_out;
+  TensorArgument prior_lse;
   int32_t kv_heads;
   int32_t group;
   int32_t block_size;
@@ -95,6 +102,8 @@ struct AttendArguments {
   int32_t mask_tokens;
   float scale;
   float softcap;
+  int32_t exact;  // a kvx::ExactPart
+  int32_t exact_last;
   int32_t unused;
 };
 

@@ -29,6 +29,8 @@ enum : int32_t {
   device const uchar* sink_logits [[buffer(13)]],      \
   device uchar* out [[buffer(14)]],                    \
   device uchar* lse [[buffer(15)]],                    \
+  device const uchar* prior_out [[buffer(16)]],        \
+  device const uchar* prior_lse [[buffer(17)]],        \
   uint3 position [[threadgroup_position_in_grid]],     \
   uint simd_index [[simdgroup_index_in_threadgroup]],  \
   uint simd_lane [[thread_index_in_simdgroup]]
@@ -71,16 +73,20 @@ KVX_INLINE QueryRow query_row(constant AttendArguments& job, device const Unit& 
 
 // What to add to a score: -inf for a hidden token. The rules are those of cpu/visibility.h.
 KVX_INLINE float score_term(constant AttendArguments& job, device const Unit& unit,
-                            device const int64_t* positions, device const uchar* mask, QueryRow row,
-                            int token) {
+                            device const int* tables, device const int64_t* positions,
+                            device const uchar* mask, QueryRow row, int token) {
   const int from_last = unit.count - row.query;  // 1 for the last query
-  if (job.causal != 0 && token > unit.end - from_last) return -INFINITY;
   const int total = unit.end + unit.gap;
-  const int index = token < unit.gap_begin ? token : token + unit.gap;
-  if (job.window != 0 && token >= job.sink_tokens &&
-      position_of(unit, positions, index) <=
-          position_of(unit, positions, total - from_last) - job.window) {
-    return -INFINITY;
+  int index = token < unit.gap_begin ? token : token + unit.gap;
+  if (unit.chosen != 0) index = slot_of(job, unit, tables + unit.chosen, token);
+  if (job.causal != 0 && index > total - from_last) return -INFINITY;
+  if (job.window != 0 || job.exact != 0) {
+    const int64_t age =
+        position_of(unit, positions, total - from_last) - position_of(unit, positions, index);
+    if (job.window != 0 && index >= job.sink_tokens && age >= job.window) return -INFINITY;
+    const bool exact =
+        index < unit.exact_head || (index >= unit.exact_from && age < job.exact_last);
+    if (job.exact != 0 && exact != (job.exact == 1)) return -INFINITY;
   }
   const int column = index - total + job.mask_tokens;
   if (column < 0) return 0.0f;
@@ -100,7 +106,8 @@ KVX_INLINE float softmax_exp(float x) { return x < -69.0f ? 0.0f : fast::exp(x);
 // A SIMD group for each row. Rows that the unit lacks are zeros.
 kernel void load_queries(KVX_ATTENTION_ARGUMENTS) {
   device const Unit& unit = units[position.x];
-  const int head = int(position.y), index = int(position.z), lane = int(simd_lane);
+  const int head = unit.first_head + int(position.y), index = int(position.z),
+            lane = int(simd_lane);
   float row[kKeyWidth / 32] = {};
   if (index < unit.rows) {
     const QueryRow own = query_row(job, unit, head, index);
@@ -145,7 +152,8 @@ KVX_INLINE void absorb(thread Softmax& state, float reference, float total,
 // A SIMD group for each row.
 kernel void finish(KVX_ATTENTION_ARGUMENTS) {
   device const Unit& unit = units[position.x];
-  const int head = int(position.y), index = int(position.z), lane = int(simd_lane);
+  const int head = unit.first_head + int(position.y), index = int(position.z),
+            lane = int(simd_lane);
   if (index >= unit.rows) return;
   const QueryRow own = query_row(job, unit, head, index);
   Softmax state;
@@ -172,7 +180,7 @@ kernel void finish(KVX_ATTENTION_ARGUMENTS) {
     start(state);
     for (int visible = 0; visible < unit.visible; ++visible) {
       const int token = token_of(unit, visible);
-      const float term = score_term(job, unit, positions, mask, own, token);
+      const float term = score_term(job, unit, tables, positions, mask, own, token);
       if (term == -INFINITY) continue;
       const int slot = slot_of(job, unit, tables, token);
       float key[kKeyWidth / 32], product = 0.0f;
@@ -193,11 +201,24 @@ kernel void finish(KVX_ATTENTION_ARGUMENTS) {
     const float no_values[kValueWidth / 32] = {};
     absorb(state, sink > FLT_MAX ? FLT_MAX : sink, 1.0f, no_values);
   }
+  const int64_t token = unit.first + own.query;
+  float prior = -INFINITY;
+  if (job.prior_lse.type != kAbsent) {
+    prior = load_number(prior_lse + row_offset(job.prior_lse, unit.batch, token, own.head), kF32);
+    const float no_values[kValueWidth / 32] = {};
+    absorb(state, prior, 1.0f, no_values);
+  }
   const float reciprocal = state.total == 0.0f ? 0.0f : 1.0f / state.total;
   KVX_UNROLL
   for (int chunk = 0; chunk < kValueWidth / 32; ++chunk) state.sums[chunk] *= reciprocal;
   if (job.values.rotated != 0) rotate_row<KVX_VALUE_DIM>(state.sums, lane);
-  const int64_t token = unit.first + own.query;
+  if (prior != -INFINITY) {
+    read_row<KVX_VALUE_DIM>(prior_out + row_offset(job.prior_out, unit.batch, token, own.head),
+                            job.prior_out, lane, part);
+    const float share = softmax_exp(prior - state.reference) * reciprocal;
+    KVX_UNROLL
+    for (int chunk = 0; chunk < kValueWidth / 32; ++chunk) state.sums[chunk] += part[chunk] * share;
+  }
   write_row<KVX_VALUE_DIM>(out + row_offset(job.out, unit.batch, token, own.head), job.out, lane,
                            state.sums);
   if (lane == 0 && job.lse.type != kAbsent) {

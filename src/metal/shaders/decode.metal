@@ -82,7 +82,7 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
 
   device const Task& task = tasks[position.x];
   device const Unit& unit = units[task.unit];
-  const int head = int(position.y), simd = int(simd_index), lane = int(simd_lane);
+  const int head = unit.first_head + int(position.y), simd = int(simd_index), lane = int(simd_lane);
   const int member = 32 * simd + lane;
   device const float4* own_queries = reinterpret_cast<device const float4*>(
       queries + first_row_of(job, task.unit, head) * kKeyWidth);
@@ -110,10 +110,10 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
     bool seen = false;
     KVX_UNROLL
     for (int row = 0; row < KVX_ROWS; ++row) {
-      terms[row] =
-          tile + lane < count && row < unit.rows
-              ? score_term(job, unit, positions, mask, query_row(job, unit, head, row), token)
-              : -INFINITY;
+      terms[row] = tile + lane < count && row < unit.rows
+                       ? score_term(job, unit, tables, positions, mask,
+                                    query_row(job, unit, head, row), token)
+                       : -INFINITY;
       seen |= terms[row] != -INFINITY;
     }
     if (!simd_any(seen)) continue;

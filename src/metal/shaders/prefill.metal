@@ -31,7 +31,7 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
 
   device const Task& task = tasks[position.x];
   device const Unit& unit = units[task.unit];
-  const int head = int(position.y), slice = int(position.z) * kValueSlice;
+  const int head = unit.first_head + int(position.y), slice = int(position.z) * kValueSlice;
   const int simd = int(simd_index), lane = int(simd_lane), member = 32 * simd + lane;
   threadgroup const float* piece = reinterpret_cast<threadgroup const float*>(&piece_quads[0]);
   threadgroup float* scores = all_scores + 8 * simd * kScoreStride;
@@ -54,9 +54,9 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
     KVX_UNROLL
     for (int i = 0; i < 8; ++i) {
       const int at = tile + column + i;
-      terms[i] = at < count && row < unit.rows
-                     ? score_term(job, unit, positions, mask, own, token_of(unit, task.begin + at))
-                     : -INFINITY;
+      terms[i] = at < count && row < unit.rows ? score_term(job, unit, tables, positions, mask, own,
+                                                            token_of(unit, task.begin + at))
+                                               : -INFINITY;
       seen |= terms[i] != -INFINITY;
     }
     // A SIMD group that sees nothing here still helps to decode.

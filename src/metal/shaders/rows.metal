@@ -6,6 +6,7 @@ constexpr int chunks_of(int dim) { return (dim + 31) / 32; }
 constexpr int row_bytes(int format, int dim) {
   return format == kQ8     ? dim / 32 * 34
          : format == kQ4   ? dim / 32 * 18
+         : format == kI4   ? (dim % 32 == 0 ? dim / 32 * 20 : 4 + (dim + 3) / 4 * 2)
          : format == kF32  ? dim * 4
          : format <= kBF16 ? dim * 2
                            : dim;
@@ -113,6 +114,19 @@ KVX_INLINE float4 decode4(device const uchar* row, int i) {
     // The bits become a float16's, as in formats/floats.h.
     const short4 bits = short4(load_codes<char4, char, Dim>(row, i)) * short(128);
     return float4(as_type<half4>(bits ^ ((bits + short(0x80)) & short(0x4000)))) * 256.0f;
+  }
+  if (Format == kI4) {
+    device const uchar* group = Dim % 32 == 0 ? row + i / 32 * 20 : row;
+    device const half* header = reinterpret_cast<device const half*>(group);
+    const uint four =
+        reinterpret_cast<device const ushort*>(group + 4)[(Dim % 32 == 0 ? i % 32 : i) / 4];
+    float4 x = float4(uint4(four, four >> 4, four >> 8, four >> 12) & 15u) * float(header[0]);
+    x += float(header[1]);
+    KVX_UNROLL
+    for (int j = 1; j < 4; ++j) {
+      if (Dim % 4 != 0 && i + j >= Dim) x[j] = 0.0f;
+    }
+    return x;
   }
   device const uchar* block = row + i / 32 * row_bytes(Format, 32);
   const float factor = float(*reinterpret_cast<device const half*>(block));

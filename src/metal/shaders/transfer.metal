@@ -21,6 +21,33 @@ KVX_INLINE void encode_block(float x, int lane, device uchar* block) {
   }
 }
 
+// Stores the first `Count` values of some chunks as one group of int4.
+template <int Count>
+KVX_INLINE void encode_int4(thread const float* chunks, int lane, device uchar* group) {
+  float least = INFINITY, greatest = -INFINITY;
+  bool any_nan = false;
+  KVX_UNROLL
+  for (int chunk = 0; chunk < chunks_of(Count); ++chunk) {
+    if (32 * chunk + lane >= Count) continue;
+    least = fmin(least, chunks[chunk]);
+    greatest = fmax(greatest, chunks[chunk]);
+    any_nan |= isnan(chunks[chunk]);
+  }
+  least = simd_min(least) + 0.0f;
+  if (simd_any(any_nan)) least = NAN;
+  const float exact_step = int4_step(least, simd_max(greatest) + 0.0f);
+  const half header[2] = {half(exact_step == exact_step ? exact_step : NAN),
+                          half(float16_value(least))};
+  if (lane < 2) reinterpret_cast<device half*>(group)[lane] = header[lane];
+  KVX_UNROLL
+  for (int chunk = 0; chunk < chunks_of(Count); ++chunk) {
+    const int i = 32 * chunk + lane;
+    const int code = i < Count ? int4_code(chunks[chunk], float(header[0]), float(header[1])) : 0;
+    const int high = simd_shuffle_xor(code, ushort(1));
+    if (lane % 2 == 0 && i < (Count + 3) / 4 * 4) group[4 + i / 2] = uchar(code | high << 4);
+  }
+}
+
 kernel void store_rows(constant TransferArguments& job [[buffer(0)]],
                        device const TokenPlace* places [[buffer(1)]],
                        device uchar* codes [[buffer(2)]], device float* scales [[buffer(3)]],
@@ -52,7 +79,10 @@ kernel void store_rows(constant TransferArguments& job [[buffer(0)]],
   KVX_UNROLL
   for (int chunk = 0; chunk < chunks_of(KVX_DIM); ++chunk) {
     const int i = 32 * chunk + lane;
-    if (KVX_FORMAT == kQ8 || KVX_FORMAT == kQ4) {
+    if (KVX_FORMAT == kI4) {
+      if (KVX_DIM % 32 == 0) encode_int4<32>(row + chunk, lane, at + chunk * row_bytes(kI4, 32));
+      if (KVX_DIM % 32 != 0 && chunk == 0) encode_int4<KVX_DIM>(row, lane, at);
+    } else if (KVX_FORMAT == kQ8 || KVX_FORMAT == kQ4) {
       encode_block(row[chunk], lane, at + chunk * row_bytes(KVX_FORMAT, 32));
     } else if (i < KVX_DIM && has_scales(KVX_FORMAT)) {
       const float x = row[chunk] / scale;

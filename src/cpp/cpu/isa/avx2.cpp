@@ -26,6 +26,14 @@ KVX_INLINE Ints load_int8(const std::byte* at) {
 KVX_INLINE Shorts load_int8_as_shorts(const std::byte* at) {
   return (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at)));
 }
+KVX_INLINE Ints load_uint8(const std::byte* at) {
+  return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at)));
+}
+KVX_INLINE Shorts load_nibbles(const std::byte* at, int part) {
+  const auto pairs =
+      (Shorts)_mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at)));
+  return part == 0 ? pairs & 15 : pairs >> 4;
+}
 KVX_INLINE Bits widen(Halves values) { return (Bits)_mm256_cvtepu16_epi32((__m128i)values); }
 KVX_INLINE Floats from_float16(Halves bits) { return _mm256_cvtph_ps((__m128i)bits); }
 KVX_INLINE Halves to_float16(Floats values) {

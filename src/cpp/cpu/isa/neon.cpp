@@ -23,6 +23,14 @@ KVX_INLINE Ints load_int8(const std::byte* at) {
   return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(load<uint32_t>(at))))));
 }
 KVX_INLINE Shorts load_int8_as_shorts(const std::byte* at) { return vmovl_s8(load<int8x8_t>(at)); }
+KVX_INLINE Ints load_uint8(const std::byte* at) {
+  return (Ints)vmovl_u16(
+      vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(load<uint32_t>(at))))));
+}
+KVX_INLINE Shorts load_nibbles(const std::byte* at, int part) {
+  const auto pairs = (Shorts)vmovl_u8(load<uint8x8_t>(at + part % 2 * 8));
+  return part < 2 ? pairs & 15 : pairs >> 4;
+}
 KVX_INLINE Bits widen(Halves values) { return vmovl_u16(values); }
 KVX_INLINE Floats from_float16(Halves bits) { return vcvt_f32_f16(vreinterpret_f16_u16(bits)); }
 KVX_INLINE Halves to_float16(Floats values) { return vreinterpret_u16_f16(vcvt_f16_f32(values)); }

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/math.h"
 // The others build on math.h.
+#include "cpu/kernels/anchors.h"
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/prefill.h"
@@ -27,6 +28,14 @@ inline void attend(const AttendJob& job, const cpu::Task& task, float* scratch, 
   if (masked) repair_rows(TaskView(job, task), partials);
 }
 
+inline int64_t weigh_tokens(const AttendJob& job, const cpu::Task& task, const Rows& lse,
+                            float* scratch, float* totals) {
+  Arena arena(scratch);
+  PrefillKernel kernel(job, task, arena);
+  if (scratch) kernel.weigh_tokens(lse, totals);
+  return arena.used();
+}
+
 consteval cpu::Kernels make_kernels(std::string_view name) {
   return {name,
           has_codec,
@@ -36,7 +45,11 @@ consteval cpu::Kernels make_kernels(std::string_view name) {
           scratch_floats,
           attend,
           finish,
-          merge};
+          merge,
+          summarize,
+          score_blocks,
+          shortlist,
+          weigh_tokens};
 }
 
 }  // namespace kvx::KVX_ISA

@@ -12,8 +12,7 @@ class DecodeKernel : TaskView {
   static constexpr int kMostRows = 12;
 
   static bool suits(const AttendJob& job, const Segment& segment) {
-    return segment.count * job.group() <= kMostRows &&
-           job.keys.dim >= tile_codec(job.keys).values &&
+    return job.rows(segment) <= kMostRows && job.keys.dim >= tile_codec(job.keys).values &&
            job.values.dim >= tile_codec(job.values).values;
   }
 
@@ -24,8 +23,8 @@ class DecodeKernel : TaskView {
         key_groups_(job.keys, key_codec_.values, key_codec_.bytes),
         value_groups_(job.values, value_codec_.values, value_codec_.bytes),
         bundles_(static_cast<int>(ceil_div(task.rows, kBundle))),
-        query_floats_(std::min(task.rows, kBundle) * padded(job.keys.dim)),
-        sum_floats_(std::min(task.rows, kBundle) * padded(job.values.dim)),
+        query_floats_(bundle_floats(key_codec_, key_groups_)),
+        sum_floats_(bundle_floats(value_codec_, value_groups_)),
         queries_(arena.take(int64_t{task.heads} * bundles_ * query_floats_)),
         sums_(arena.take(int64_t{task.heads} * bundles_ * sum_floats_)),
         states_(reinterpret_cast<State*>(
@@ -44,6 +43,15 @@ class DecodeKernel : TaskView {
   }
 
  private:
+  int bundle_floats(const TileCodec& codec, const Groups& groups) const {
+    return groups.count *
+           (std::min(task.rows, kBundle) * groups.values + codec.has_offset * kLanes);
+  }
+  // Which of a group's values the kernels keep in this place.
+  static int value_at(const TileCodec& codec, int place) {
+    return codec.has_offset ? place % 16 * 2 + place / 16 : place;
+  }
+
   // Fetches the first tile meanwhile, as no tile before it can.
   void start_all(Range first) const {
     TileStream keys(job.keys, task, first.begin), values(job.values, task, first.begin);
@@ -128,7 +136,8 @@ class DecodeKernel : TaskView {
   void start(const Bundle& rows, Lookahead& lookahead) const {
     std::fill_n(rows.sums, sum_floats_, 0.0f);
     rows.state = State{splat(kLowestReference), Floats{}, Floats{}, {}};
-    const int size = key_groups_.values, overlap = key_groups_.count * size - job.keys.dim;
+    const int size = key_groups_.values;
+    const int overlap = (key_groups_.count - 1) * size - key_groups_.last_value;
     RowBuffer buffer;
     float* const query = buffer.values;
     for (int row = 0; row < rows.count; ++row) {
@@ -146,16 +155,31 @@ class DecodeKernel : TaskView {
         rows.state.query_scale[lane] = scale * head_scale(job.keys, key_codec_, rows.head);
       }
       for (int group = 0; group < key_groups_.count; ++group) {
+        float reordered[kRowUnit];
+        const float* own = query + group * size;
+        if (key_codec_.has_offset) {
+          for (int i = 0; i < kRowUnit; ++i) reordered[i] = own[value_at(key_codec_, i)];
+          own = reordered;
+        }
+        Floats sum{};
         for (int i = 0; i < size; i += kLanes) {
-          const Floats x = load(query + group * size + i);
+          const Floats x = load(own + i);
           const int place = (group * rows.count + row) * size + i;
           if (key_codec_.uses_shorts) {
             const Ints code = round_to_even(confine(x / scale, -INT16_MAX, INT16_MAX));
             store(reinterpret_cast<int16_t*>(rows.queries) + place,
                   __builtin_convertvector(code, Halves));
+            sum += to_floats(code);
           } else {
             store(rows.queries + place, x);
+            sum += x;
           }
+        }
+        if (!key_codec_.has_offset) continue;
+        float* const sums = rows.queries + key_groups_.count * rows.count * size + group * kLanes;
+        if (row == 0) store(sums, Floats{});
+        for (int lane = row; lane < kLanes; lane += padded_rows(rows.count)) {
+          sums[lane] = fold_sum(sum)[0];
         }
       }
     }
@@ -210,6 +234,9 @@ class DecodeKernel : TaskView {
         }
       }
     }
+    for (int group = 0; value_codec_.has_offset && group < value_groups_.count; ++group) {
+      store(sums + group * kLanes, load(sums + group * kLanes) * shrink);
+    }
   }
 
   void write(const Bundle& rows, float* partials) const {
@@ -217,19 +244,25 @@ class DecodeKernel : TaskView {
     const float scale = head_scale(job.values, value_codec_, rows.head);
     for (int row = 0; row < rows.count; ++row) {
       float* const result = partials + partial_offset(rows.head, rows.row + row);
-      std::fill(result + job.values.dim, result + partial.reference, 0.0f);
+      const auto of_row = [&](Floats lanes) {
+        float total = 0;
+        for (int lane = row; lane < kLanes; lane += padded_rows(rows.count)) total += lanes[lane];
+        return total;
+      };
       for (int group = 0; group < value_groups_.count; ++group) {
         const float* const sums = rows.sums + (group * rows.count + row) * size;
-        for (int i = 0; i < size; i += kLanes) {
-          store(result + value_groups_.first_value(group) + i, load(sums + i) * scale);
+        float* const to = result + value_groups_.first_value(group);
+        if (value_codec_.has_offset) {
+          const float offset =
+              of_row(load(rows.sums + value_groups_.count * rows.count * size + group * kLanes));
+          for (int i = 0; i < kRowUnit; ++i) to[value_at(value_codec_, i)] = sums[i] + offset;
+        } else {
+          for (int i = 0; i < size; i += kLanes) store(to + i, load(sums + i) * scale);
         }
       }
-      float total = 0;
-      for (int lane = row; lane < kLanes; lane += padded_rows(rows.count)) {
-        total += rows.state.total[lane];
-      }
+      std::fill(result + job.values.dim, result + partial.reference, 0.0f);
       result[partial.reference] = rows.state.reference[row];
-      result[partial.total] = total;
+      result[partial.total] = of_row(rows.state.total);
     }
   }
 

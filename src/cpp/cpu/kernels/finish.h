@@ -75,14 +75,17 @@ inline void finish_row(const TaskView& view, int head, int row, const float* par
                    : -INFINITY;
 
   sink = std::min(sink, FLT_MAX);
-  float reference = std::max(kLowestReference, sink);
+  const float prior =
+      job.prior_lse.data ? load<float>(view.row_of(job.prior_lse, head, row)) : -INFINITY;
+  float reference = std::max({kLowestReference, sink, prior});
   for (int part = 0; part < parts; ++part) {
     reference = std::max(reference, first[part * part_stride + layout.reference]);
   }
   RowBuffer buffer;
   float* const out = buffer.values;
   std::fill_n(out, padded(job.values.dim), 0.0f);
-  float total = exp(splat(sink - reference))[0];
+  const float prior_weight = exp(splat(prior - reference))[0];
+  float total = exp(splat(sink - reference))[0] + prior_weight;
   for (int part = 0; part < parts; ++part) {
     const float* const result = first + part * part_stride;
     const float weight = exp(splat(result[layout.reference] - reference))[0];
@@ -91,6 +94,12 @@ inline void finish_row(const TaskView& view, int head, int row, const float* par
   }
   normalize_row(out, total, job.values.dim);
   if (job.values.rotated) rotate_row(out, job.values.dim);
+  if (prior != -INFINITY) {
+    RowBuffer other;
+    TensorRows(job.prior_out, job.values.dim)
+        .read(view.row_of(job.prior_out, head, row), 1, other.values);
+    mix_row(out, 1, other.values, total == 0 ? 0 : prior_weight / total, job.values.dim);
+  }
   TensorRows(job.out, job.values.dim).write(out, view.row_of(job.out, head, row));
   if (job.lse.data) store(view.row_of(job.lse, head, row), reference + std::log(total));
 }

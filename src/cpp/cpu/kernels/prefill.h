@@ -102,6 +102,28 @@ class PrefillKernel : TaskView {
     return masked;
   }
 
+  // Adds up the weights that the rows, of one head, give to each of the task's tokens.
+  void weigh_tokens(const Rows& lse, float* totals) {
+    for (int row = 0; row < task.rows; row += kPanel) {
+      const Panel rows = panel(0, row);
+      start(rows);
+      std::fill_n(rows.references, kPanel, INFINITY);
+      for (int i = 0; i < rows.count; ++i) {
+        const float own = load<float>(row_of(lse, 0, row + i));
+        if (own != -INFINITY) rows.references[i] = own;
+      }
+    }
+    const int64_t end = std::clamp(visibility.limit(query(task.rows - 1)), task.begin, task.end);
+    const auto tile_at = [end](int64_t token) {
+      return Range{std::min(token, end), std::min(token + kPrefillTile, end)};
+    };
+    keys_.advance(tile_at(task.begin));
+    for (int64_t token = task.begin; token < end; token += kPrefillTile) {
+      keys_.advance(tile_at(token + kPrefillTile));
+      weigh_tile(tile_at(token), totals + (token - task.begin));
+    }
+  }
+
  private:
   struct Panel {
     int head, row, count;
@@ -162,6 +184,26 @@ class PrefillKernel : TaskView {
       accumulate(rows, static_cast<int>(tokens.end - tokens.begin));
     }
     return masked;
+  }
+
+  void weigh_tile(Range tokens, float* totals) {
+    bool opened = false;
+    for (int index = 0; index < panels_; ++index) {
+      const Panel rows = panel(0, index * kPanel);
+      const Cover cover =
+          visibility.cover(queries(rows.row, rows.count), query_heads(0, 1), tokens);
+      if (cover == Cover::kNone) continue;
+      if (!std::exchange(opened, true)) keys_.open(0, panels_ - index);
+      score(rows, tokens, cover);
+      for (int t = 0; t < tokens.end - tokens.begin; ++t) {
+        Floats total{};
+        for (int lane = 0; lane < kPanel; lane += kLanes) {
+          const Floats lse = load(rows.references + lane);
+          total += lse == INFINITY ? Floats{} : exp(load(scores_ + t * kPanel + lane) - lse);
+        }
+        totals[t] += fold_sum(total)[0];
+      }
+    }
   }
 
   // Not inlined, so that each product has all the registers.

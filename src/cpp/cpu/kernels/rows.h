@@ -25,29 +25,37 @@ KVX_INLINE void decode_group(const std::byte* group, float scale, float* values)
 }
 
 template <class C>
-void decode_row(const std::byte* codes, int dim, float scale, float* values) {
-  int done = 0;
-  for (; done + C::kValues <= dim; done += C::kValues, codes += C::kBytes) {
-    decode_group<C>(codes, scale, values + done);
-  }
-  if (done < dim) {
-    std::byte tail[C::kBytes] = {};
-    std::memcpy(tail, codes, (dim - done) * C::kBytes / C::kValues);
-    decode_group<C>(tail, scale, values + done);
+void decode_row(const std::byte* codes, int dim, [[maybe_unused]] float scale, float* values) {
+  if constexpr (C::kHasOffset) {
+    C::decode_row(codes, dim, values);
+  } else {
+    int done = 0;
+    for (; done + C::kValues <= dim; done += C::kValues, codes += C::kBytes) {
+      decode_group<C>(codes, scale, values + done);
+    }
+    if (done < dim) {
+      std::byte tail[C::kBytes] = {};
+      std::memcpy(tail, codes, (dim - done) * C::kBytes / C::kValues);
+      decode_group<C>(tail, scale, values + done);
+    }
   }
   if (dim % kRowUnit != 0) std::fill(values + dim, values + padded(dim), 0.0f);
 }
 
 template <class C>
 void encode_row(const float* values, int dim, std::byte* codes) {
-  int done = 0;
-  for (; done + C::kValues <= dim; done += C::kValues, codes += C::kBytes) {
-    C::encode(values + done, codes);
-  }
-  if (done < dim) {
-    std::byte tail[C::kBytes];
-    C::encode(values + done, tail);
-    std::memcpy(codes, tail, (dim - done) * C::kBytes / C::kValues);
+  if constexpr (C::kHasOffset) {
+    C::encode_row(values, dim, codes);
+  } else {
+    int done = 0;
+    for (; done + C::kValues <= dim; done += C::kValues, codes += C::kBytes) {
+      C::encode(values + done, codes);
+    }
+    if (done < dim) {
+      std::byte tail[C::kBytes];
+      C::encode(values + done, tail);
+      std::memcpy(codes, tail, (dim - done) * C::kBytes / C::kValues);
+    }
   }
 }
 

@@ -46,7 +46,7 @@ struct TaskView {
   // `tile` tokens, so that rounding does not depend on which rows share a task.
   std::array<Range, 2> visible_runs(int64_t tile) const {
     const int64_t end = std::clamp(visibility.limit(query(task.rows - 1)), task.begin, task.end);
-    const int64_t sinks = std::max<int64_t>(job.sink_tokens - task.begin, 0);
+    const int64_t sinks = std::max<int64_t>(visibility.leading() - task.begin, 0);
     const int64_t sinks_end = std::min(task.begin + round_up(sinks, tile), end);
     const int64_t skipped = visibility.window_start(queries(0, task.rows)) - task.begin;
     const int64_t start = std::clamp(task.begin + skipped / tile * tile, sinks_end, end);

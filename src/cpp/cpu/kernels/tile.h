@@ -10,6 +10,21 @@ namespace kvx::KVX_ISA {
 inline constexpr int kBundle = 4;
 constexpr int padded_rows(int rows) { return rows == 3 ? 4 : rows; }
 
+template <int kCopies, int kFirst>
+struct Spread {
+  static constexpr int of(int lane) { return kFirst + lane / kCopies; }
+};
+
+// The index-th vector of a tile's numbers, each repeated kCopies times.
+template <int kCopies, int kPart = 0>
+KVX_INLINE Floats spread(const float* numbers, int index) {
+  if constexpr (kPart + 1 < kCopies) {
+    if (index % kCopies != kPart) return spread<kCopies, kPart + 1>(numbers, index);
+  }
+  const Floats x = load(numbers + index / kCopies * kLanes);
+  return shuffle<Spread<kCopies, kPart * kLanes / kCopies>>(x, x);
+}
+
 // A row that is no whole number of groups ends with one that overlaps the one before it, so that
 // no load leaves the row. Queries and sums have a place for each value of each group.
 struct Groups {
@@ -17,22 +32,53 @@ struct Groups {
       : values(values_),
         count(static_cast<int>(ceil_div(pool.dim, values))),
         last_value(pool.dim - values),
-        last_byte(static_cast<int>(info(pool.format).row_bytes(pool.dim)) - bytes) {}
+        last_byte(static_cast<int>(info(pool.format).row_bytes(pool.dim)) - bytes),
+        step(bytes),
+        header_step(bytes) {
+    const int header = info(pool.format).row_header_bytes;
+    if (!header || pool.dim % values == 0) return;
+    last_value = 2 * last_byte;
+    step -= header;
+    header_step = 0;
+  }
 
   int first_value(int group) const { return std::min(group * values, last_value); }
 
   int values, count, last_value, last_byte;
+  int step, header_step;  // they differ from a group's bytes where a row has one header
 };
 
 template <class C>
 inline constexpr bool kUsesShorts = C::kHasShorts && kIntegerDots;
 
 template <class C>
-KVX_INLINE int64_t group_offset(int64_t group, int64_t last_byte) {
+KVX_INLINE int64_t group_offset(int64_t group, int64_t step, int64_t last_byte) {
+  if constexpr (C::kHasOffset) return std::min(group * step, last_byte);
   return C::kHasFactor ? group * C::kBytes : std::min(group * C::kBytes, last_byte);
 }
 
-// `queries` is [group][row][value], in floats or, for kUsesShorts, in shorts.
+// Adds each group's offset times the sum of the queries there, which is [group][lane of a row].
+template <class C, int kPadded>
+KVX_INLINE void add_key_offsets(const Tile& tile, int64_t offset, const Groups& groups,
+                                const float* query_sums, float* scores) {
+  constexpr int kVectors = kTile * kPadded / kLanes;
+  Floats sums[kVectors];
+  KVX_UNROLL
+  for (int i = 0; i < kVectors; ++i) sums[i] = load(scores + i * kLanes);
+  for (int group = 0; group < groups.count; ++group) {
+    float offsets[kTile];
+    tile.gather_float16(offset + group * groups.header_step + 2, offsets);
+    const Floats query = load(query_sums + group * kLanes);
+    KVX_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      sums[i] = mul_add(spread<kPadded>(offsets, i), query, sums[i]);
+    }
+  }
+  KVX_UNROLL
+  for (int i = 0; i < kVectors; ++i) store(scores + i * kLanes, sums[i]);
+}
+
+// `queries` is [group][row][value], in floats or, for kUsesShorts, in shorts. Their sums follow.
 template <class C, int kRows>
 void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const void* queries,
                 float* scores, Lookahead& lookahead) {
@@ -41,6 +87,7 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
   using Query = std::conditional_t<kUsesShorts<C>, Shorts, Floats>;
   using Sum = std::conditional_t<kUsesShorts<C> && !C::kHasFactor, Ints, Floats>;
   const int count = groups.count, last_byte = groups.last_byte;
+  const int step = groups.step, header_step = groups.header_step;
 
   for (int first = 0; first < kTile; first += kTokens) {
     const std::byte* keys[kTokens];
@@ -52,11 +99,12 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
     Sum sums[kTokens][kPadded] = {};
     const Query* query = static_cast<const Query*>(queries);
     for (int64_t group = 0; group < count; ++group, query += kRows * kParts) {
-      const int64_t at = group_offset<C>(group, last_byte);
+      const int64_t at = group_offset<C>(group, step, last_byte);
+      [[maybe_unused]] const int64_t header = C::kHasOffset ? group * header_step : at;
       if constexpr (kUsesShorts<C> && C::kHasFactor) {
         KVX_UNROLL
         for (int t = 0; t < kTokens; ++t) {
-          const Floats factor = C::factor(keys[t] + at);
+          const Floats factor = C::factor(keys[t] + header);
           Shorts key[kParts];
           KVX_UNROLL
           for (int part = 0; part < kParts; ++part) key[part] = C::shorts(keys[t] + at, part);
@@ -82,7 +130,7 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
               key = C::shorts(keys[t] + at, part);
             } else {
               key = C::decode(keys[t] + at, part);
-              if constexpr (C::kHasFactor) key *= C::factor(keys[t] + at);
+              if constexpr (C::kHasFactor) key *= C::factor(keys[t] + header);
             }
             KVX_UNROLL
             for (int row = 0; row < kRows; ++row) {
@@ -106,27 +154,46 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
       store(scores + first * kPadded + i, sum_each(dots + i));
     }
   }
+  if constexpr (C::kHasOffset) {
+    const float* const query_sums = static_cast<const float*>(queries) + count * kRows * C::kValues;
+    add_key_offsets<C, kPadded>(tile, offset, groups, query_sums, scores);
+  }
 }
 
-// Adds the weighted values to `sums`, which is [group][row][value].
+// Adds the weighted values to `sums`, which is [group][row][value]. The weighted offsets follow,
+// as [group][lane of a row].
 template <class C, int kRows>
 void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, const float* weights,
                      float* sums, Lookahead& lookahead) {
   constexpr int kPadded = padded_rows(kRows), kParts = C::kValues / kLanes;
   constexpr int kPassParts = std::min(kParts, kAccumulators / kPadded);
+  [[maybe_unused]] constexpr int kVectors = kTile * kPadded / kLanes;
   const std::byte* const* const slots = tile.slots;
+  [[maybe_unused]] float* const offset_sums = sums + groups.count * kRows * C::kValues;
 
   for (int group = 0; group < groups.count; ++group, sums += kRows * C::kValues) {
-    const int64_t at = offset + group_offset<C>(group, groups.last_byte);
+    const int64_t at = offset + group_offset<C>(group, groups.step, groups.last_byte);
     // Scaling a few weights by the group's factor is cheaper than scaling its values.
-    Floats scaled[kTile];
+    [[maybe_unused]] float scaled[kTile * kPadded];
     if constexpr (C::kHasFactor) {
-      for (int t = 0; t < kTile; ++t) {
-        scaled[t] = load(weights + t * kPadded) * C::factor(slots[t] + at);
+      const int64_t header = offset + group * groups.header_step;
+      float factors[kTile];
+      tile.gather_float16(header, factors);
+      KVX_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        store(scaled + i * kLanes, load(weights + i * kLanes) * spread<kPadded>(factors, i));
+      }
+      if constexpr (C::kHasOffset) {
+        tile.gather_float16(header + 2, factors);
+        Floats total = load(offset_sums + group * kLanes);
+        KVX_UNROLL
+        for (int i = 0; i < kVectors; ++i) {
+          total = mul_add(load(weights + i * kLanes), spread<kPadded>(factors, i), total);
+        }
+        store(offset_sums + group * kLanes, total);
       }
     }
-    const float* const weight = C::kHasFactor ? reinterpret_cast<float*>(scaled) : weights;
-    constexpr int kWeightStride = C::kHasFactor ? kLanes : kPadded;
+    const float* const weight = C::kHasFactor ? scaled : weights;
 
     KVX_UNROLL
     for (int first = 0; first < kParts; first += kPassParts) {
@@ -147,7 +214,7 @@ void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, con
         }
         KVX_UNROLL
         for (int row = 0; row < kRows; ++row) {
-          const Floats factor = splat(weight[t * kWeightStride + row]);
+          const Floats factor = splat(weight[t * kPadded + row]);
           KVX_UNROLL
           for (int part = 0; part < kPassParts; ++part) {
             totals[row][part] = mul_add(factor, value[part], totals[row][part]);
@@ -167,7 +234,7 @@ void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, con
 struct TileCodec {
   int values, bytes;
   float unit;
-  bool uses_shorts;
+  bool uses_shorts, has_offset;
   decltype(&score_tile<Float32, 1>) score[kBundle];
   decltype(&accumulate_tile<Float32, 1>) accumulate[kBundle];
 };
@@ -179,6 +246,7 @@ struct TileCodecOf {
       C::kBytes,
       C::kUnit,
       kUsesShorts<C>,
+      C::kHasOffset,
       {score_tile<C, 1>, score_tile<C, 2>, score_tile<C, 3>, score_tile<C, 4>},
       {accumulate_tile<C, 1>, accumulate_tile<C, 2>, accumulate_tile<C, 3>, accumulate_tile<C, 4>}};
 };

@@ -65,6 +65,7 @@ struct Stats {
   int64_t prefix_blocks = 0;  // the used blocks that a published prefix holds
   int64_t prefix_hits = 0;    // calls of `match` that found tokens
   int64_t prefix_hit_tokens = 0;
+  int64_t exact_bytes = 0;  // the copies of exact tokens, which no other figure or limit counts
 };
 
 using TokenIds = std::span<const int64_t>;
@@ -85,7 +86,7 @@ class Sequence {
   // The queries are the layer's last tokens.
   Attention attend(int64_t layer, const Tensor& q, const AttendOptions& options = {});
   KeysValues read(int64_t layer, int64_t start = 0, std::optional<int64_t> stop = {},
-                  DType dtype = kFloat32) const;
+                  DType dtype = kFloat32, bool exact = false) const;
   Codes read_codes(int64_t layer, int64_t start = 0, std::optional<int64_t> stop = {}) const;
   // These replace tokens that the layer holds. Forks and views keep the old ones.
   void write(int64_t layer, int64_t start, const Tensor& k, const Tensor& v);
@@ -94,6 +95,19 @@ class Sequence {
   KeysValues view(int64_t layer) const;
   // int32 and read-only; current until Cache::generation() changes. A freed block is -1.
   Tensor block_table(int64_t layer) const;
+
+  // For a sparse cache. Importance is float32 [tokens, KV heads], and tensors are on the host.
+  Tensor read_importance(int64_t layer, int64_t start = 0, std::optional<int64_t> stop = {}) const;
+  void write_importance(int64_t layer, int64_t start, const Tensor& importance);
+  void add_importance(int64_t layer, int64_t start, const Tensor& importance);
+  // Without a layer, these two take all.
+  void clear_importance(std::optional<int64_t> layer = {});
+  void rebuild_anchors(std::optional<int64_t> layer = {});
+  // Anchors are float32 [full blocks, anchors, KV heads, dim].
+  Tensor read_anchors(int64_t layer, int64_t start = 0, std::optional<int64_t> stop = {}) const;
+  void write_anchors(int64_t layer, int64_t start, const Tensor& anchors);
+  // int32 [choices, blocks]: what the layer's latest sparse step saw, unless that was everything.
+  std::optional<Tensor> chosen_blocks(int64_t layer) const;
 
   void truncate(int64_t length);
   // Keeps those of the last `drafted` tokens, or of all tokens. The indices must increase.

@@ -11,7 +11,7 @@
 
 namespace kvx {
 
-enum class Format : uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kFp8, kQ8_0, kQ4_0 };
+enum class Format : uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kFp8, kQ8_0, kQ4_0, kInt4 };
 
 std::string_view format_name(Format format);
 // Ignores case, and knows the usual short names, such as "bf16".
@@ -23,7 +23,7 @@ struct Encoding {
   Format format = Format::kFloat16;
   // For int8 and fp8: one number, or one per head. Without any, int8 scales each token itself.
   std::vector<float> static_scales = {};
-  // Hadamard rotation before storing. By default only for int8 without static scales.
+  // Hadamard rotation before storing. By default for int4, and int8 without static scales.
   std::optional<bool> rotate = {};
 };
 
@@ -35,6 +35,38 @@ struct LayerOptions {
   std::optional<int64_t> window = {};
 };
 
+// The tokens that each query sees unquantized: the sequence's first, and its own latest.
+struct ExactTokens {
+  int64_t first = 0;
+  int64_t last = 0;
+};
+
+// What stands for a block's keys: their maximum and minimum, mean or maximum in each channel, or
+// the mean of some that are evenly spaced, or of the most important.
+enum class Anchor : uint8_t { kQuest, kMean, kMax, kFixed, kDynamic };
+// Which heads share a choice of blocks.
+enum class Retrieval : uint8_t { kLayer, kKvHead, kQueryHead };
+
+// Which blocks a single query sees. The budgets round up to whole blocks.
+struct SparseRule {
+  Retrieval retrieval = Retrieval::kKvHead;
+  int64_t pick_tokens = 3008;  // in the blocks with the best scores
+  int64_t init_tokens = 64;
+  int64_t local_tokens = 1024;  // and the unfinished block
+  // Layers where layer % layer_step == layer_offset choose on every token_step-th token.
+  int64_t layer_step = 1;
+  int64_t token_step = 1;
+  int64_t layer_offset = 0;
+
+  friend bool operator==(const SparseRule&, const SparseRule&) = default;
+};
+
+struct SparseOptions {
+  Anchor anchor = Anchor::kQuest;
+  int64_t anchor_samples = 4;
+  SparseRule rule = {};
+};
+
 struct CacheOptions {
   std::vector<LayerOptions> layers;
   int64_t block_size = 16;
@@ -44,7 +76,9 @@ struct CacheOptions {
   int64_t max_rollback = 64;                 // how far a sequence with a window can always go back
   // Past memory_limit (by default, half of the device's memory), layers move to files here.
   std::optional<std::string> spill_dir = {};
-  std::string model_id = {};  // whose keys and values these are; UTF-8
+  std::string model_id = {};                     // whose keys and values these are; UTF-8
+  std::optional<ExactTokens> exact_tokens = {};  // by default {4, 32} in layers with int4
+  std::optional<SparseOptions> sparse = {};      // for the layers without a window
 };
 
 // The pointers are optional, and are only used during the call.
@@ -61,6 +95,14 @@ struct AttendOptions {
   const Tensor* sink_logits = nullptr;  // [query heads]
   bool return_lse = false;
   const Tensor* out = nullptr;
+  // Either replaces the cache's sparse rule.
+  bool dense = false;
+  std::optional<SparseRule> sparse = {};
+  // So does this, for one query of one sequence: the blocks to see, counted in the sequence, as
+  // [blocks], [KV heads, blocks] or [query heads, blocks]. int32 or int64, on the host.
+  const Tensor* blocks = nullptr;
+  // Adds each token's weights, over the queries and its KV head's query heads, to its importance.
+  bool importance = false;
 };
 
 // For packed batches: how many of the tensors' tokens belong to each sequence.

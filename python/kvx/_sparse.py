@@ -1,0 +1,124 @@
+"""kvx.Sparse."""
+
+from __future__ import annotations
+
+from reprlib import repr as brief
+from typing import Any
+
+from . import _core, _options
+
+ANCHORS = ("quest", "mean", "max", "fixed", "dynamic")
+RETRIEVALS = ("layer", "kv_head", "q_head")
+DEFAULTS: dict[str, Any] = {
+    "anchor": "quest",
+    "retrieval": "kv_head",
+    "pick_tokens": 3008,
+    "init_tokens": 64,
+    "local_tokens": 1024,
+    "anchor_samples": 4,
+    "layer_step": 1,
+    "token_step": 1,
+    "layer_offset": 0,
+}
+_RULE = "pick_tokens", "init_tokens", "local_tokens", "layer_step", "token_step", "layer_offset"
+
+
+def _parse(name: str, value: Any) -> Any:
+    choices = {"anchor": ANCHORS, "retrieval": RETRIEVALS}.get(name)
+    if choices is None:
+        return _options.integer(name, value, "Sparse")
+    word = value.strip().lower().replace("-", "_") if isinstance(value, str) else None
+    if word not in choices:
+        raise ValueError(f"Sparse: {name} is {brief(value)}. Choose one of {', '.join(choices)}.")
+    return word
+
+
+class Sparse:
+    """Which blocks a single query sees. Given to `attend`, it changes only what it names.
+
+    Args:
+        anchor: What stands for a block's keys: quest (the default), mean, max, fixed or dynamic.
+        retrieval: Who shares a choice of blocks: layer, kv_head (the default) or q_head.
+        pick_tokens: The budget for the blocks with the best scores; 3008.
+        init_tokens: That for the first blocks; 64.
+        local_tokens: That for the last full blocks; 1024. The unfinished one is always seen.
+        anchor_samples: The keys in a fixed or dynamic anchor; 4.
+        layer_step, layer_offset: Only layers where layer % layer_step == layer_offset choose.
+        token_step: They choose on every token_step-th token. Otherwise the latest choice is reused.
+    """
+
+    __slots__ = ("_given",)
+    anchor: str
+    retrieval: str
+    pick_tokens: int
+    init_tokens: int
+    local_tokens: int
+    anchor_samples: int
+    layer_step: int
+    token_step: int
+    layer_offset: int
+
+    def __init__(
+        self,
+        anchor: str | None = None,
+        retrieval: str | None = None,
+        pick_tokens: int | None = None,
+        init_tokens: int | None = None,
+        local_tokens: int | None = None,
+        anchor_samples: int | None = None,
+        layer_step: int | None = None,
+        token_step: int | None = None,
+        layer_offset: int | None = None,
+    ) -> None:
+        given = locals()
+        self._given = {x: _parse(x, given[x]) for x in DEFAULTS if given[x] is not None}
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in DEFAULTS:
+            raise AttributeError(f"Sparse has no {name}. It has {', '.join(DEFAULTS)}.")
+        return self._given.get(name, DEFAULTS[name])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sparse) and self._given == other._given
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._given.items()))
+
+    def __repr__(self) -> str:
+        return f"kvx.Sparse({', '.join(f'{name}={x!r}' for name, x in self._given.items())})"
+
+
+def _rule(settings: dict[str, Any]) -> _core.SparseRule:
+    return _core.SparseRule(
+        RETRIEVALS.index(settings["retrieval"]), *map(settings.__getitem__, _RULE)
+    )
+
+
+def checked(operation: str, sparse: Any) -> Sparse | None:
+    if sparse is None or sparse is False:
+        return None
+    if sparse is not True and not isinstance(sparse, Sparse):
+        raise TypeError(
+            f"{operation}: sparse is {brief(sparse)} but must be a kvx.Sparse, or False."
+        )
+    return Sparse() if sparse is True else sparse
+
+
+def native_options(sparse: Sparse) -> _core.SparseOptions:
+    rule = _rule(DEFAULTS | sparse._given)
+    return _core.SparseOptions(ANCHORS.index(sparse.anchor), sparse.anchor_samples, rule)
+
+
+def native_override(own: Sparse | None, given: Any) -> _core.SparseRule | bool:
+    """What `attend` takes for an argument that is not None."""
+    call = checked("attend", given)
+    if call is None:
+        return False
+    settings = DEFAULTS | (own._given if own else {})
+    for name in "anchor", "anchor_samples":
+        if own and call._given.get(name, settings[name]) != settings[name]:
+            raise ValueError(
+                f"attend: {name} is {call._given[name]!r}, but the cache's anchors were made with "
+                f"{settings[name]!r}. Leave it out, or build another cache."
+            )
+    return _rule(settings | call._given)

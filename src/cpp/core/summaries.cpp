@@ -1,0 +1,200 @@
+// Reading and writing a sparse cache's importance and anchors.
+#include <algorithm>
+#include <cstring>
+
+#include "core/devices.h"
+#include "core/host_tensor.h"
+#include "core/message.h"
+#include "core/sparse_step.h"
+#include "cpu/kernels.h"
+#include "cpu/visibility.h"
+
+namespace kvx {
+namespace {
+
+// It holds the cache's lock.
+class SummaryCall {
+ public:
+  SummaryCall(const char* operation, core::SequenceState& sequence, std::optional<int64_t> layer)
+      : lock_(sequence.enter(operation)),
+        cache(*sequence.cache),
+        contents(sequence.contents),
+        checks{operation, cache.storage.manager().device()} {
+    for (int i = 0; i < std::ssize(cache.layout.layers); ++i) {
+      if (!layer && cache.layout.layers[i].summaries.count > 0) layers.push_back(i);
+    }
+    if (layers.empty()) layers.push_back(cache.checked_layer(operation, layer.value_or(0)));
+    core::check_summarized(operation, cache, layers[0]);
+  }
+
+  const LayerLayout& layout() const { return cache.layout.layers[layers[0]]; }
+  Summaries summaries() const { return cache.storage.manager().pools(layers[0]).summaries; }
+  int64_t tokens() const { return contents.lengths[layers[0]]; }
+  int64_t full_blocks() const { return tokens() / cache.layout.block_size; }
+
+  void check_range(int64_t start, int64_t stop, int64_t held, const char* unit) const {
+    if (start >= 0 && start <= stop && stop <= held) return;
+    fail<std::out_of_range>(checks.operation, ": start is ", start, " and stop is ", stop,
+                            ", but layer ", layers[0], " holds ", held, " ", unit,
+                            ". Keep 0 <= start <= stop <= ", held, ".");
+  }
+
+  // On the host, with any first axis before the `wanted` ones.
+  Tensor given(const char* name, const Tensor& tensor, Tensor wanted) const {
+    checks.numbers(name, tensor);
+    wanted.shape[0] = tensor.ndim ? tensor.shape[0] : 0;
+    checks.same_shape(name, tensor, wanted);
+    return to_host(tensor);
+  }
+
+  void own(int64_t start, int64_t stop) {
+    cache.own_blocks(checks.operation, contents, layout().group, start, stop);
+  }
+
+  void note_importance(int layer, int64_t start, int64_t stop) {
+    if (cache.layout.sparse->anchor != Anchor::kDynamic) return;
+    core::refresh_anchors(cache, contents, layer, start, stop, contents.lengths[layer]);
+  }
+
+  // Calls move(anchors as one token's heads, row-major floats for them) for each block.
+  template <class Move>
+  void for_anchors(int64_t start, const Tensor& floats, const Move& move) const {
+    const Summaries own = summaries();
+    const int64_t row_bytes = info(own.format).row_bytes(own.width), dim = layout().keys.dim;
+    const int heads = layout().keys.heads;
+    // A block's anchors are its tokens.
+    const Pool pool{own.format,  false,           heads,     static_cast<int>(dim), own.count,
+                    own.anchors, own.block_bytes, row_bytes, own.count * row_bytes};
+    const int64_t count = floats.shape[0] * own.count;
+    const Tensor rows(floats.bytes(), kFloat32, {count, heads, dim});
+    if (count)
+      move(pool, core::as_rows(rows),
+           Segment{contents.tables[layout().group].data() + start, count, count, 0, 0});
+  }
+
+ private:
+  const std::unique_lock<std::mutex> lock_;
+
+ public:
+  core::CacheState& cache;
+  core::Contents& contents;
+  const core::Checks checks;
+  std::vector<int> layers;
+};
+
+Tensor as_floats(const Tensor& tensor) {
+  Tensor like = tensor;
+  like.dtype = kFloat32;
+  const Tensor floats = allocate_host(like), compact = clone_host(tensor);
+  for (int64_t i = 0; i < floats.size(); ++i) {
+    reinterpret_cast<float*>(floats.bytes())[i] =
+        cpu::load_number(compact.bytes() + i * compact.dtype.bytes(), compact.dtype);
+  }
+  return floats;
+}
+
+int64_t end_of(int64_t start, const Tensor& rows) {
+  return std::min(start, INT64_MAX / 2) + std::min(rows.shape[0], INT64_MAX / 2);
+}
+
+void change_importance(const char* operation, core::SequenceState& sequence, int64_t layer,
+                       int64_t start, const Tensor& given, bool adds) {
+  SummaryCall call(operation, sequence, layer);
+  const int heads = call.layout().keys.heads;
+  const Tensor rows = call.given("importance", given, {nullptr, kFloat32, {0, heads}});
+  const int64_t stop = end_of(start, rows);
+  call.check_range(start, stop, call.tokens(), "tokens");
+  const Tensor floats = as_floats(rows);
+  call.own(start, stop);
+  const float* from = reinterpret_cast<const float*>(floats.bytes());
+  float* const importance = call.summaries().importance;
+  call.contents.for_slots(call.layout().group, start, stop, [&](int64_t slot, int64_t count) {
+    for (float& to : std::span(importance + slot * heads, count * heads)) {
+      to = adds ? to + *from++ : *from++;
+    }
+  });
+  call.note_importance(call.layers[0], start, stop);
+}
+
+}  // namespace
+
+Tensor Sequence::read_importance(int64_t layer, int64_t start, std::optional<int64_t> stop) const {
+  const SummaryCall call("read_importance", *state_, layer);
+  const int64_t end = stop.value_or(call.tokens()), heads = call.layout().keys.heads;
+  call.check_range(start, end, call.tokens(), "tokens");
+  const Tensor result = allocate_host({nullptr, kFloat32, {end - start, heads}});
+  float* to = reinterpret_cast<float*>(result.bytes());
+  const float* const importance = call.summaries().importance;
+  call.contents.for_slots(call.layout().group, start, end, [&](int64_t slot, int64_t count) {
+    to = std::copy_n(importance + slot * heads, count * heads, to);
+  });
+  return result;
+}
+
+void Sequence::write_importance(int64_t layer, int64_t start, const Tensor& importance) {
+  change_importance("write_importance", *state_, layer, start, importance, false);
+}
+
+void Sequence::add_importance(int64_t layer, int64_t start, const Tensor& importance) {
+  change_importance("add_importance", *state_, layer, start, importance, true);
+}
+
+void Sequence::clear_importance(std::optional<int64_t> layer) {
+  SummaryCall call("clear_importance", *state_, layer);
+  call.own(0, call.contents.claimed);
+  for (const int own : call.layers) {
+    core::zero_importance(call.cache, call.contents, own, 0, call.contents.lengths[own]);
+    call.note_importance(own, 0, call.contents.lengths[own]);
+  }
+}
+
+Tensor Sequence::read_anchors(int64_t layer, int64_t start, std::optional<int64_t> stop) const {
+  const SummaryCall call("read_anchors", *state_, layer);
+  const int64_t end = stop.value_or(call.full_blocks());
+  call.check_range(start, end, call.full_blocks(), "full blocks");
+  const LayerLayout& layout = call.layout();
+  const Tensor result =
+      allocate_host({nullptr,
+                     kFloat32,
+                     {end - start, layout.summaries.count, layout.keys.heads, layout.keys.dim}});
+  call.for_anchors(start, result, cpu::chosen_kernels().gather);
+  return result;
+}
+
+void Sequence::write_anchors(int64_t layer, int64_t start, const Tensor& anchors) {
+  SummaryCall call("write_anchors", *state_, layer);
+  const LayerLayout& layout = call.layout();
+  const Tensor rows = call.given(
+      "anchors", anchors,
+      {nullptr, kFloat32, {0, layout.summaries.count, layout.keys.heads, layout.keys.dim}});
+  const int64_t stop = end_of(start, rows), size = call.cache.layout.block_size;
+  call.check_range(start, stop, call.full_blocks(), "full blocks");
+  const Tensor floats = as_floats(rows);
+  const cpu::TransferKernel store = cpu::chosen_kernels().store;
+  call.own(start * size, stop * size);
+  call.for_anchors(start, floats, store);
+  if (start == stop) return;
+  call.contents.has_written_anchors = true;
+  call.contents.note_edit(start * size);
+}
+
+void Sequence::rebuild_anchors(std::optional<int64_t> layer) {
+  SummaryCall call("rebuild_anchors", *state_, layer);
+  // Otherwise every holder of a block has the anchors that this makes.
+  if (call.contents.has_written_anchors) call.own(0, call.contents.claimed);
+  for (const int own : call.layers) {
+    const int64_t length = call.contents.lengths[own];
+    core::refresh_anchors(call.cache, call.contents, own, 0, length, length);
+  }
+}
+
+std::optional<Tensor> Sequence::chosen_blocks(int64_t layer) const {
+  const SummaryCall call("chosen_blocks", *state_, layer);
+  const core::Choice& choice = call.contents.choices[layer];
+  if (choice.lists == 0) return std::nullopt;
+  const Tensor result = allocate_host({nullptr, kInt32, {choice.lists, choice.per_list()}});
+  std::ranges::copy(choice.blocks, reinterpret_cast<int32_t*>(result.bytes()));
+  return result;
+}
+
+}  // namespace kvx
