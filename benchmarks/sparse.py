@@ -81,7 +81,8 @@ def main() -> None:
         stats = cache.stats()
         title = (
             f"{len(seq):,} tokens, 2 layers, int8, blocks of 128: "
-            f"{stats.spilled_bytes / 1e9:.2f} GB in files and {stats.resident_bytes / 1e6:.0f} MB in memory"
+            f"{stats.spilled_bytes / 1e9:.2f} GB in files and "
+            f"{stats.resident_bytes / 1e6:.0f} MB in memory"
         )
         print_table(title, header, rows)
 

@@ -114,8 +114,6 @@ class Run:
                 else:
                     self.model.base_model(fed[None], cache=cache)
             self._show_progress(stop - start)
-        for own, cache in zip(self.contenders, caches, strict=True):
-            own.bytes_per_token = _steady_bytes(cache, length) / length
 
     def _calibrate(self, exact: Cache, start: int, stop: int) -> None:
         sequence = exact._store.rows.sequences[0]
@@ -137,11 +135,6 @@ class Run:
             format: {"format": format, "key_scale": side(0, code), "value_scale": side(1, code)}
             for format, code in GREATEST_CODES.items()
         }
-
-
-def _steady_bytes(cache: Cache, tokens: int) -> float:
-    """While decoding: without the last chunk's exact copy, or what windows will free."""
-    return _core.steady_bytes(cache._store.cache._native, tokens)
 
 
 def recall_window(window: torch.Tensor, choices: Any, seed: int) -> tuple[torch.Tensor, int]:
@@ -177,7 +170,10 @@ def _contenders(config: Any, options: argparse.Namespace) -> list[Contender]:
     for setting in *(options.formats or defaults), *options.sparse:
         contender = Contender(setting, options)
         try:
-            Cache(config, **contender.options)
+            cache = Cache(config, **{"format": options.dtype, **contender.options})
+            # While decoding: without a long chunk's exact copy, or what windows will free.
+            total = _core.steady_bytes(cache._store.cache._native, options.tokens)
+            contender.bytes_per_token = total / options.tokens
             contenders.append(contender)
         except ValueError as error:
             if options.formats or options.sparse or "needs a multiple" not in str(error):

@@ -53,10 +53,7 @@ struct Q4_0 : GgmlCodec<16> {
   }
   KVX_INLINE static Shorts shorts(const std::byte* group, int part) {
     if constexpr (kLanes == 16) {
-      // One vector holds the whole group.
-      const auto packed = load<Bytes>(group + 2);
-      const Bytes codes[] = {(packed & 15) - 8, (packed >> 4) - 8};
-      return load_int8_as_shorts(reinterpret_cast<const std::byte*>(codes));
+      return load_nibbles(group + 2, part) - 8;
     } else {
       const Shorts pairs = load_int8_as_shorts(group + 2 + part * 2 * kLanes % 16);
       return part * 2 * kLanes < 16 ? (pairs & 15) - 8 : (pairs >> 4) ^ -8;

@@ -12,16 +12,6 @@ struct Tile {
   const std::byte* slots[kTile];
   const float* scales[kTile];
 
-  // The float16 at `offset` in each slot.
-  KVX_INLINE void gather_float16(int64_t offset, float* numbers) const {
-    uint16_t halves[kTile];
-    KVX_UNROLL
-    for (int t = 0; t < kTile; ++t) halves[t] = load<uint16_t>(slots[t] + offset);
-    KVX_UNROLL
-    for (int t = 0; t < kTile; t += kLanes)
-      store(numbers + t, from_float16(load<Halves>(halves + t)));
-  }
-
   // The scales of the tokens from `first` on, each in kCopies lanes.
   template <int kCopies, int kCount = kLanes / kCopies>
   KVX_INLINE Floats token_scales(int head, int first) const {

@@ -10,21 +10,6 @@ namespace kvx::KVX_ISA {
 inline constexpr int kBundle = 4;
 constexpr int padded_rows(int rows) { return rows == 3 ? 4 : rows; }
 
-template <int kCopies, int kFirst>
-struct Spread {
-  static constexpr int of(int lane) { return kFirst + lane / kCopies; }
-};
-
-// The index-th vector of a tile's numbers, each repeated kCopies times.
-template <int kCopies, int kPart = 0>
-KVX_INLINE Floats spread(const float* numbers, int index) {
-  if constexpr (kPart + 1 < kCopies) {
-    if (index % kCopies != kPart) return spread<kCopies, kPart + 1>(numbers, index);
-  }
-  const Floats x = load(numbers + index / kCopies * kLanes);
-  return shuffle<Spread<kCopies, kPart * kLanes / kCopies>>(x, x);
-}
-
 // A row that is no whole number of groups ends with one that overlaps the one before it, so that
 // no load leaves the row. Queries and sums have a place for each value of each group.
 struct Groups {
@@ -57,21 +42,68 @@ KVX_INLINE int64_t group_offset(int64_t group, int64_t step, int64_t last_byte) 
   return C::kHasFactor ? group * C::kBytes : std::min(group * C::kBytes, last_byte);
 }
 
+// The two float16 numbers that start each group of a tile, as floats: the factor, then the offset
+// or, without one, garbage. Gathering them through memory keeps the vector units for the products.
+class Headers {
+ public:
+  KVX_INLINE Headers(const Tile& tile, int64_t offset, const Groups& groups) {
+    const int count = groups.count, step = groups.header_step;
+    uint32_t words[kMaxDim / kRowUnit * kTile];
+    for (int group = 0; group < count; ++group, offset += step) {
+      volatile uint32_t* const to = words + group * kTile;
+      KVX_UNROLL
+      for (int t = 0; t < kTile; ++t) to[t] = load<uint32_t>(tile.slots[t] + offset);
+    }
+    for (int group = 0; group < count; ++group) {
+      KVX_UNROLL
+      for (int i = 0; i < 2 * kTile; i += kLanes) {
+        store(numbers_[group] + i, from_float16(load<Halves>(words + group * kTile + i / 2)));
+      }
+    }
+  }
+
+  KVX_INLINE Floats factor(int64_t group, int token) const { return splat(numbers_[group][2 * token]); }
+
+  // The index-th vector of [token][kCopies], of the factors or with kSecond of the offsets.
+  template <int kCopies, int kSecond, int kPart = 0>
+  KVX_INLINE Floats spread(int group, int index) const {
+    constexpr int kParts = std::max(kCopies / 2, 1), kFloats = 2 * kLanes / kCopies;
+    if constexpr (kPart + 1 < kParts) {
+      if (index % kParts != kPart) return spread<kCopies, kSecond, kPart + 1>(group, index);
+    }
+    const float* const at = numbers_[group] + (index - kPart) * kFloats;
+    return shuffle<Spread<kCopies, kPart * kFloats + kSecond>>(load(at), load(at + (kCopies == 1) * kLanes));
+  }
+
+ private:
+  template <int kCopies, int kFirst>
+  struct Spread {
+    static constexpr int of(int lane) { return kFirst + lane / kCopies * 2; }
+  };
+
+  alignas(64) float numbers_[kMaxDim / kRowUnit][2 * kTile];
+};
+
+struct NoHeaders {
+  KVX_INLINE NoHeaders(const Tile&, int64_t, const Groups&) {}
+};
+
+template <class C>
+using HeadersOf = std::conditional_t<C::kHasFactor, Headers, NoHeaders>;
+
 // Adds each group's offset times the sum of the queries there, which is [group][lane of a row].
-template <class C, int kPadded>
-KVX_INLINE void add_key_offsets(const Tile& tile, int64_t offset, const Groups& groups,
-                                const float* query_sums, float* scores) {
+template <int kPadded>
+KVX_INLINE void add_key_offsets(const Headers& headers, int groups, const float* query_sums,
+                                float* scores) {
   constexpr int kVectors = kTile * kPadded / kLanes;
   Floats sums[kVectors];
   KVX_UNROLL
   for (int i = 0; i < kVectors; ++i) sums[i] = load(scores + i * kLanes);
-  for (int group = 0; group < groups.count; ++group) {
-    float offsets[kTile];
-    tile.gather_float16(offset + group * groups.header_step + 2, offsets);
+  for (int group = 0; group < groups; ++group) {
     const Floats query = load(query_sums + group * kLanes);
     KVX_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      sums[i] = mul_add(spread<kPadded>(offsets, i), query, sums[i]);
+      sums[i] = mul_add(headers.spread<kPadded, 1>(group, i), query, sums[i]);
     }
   }
   KVX_UNROLL
@@ -87,7 +119,8 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
   using Query = std::conditional_t<kUsesShorts<C>, Shorts, Floats>;
   using Sum = std::conditional_t<kUsesShorts<C> && !C::kHasFactor, Ints, Floats>;
   const int count = groups.count, last_byte = groups.last_byte;
-  const int step = groups.step, header_step = groups.header_step;
+  const int step = groups.step;
+  [[maybe_unused]] const HeadersOf<C> headers(tile, offset, groups);
 
   for (int first = 0; first < kTile; first += kTokens) {
     const std::byte* keys[kTokens];
@@ -100,11 +133,10 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
     const Query* query = static_cast<const Query*>(queries);
     for (int64_t group = 0; group < count; ++group, query += kRows * kParts) {
       const int64_t at = group_offset<C>(group, step, last_byte);
-      [[maybe_unused]] const int64_t header = C::kHasOffset ? group * header_step : at;
       if constexpr (kUsesShorts<C> && C::kHasFactor) {
         KVX_UNROLL
         for (int t = 0; t < kTokens; ++t) {
-          const Floats factor = C::factor(keys[t] + header);
+          const Floats factor = headers.factor(group, first + t);
           Shorts key[kParts];
           KVX_UNROLL
           for (int part = 0; part < kParts; ++part) key[part] = C::shorts(keys[t] + at, part);
@@ -130,7 +162,7 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
               key = C::shorts(keys[t] + at, part);
             } else {
               key = C::decode(keys[t] + at, part);
-              if constexpr (C::kHasFactor) key *= C::factor(keys[t] + header);
+              if constexpr (C::kHasFactor) key *= headers.factor(group, first + t);
             }
             KVX_UNROLL
             for (int row = 0; row < kRows; ++row) {
@@ -156,7 +188,7 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
   }
   if constexpr (C::kHasOffset) {
     const float* const query_sums = static_cast<const float*>(queries) + count * kRows * C::kValues;
-    add_key_offsets<C, kPadded>(tile, offset, groups, query_sums, scores);
+    add_key_offsets<kPadded>(headers, count, query_sums, scores);
   }
 }
 
@@ -169,6 +201,7 @@ void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, con
   constexpr int kPassParts = std::min(kParts, kAccumulators / kPadded);
   [[maybe_unused]] constexpr int kVectors = kTile * kPadded / kLanes;
   const std::byte* const* const slots = tile.slots;
+  [[maybe_unused]] const HeadersOf<C> headers(tile, offset, groups);
   [[maybe_unused]] float* const offset_sums = sums + groups.count * kRows * C::kValues;
 
   for (int group = 0; group < groups.count; ++group, sums += kRows * C::kValues) {
@@ -176,19 +209,15 @@ void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, con
     // Scaling a few weights by the group's factor is cheaper than scaling its values.
     [[maybe_unused]] float scaled[kTile * kPadded];
     if constexpr (C::kHasFactor) {
-      const int64_t header = offset + group * groups.header_step;
-      float factors[kTile];
-      tile.gather_float16(header, factors);
       KVX_UNROLL
       for (int i = 0; i < kVectors; ++i) {
-        store(scaled + i * kLanes, load(weights + i * kLanes) * spread<kPadded>(factors, i));
+        store(scaled + i * kLanes, load(weights + i * kLanes) * headers.template spread<kPadded, 0>(group, i));
       }
       if constexpr (C::kHasOffset) {
-        tile.gather_float16(header + 2, factors);
         Floats total = load(offset_sums + group * kLanes);
         KVX_UNROLL
         for (int i = 0; i < kVectors; ++i) {
-          total = mul_add(load(weights + i * kLanes), spread<kPadded>(factors, i), total);
+          total = mul_add(load(weights + i * kLanes), headers.template spread<kPadded, 1>(group, i), total);
         }
         store(offset_sums + group * kLanes, total);
       }
