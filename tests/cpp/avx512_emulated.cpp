@@ -41,7 +41,9 @@ __m512i _mm512_cvtepi8_epi32(__m128i a) {
 __m512i _mm512_cvtepu8_epi32(__m128i a) {
   return lanes<int32_t, 16, __m512i>([&](int i) { return lane<uint8_t>(a, i); });
 }
-__m256i _mm256_broadcastsi128_si256(__m128i a) { return __m256i{a[0], a[1], a[0], a[1]}; }
+__m512 _mm512_permutexvar_ps(__m512i indices, __m512 a) {
+  return lanes<float, 16, __m512>([&](int i) { return a[lane<int32_t>(indices, i) & 15]; });
+}
 __m512i _mm512_cvtepi8_epi16(__m256i a) {
   return lanes<int16_t, 32, __m512i>([&](int i) { return lane<int8_t>(a, i); });
 }

@@ -21,6 +21,9 @@ struct Codec {
   static constexpr bool kHasOffset = false;
   // Whether `shorts(group, part)` gives the codes [part * 2 * kLanes, ...) as small integers.
   static constexpr bool kHasShorts = false;
+  // For 4-bit codes: where their 16 bytes start in a group, and the code that 0 stands for.
+  static constexpr int kNibblesAt = 0;
+  static constexpr float kLeastCode = 0;
   static constexpr float kUnit = 1;
   // For formats with a scale per token: the code of the row's greatest magnitude.
   static constexpr float kGreatestCode = 0;

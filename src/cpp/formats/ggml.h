@@ -45,6 +45,8 @@ struct Q8_0 : GgmlCodec<32> {
 // Byte j holds code j in its low half and code j + 16 in its high half. Codes are offset by 8.
 struct Q4_0 : GgmlCodec<16> {
   static constexpr Format kFormat = Format::kQ4_0;
+  static constexpr int kNibblesAt = 2;
+  static constexpr float kLeastCode = -8;
   static constexpr int part_in_order(int turn) { return turn / 2 + turn % 2 * 16 / kLanes; }
 
   KVX_INLINE static Floats decode(const std::byte* group, int part) {
@@ -52,12 +54,8 @@ struct Q4_0 : GgmlCodec<16> {
     return part * kLanes < 16 ? to_floats(pairs & 15) - 8.0f : to_floats((pairs >> 4) ^ -8);
   }
   KVX_INLINE static Shorts shorts(const std::byte* group, int part) {
-    if constexpr (kLanes == 16) {
-      return load_nibbles(group + 2, part) - 8;
-    } else {
-      const Shorts pairs = load_int8_as_shorts(group + 2 + part * 2 * kLanes % 16);
-      return part * 2 * kLanes < 16 ? (pairs & 15) - 8 : (pairs >> 4) ^ -8;
-    }
+    const Shorts pairs = load_int8_as_shorts(group + 2 + part * 2 * kLanes % 16);
+    return part * 2 * kLanes < 16 ? (pairs & 15) - 8 : (pairs >> 4) ^ -8;
   }
   KVX_INLINE static void encode(const float* values, std::byte* group) {
     float extreme = greatest_magnitude(values, kValues);

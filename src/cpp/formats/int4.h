@@ -14,6 +14,7 @@ struct Int4 : Codec {
   static constexpr bool kHasFactor = true;
   static constexpr bool kHasOffset = true;
   static constexpr bool kHasShorts = true;
+  static constexpr int kNibblesAt = kHeader;
   static constexpr int part_in_order(int turn) { return turn / 2 + turn % 2 * 16 / kLanes; }
 
   KVX_INLINE static Floats factor(const std::byte* group) {
@@ -23,14 +24,6 @@ struct Int4 : Codec {
 
   KVX_INLINE static Floats decode(const std::byte* group, int part) {
     const Ints pairs = load_uint8(group + kHeader + part * kLanes % 16);
-#ifndef __clang__
-    if constexpr (kLanes == 16) {
-      // A permutation reads 4 bits of each lane, so it masks and converts in one step.
-      Floats codes;
-      for (int code = 0; code < kLanes; ++code) codes[code] = code;
-      return __builtin_shuffle(codes, part == 0 ? pairs : pairs >> 4);
-    }
-#endif
     return to_floats(part * kLanes < 16 ? pairs & 15 : pairs >> 4);
   }
   KVX_INLINE static Shorts shorts(const std::byte* group, int part) {

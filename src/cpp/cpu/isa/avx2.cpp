@@ -34,6 +34,7 @@ KVX_INLINE Shorts load_nibbles(const std::byte* at, int part) {
       (Shorts)_mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at)));
   return part == 0 ? pairs & 15 : pairs >> 4;
 }
+Floats look_up(Floats table, Ints indices);
 KVX_INLINE Bits widen(Halves values) { return (Bits)_mm256_cvtepu16_epi32((__m128i)values); }
 KVX_INLINE Floats from_float16(Halves bits) { return _mm256_cvtph_ps((__m128i)bits); }
 KVX_INLINE Halves to_float16(Floats values) {

@@ -25,11 +25,9 @@ KVX_INLINE Shorts load_int8_as_shorts(const std::byte* at) {
 KVX_INLINE Ints load_uint8(const std::byte* at) {
   return (Ints)_mm512_cvtepu8_epi32((__m128i)load<Bytes>(at));
 }
-KVX_INLINE Shorts load_nibbles(const std::byte* at, int) {
-  constexpr Shorts kShifts{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
-                           4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4};
-  const __m256i twice = _mm256_broadcastsi128_si256((__m128i)load<Bytes>(at));
-  return (Shorts)_mm512_cvtepi8_epi16(twice) >> kShifts & 15;
+Shorts load_nibbles(const std::byte* at, int part);
+KVX_INLINE Floats look_up(Floats table, Ints indices) {
+  return _mm512_permutexvar_ps((__m512i)indices, table);
 }
 KVX_INLINE Bits widen(Halves values) { return (Bits)_mm512_cvtepu16_epi32((__m256i)values); }
 KVX_INLINE Floats from_float16(Halves bits) { return _mm512_cvtph_ps((__m256i)bits); }

@@ -31,6 +31,7 @@ KVX_INLINE Shorts load_nibbles(const std::byte* at, int part) {
   const auto pairs = (Shorts)vmovl_u8(load<uint8x8_t>(at + part % 2 * 8));
   return part < 2 ? pairs & 15 : pairs >> 4;
 }
+Floats look_up(Floats table, Ints indices);
 KVX_INLINE Bits widen(Halves values) { return vmovl_u16(values); }
 KVX_INLINE Floats from_float16(Halves bits) { return vcvt_f32_f16(vreinterpret_f16_u16(bits)); }
 KVX_INLINE Halves to_float16(Floats values) { return vreinterpret_u16_f16(vcvt_f16_f32(values)); }

@@ -35,6 +35,9 @@ KVX_INLINE Shorts load_int8_as_shorts(const std::byte* at) {
 KVX_INLINE Ints load_uint8(const std::byte* at) { return load_int8(at) & 255; }
 // Of the low halves of 16 bytes followed by their high halves, the part-th vector.
 Shorts load_nibbles(const std::byte* at, int part);  // not needed without kIntegerDots
+// The lanes of `table` that the low 4 bits of each index name. Needed only with 16 lanes, where it
+// replaces load_nibbles.
+Floats look_up(Floats table, Ints indices);
 KVX_INLINE Bits widen(Halves values) { return __builtin_convertvector(values, Bits); }
 
 KVX_INLINE Floats from_float16(Halves halves) {

@@ -45,11 +45,11 @@ class DecodeKernel : TaskView {
  private:
   int bundle_floats(const TileCodec& codec, const Groups& groups) const {
     return groups.count *
-           (std::min(task.rows, kBundle) * groups.values + codec.has_offset * kLanes);
+           (std::min(task.rows, kBundle) * groups.values + codec.sums_offsets * kLanes);
   }
   // Which of a group's values the kernels keep in this place.
   static int value_at(const TileCodec& codec, int place) {
-    return codec.has_offset ? place % 16 * 2 + place / 16 : place;
+    return codec.interleaves ? place % 16 * 2 + place / 16 : place;
   }
 
   // Fetches the first tile meanwhile, as no tile before it can.
@@ -157,7 +157,7 @@ class DecodeKernel : TaskView {
       for (int group = 0; group < key_groups_.count; ++group) {
         float reordered[kRowUnit];
         const float* own = query + group * size;
-        if (key_codec_.has_offset) {
+        if (key_codec_.interleaves) {
           for (int i = 0; i < kRowUnit; ++i) reordered[i] = own[value_at(key_codec_, i)];
           own = reordered;
         }
@@ -175,7 +175,7 @@ class DecodeKernel : TaskView {
             sum += x;
           }
         }
-        if (!key_codec_.has_offset) continue;
+        if (!key_codec_.sums_offsets) continue;
         float* const sums = rows.queries + key_groups_.count * rows.count * size + group * kLanes;
         if (row == 0) store(sums, Floats{});
         for (int lane = row; lane < kLanes; lane += padded_rows(rows.count)) {
@@ -234,7 +234,7 @@ class DecodeKernel : TaskView {
         }
       }
     }
-    for (int group = 0; value_codec_.has_offset && group < value_groups_.count; ++group) {
+    for (int group = 0; value_codec_.sums_offsets && group < value_groups_.count; ++group) {
       store(sums + group * kLanes, load(sums + group * kLanes) * shrink);
     }
   }
@@ -252,9 +252,10 @@ class DecodeKernel : TaskView {
       for (int group = 0; group < value_groups_.count; ++group) {
         const float* const sums = rows.sums + (group * rows.count + row) * size;
         float* const to = result + value_groups_.first_value(group);
-        if (value_codec_.has_offset) {
+        if (value_codec_.interleaves) {
+          const float* const offsets = rows.sums + value_groups_.count * rows.count * size;
           const float offset =
-              of_row(load(rows.sums + value_groups_.count * rows.count * size + group * kLanes));
+              value_codec_.sums_offsets ? of_row(load(offsets + group * kLanes)) : 0;
           for (int i = 0; i < kRowUnit; ++i) to[value_at(value_codec_, i)] = sums[i] + offset;
         } else {
           for (int i = 0; i < size; i += kLanes) store(to + i, load(sums + i) * scale);

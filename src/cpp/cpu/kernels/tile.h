@@ -3,38 +3,21 @@
 // `offset` is the head's in a slot, and the unit of work is one group of one token.
 #pragma once
 
-#include "cpu/kernels/stream.h"
+#include "cpu/kernels/groups.h"
 
 namespace kvx::KVX_ISA {
 
 inline constexpr int kBundle = 4;
 constexpr int padded_rows(int rows) { return rows == 3 ? 4 : rows; }
 
-// A row that is no whole number of groups ends with one that overlaps the one before it, so that
-// no load leaves the row. Queries and sums have a place for each value of each group.
-struct Groups {
-  Groups(const Pool& pool, int values_, int bytes)
-      : values(values_),
-        count(static_cast<int>(ceil_div(pool.dim, values))),
-        last_value(pool.dim - values),
-        last_byte(static_cast<int>(info(pool.format).row_bytes(pool.dim)) - bytes),
-        step(bytes),
-        header_step(bytes) {
-    const int header = info(pool.format).row_header_bytes;
-    if (!header || pool.dim % values == 0) return;
-    last_value = 2 * last_byte;
-    step -= header;
-    header_step = 0;
-  }
-
-  int first_value(int group) const { return std::min(group * values, last_value); }
-
-  int values, count, last_value, last_byte;
-  int step, header_step;  // they differ from a group's bytes where a row has one header
-};
-
+// A vector that holds all 16 values of a group's codes decodes them in one step.
 template <class C>
-inline constexpr bool kUsesShorts = C::kHasShorts && kIntegerDots;
+inline constexpr bool kLooksUp = C::kNibblesAt > 0 && kLanes == 16;
+template <class C>
+inline constexpr bool kUsesShorts = C::kHasShorts && kIntegerDots && !kLooksUp<C>;
+// Otherwise the offsets are summed apart from the codes.
+template <class C>
+inline constexpr bool kSumsOffsets = C::kHasOffset && !kLooksUp<C>;
 
 template <class C>
 KVX_INLINE int64_t group_offset(int64_t group, int64_t step, int64_t last_byte) {
@@ -42,54 +25,9 @@ KVX_INLINE int64_t group_offset(int64_t group, int64_t step, int64_t last_byte) 
   return C::kHasFactor ? group * C::kBytes : std::min(group * C::kBytes, last_byte);
 }
 
-// The two float16 numbers that start each group of a tile, as floats: the factor, then the offset
-// or, without one, garbage. Gathering them through memory keeps the vector units for the products.
-class Headers {
- public:
-  KVX_INLINE Headers(const Tile& tile, int64_t offset, const Groups& groups) {
-    const int count = groups.count, step = groups.header_step;
-    uint32_t words[kMaxDim / kRowUnit * kTile];
-    for (int group = 0; group < count; ++group, offset += step) {
-      volatile uint32_t* const to = words + group * kTile;
-      KVX_UNROLL
-      for (int t = 0; t < kTile; ++t) to[t] = load<uint32_t>(tile.slots[t] + offset);
-    }
-    for (int group = 0; group < count; ++group) {
-      KVX_UNROLL
-      for (int i = 0; i < 2 * kTile; i += kLanes) {
-        store(numbers_[group] + i, from_float16(load<Halves>(words + group * kTile + i / 2)));
-      }
-    }
-  }
-
-  KVX_INLINE Floats factor(int64_t group, int token) const { return splat(numbers_[group][2 * token]); }
-
-  // The index-th vector of [token][kCopies], of the factors or with kSecond of the offsets.
-  template <int kCopies, int kSecond, int kPart = 0>
-  KVX_INLINE Floats spread(int group, int index) const {
-    constexpr int kParts = std::max(kCopies / 2, 1), kFloats = 2 * kLanes / kCopies;
-    if constexpr (kPart + 1 < kParts) {
-      if (index % kParts != kPart) return spread<kCopies, kSecond, kPart + 1>(group, index);
-    }
-    const float* const at = numbers_[group] + (index - kPart) * kFloats;
-    return shuffle<Spread<kCopies, kPart * kFloats + kSecond>>(load(at), load(at + (kCopies == 1) * kLanes));
-  }
-
- private:
-  template <int kCopies, int kFirst>
-  struct Spread {
-    static constexpr int of(int lane) { return kFirst + lane / kCopies * 2; }
-  };
-
-  alignas(64) float numbers_[kMaxDim / kRowUnit][2 * kTile];
-};
-
-struct NoHeaders {
-  KVX_INLINE NoHeaders(const Tile&, int64_t, const Groups&) {}
-};
-
 template <class C>
-using HeadersOf = std::conditional_t<C::kHasFactor, Headers, NoHeaders>;
+using HeadersOf = std::conditional_t<kLooksUp<C>, Tables<C>,
+                                     std::conditional_t<C::kHasFactor, Headers, NoHeaders>>;
 
 // Adds each group's offset times the sum of the queries there, which is [group][lane of a row].
 template <int kPadded>
@@ -160,6 +98,8 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
             Query key;
             if constexpr (kUsesShorts<C>) {
               key = C::shorts(keys[t] + at, part);
+            } else if constexpr (kLooksUp<C>) {
+              key = headers.decode(keys[t] + at, part, group, first + t);
             } else {
               key = C::decode(keys[t] + at, part);
               if constexpr (C::kHasFactor) key *= headers.factor(group, first + t);
@@ -186,10 +126,56 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
       store(scores + first * kPadded + i, sum_each(dots + i));
     }
   }
-  if constexpr (C::kHasOffset) {
+  if constexpr (kSumsOffsets<C>) {
     const float* const query_sums = static_cast<const float*>(queries) + count * kRows * C::kValues;
     add_key_offsets<kPadded>(headers, count, query_sums, scores);
   }
+}
+
+// Adds the parts [first, first + kCount) of kGroups groups' weighted values to their sums.
+// decode(token, group, part) counts from the first of those groups.
+template <class C, int kRows, int kGroups, int kCount, class Decode>
+KVX_INLINE void accumulate_parts(int first, const float* weights, float* sums,
+                                 const Decode& decode) {
+  constexpr int kWidth = kGroups * kCount;
+  const auto place = [&](int row, int i) {
+    return sums + (i / kCount * kRows + row) * C::kValues +
+           C::part_in_order(first + i % kCount) * kLanes;
+  };
+  Floats totals[kRows][kWidth];
+  KVX_UNROLL
+  for (int i = 0; i < kRows * kWidth; ++i)
+    totals[i / kWidth][i % kWidth] = load(place(i / kWidth, i % kWidth));
+  KVX_PRAGMA(GCC unroll 4)
+  for (int t = 0; t < kTile; ++t) {
+    Floats value[kWidth];
+    KVX_UNROLL
+    for (int i = 0; i < kWidth; ++i)
+      value[i] = decode(t, i / kCount, C::part_in_order(first + i % kCount));
+    KVX_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Floats factor = splat(weights[t * padded_rows(kRows) + row]);
+      KVX_UNROLL
+      for (int i = 0; i < kWidth; ++i) totals[row][i] = mul_add(factor, value[i], totals[row][i]);
+    }
+  }
+  KVX_UNROLL
+  for (int i = 0; i < kRows * kWidth; ++i)
+    store(place(i / kWidth, i % kWidth), totals[i / kWidth][i % kWidth]);
+}
+
+// Scaling a few weights by a group's factor is cheaper than scaling its values.
+template <class C, int kPadded>
+KVX_INLINE void scale_weights(const Headers& headers, int group, const float* weights,
+                              float* scaled, float* offset_sums) {
+  Floats total = C::kHasOffset ? load(offset_sums) : Floats{};
+  KVX_UNROLL
+  for (int i = 0; i < kTile * kPadded / kLanes; ++i) {
+    const Floats weight = load(weights + i * kLanes);
+    store(scaled + i * kLanes, weight * headers.spread<kPadded, 0>(group, i));
+    if (C::kHasOffset) total = mul_add(weight, headers.spread<kPadded, 1>(group, i), total);
+  }
+  if (C::kHasOffset) store(offset_sums, total);
 }
 
 // Adds the weighted values to `sums`, which is [group][row][value]. The weighted offsets follow,
@@ -199,62 +185,43 @@ void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, con
                      float* sums, Lookahead& lookahead) {
   constexpr int kPadded = padded_rows(kRows), kParts = C::kValues / kLanes;
   constexpr int kPassParts = std::min(kParts, kAccumulators / kPadded);
-  [[maybe_unused]] constexpr int kVectors = kTile * kPadded / kLanes;
+  constexpr bool kScalesWeights = C::kHasFactor && !kLooksUp<C>;
   const std::byte* const* const slots = tile.slots;
   [[maybe_unused]] const HeadersOf<C> headers(tile, offset, groups);
   [[maybe_unused]] float* const offset_sums = sums + groups.count * kRows * C::kValues;
 
   for (int group = 0; group < groups.count; ++group, sums += kRows * C::kValues) {
-    const int64_t at = offset + group_offset<C>(group, groups.step, groups.last_byte);
-    // Scaling a few weights by the group's factor is cheaper than scaling its values.
-    [[maybe_unused]] float scaled[kTile * kPadded];
-    if constexpr (C::kHasFactor) {
-      KVX_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        store(scaled + i * kLanes, load(weights + i * kLanes) * headers.template spread<kPadded, 0>(group, i));
+    const int64_t at[] = {offset + group_offset<C>(group, groups.step, groups.last_byte),
+                          offset + group_offset<C>(group + 1, groups.step, groups.last_byte)};
+    const auto decode = [&](int t, int next, int part) __attribute__((always_inline)) {
+      if constexpr (kLooksUp<C>) {
+        return headers.decode(slots[t] + at[next], part, group + next, t);
+      } else {
+        return C::decode(slots[t] + at[next], part);
       }
-      if constexpr (C::kHasOffset) {
-        Floats total = load(offset_sums + group * kLanes);
-        KVX_UNROLL
-        for (int i = 0; i < kVectors; ++i) {
-          total = mul_add(load(weights + i * kLanes), headers.template spread<kPadded, 1>(group, i), total);
-        }
-        store(offset_sums + group * kLanes, total);
+    };
+    // With the registers for it, two compact groups share each weight's load.
+    if constexpr (!kScalesWeights && C::kBytes < 64 && 2 * kParts * kPadded <= kAccumulators &&
+                  kRows > 2) {
+      if (group + 1 < groups.count) {
+        lookahead.pace(2 * kTile);
+        accumulate_parts<C, kRows, 2, kParts>(0, weights, sums, decode);
+        ++group;
+        sums += kRows * C::kValues;
+        continue;
       }
     }
-    const float* const weight = C::kHasFactor ? scaled : weights;
-
+    [[maybe_unused]] float scaled[kTile * kPadded];
+    if constexpr (kScalesWeights) {
+      scale_weights<C, kPadded>(headers, group, weights, scaled, offset_sums + group * kLanes);
+    }
     KVX_UNROLL
     for (int first = 0; first < kParts; first += kPassParts) {
-      if (C::kBytes >= 64 || first == 0)
+      if (C::kBytes >= 64 || first == 0) {
         lookahead.pace(C::kBytes >= 64 ? kTile * kPassParts / kParts : kTile);
-      Floats totals[kRows][kPassParts];
-      KVX_UNROLL
-      for (int i = 0; i < kRows * kPassParts; ++i) {
-        const int row = i / kPassParts, part = i % kPassParts;
-        totals[row][part] = load(sums + row * C::kValues + C::part_in_order(first + part) * kLanes);
       }
-      KVX_PRAGMA(GCC unroll 4)
-      for (int t = 0; t < kTile; ++t) {
-        Floats value[kPassParts];
-        KVX_UNROLL
-        for (int part = 0; part < kPassParts; ++part) {
-          value[part] = C::decode(slots[t] + at, C::part_in_order(first + part));
-        }
-        KVX_UNROLL
-        for (int row = 0; row < kRows; ++row) {
-          const Floats factor = splat(weight[t * kPadded + row]);
-          KVX_UNROLL
-          for (int part = 0; part < kPassParts; ++part) {
-            totals[row][part] = mul_add(factor, value[part], totals[row][part]);
-          }
-        }
-      }
-      KVX_UNROLL
-      for (int i = 0; i < kRows * kPassParts; ++i) {
-        const int row = i / kPassParts, part = i % kPassParts;
-        store(sums + row * C::kValues + C::part_in_order(first + part) * kLanes, totals[row][part]);
-      }
+      accumulate_parts<C, kRows, 1, kPassParts>(first, kScalesWeights ? scaled : weights, sums,
+                                                decode);
     }
   }
 }
@@ -263,7 +230,7 @@ void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, con
 struct TileCodec {
   int values, bytes;
   float unit;
-  bool uses_shorts, has_offset;
+  bool uses_shorts, sums_offsets, interleaves;
   decltype(&score_tile<Float32, 1>) score[kBundle];
   decltype(&accumulate_tile<Float32, 1>) accumulate[kBundle];
 };
@@ -275,6 +242,7 @@ struct TileCodecOf {
       C::kBytes,
       C::kUnit,
       kUsesShorts<C>,
+      kSumsOffsets<C>,
       C::kHasOffset,
       {score_tile<C, 1>, score_tile<C, 2>, score_tile<C, 3>, score_tile<C, 4>},
       {accumulate_tile<C, 1>, accumulate_tile<C, 2>, accumulate_tile<C, 3>, accumulate_tile<C, 4>}};
