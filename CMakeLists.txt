@@ -8,6 +8,7 @@ if(APPLE AND (CMAKE_OSX_ARCHITECTURES STREQUAL arm64
   set(apple_silicon ON)
 endif()
 option(KVX_METAL "Build the Metal back end" ${apple_silicon})
+option(KVX_UNITY_BUILD "Compile each folder as one unit" ON)
 option(KVX_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -31,10 +32,20 @@ function(kvx_configure target)
     CXX_EXTENSIONS OFF CXX_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
 endfunction()
 
-file(GLOB kvx_sources CONFIGURE_DEPENDS
-  src/cpp/*.cpp src/cpp/core/*.cpp src/cpp/formats/*.cpp src/cpp/ops/*.cpp
-  src/cpp/stored/*.cpp src/cpp/cpu/*.cpp src/cpp/cpu/isa/*.cpp)
-add_library(kvx STATIC ${kvx_sources})
+# Each folder compiles as one unit, which takes a third of the time. Instruction sets must not mix.
+function(kvx_add_folder target folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cpp)
+  target_sources(${target} PRIVATE ${sources})
+  string(MAKE_C_IDENTIFIER ${folder} group)
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${KVX_UNITY_BUILD} UNITY_BUILD_MODE GROUP)
+endfunction()
+
+file(GLOB kvx_instruction_sets CONFIGURE_DEPENDS src/cpp/cpu/isa/*.cpp)
+add_library(kvx STATIC ${kvx_instruction_sets} src/cpp/devices.cpp)
+foreach(folder core cpu formats ops stored)
+  kvx_add_folder(kvx src/cpp/${folder})
+endforeach()
 add_library(kvx::kvx ALIAS kvx)
 kvx_configure(kvx)
 target_compile_features(kvx PUBLIC cxx_std_20)
@@ -48,8 +59,8 @@ endif()
 
 if(KVX_BUILD_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
-  file(GLOB kvx_binding_sources CONFIGURE_DEPENDS src/cpp/bindings/*.cpp)
-  nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${kvx_binding_sources})
+  nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE)
+  kvx_add_folder(_core src/cpp/bindings)
   kvx_configure(_core)
   target_link_libraries(_core PRIVATE kvx ${CMAKE_DL_LIBS})
   install(TARGETS _core LIBRARY DESTINATION kvx)

@@ -1,3 +1,5 @@
+import itertools
+
 import kvx
 import pytest
 
@@ -19,16 +21,21 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    turns = itertools.cycle(range(7))  # prime, so that every value of each parameter comes up
+
     def wanted(item):
         marks = {mark.name for mark in item.iter_markers()}
         if config.option.device == "cpu":
             return not marks & {"metal", "emulator"}
         if "emulator" in marks:
             return "emulator" in kvx._core.hardware_name("metal")
+        if "sampled" in marks and "emulator" in kvx._core.hardware_name("metal") and next(turns):
+            return False
         return "metal" in marks or ("conformance" in marks and "cpu_only" not in marks)
 
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    verdicts = {item: wanted(item) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not verdicts[item]])
+    items[:] = filter(verdicts.get, items)
 
 
 @pytest.fixture

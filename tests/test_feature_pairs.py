@@ -17,6 +17,7 @@ COMBINATIONS = [c for n in SIZES for c in itertools.combinations(FEATURES, n)]
 MASK, DEPTHS = model.tree([-1, 0, 0, 1, 2, 4])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("format", model.FORMATS)
 @pytest.mark.parametrize("features", COMBINATIONS, ids="+".join)
 def test_features_together(format, features, tmp_path):

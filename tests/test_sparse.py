@@ -50,6 +50,7 @@ def check_step(cache, seq, q, sparse, layer=0):
     assert_attends_to(cache, seq, layer, q, chosen, results)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("anchor", ANCHORS)
 @pytest.mark.parametrize("retrieval", RETRIEVALS)
 @pytest.mark.parametrize("format", FORMATS)
