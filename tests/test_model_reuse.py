@@ -56,6 +56,12 @@ def test_latent_attention_matches():
     generate(model, cache, PROMPT, fused=False)
 
 
+def test_stores_that_differ_only_in_their_secrets_are_kept_apart():
+    stores = [kvx.PrefixStore(f"valkey://127.0.0.1:1?db={db}") for db in (1, 1, 2)]
+    first, same, other = (match(tiny("llama"), [], prefix_store=x)._store.cache for x in stores)
+    assert first is same is not other
+
+
 def test_a_prompt_of_one_token_or_none():
     assert [match(tiny("llama"), ids, block_size=1).get_seq_length() for ids in ([], [5])] == [0, 0]
 
@@ -76,6 +82,8 @@ def test_the_id_follows_the_weights_the_rope_and_the_adapters():
             fresh(rope_theta=5e5),
             fresh(rope_parameters=rope),
             fresh(rms_norm_eps=1e-3),
+            fresh(hidden_act="gelu"),
+            edited(lambda model: model.model.rotary_emb.to(torch.bfloat16)),
             edited(lambda model: model.model.embed_tokens.weight.data[77, 3:4].add_(1e-6)),
             edited(lambda model: model.model.rotary_emb.inv_freq.mul_(2)),
             lora,
@@ -112,6 +120,11 @@ def test_rope_that_depends_on_the_length_is_not_reused_past_its_threshold():
     model(PROMPT[:, :40], cache=(cache := match(model, PROMPT[:, :40])))
     publish(cache, PROMPT[:, :40])
     assert [match(model, PROMPT[:, :n]).get_seq_length() for n in (50, 51)] == [32, 0]
+    before = model_id(model)
+    model(PROMPT, cache=(cache := match(model, PROMPT)))
+    cache.crop(-22)
+    publish(cache, PROMPT[:, :48])
+    assert model_id(model) == before and match(model, PROMPT[:, :50]).get_seq_length() == 32
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])

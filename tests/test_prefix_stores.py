@@ -140,6 +140,24 @@ def test_a_folder_keeps_to_its_limit_and_to_its_own_files(tmp_path):
     assert len(make(store).match(list(range(500)))) == 9 * 16
 
 
+def test_fetching_an_end_keeps_its_start(tmp_path):
+    store = kvx.PrefixStore(tmp_path, size_limit=8 * CHUNK_BYTES)
+    publish(store)
+    held = (cache := make(store)).match(TOKENS[:33])
+    assert (len(held), len(cache.match(TOKENS))) == (32, 96)
+    publish(store, [7] * 48)
+    assert len(make(store).match(TOKENS)) == 64
+
+
+def test_a_store_that_only_reads_warns_once_and_pins_nothing(tmp_path):
+    cache = make(kvx.PrefixStore(tmp_path, size_limit=100))
+    with pytest.warns(RuntimeWarning, match="less than one chunk") as caught:
+        for name in range(3):
+            with compute(cache, [name] * 20, cache.match([name] * 20)) as seq:
+                seq.publish([name] * 20)
+    assert len(caught) == 1 and cache.stats().sequences == 0
+
+
 def test_many_processes_share_a_folder(tmp_path):
     def write(name):
         tokens = f"[*range(1000, 1064), *[{name}] * 200]"
@@ -211,7 +229,6 @@ def test_a_frozen_server_is_a_miss_and_is_then_left_alone(tmp_path):
         server.freeze()
         with pytest.warns(RuntimeWarning, match="no answer within 1 s"):
             assert len(make(store).match(TOKENS)) == 0
-        store._backend = None  # so any request would fail, with a second kind of message
         with pytest.raises(exchange.StoreFailure, match="a moment ago"):
             store._start(lambda backend: backend.has([]))
         publish(store)
@@ -235,6 +252,8 @@ def test_a_hung_folder_is_a_miss(tmp_path):
         "redis://127.0.0.1:hunter2/x@127.0.0.1:{port}",
         "redis://127.0.0.1:hunter2#x@127.0.0.1:{port}",
         "redis://:hunter2@127.0.0.1:{port}?nonsense=1",
+        "valkey://:ab[hunter2]cd@127.0.0.1:{port}",
+        "valkey://:hunter2\\x/y@127.0.0.1:{port}",
         "nonsense://user:hunter2@127.0.0.1:{port}",
         "redis:/:hunter2@127.0.0.1:{port}",
     ],

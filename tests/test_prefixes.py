@@ -156,3 +156,10 @@ def test_a_window_matches_only_where_its_tokens_are_held(block_size, sinks):
             np.testing.assert_allclose(
                 matched.attend(layer, q), expected.attend(layer, q), atol=2e-6
             )
+
+
+def test_a_window_moves_on_at_the_limit_although_its_blocks_are_published():
+    cache, seq = filled(96, window=16, max_rollback=0, memory_limit=6 * BLOCK_BYTES)
+    seq.publish(TOKENS[:96])
+    step(cache, seq, 1, seed=1)
+    assert len(cache.match(TOKENS)) == 96

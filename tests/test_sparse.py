@@ -212,7 +212,10 @@ def test_written_anchors_steer_the_choice_until_they_are_rebuilt():
     seq.write_anchors(0, 7, np.full((2, 2, 2, 32), 50.0))
     after = seq.fork()
     after.add_importance(0, 0, np.ones((203, 2), "f"))  # so its blocks are copied
+    with pytest.raises(ValueError, match=r"Call rebuild_anchors\(\) first"):
+        seq.publish(range(100))
     seq.rebuild_anchors()
+    seq.publish(range(100))
     after.attend(0, q)
     assert np.isin([7, 8], np.asarray(after.chosen_blocks(0))[1]).all()
     assert (np.asarray(after.read_anchors(0, 7, 9)) == 50).all()
@@ -261,9 +264,9 @@ def test_named_blocks_and_their_mass(blocks, format):
 
 def test_named_blocks_hide_the_exact_tokens_of_others():
     (cache, seq), q = filled(203, block_size=8, format="int4"), normal(0, 1, 4, 32)
-    for blocks in [3, 4], [0, 7, 24, 25]:
+    for blocks in [[3, 4]], [[0, 7, 24, 25]], [[0, 24, 25], [1, 2, 3]]:
         results = seq.attend(0, q, blocks=blocks, return_lse=True)
-        assert_attends_to(cache, seq, 0, q, [blocks], results)
+        assert_attends_to(cache, seq, 0, q, blocks, results)
 
 
 def test_a_planted_key_is_found_and_holds_the_mass(tmp_path):

@@ -117,6 +117,23 @@ def test_a_file_size_limit_is_an_error(tmp_path):
 
 
 @on_linux
+def test_a_refused_first_growth_keeps_no_file(tmp_path):
+    cache, seq = filled(0, memory_limit=8192, spill_dir=tmp_path, heads=8, dim=2048)
+    with pytest.raises(kvx.CacheFullError):
+        cache.reserve(2**34)
+    assert not open_files(tmp_path) and len(seq) == 0
+
+
+@pytest.mark.cpu_only("it is too large for the emulator")
+def test_the_exact_copy_of_a_long_chunk_spills_too(tmp_path):
+    options = {"heads": 8, "dim": 128, "format": "int4"}
+    _, seq = filled(4200, memory_limit=0, spill_dir=tmp_path, **options)
+    assert sys.platform != "linux" or len(open_files(tmp_path)) == 4
+    q = normal(0, 1, 8, 128)
+    np.testing.assert_array_equal(seq.attend(0, q), filled(4200, **options)[1].attend(0, q))
+
+
+@on_linux
 @pytest.mark.cpu_only("the child makes its own cache")
 def test_a_full_disk_is_an_error_and_is_used_to_the_end(tmp_path):
     mount = 'mount -t tmpfs -o size=4m none "$0" && exec "$@"'

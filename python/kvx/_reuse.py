@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import re
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -16,11 +18,15 @@ from ._arguments import Path, Salt, token_ids
 from ._cache import Cache
 from ._sequence import Sequence
 from ._snapshot import inspect
+from ._stores.store import PrefixStore
 
 _T = TypeVar("_T")
 
 # Beside RoPE, the settings that change keys while the weights stay the same.
-_SETTINGS = ("model_type", "rms_norm_eps", "attn_logit_softcapping", "query_pre_attn_scalar")
+_SETTING = re.compile(
+    r"model_type|\w*norm_eps(ilon)?|hidden_act|attn_logit_softcapping|query_pre_attn_scalar"
+    r"|\w+_multiplier"
+)
 # transformers' names for what mlx-lm, and older configs, call otherwise.
 _SAME_SETTING = {"type": "rope_type", "sliding_attention.rope_theta": "rope_local_base_freq"}
 
@@ -57,28 +63,39 @@ def derive_model_id(
         if not name.startswith("lm_head."):  # it has no part in the keys, and may be tied or not
             short = name.removeprefix("model.").removeprefix("transformer.")
             prints.append((short, tuple(weight.shape), _core.fingerprint(weight)))
-    settings = {name: config.get(name) for name in _SETTINGS} | _rope(config)
+    # mlx-lm's configs leave out the usual activation.
+    settings = _rope(config) | {
+        name: x
+        for name, x in config.items()
+        if _SETTING.fullmatch(name) and x not in (None, "silu")
+    }
     for name, value in settings.items():
         settings[name] = float(value) if isinstance(value, int) else value
     described = json.dumps([settings, sorted(prints), adapters], sort_keys=True, default=str)
     return f"{config.get('model_type')}-{hashlib.sha256(described.encode()).hexdigest()[:32]}"
 
 
+def steady_length(config: Mapping[str, Any]) -> float:
+    """Past some length, these kinds of RoPE rotate even the first keys differently."""
+    rope = _rope(config)
+    most: float = rope.get("max_position_embeddings", math.inf)
+    if rope.get("rope_type") in ("longrope", "su"):
+        name = "original_max_position_embeddings"
+        return rope.get(name) or config.get(name) or most
+    return most if rope.get("rope_type") == "dynamic" else math.inf
+
+
 class Lineage(NamedTuple):
     """What `match` leaves on a cache for `publish`."""
 
     salt: Salt
-    most_tokens: float
+    # How many tokens may be shared. With RoPE that rescales, only a prompt below its threshold.
+    most_tokens: int
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], salt: Salt) -> Lineage:
-        """Past some length, these kinds of RoPE rotate even the first keys differently."""
-        rope = _rope(config)
-        most = rope.get("max_position_embeddings", math.inf)
-        if rope.get("rope_type") in ("longrope", "su"):
-            name = "original_max_position_embeddings"
-            return cls(salt, rope.get(name) or config.get(name) or most)
-        return cls(salt, most if rope.get("rope_type") == "dynamic" else math.inf)
+    def of(cls, config: Mapping[str, Any], prompt: Any, salt: Salt) -> Lineage:
+        steady, count = steady_length(config), token_ids("match", prompt).shape[0]
+        return cls(salt, sys.maxsize if steady == math.inf else count * (count <= steady))
 
     def match(self, cache: Cache, tokens: Any) -> Sequence:
         ids = token_ids("match", tokens)
@@ -98,8 +115,7 @@ def publish(lineage: Lineage | None, sequences: list[Sequence], tokens: Any) -> 
     if lineage is None:
         raise ValueError("publish: the cache must come from match(model, tokens).")
     sequence = _only("publish", sequences)
-    if len(sequence) <= lineage.most_tokens:
-        sequence.publish(_fed("publish", sequence, tokens), salt=lineage.salt)
+    sequence.publish(_fed("publish", sequence, tokens)[: lineage.most_tokens], salt=lineage.salt)
 
 
 def save(sequences: list[Sequence], path: Path, tokens: Any, model_id: str | None) -> None:
@@ -147,6 +163,8 @@ def refuse_other_states(operation: str, kinds: set[str]) -> None:
 def options_key(options: dict[str, Any]) -> str:
     def plain(option: Any) -> Any:
         """With lists for arrays, whose own text leaves out digits."""
+        if isinstance(option, PrefixStore):
+            return option._identity
         if isinstance(option, list | tuple):
             return [plain(x) for x in option]
         return option.tolist() if hasattr(option, "tolist") else option

@@ -17,6 +17,7 @@ class MetalKVCacheManager final : public KVCacheManager {
  public:
   DLDevice device() const override { return kDevice; }
   int64_t memory_size() const override { return find_gpu()->working_set_bytes; }
+  int64_t fast_memory_size() const override { return memory_size(); }
   bool supports(const LayerLayout& layer, std::string& reason) const override;
   int64_t spare_blocks(int64_t blocks) const override;
 

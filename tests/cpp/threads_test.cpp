@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "check.h"
-#include "cpu/cpu_count.h"
+#include "cpu/allowance.h"
 #include "kvx/threads.h"
 #include "model.h"
 
@@ -85,6 +85,13 @@ TEST(the_tightest_container_quota_counts) {
   };
   put("pod/cpu.max", "250000 100000\n");
   put("pod/app/cpu.max", "max 100000\n");
+  put("memory/small/memory.limit_in_bytes", "4096\n");
+  put("large/memory.max", "8192\n");
+  put("large/inner/memory.max", "max\n");
+  put("groups", "0::/large/inner\n");
+  CHECK(kvx::cpu::cgroup_memory(root / "groups", root) == 8192);
+  put("groups", "0::/large/inner\n3:memory:/small\n");
+  CHECK(kvx::cpu::cgroup_memory(root / "groups", root) == 4096);
   put("cpu/old/cpu.cfs_quota_us", "50000\n");
   put("cpu/old/cpu.cfs_period_us", "100000\n");
   const auto nested = cpus("0::/pod/app\n"), unlimited = cpus("0::/\n");

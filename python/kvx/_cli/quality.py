@@ -113,8 +113,15 @@ def _plot(path: str, title: str, results: list[Result]) -> None:
     axes.scatter(sizes, text, label="plain text")
     axes.scatter(sizes, recall, marker="^", label="long-range recall")
     for result, size, kl in zip(results, sizes, text, strict=True):
+        crowded = any(0 < other - size < 0.1 * max(sizes) for other in sizes)
+        offset, side = ((-6, -3), "right") if crowded else ((6, -3), "left")
         axes.annotate(
-            result.setting, (size, kl), (6, -3), textcoords="offset points", parse_math=False
+            result.setting,
+            (size, kl),
+            offset,
+            textcoords="offset points",
+            ha=side,
+            parse_math=False,
         )
     axes.set(xlabel="KiB a token", ylabel="KL to the unquantized model", yscale="log")
     axes.set_xlim(0, 1.25 * max(sizes))

@@ -18,6 +18,8 @@ class Key(NamedTuple):
 class Backend(Protocol):
     """Its calls may raise anything, and may hang."""
 
+    evicts_by_use: bool  # and `has` counts as a use
+
     def has(self, keys: list[Key]) -> list[bool]: ...
 
     def get(self, keys: list[Key], most_bytes: int) -> Chunks:

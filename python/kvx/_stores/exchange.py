@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -70,18 +71,21 @@ class Exchange:
             start, count = start + count, _BATCH_CHUNKS
         return stored
 
-    def _guarded(self, exchange: Callable[[], None]) -> None:
+    def _guarded(self, operation: str, exchange: Callable[[], None]) -> None:
         try:
             exchange()
             failure = None
         except StoreFailure as error:
             failure = str(error)
-        self._store._report(failure)
+        self._store._report(operation, failure)
 
     def publish(self, sequence: _core.Sequence, tokens: Array, salt: bytes) -> None:
         frozen = sequence.fork()  # another thread may go on with the sequence
-        if held := _core.held_chunks(frozen, tokens):
-            self._guarded(lambda: self._put(frozen, held, self._keys(tokens, salt)))
+        try:
+            if held := _core.held_chunks(frozen, tokens):
+                self._guarded("publish", lambda: self._put(frozen, held, self._keys(tokens, salt)))
+        finally:
+            frozen.free()  # a failure's traceback would hold it until the next garbage collection
 
     def _put(
         self, sequence: _core.Sequence, held: list[ChunkId], key: Callable[[ChunkId], Key]
@@ -97,7 +101,7 @@ class Exchange:
     def fetch(self, tokens: Array, salt: bytes) -> None:
         """Brings into memory what a match can use."""
         if lacking := _core.lacking_chunks(self._cache, tokens, salt):
-            self._guarded(lambda: self._get(tokens, salt, lacking))
+            self._guarded("match", lambda: self._get(tokens, salt, lacking))
 
     def _request(self, batch: list[ChunkId], keys: list[Key]) -> Callable[[], Chunks]:
         most = 1 + max(_core.chunk_bytes(self._cache, *chunk) for chunk in batch)
@@ -106,6 +110,10 @@ class Exchange:
     def _get(self, tokens: Array, salt: bytes, lacking: list[ChunkId]) -> None:
         key = self._keys(tokens, salt)
         offered = self._stored(lacking, key, past_a_miss=False)
+        if offered and self._store._backend.evicts_by_use:
+            # Or the start, which is in memory, would be evicted before what follows it.
+            start = itertools.product(range(lacking[0][0]), {group for _, group in lacking})
+            self._stored(list(start), key, past_a_miss=True)
         batches = list(self._batches(_core.wanted_chunks(self._cache, tokens, salt, offered)))
         requests = (self._request(batch, [key(x) for x in batch]) for batch in batches)
         pending = next(requests, None)

@@ -9,6 +9,8 @@ from .backend import Key, missing_extra
 
 
 class FileSystem:
+    evicts_by_use = False
+
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         scheme = url.partition("://")[0]
         extra = "s3" if scheme == "s3" else "fsspec"

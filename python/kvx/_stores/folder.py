@@ -21,6 +21,8 @@ _FULL_AFTER_EVICTION = 0.9  # of the limit, so that the folder is seldom listed
 class Folder:
     """Readers take no lock: a chunk gets its name only when it is whole."""
 
+    evicts_by_use = True
+
     def __init__(self, path: str, size_limit: int) -> None:
         self._root = os.path.join(os.path.abspath(path), "kvx-chunks-1")
         self._size_limit = size_limit

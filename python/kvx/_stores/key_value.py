@@ -14,6 +14,8 @@ def _name(key: Key) -> str:
 
 
 class KeyValueServer:
+    evicts_by_use = True
+
     def __init__(self, url: str, timeout: float, options: dict[str, Any]) -> None:
         try:
             import valkey

@@ -30,7 +30,9 @@ class Secrets:
         words = [login.partition(":")[2] or login, *_strings("", options)]
         for name, value in re.findall(r"[?&]([^=&]*)=([^&]*)", rest):
             words += _strings(name, value)
-        words += [part for word in words for part in re.split("[:/?#@]", word) if len(part) > 2]
+        words += [
+            part for word in words for part in re.split(r"[][:/?#@\\]", word) if len(part) > 2
+        ]
         words += [unquote(word) for word in words]
         longest_first = sorted({word for word in words if word}, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)", re.I)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import threading
@@ -54,9 +55,12 @@ class PrefixStore:
         if not 0 < timeout <= 86400:
             raise ValueError(f"PrefixStore: timeout is {timeout} but must be above 0, up to 86400.")
         self._timeout = timeout
-        self._warned = False
+        self._failing: set[str] = set()
         self._resting_until = 0.0
         text = os.fsdecode(path_bytes("PrefixStore", "location", location))
+        # Unlike its name, this tells apart two stores that differ only in their secrets.
+        described = repr([text, size_limit, timeout, options]).encode()
+        self._identity = hashlib.sha256(described).hexdigest()
         url = re.fullmatch(r"\s*([a-zA-Z][\w+.:-]*)://(.*?)\s*", text, re.DOTALL)
         if url and url[1].lower() != "file":
             text = f"{url[1].lower()}://{url[2]}"
@@ -91,7 +95,13 @@ class PrefixStore:
                 return KeyValueServer(url, self._timeout, options)
             return FileSystem(url, options)
         except (TypeError, ValueError) as error:
-            reason = self._secrets.hide(str(error)).rstrip(".")
+            # A parser may quote any piece of a login that it has misread.
+            unread = "@" in url and isinstance(error, ValueError)
+            reason = (
+                "it is no valid URL of a known kind"
+                if unread
+                else self._secrets.hide(str(error)).rstrip(".")
+            )
         # Out here, so that the original error is not attached.
         raise ValueError(
             f"PrefixStore: cannot use {self._name}: {reason}. Check the URL and the options, and "
@@ -121,9 +131,10 @@ class PrefixStore:
         threading.Thread(target=work, name="kvx prefix store", daemon=True).start()
         return wait
 
-    def _report(self, failure: str | None) -> None:
-        """Warns once, until a call has worked again."""
-        was_warned, self._warned = self._warned, failure is not None
+    def _report(self, operation: str, failure: str | None) -> None:
+        """Warns once, until each operation that failed has worked again."""
+        was_warned = bool(self._failing)
+        (self._failing.discard if failure is None else self._failing.add)(operation)
         if failure is not None and not was_warned:
             warnings.warn(
                 f"kvx goes on without the prefix store {self._name}: "

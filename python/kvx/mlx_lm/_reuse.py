@@ -61,7 +61,7 @@ def match(model: Any, tokens: Any, *, salt: Salt = None, **options: Any) -> list
     (found, caches), named = _survey("match", model), _named(model, options)
     version = named["model_id"], found
     pool = _shared.find(model, _reuse.options_key(options), version, lambda: Pool(found, named))
-    lineage = _reuse.Lineage.of(_settings(model), salt)
+    lineage = _reuse.Lineage.of(_settings(model), tokens, salt)
     return replace_layers(caches, Rows(pool, [lineage.match(pool.cache, tokens)], False, lineage))
 
 

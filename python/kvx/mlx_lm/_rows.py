@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 from .._cache import Cache
-from .._core import devices
+from .._core import devices, exact_tokens
 from .._reuse import Lineage, options_key
 from .._sequence import Sequence
 from ._survey import Survey
@@ -54,6 +54,7 @@ class Pool:
         given = {name: x for name, x in options.items() if x is not None or name not in followed}
         settings: dict[str, Any] = followed | given
         self.cache = Cache(len(heads), heads, key_dims, **settings)
+        self.has_exact_tokens = exact_tokens(self.cache._native)[1] > 0
         self.slot_bytes = [self._slot_bytes(layer) for layer in range(len(heads))]
 
     def _slot_bytes(self, layer: int) -> int:

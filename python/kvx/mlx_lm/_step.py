@@ -107,9 +107,13 @@ class Step:
         if mask is not None:
             mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
             mask = mx.broadcast_to(mask, (len(q), mask.shape[1], self._new, self._past + self._new))
-        if rows.pool.layers[self._layer].window and not options["causal"]:
+        if (window := rows.pool.layers[self._layer].window) and not options["causal"]:
             # Placed where the first is, the queries see all that the model was shown.
             positions = np.repeat(np.array(self._before)[:, None], self._new, 1)
+            if rows.pool.has_exact_tokens and mask is not None and self._new > 1:
+                shown = mask if mask.dtype == mx.bool_ else mask > -1e4
+                if not mx.tril(shown, self._past - window).any():
+                    positions += np.arange(self._new)  # each has its own exact tokens
         q, tokens = q.swapaxes(1, 2), self._take_tokens(rows)
         mx.eval(q, tokens, mask, sinks)  # at once, as each would be a trip to the GPU
         if min(self._counts) == self._new:

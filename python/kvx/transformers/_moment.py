@@ -26,6 +26,14 @@ def _without_gradient(out: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Te
     return _NoGradient.apply(out, *inputs) if inputs else out  # type: ignore[no-untyped-call]
 
 
+def _reaches_past(mask: torch.Tensor | None, queries: int, diagonal: int) -> bool:
+    """Whether it shows a token on that diagonal or below."""
+    if mask is None:
+        return queries + diagonal > 0
+    own = mask[:, :1] if mask.stride(1) == 0 else mask
+    return bool((own if own.dtype == torch.bool else own > -1e4).tril(diagonal).any())
+
+
 class Moment:
     """The tokens [start, stop) that transformers' own layer would return after `new` tokens."""
 
@@ -84,6 +92,10 @@ class Moment:
         if windowed:
             # Placed where the first is, all see [start, stop), and the mask decides.
             options["positions"] = np.full(queries, self.stop - queries)
+            if store.has_exact_tokens and not _reaches_past(
+                mask, queries, tokens - queries - windowed
+            ):
+                options["positions"] += np.arange(queries)  # each has its own exact tokens
         out = store.rows.attend(self.layer, q, mask, causal=causal, **options)
         return _without_gradient(out, [q] if q.requires_grad else self._tracked)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,20 +28,22 @@ def _settings(operation: str, model: Any) -> dict[str, Any]:
     return settings
 
 
-def _weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """As mlx-lm would hold them."""
+def _weights(model: Any, rescales: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    """As mlx-lm would hold them. A model that `rescales` its RoPE does so in place."""
     transposed = {f"{name}.weight" for name, x in model.named_modules() if type(x) is Conv1D}
     for name, weight in model.state_dict().items():
         if isinstance(weight, torch.Tensor) and weight.is_meta:
             raise ValueError(f"model_id: {name} is offloaded, and cannot be read. Pass model_id=.")
         if isinstance(weight, torch.Tensor):
             yield name, (weight.T.contiguous() if name in transposed else weight).cpu()
-    # Frequencies that were changed in place show in no config.
+    # Frequencies that were rounded, or changed in place, show in no config.
     buffers = dict(model.named_buffers())
-    for name, frequencies in buffers.items():
-        original = buffers.get(name.removesuffix("inv_freq") + "original_inv_freq")
-        if original is not None and not torch.equal(frequencies, original):
-            yield name, frequencies.cpu()
+    for name, original in buffers.items():
+        if name.endswith("original_inv_freq"):
+            own = buffers.get(name.replace("original_inv_freq", "inv_freq"), original)
+            own = original if rescales else own
+            if own.dtype != torch.float32 or not torch.equal(own, original):
+                yield name, own.cpu()
 
 
 def model_id(model: Any) -> str:
@@ -51,7 +54,8 @@ def model_id(model: Any) -> str:
         for name, x in model.named_modules()
         if hasattr(x, "adapter_layer_names") and hasattr(x, "merged_adapters")  # PEFT's layers
     ]
-    return _reuse.derive_model_id(settings, _weights(model), adapters)
+    weights = _weights(model, _reuse.steady_length(settings) < math.inf)
+    return _reuse.derive_model_id(settings, weights, adapters)
 
 
 def _store_of(operation: str, cache: Any) -> Store:
@@ -84,7 +88,7 @@ def match(model: Any, tokens: Any, *, salt: Salt = None, **options: Any) -> Cach
     shared = _shared.find(
         model, _reuse.options_key(options), version, lambda: store.make_cache(*kind)
     )
-    store.lineage = _reuse.Lineage.of(_settings("match", model), salt)
+    store.lineage = _reuse.Lineage.of(_settings("match", model), tokens, salt)
     store.adopt(shared, store.lineage.match(shared, tokens), model.dtype, model.device)
     return cache
 

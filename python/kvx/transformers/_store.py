@@ -45,15 +45,16 @@ class Store:
         # This one checks the options now. The first tensors tell what the real one needs.
         self.cache = self.make_cache("float16", "cpu")
         sparse, (first, last) = self.cache._shared.sparse, _core.exact_tokens(self.cache._native)
+        self.has_exact_tokens = last > 0
         # Whether kvx must know which token a query belongs to.
         self.places_queries = bool(self.imposed_window or sparse or last)
-        # The settings that single out a sequence's first tokens, and how to turn each off.
+        # The settings that could take padding for tokens that matter, and how to turn each off.
         self.first_token_advice = [
             advice
             for used, advice in (
                 (options.get("sink_tokens"), "leave out sink_tokens"),
                 (first, f"pass exact_tokens=(0, {last})"),
-                (sparse and sparse.init_tokens, "give Sparse init_tokens=0"),
+                (sparse, "leave out sparse"),
             )
             if used
         ]

@@ -26,13 +26,7 @@ int64_t Claim::gap_after(size_t member, int group) const {
   return std::max(gap, first_needed / layout_.block_size - layout_.sink_blocks);
 }
 
-void Claim::reserve(const char* operation) {
-  bool any = false;
-  for (size_t i = 0; i < members_.size(); ++i) any |= extends(i);
-  if (!any) return;
-  const auto table_size = [&](size_t member, int group) {
-    return ceil_div(end(member), layout_.block_size) - gap_after(member, group);
-  };
+void Claim::count_demand() {
   for (int group = 0; group < cache_.groups(); ++group) {
     int64_t& demand = cache_.scratch.demand[group];
     demand = count_tail_copies(group) - count_freed(group);
@@ -40,6 +34,25 @@ void Claim::reserve(const char* operation) {
       const BlockTable& table = members_[i]->contents.tables[group];
       if (extends(i)) demand += ceil_div(end(i), layout_.block_size) - table.gap() - table.size();
     }
+  }
+}
+
+void Claim::reserve(const char* operation) {
+  bool any = false;
+  for (size_t i = 0; i < members_.size(); ++i) any |= extends(i);
+  if (!any) return;
+  const auto table_size = [&](size_t member, int group) {
+    return ceil_div(end(member), layout_.block_size) - gap_after(member, group);
+  };
+  count_demand();
+  if (layout_.least_window && cache_.prefixes.held_blocks() > 0 &&
+      !cache_.storage.evict_for(cache_.scratch.demand)) {
+    // The blocks that the windows are about to drop are as good as unused.
+    for (int group = 0; group < cache_.groups(); ++group) {
+      count_freed(group);
+      cache_.prefixes.evict_listed(group, cache_.scratch.tallied);
+    }
+    count_demand();
   }
   cache_.storage.make_room(operation, cache_.scratch.demand);
   cache_.scratch.moves.reserve(members_.size());
@@ -50,7 +63,7 @@ void Claim::reserve(const char* operation) {
   }
 }
 
-// The blocks that all their holders are about to drop.
+// The blocks that all their holders are about to drop. It leaves all dropped ones in `tallied`.
 int64_t Claim::count_freed(int group) {
   std::vector<int64_t>& dropped = cache_.scratch.tallied;
   dropped.clear();

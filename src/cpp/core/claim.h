@@ -33,6 +33,7 @@ class Claim {
   int64_t reach_from(const Contents& contents, int64_t length) const;
   void advance_reach(Contents& contents, int64_t length) const;
 
+  void count_demand();
   int64_t count_freed(int group);
   int64_t count_tail_copies(int group);
   void extend(Contents& contents, int group, int64_t end) noexcept;

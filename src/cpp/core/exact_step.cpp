@@ -95,30 +95,28 @@ void ExactStep::place_prior(AttendJob& job, const Tensor& out) {
 AttendJob ExactStep::attend(AttendJob& job, std::span<Segment> segments, const Tensor& out) {
   std::vector<Segment>& own = cache_.scratch.exact_segments;
   std::vector<int32_t>& slots = cache_.scratch.exact_slots;
-  size_t entries = 0;
-  for (size_t i = 0; i < members_.size(); ++i) entries += copy_of(i).slots.size();
   own.clear();
+  size_t entries = 0;
+  for (Segment& segment : segments) {
+    ExactCopy& copy = copy_of(segment.batch);
+    copy.attended |= segment.count > 0;
+    segment.exact_head = copy.head;
+    segment.exact_from = copy.from;
+    if (segment.chosen)
+      clip_to_chosen(segment, job.keys.block_size, segment.exact_head, segment.exact_from);
+    Segment& copied = own.emplace_back(segment);
+    copied.chosen = nullptr;
+    copied.gap_begin = segment.exact_head;
+    copied.gap = segment.exact_from - segment.exact_head;
+    entries += copied.end = copy.length() - copied.gap;
+  }
   slots.clear();
   slots.reserve(entries);
-  for (auto first = segments.begin(); first != segments.end();) {
-    const auto next = std::find_if(
-        first, segments.end(), [&](const Segment& other) { return other.batch != first->batch; });
-    ExactCopy& copy = copy_of(first->batch);
-    copy.attended |= first->count > 0;
-    int64_t head = copy.head, from = copy.from;
-    for (const Segment& segment : std::span(first, next)) {
-      if (segment.chosen) clip_to_chosen(segment, job.keys.block_size, head, from);
-    }
-    for (Segment& segment : std::span(first, next)) {
-      segment.exact_head = head;
-      segment.exact_from = from;
-    }
-    const int64_t tail = copy.length() - from;
-    own.push_back({slots.data() + slots.size(), head + tail, first->count, first->batch,
-                   first->first, head, from - head, first->positions, 0, head, from});
-    slots.insert(slots.end(), copy.slots.begin(), copy.slots.begin() + head);
-    slots.insert(slots.end(), copy.slots.end() - tail, copy.slots.end());
-    first = next;
+  for (Segment& copied : own) {
+    const std::vector<int32_t>& all = copy_of(copied.batch).slots;
+    copied.blocks = slots.data() + slots.size();
+    slots.insert(slots.end(), all.begin(), all.begin() + copied.exact_head);
+    slots.insert(slots.end(), all.end() - (copied.end - copied.exact_head), all.end());
   }
 
   job.exact = ExactPart::kExcept;

@@ -16,7 +16,7 @@ class ExactStep {
   void reserve(const char* operation, std::span<const Segment> segments);
   void store(TransferJob job);
 
-  // Attends to the copies, and makes `job` the rest. `segments` are the job's, in batch order.
+  // Attends to the copies, and makes `job` the rest. `segments` are the job's.
   // Returns the job that it ran, which is valid until the next call.
   AttendJob attend(AttendJob& job, std::span<Segment> segments, const Tensor& out);
 

@@ -6,6 +6,9 @@
 
 namespace kvx::core {
 
+// Decoding stays under this, so only the copies of long chunks spill.
+constexpr int64_t kLeastLimit = 16 << 20;
+
 ExactStore::ExactStore(const Layout& layout, const CacheOptions& options) : wanted_(layout.exact) {
   std::map<std::tuple<int, int, int, Format, Format>, int> known;
   for (const LayerLayout& layer : layout.layers) {
@@ -18,8 +21,13 @@ ExactStore::ExactStore(const Layout& layout, const CacheOptions& options) : want
         static_cast<int>(pools_.size()));
     pool_of_.back() = entry->second;
     if (!is_new) continue;
-    pools_.push_back(std::make_unique<Pool>(CacheOptions{
-        .layers = {{layer.keys.heads, keys, values}}, .block_size = 1, .device = options.device}));
+    CacheOptions own{
+        .layers = {{layer.keys.heads, keys, values}}, .block_size = 1, .device = options.device};
+    own.spill_dir = options.spill_dir;
+    if (own.spill_dir && options.memory_limit) {
+      own.memory_limit = std::max(*options.memory_limit / 4, kLeastLimit);
+    }
+    pools_.push_back(std::make_unique<Pool>(own));
   }
 }
 
@@ -99,6 +107,10 @@ void ExactStore::select(int layer, ExactCopy& copy, int64_t base,
   copy.slots.resize(kept);
   copy.head = head;
   copy.from = from;
+}
+
+void ExactStore::check_process() const {
+  for (const auto& pool : pools_) pool->storage.check_process();
 }
 
 void ExactStore::trim() noexcept {

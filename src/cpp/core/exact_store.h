@@ -49,6 +49,7 @@ class ExactStore {
   // Of the tokens from `base` on, only `indices` stay.
   void select(int layer, ExactCopy& copy, int64_t base, std::span<const int64_t> indices) noexcept;
 
+  void check_process() const;
   void trim() noexcept;
   void clear() noexcept;
   int64_t used_bytes() const;

@@ -25,6 +25,8 @@ class KVCacheManager {
   virtual DLDevice device() const = 0;
   // The most that all planes together could ever hold.
   virtual int64_t memory_size() const = 0;
+  // The most that they could hold without swapping, or passing a container's limit.
+  virtual int64_t fast_memory_size() const = 0;
   // Whether the kernels can serve such a layer. If not, `reason` says why.
   virtual bool supports(const LayerLayout& layer, std::string& reason) const = 0;
   // How many blocks to add at least, when planes of this many must grow.

@@ -130,6 +130,18 @@ bool PrefixIndex::evict() noexcept {
   return false;
 }
 
+void PrefixIndex::evict_listed(int group, std::span<const int64_t> listed) noexcept {
+  if (listed.empty()) return;
+  BlockAllocator& blocks = storage_.blocks(group);
+  for (Node& node : nodes_) {
+    int32_t& block = node.blocks[group];
+    const int64_t others = std::ssize(std::ranges::equal_range(listed, block));
+    if (others == 0 || others + 1 != blocks.holders(block)) continue;
+    blocks.release(std::exchange(block, kNoBlock));
+    --held_blocks_;
+  }
+}
+
 void PrefixIndex::clear() noexcept {
   by_hash_.clear();
   nodes_.clear();

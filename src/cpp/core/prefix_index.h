@@ -62,6 +62,8 @@ class PrefixIndex {
 
   // Frees the least recently used blocks that nothing else holds. False if there are none.
   bool evict() noexcept;
+  // Lets go of the blocks that a sorted list names once for each of their other holders.
+  void evict_listed(int group, std::span<const int64_t> listed) noexcept;
   // Forgets all, without releasing the blocks.
   void clear() noexcept;
   int64_t held_blocks() const { return held_blocks_; }

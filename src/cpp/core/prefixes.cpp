@@ -13,6 +13,9 @@ void check_publishable(const SequenceState& sequence, TokenIds tokens) {
     fail("publish: keep or write has changed the sequence from token ", *contents.edited_from,
          " on, so it is not what the model computes. Publish before such edits.");
   }
+  if (contents.has_written_anchors) {
+    fail("publish: write_anchors has changed the sequence. Call rebuild_anchors() first.");
+  }
   if (std::ssize(tokens) > contents.claimed) {
     fail("publish: tokens has ", tokens.size(), " ids but the sequence holds ", contents.claimed,
          " tokens. Pass the ids of its first tokens: tokens[:len(seq)].");

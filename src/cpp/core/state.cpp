@@ -52,6 +52,7 @@ CacheState::CacheState(const CacheOptions& options)
 std::unique_lock<std::mutex> CacheState::enter() {
   std::unique_lock<std::mutex> lock = enter_to_release();
   storage.check_process();
+  exact.check_process();
   return lock;
 }
 
@@ -99,6 +100,7 @@ void CacheState::fill_table(BlockTable& table, int group, int64_t slots,
 
 void CacheState::release_tail(Contents& contents) noexcept {
   contents.claimed = std::ranges::max(contents.lengths);
+  contents.has_written_anchors &= contents.claimed > 0;
   for (int group = 0; group < groups(); ++group) {
     BlockTable& table = contents.tables[group];
     if (contents.claimed <= contents.gap_begin()) table.close_gap();

@@ -42,7 +42,7 @@ Storage::Storage(const Layout& layout, const CacheOptions& options, std::functio
       memory_limit_(options.memory_limit),
       spill_dir_(usable_folder(options.spill_dir)),
       room_(std::min(memory_limit_.value_or(INT64_MAX), manager_->memory_size())),
-      comfort_(memory_limit_ ? room_ : manager_->memory_size() / 2),
+      comfort_(memory_limit_ ? room_ : manager_->fast_memory_size() / 2),
       blocks_(layout.groups.size()),
       spilled_by_block_(layout.groups.size()) {
   int64_t least_bytes = 0;
@@ -77,12 +77,13 @@ bool Storage::must_grow(std::span<const int64_t> counts) const {
   return false;
 }
 
-void Storage::evict_for(std::span<const int64_t> counts) {
+bool Storage::evict_for(std::span<const int64_t> counts) {
   double wanted = 0;
   for (int group = 0; group < groups(); ++group) wanted += 1.0 * counts[group] * block_bytes(group);
-  if (!spill_dir_ && wanted > room_) return;  // it would not help
+  if (!spill_dir_ && wanted > room_) return true;  // it would not help
   while ((memory_with(counts) > comfort_ || (has_spilled() && must_grow(counts))) && evict_()) {
   }
+  return memory_with(counts) <= comfort_;
 }
 
 template <class Action>
@@ -118,7 +119,9 @@ void Storage::make_room(const char* operation, std::span<const int64_t> counts) 
       if (is_short()) naming_errors(operation, [&] { grow(group, blocks.used() + counts[group]); });
     } catch (const CacheFullError&) {
       while (is_short() && evict_()) continue;
-      if (is_short()) throw;
+      if (!is_short()) continue;
+      if (has_spilled() && stats().used_blocks == 0) clear();
+      throw;
     }
   }
 }
@@ -156,7 +159,8 @@ void Storage::grow(int group, int64_t needed) {
     } catch (const std::runtime_error& error) {
       if (dynamic_cast<const DeviceError*>(&error)) throw;
       if (spare > 0) continue;
-      if (spilled_by_block_[group] && capacity > 0) resize(group, capacity);  // frees the disk
+      if (spilled_by_block_[group])
+        resize(group, std::max<int64_t>(capacity, 1));  // frees the disk
       throw;
     }
   }

@@ -26,6 +26,8 @@ class Storage {
 
   // Makes sure that each group can use this many more blocks. A count may be negative.
   void make_room(const char* operation, std::span<const int64_t> counts);
+  // Its first step. False if it ran out of blocks to evict, and more would help.
+  bool evict_for(std::span<const int64_t> counts);
   // For each of the group's layers: see KVCacheManager.
   void populate(int group, int64_t first_block, int64_t count) noexcept;
   void move(int group, std::span<const SlotMove> moves) noexcept;
@@ -51,7 +53,6 @@ class Storage {
   // The bytes in memory once the groups use this many more blocks.
   double memory_with(std::span<const int64_t> counts) const;
   bool must_grow(std::span<const int64_t> counts) const;
-  void evict_for(std::span<const int64_t> counts);
   void spill_next_layer();
   void grow(int group, int64_t needed);
   void resize(int group, int64_t blocks);

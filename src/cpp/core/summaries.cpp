@@ -173,9 +173,7 @@ void Sequence::write_anchors(int64_t layer, int64_t start, const Tensor& anchors
   const cpu::TransferKernel store = cpu::chosen_kernels().store;
   call.own(start * size, stop * size);
   call.for_anchors(start, floats, store);
-  if (start == stop) return;
-  call.contents.has_written_anchors = true;
-  call.contents.note_edit(start * size);
+  call.contents.has_written_anchors |= start < stop;
 }
 
 void Sequence::rebuild_anchors(std::optional<int64_t> layer) {
@@ -186,6 +184,7 @@ void Sequence::rebuild_anchors(std::optional<int64_t> layer) {
     const int64_t length = call.contents.lengths[own];
     core::refresh_anchors(call.cache, call.contents, own, 0, length, length);
   }
+  if (!layer) call.contents.has_written_anchors = false;
 }
 
 std::optional<Tensor> Sequence::chosen_blocks(int64_t layer) const {

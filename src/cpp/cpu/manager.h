@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "core/manager.h"
+#include "cpu/allowance.h"
 #include "cpu/attention.h"
 #include "cpu/layer_planes.h"
 #include "cpu/summaries.h"
@@ -13,6 +14,7 @@ class CpuKVCacheManager final : public KVCacheManager {
  public:
   DLDevice device() const override { return {kDLCPU, 0}; }
   int64_t memory_size() const override { return system_memory(); }
+  int64_t fast_memory_size() const override { return usable_memory(); }
   bool supports(const LayerLayout& layer, std::string& reason) const override;
   // Doubling reserves only address space.
   int64_t spare_blocks(int64_t blocks) const override { return blocks; }

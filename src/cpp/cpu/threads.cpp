@@ -10,7 +10,7 @@
 
 #include "core/limits.h"
 #include "core/message.h"
-#include "cpu/cpu_count.h"
+#include "cpu/allowance.h"
 
 namespace kvx {
 namespace {
