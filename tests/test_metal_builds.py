@@ -95,8 +95,7 @@ def test_the_case_passes_as_shipped(emulated):
     [
         *places("decode", BARRIER),
         *places("prefill", BARRIER),
-        # Its second is followed by a reduction, at which the emulator's lanes wait anyway.
-        places("decode", SIMD_BARRIER)[0],
+        # decode's own are followed by shuffles, at which the emulator's lanes wait anyway.
         *places("prefill", SIMD_BARRIER),
     ],
     ids=lambda edit: f"{edit[0].split()[-1]}-{edit[1].partition('(')[0]}-{edit[3]}",
@@ -151,9 +150,12 @@ def test_the_library_compiles_for_apple_silicon(emulated, metal_cpp, system, tmp
         *(f"-isystem{folder}" for folder in (DLPACK, JSON, metal_cpp, ROOT / "tests/metal/sdk")),
         f"-idirafter{zig}/lib/libc/include/any-darwin-any",
     ]
-    sources = [path for path in (ROOT / "src").rglob("*.cpp") if "bindings" not in path.parts]
+    # The folders that CMake compiles as one unit, and then the files that it compiles alone.
+    sources = list((emulated / "CMakeFiles/kvx.dir/Unity").glob("*.cxx"))
+    for pattern in "cpp/*.cpp", "cpp/cpu/isa/*.cpp", "metal/*.cpp":
+        sources += (ROOT / "src").glob(pattern)
     objects = [tmp_path / f"{index}.o" for index in range(len(sources))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda source, out: run(*command, "-c", source, "-o", out), sources, objects))
     arm64_mach_o = bytes.fromhex("cffaedfe0c000001")
-    assert len(objects) > 40 and all(x.read_bytes().startswith(arm64_mach_o) for x in objects)
+    assert len(objects) > 15 and all(x.read_bytes().startswith(arm64_mach_o) for x in objects)

@@ -76,7 +76,7 @@ struct World {
     step(sequences[0], 2);
     sequences.push_back(sequences[0].fork());
     sequences.push_back(sequences[0].fork());
-    sequences[0].publish(std::span(ids).first(9));
+    sequences[0].publish(std::span(ids).first(5));
     matched = cache.match(ids);
     sequences[2].truncate(41);
     batch = cache.batch(sequences);

@@ -73,7 +73,7 @@ class Run:
     ) -> None:
         self.model, self.contenders, self.steps = model, contenders, options.steps
         self.greatest: list[Any] = []  # magnitudes: for each layer, [K and V, heads]
-        self._done, self._total = 0, 2 * options.windows * options.tokens
+        self._done, self._total = 0, options.windows * (2 * options.tokens - 1)
 
     def _log_probabilities(self, tokens: torch.Tensor, cache: Cache, step: int) -> torch.Tensor:
         logits = [

@@ -1,8 +1,8 @@
 #include "core/attend_call.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
+#include <limits>
 
 #include "core/devices.h"
 #include "core/host_tensor.h"
@@ -40,7 +40,7 @@ AttendCall::AttendCall(const Checks& checks, const Tensor& q, const AttendOption
 
 void AttendCall::add_numbers(int key_dim) {
   const double scale = options_.scale.value_or(1 / std::sqrt(key_dim));
-  if (!(std::abs(scale) <= FLT_MAX)) {
+  if (!(std::abs(scale) <= std::numeric_limits<float>::max())) {
     fail(operation_, ": scale is ", scale, " but must be a finite float32 number.");
   }
   if (options_.softcap && !(*options_.softcap >= 1e-30 && *options_.softcap <= 1e30)) {

@@ -20,6 +20,11 @@
 #include "cpu/visibility.h"
 #include "formats/table.h"
 
+// Apple's math.h includes a part of float.h, after which some libc++ versions skip the rest.
+#ifndef FLT_MAX
+#define FLT_MAX __FLT_MAX__
+#endif
+
 #define KVX_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define KVX_BEGIN_TARGET(features) \
