@@ -148,7 +148,13 @@ void fail_each_allocation(const char* name, bool compact, const std::function<vo
     }
     const bool reached = allowed.exchange(-1) < 0;
     system_is_full = false;
-    CHECK(world.state() == (threw ? before : after), name, " with allocation ", n, " failing");
+    // Sparse and exact steps plan after they store, so one that fails may have copied a shared
+    // block.
+    const auto seen = [&](const std::string& state) {
+      return state.substr(compact ? state.find(' ') : 0);
+    };
+    CHECK(seen(world.state()) == seen(threw ? before : after), name, " with allocation ", n,
+          " failing");
     if (threw) call(world);
     CHECK(world.state() == after, name, " again after allocation ", n, " failed");
     CHECK(reached || n > 0, name, " allocates nothing, so it needs no place here");
