@@ -94,7 +94,7 @@ def test_a_window_can_be_added_to_any_model():
         cache = Cache(llama.config, window=8, block_size=2, max_rollback=0)
         assert_same_generation(llama, cache, reference=mistral, **prompt(padded))
     llama.generate(**prompt(), cache=Cache(llama.config, window=8, sink_tokens=2), max_new_tokens=3)
-    with pytest.raises(ValueError, match="padding for the first tokens.*out sink_tokens"):
+    with pytest.raises(ValueError, match=r"padding for the first tokens.*out sink_tokens"):
         llama(**prompt(True), cache=Cache(llama.config, window=8, sink_tokens=2))
     with pytest.raises(ValueError, match="cannot apply the window"):
         tiny("llama", attn_implementation="eager")(**prompt(), cache=Cache(llama.config, window=8))
