@@ -230,3 +230,16 @@ def test_quality(capfd, tmp_path):
         (["--plot", "a.txt"], "must end in .png"),
     ]:
         assert main([*common, *arguments]) == 1 and message in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["generate", "size", "quality"])
+def test_an_encoder_decoder_is_refused(command, tmp_path, capsys):
+    transformers.T5Config().save_pretrained(tmp_path)
+    (text := tmp_path / "text.txt").write_text("Some words.")
+    before_the_model = {
+        "generate": ["Hello", "--model"],
+        "size": [],
+        "quality": ["--text", str(text), "--model"],
+    }
+    assert main([command, *before_the_model[command], str(tmp_path)]) != 0
+    assert "is an encoder-decoder. Choose a causal language model." in capsys.readouterr().err

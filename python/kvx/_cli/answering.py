@@ -30,6 +30,13 @@ def load(loader: Callable[..., Any], name: str, **options: Any) -> Any:
         raise UserError(f"cannot load the model {name}: {reason}") from None
 
 
+def causal_context(config: Any, name: str) -> int | None:
+    """How many tokens a causal transformers model takes. Refuses an encoder-decoder."""
+    if config.is_encoder_decoder:
+        raise UserError(f"{name} is an encoder-decoder. Choose a causal language model.")
+    return getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+
+
 def encode(tokenizer: Any, prompt: str) -> list[int]:
     """The prompt as a chat turn, where the model has a template. What it says stays plain text."""
     if not tokenizer.chat_template:
@@ -110,7 +117,7 @@ class Clock:
 
 @contextlib.contextmanager
 def refusals() -> Iterator[None]:
-    """Options that do not suit the model are the user's to fix."""
+    """Options and files that the library refuses are the user's to fix."""
     try:
         yield
     except ValueError as error:

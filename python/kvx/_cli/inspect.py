@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 from .. import inspect
-from .errors import UserError
+from .answering import refusals
 from .text import size_text
 
 
@@ -18,10 +18,8 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    try:
+    with refusals():
         snapshot = inspect(options.file)
-    except ValueError as error:
-        raise UserError(str(error)) from None
     fields = dict(snapshot.metadata)
     lines = {
         "version": fields.pop("kvx_snapshot"),

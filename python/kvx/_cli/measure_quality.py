@@ -186,9 +186,7 @@ def measure(text: str, options: argparse.Namespace) -> tuple[list[Result], dict[
     transformers.utils.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     config = answering.load(transformers.AutoConfig.from_pretrained, options.model)
-    if config.is_encoder_decoder:
-        raise UserError(f"{options.model} is an encoder-decoder. Choose a causal language model.")
-    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    context = answering.causal_context(config, options.model)
     options.tokens = length = _window_length(options, context)
     contenders = _contenders(config, options)
 

@@ -17,7 +17,6 @@ import transformers
 from .._frameworks import dtype_name
 from . import answering
 from .answering import PREFILL_CHUNK
-from .errors import UserError
 
 
 def _load(auto: Any, name: str, **options: Any) -> Any:
@@ -57,10 +56,8 @@ def answer(prompt: str, options: argparse.Namespace) -> None:
     on_gpu = options.device == "metal" and torch.backends.mps.is_available()
     with answering.refusals():
         cache = Cache(config, **options.cache)
-    if config.is_encoder_decoder:
-        raise UserError(f"{options.model} is an encoder-decoder. Choose a causal language model.")
+    context = answering.causal_context(config, options.model)
     words = answering.encode(tokenizer := _load(transformers.AutoTokenizer, options.model), prompt)
-    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
     room = answering.room(options, len(words), context)
     dtype = options.dtype or ("auto" if on_gpu else "float32")
     model = _load(transformers.AutoModelForCausalLM, options.model, dtype=dtype)

@@ -29,13 +29,11 @@ def run(options: argparse.Namespace) -> None:
     from transformers import AutoConfig
 
     config = answering.load(AutoConfig.from_pretrained, options.model)
-    if config.is_encoder_decoder:
-        raise UserError(f"{options.model} is an encoder-decoder. Choose a causal language model.")
     try:
+        context = answering.causal_context(config, options.model)
         cache = ModelCache(config)
     except (AttributeError, ValueError) as error:
         raise UserError(f"{options.model} has no cache that kvx can hold: {error}") from None
-    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
     tokens = options.tokens or context
     if not tokens:
         raise UserError(f"{options.model} states no context length. Give --tokens.")
