@@ -3,7 +3,7 @@ import itertools
 import kvx
 import pytest
 
-pytest.register_assert_rewrite("model", "helpers")
+pytest.register_assert_rewrite("support")
 
 
 def pytest_addoption(parser):
@@ -54,7 +54,7 @@ def isa(request, monkeypatch):
 def device(request, monkeypatch):
     chosen = request.config.option.device
     if chosen != "cpu" and request.node.get_closest_marker("conformance"):
-        import on_gpu
+        from support import on_gpu
 
         on_gpu.install(monkeypatch, chosen)
     return "cuda:0" if chosen == "cuda" else chosen
@@ -70,7 +70,7 @@ def _same_threads():
 
 @pytest.fixture
 def driver():
-    import cuda_driver
+    from support import cuda_driver
 
     yield cuda_driver
     kvx.cuda.synchronize()

@@ -1,0 +1,130 @@
+"""CUDA without a GPU: what nvcc makes of it, and the installed module on the emulator."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import kvx
+import pytest
+from support.native import build_project, on_x86_linux, run
+from support.paths import ROOT
+from support.programs import need_program
+
+pytestmark = on_x86_linux
+EMULATOR = ROOT / "build" / "tests-cuda"
+KERNELS = ROOT / "src" / "cuda" / "kernels"
+
+
+@pytest.fixture(scope="module")
+def emulated():
+    """Runs Python with the emulator in the driver's place."""
+    nvcc = Path(need_program("nvcc", "cuda-nvcc"))
+    folder = build_project(ROOT / "tests/support/emulators/cuda", EMULATOR, f"-DKVX_NVCC={nvcc}")
+
+    def python(*arguments, **variables):
+        variables = {**os.environ, "LD_LIBRARY_PATH": str(folder), **variables}
+        command = [sys.executable, *arguments]
+        return subprocess.run(command, capture_output=True, text=True, env=variables, cwd=ROOT)
+
+    return python
+
+
+def test_the_conformance_tests_pass_on_the_emulator(emulated):
+    done = emulated("-m", "pytest", "-q", "--device=cuda", "-n2")
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 1200
+    assert set(re.findall(r"SKIPPED .*: (.*)", done.stdout)) <= {"needs torch with a GPU"}
+
+
+def test_a_c_host_runs_a_plan_in_its_own_stream(emulated, tmp_path):
+    command = "cc", f"-I{kvx.get_include()}", ROOT / "tests/c/cuda_test.c", "-o", tmp_path / "host"
+    run(*command, Path(kvx.get_cmake_dir(), "../../libkvx.a"), "-lstdc++", "-lm")
+    assert run(tmp_path / "host", env={"LD_LIBRARY_PATH": str(EMULATOR)}) == "ok\n"
+
+
+def test_they_pass_on_a_gpu():
+    if not any(device.startswith("cuda") for device in kvx.devices()):
+        pytest.skip("needs an NVIDIA GPU")
+    run(sys.executable, "-m", "pytest", "-q", "--device=cuda", cwd=ROOT)
+
+
+CASE = """if True:
+    import sys; sys.path.append("tests")
+    import kvx, numpy as np
+    from support import caches, model
+    sparse = kvx.Sparse(pick_tokens=64, local_tokens=0)
+    cache, seq = caches.filled(1200, device="cuda", sparse=sparse)
+    for queries in 2, 20:
+        model.check_attend(cache, seq, 0, model.normal(1, queries, 4, 32))
+    for tokens in 100, 200, 300:  # so that each stage of the pipeline is the last
+        short = caches.filled(tokens, device="cuda", format="int8")  # no stray byte is NaN
+        model.check_attend(*short, 0, model.normal(1, 1, 16, 32))
+    twin = caches.filled(1200, sparse=sparse)[1]
+    for own in seq, twin:
+        own.attend(0, model.normal(1, 1, 4, 32))
+    np.testing.assert_array_equal(seq.chosen_blocks(0), twin.chosen_blocks(0))
+    pool = kvx.from_dlpack(x := model.normal(0, 1, 9, 7, 64)).to("cuda")
+    kvx.ops.accept_drafts([pool], [0, 9], range(8, -1, -1), [9], rewind=9)
+    np.testing.assert_array_equal(pool, x[:, ::-1])
+"""
+
+
+def waits():
+    for path in sorted(KERNELS.glob("*.cuh")):
+        for number, line in enumerate(path.read_text().splitlines(), 1):
+            if re.match(r"\s+(__syncthreads\(|await_copies<)", line):
+                yield f"{path.name}:{number}"
+
+
+@pytest.mark.parametrize("place", ["nothing", *waits()])
+def test_removing_any_barrier_or_wait_fails_the_case(emulated, place):
+    done = emulated("-c", CASE, KVX_EMULATOR_SKIP=place)
+    assert (done.returncode == 0) == (place == "nothing"), done.stderr
+
+
+def test_the_host_cannot_read_the_emulators_device_memory(emulated):
+    source = """if True:
+        import sys; sys.path.append("tests")
+        import ctypes, kvx, numpy
+        from support import cuda_driver
+        x = kvx.from_dlpack(numpy.ones(9)).to("cuda")
+        print(start := cuda_driver.address(x), flush=True)
+        ctypes.string_at(start, 1)
+    """
+    done = emulated("-c", source)
+    assert done.stdout and done.returncode == -11
+
+
+def test_nvcc_builds_every_kernel_with_no_spill(tmp_path):
+    command = [need_program("nvcc", "cuda-nvcc"), "-cubin", "-std=c++20", "-O3", "-fmad=false"]
+    command += ["-arch=sm_90", "-Xptxas=-v", f"-I{ROOT}/src", f"-I{ROOT}/src/cpp"]
+    command += [KERNELS / "module.cu", "-o", tmp_path / "module"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    listed = re.findall(r"X\((\w+)\)", (KERNELS.parent / "gpu.h").read_text())
+    assert sorted(re.findall(r"Compiling entry function '(\w+)'", said)) == sorted(listed)
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", said)) == {"0"}
+
+
+def test_the_module_holds_sm_80_sm_90_and_ptx_and_links_no_cuda_library():
+    need_program("nvcc", "cuda-nvcc")
+    module = Path(kvx._core.__file__).read_bytes()
+
+    def number(at, size):
+        return int.from_bytes(module[at : at + size], "little")
+
+    at = module.index(bytes.fromhex("50ed55ba01001000")) + 16
+    end, images = at + number(at - 8, 8), set()
+    while at < end:
+        images.add(({1: "PTX", 2: "code"}[number(at, 2)], number(at + 28, 4)))
+        at += number(at + 4, 4) + number(at + 8, 8)
+    assert images == {("code", 80), ("code", 90), ("PTX", 90)}
+    assert "libcu" not in run(need_program("readelf", "binutils"), "-d", kvx._core.__file__)
+
+
+def test_without_a_driver_the_package_says_so():
+    if kvx.devices() != ["cpu"]:
+        pytest.skip("needs a machine without a GPU")
+    with pytest.raises(kvx.DeviceError, match=r"no NVIDIA driver|built without CUDA"):
+        kvx.Cache(1, 1, 8, device="cuda")

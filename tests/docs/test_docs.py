@@ -1,0 +1,49 @@
+"""The docs' examples and links, and the example programs."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from support.hub import GPT2, model_folder
+from support.paths import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_CODE = [page for page in PAGES if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(x, marks=[pytest.mark.cuda] * (x.name == "cuda.md")) for x in WITH_CODE],
+    ids=lambda page: page.name,
+)
+def test_the_code_on_a_page_runs_from_top_to_bottom(page):
+    text, names = page.read_text(), {}
+    if GPT2 in text:
+        model_folder(GPT2)
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(block, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = (page.parent / path) if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]
+
+
+def run_example(name):
+    command = [sys.executable, ROOT / "examples" / name]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_tree_speculation_equals_greedy_decoding_in_fewer_steps():
+    found = re.match(
+        r"60 tokens in (\d+) steps, equal.*\[(.*)\]", run_example("tree_speculation.py")
+    )
+    assert int(found[1]) < 45 and len(set(found[2].split(", "))) > 5
+
+
+def test_continuous_batching():
+    assert "9 requests, with the same answers" in run_example("continuous_batching.py")

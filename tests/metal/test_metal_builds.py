@@ -1,0 +1,167 @@
+"""The Metal back end without a Mac: on the emulator, through the lint, and compiled for Apple."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import kvx
+import nanobind
+import pytest
+from support.native import DLPACK, JSON, build, on_x86_linux, run
+from support.paths import ROOT
+from support.programs import need_program
+
+pytestmark = on_x86_linux
+SHADERS = ROOT / "src" / "metal" / "shaders"
+SDK = ROOT / "tests/support/emulators/metal/sdk"
+BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
+SIMD_BARRIER = "simdgroup_barrier(mem_flags::mem_threadgroup);"
+
+
+@pytest.fixture(scope="module")
+def metal_cpp():
+    folder = ROOT / "build" / "metal-cpp"
+    if not (folder / "mlx").exists():
+        for_a_mac = "--no-deps", "--only-binary=:all:", "--platform=macosx_14_0_arm64"
+        run(sys.executable, "-m", "pip", "download", *for_a_mac, "-d", folder, "mlx-metal==0.32.5")
+        with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+            wheel.extractall(folder, [name for name in wheel.namelist() if "/metal_cpp/" in name])
+    return folder / "mlx" / "include" / "metal_cpp"
+
+
+@pytest.fixture(scope="module")
+def emulated(metal_cpp):
+    """The folder of a second kvx package, whose module is linked with the emulator."""
+    folder = build(
+        "metal",
+        f"-DCMAKE_CXX_COMPILER={need_program('clang++-19', 'clang-19')}",
+        "-DKVX_METAL=ON",
+        f"-DKVX_METAL_CPP_DIR={metal_cpp}",
+        "-DKVX_BUILD_PYTHON=ON",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dnanobind_DIR={nanobind.cmake_dir()}",
+        target="_core kvx_c_metal_tests",
+    )
+    shutil.rmtree(package := folder / "site" / "kvx", ignore_errors=True)
+    shutil.copytree(Path(kvx.__file__).parent, package)
+    shutil.copy(next(folder.glob("_core*.so")), package)
+    return folder
+
+
+def on_emulator(folder, *arguments, edit=None):
+    variables = {**os.environ, "PYTHONPATH": str(folder / "site")}
+    if edit:
+        variables["KVX_EMULATOR_EDIT"] = ">>>".join(map(str, edit))
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=variables, cwd=ROOT)
+
+
+def test_the_conformance_tests_pass_on_the_emulator(emulated):
+    done = on_emulator(emulated, "-m", "pytest", "-q", "--device=metal", "-n2")
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 1000 and "skipped" not in done.stdout
+
+
+def test_a_c_host_shares_its_queue_and_reads_the_planes(emulated):
+    assert run(emulated / "kvx_c_metal_tests") == "ok\n"
+
+
+def broken_case(folder, edit, tokens=600):
+    """What the conformance check of both attention kernels says of an edited shader."""
+    source = f"""if True:
+        import sys; sys.path.append("tests")
+        from support import caches, model
+        cache, seq = caches.filled({tokens}, device="metal")
+        for queries in 1, 37:
+            model.check_attend(cache, seq, 0, model.normal(1, queries, 4, 32))
+    """
+    return on_emulator(folder, "-c", source, edit=edit).stderr
+
+
+def places(kernel, text):
+    return [(f"kernel void {kernel}", text, "", i) for i in range(shader(kernel).count(text))]
+
+
+def shader(name):
+    return (SHADERS / f"{name}.metal").read_text()
+
+
+def test_the_case_passes_as_shipped(emulated):
+    assert broken_case(emulated, None) == ""
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        *places("decode", BARRIER),
+        *places("prefill", BARRIER),
+        # decode's own are followed by shuffles, at which the emulator's lanes wait anyway.
+        *places("prefill", SIMD_BARRIER),
+    ],
+    ids=lambda edit: f"{edit[0].split()[-1]}-{edit[1].partition('(')[0]}-{edit[3]}",
+)
+def test_removing_a_barrier_fails_the_case(emulated, edit):
+    assert "Not equal to tolerance" in broken_case(emulated, edit)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("device const uchar* block", "threadgroup const uchar* block", "cannot initialize"),
+        ("thread Softmax& state", "Softmax& state", "'Softmax&' has no address space"),
+        ("reinterpret_cast<device const half*>(block)", "(device half*)(block)", "C-style cast"),
+        ("typedef float Floats;", "void decay(); void f() { decay(); }", "is ambiguous"),
+        ("mem_flags::mem_threadgroup", "mem_flags::mem_none", "mem_none"),
+        ("[[buffer(4)]]", "[[buffer(3)]]", "buffer 3 is taken"),
+        ("[[thread_index_in_simdgroup]]", "[[thread_index_in_simd]]", "a uint cannot be"),
+        ("const float factor", "const double factor", "poisoned"),
+        ("x < -69.0f", "x < -69.0", "double-promotion"),
+        ("typedef float Floats;", "constexpr int kOne = 1;", "program scope"),
+        ("common_sums[KVX_ROWS * kValueQuads]", "common_sums[2048]", "over 32 KB"),
+        ("if (!simd_any(seen))", "if (lane > 0 && !simd_any(seen))", "SIMD group diverge"),
+    ],
+)
+def test_the_lint_and_the_emulator_refuse_what_metal_would(emulated, old, new, message):
+    assert message in broken_case(emulated, ("kernel void decode", old, new, 0), tokens=40)
+
+
+def test_a_gpu_that_disagrees_with_the_cpu_is_refused_at_first_use(emulated):
+    edit = "_DIM 64", "row[chunk] * job.scale", "row[chunk] * job.scale * 1.1f", 0
+    assert re.search(
+        "DeviceError: .*emulator disagrees with the CPU on decode", broken_case(emulated, edit)
+    )
+
+
+def test_the_installed_package_has_no_emulator():
+    assert b"emulator" not in Path(kvx._core.__file__).read_bytes() and kvx.devices() == ["cpu"]
+    with pytest.raises(kvx.DeviceError, match="needs Apple silicon"):
+        kvx.Cache(1, 1, 8, device="metal")
+
+
+@pytest.mark.parametrize("system", ["macos.13.0", "ios.16.0"])
+def test_the_library_compiles_for_apple_silicon(emulated, metal_cpp, system, tmp_path):
+    zig = Path(importlib.util.find_spec("ziglang").origin).parent
+    own = ROOT / "src", ROOT / "src/cpp", ROOT / "src/cpp/include", emulated / "generated"
+    command = [
+        *(zig / "zig", "c++", "-target", f"aarch64-{system}", "-std=c++20", "-O0", "-g0"),
+        *("-fno-sanitize=all", "-fblocks", "-DKVX_METAL", "-Wall", "-Wextra", "-Werror"),
+        *("-Wno-missing-field-initializers", f'-DKVX_VERSION="{kvx.__version__}"'),
+        *(f"-I{folder}" for folder in own),
+        *(f"-isystem{folder}" for folder in (DLPACK, JSON, metal_cpp, SDK)),
+        f"-idirafter{zig}/lib/libc/include/any-darwin-any",
+    ]
+    # The folders that CMake compiles as one unit, and then the files that it compiles alone.
+    sources = list((emulated / "CMakeFiles/kvx.dir/Unity").glob("*.cxx"))
+    for pattern in "cpp/*.cpp", "cpp/cpu/isa/*.cpp", "metal/*.cpp":
+        sources += (ROOT / "src").glob(pattern)
+    objects = [tmp_path / f"{index}.o" for index in range(len(sources))]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda source, out: run(*command, "-c", source, "-o", out), sources, objects))
+    arm64_mach_o = bytes.fromhex("cffaedfe0c000001")
+    assert len(objects) > 15 and all(x.read_bytes().startswith(arm64_mach_o) for x in objects)

@@ -1,0 +1,134 @@
+"""The independent model: stored bytes decoded by other libraries, and attention in float64."""
+
+import gguf
+import kvx
+import ml_dtypes
+import numpy as np
+from kvx._cli.reference import attention, exact_for, tolerance
+
+FORMATS = ["float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0", "int4"]
+PLAIN_FORMATS = FORMATS[:3]
+GGUF_TYPES = {"q8_0": gguf.GGMLQuantizationType.Q8_0, "q4_0": gguf.GGMLQuantizationType.Q4_0}
+NUMPY_TYPES = {
+    "float32": np.float32,
+    "float16": np.float16,
+    "bfloat16": ml_dtypes.bfloat16,
+    "fp8": ml_dtypes.float8_e4m3fn,
+}
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def rotate(x):
+    size = x.shape[-1] & -x.shape[-1]
+    matrix = np.ones((1, 1))
+    while len(matrix) < size:
+        matrix = np.kron([[1, 1], [1, -1]], matrix) / np.sqrt(2)
+    return (x.astype(np.float64).reshape(-1, size) @ matrix).reshape(x.shape)
+
+
+def slots(cache, seq, layer):
+    """Each token's slot. It is negative where a window has freed the token."""
+    tokens = np.arange(seq.length(layer))
+    table = np.asarray(seq.block_table(layer)).astype(np.int64)
+    return table[tokens // cache.block_size] * cache.block_size + tokens % cache.block_size
+
+
+def quantize_int4(x):
+    """The bytes, for float32 rows within float16's range."""
+    size = 32 if x.shape[-1] % 32 == 0 else x.shape[-1]
+    groups = x.reshape(*x.shape[:-1], -1, size)
+    least, greatest = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
+    header = np.concatenate([(greatest - least) / np.float32(15), least + 0], -1).astype("f2")
+    with np.errstate(invalid="ignore", divide="ignore"):
+        codes = np.nan_to_num((groups - header[..., 1:]) / header[..., :1].astype("f"))
+    codes = np.pad(np.rint(codes.clip(0, 15)).astype("u1"), [(0, 0)] * x.ndim + [(0, -size % 4)])
+    packed = np.concatenate([header.view("u1"), codes[..., 0::2] | codes[..., 1::2] << 4], -1)
+    return packed.reshape(*x.shape[:-1], -1)
+
+
+def dequantize_int4(rows, dim):
+    count = dim // 32 if dim % 32 == 0 else 1
+    groups = rows.reshape(*rows.shape[:-1], count, rows.shape[-1] // count)
+    header, pairs = groups[..., :4].copy().view("f2").astype("d"), groups[..., 4:]
+    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
+    values = (codes * header[..., :1] + header[..., 1:])[..., : dim // count]
+    return values.reshape(*rows.shape[:-1], dim)
+
+
+def stored(cache, seq, layer):
+    """A layer's keys and values in float64, from the planes alone."""
+    buffers, where = cache.buffers(layer), slots(cache, seq, layer)
+
+    def decode(side):
+        codes, format = np.asarray(buffers[f"{side}s"])[where], buffers[f"{side}_format"]
+        if format == "int4":
+            values = dequantize_int4(codes, seq.read(layer, 0, 0)[side == "value"].shape[2])
+        elif format in GGUF_TYPES:
+            values = gguf.dequantize(codes, GGUF_TYPES[format]).astype(np.float64)
+        else:
+            values = codes.astype(np.float64)
+        if buffers[f"{side}_scales"] is not None:
+            values *= np.asarray(buffers[f"{side}_scales"])[where][..., None]
+        if buffers[f"{side}_static_scales"] is not None:
+            values *= np.array(buffers[f"{side}_static_scales"])[:, None]
+        return rotate(values) if buffers[f"{side}s_rotated"] else values
+
+    return decode("key"), decode("value")
+
+
+def exact_part(cache, seq, layer, queries):
+    """For `attention`. test_exact_tokens.py checks the copies against what was appended."""
+    counts, tokens = kvx._core.exact_tokens(cache._native), seq.length(layer)
+    if counts == (0, 0) or tokens == 0:
+        return None
+    return *seq.read(layer, exact=True), exact_for(queries, tokens, *counts)
+
+
+def assert_close(results, expected, allowed):
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=allowed, atol=allowed, equal_nan=False)
+
+
+def attention_over_stored(cache, seq, layer, q, **options):
+    exact = exact_part(cache, seq, layer, len(q))
+    return attention(q, *stored(cache, seq, layer), exact=exact, **options)
+
+
+def check_attend(cache, seq, layer, q, **options):
+    results = seq.attend(layer, q, return_lse=True, **options)
+    expected = attention_over_stored(cache, seq, layer, q, **options)
+    assert_close(results, expected, tolerance(cache.buffers(layer).key_format))
+    return results
+
+
+def poison_free_slots(cache, sequences, layer, keep=()):
+    """Fills the slots that no sequence holds with bytes that are NaN in every format with one."""
+    buffers = cache.buffers(layer)
+    free = np.ones(buffers.keys.shape[0], bool)
+    for held in (*(slots(cache, seq, layer) for seq in sequences), *keep):
+        free[held[held >= 0]] = False
+    for plane in buffers.keys, buffers.values, buffers.key_scales, buffers.value_scales:
+        if plane is not None and free.any():
+            rows = np.asarray(plane).view(np.uint8)
+            rows[free] = 0xFF
+            if plane.device.startswith("cuda"):  # those rows are a copy
+                from support import cuda_driver
+
+                cuda_driver.overwrite(plane, rows)
+
+
+def tree(parents):
+    """The mask and the depths of a draft tree. A root's parent is -1."""
+    mask = np.eye(len(parents), dtype=bool)
+    for node, parent in enumerate(parents):
+        if parent >= 0:
+            mask[node] |= mask[parent]
+    return mask, mask.sum(1) - 1
+
+
+def contents(seq, layers):
+    """Everything that a sequence holds, to compare bit for bit."""
+    return [np.asarray(x).tobytes() for layer in range(layers) for x in seq.read(layer)]

@@ -1,0 +1,61 @@
+"""Builds of the C++ with CMake alone."""
+
+import fcntl
+import importlib.util
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.paths import ROOT
+from support.programs import need_program
+
+DLPACK = Path(importlib.util.find_spec("tvm_ffi").origin).parent / "include"
+JSON = Path(importlib.util.find_spec("nlohmann_json").origin).parent / "include"
+on_x86_linux = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux"
+)
+
+
+def run(*command, **options):
+    words = [str(word) for word in command]
+    done = subprocess.run(words, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def build_project(source, folder, *options, target="all"):
+    cmake, ninja = need_program("cmake", "cmake"), need_program("ninja", "ninja-build")
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:  # tests in other processes share some builds
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run(cmake, "-S", source, "-B", folder, "-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}", *options)
+        run(cmake, "--build", folder, "--target", *target.split(), "--", "--quiet")
+    return folder
+
+
+def build(name, *options, target="all"):
+    """kvx with its tests. The folder is kept, so that a second run is quick."""
+    headers = f"-DKVX_DLPACK_INCLUDE_DIR={DLPACK}", f"-DKVX_JSON_INCLUDE_DIR={JSON}"
+    switches = "-DKVX_BUILD_TESTS=ON", "-DKVX_WERROR=ON", "-DKVX_METAL=OFF", "-DKVX_CUDA=OFF"
+    folder = ROOT / "build" / f"tests-{name}"
+    return build_project(ROOT, folder, *headers, *switches, *options, target=target)
+
+
+def build_for_here():
+    return build("native", "-DKVX_TEST_EMULATED_AVX512=ON")
+
+
+def build_for_arm():
+    compiler = need_program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
+    return build(
+        "aarch64",
+        f"-DCMAKE_CXX_COMPILER={compiler}",
+        f"-DCMAKE_C_COMPILER={compiler.replace('g++', 'gcc')}",
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+        target="kvx_tests kvx_c_tests kvx_shared",
+    )

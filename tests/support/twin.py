@@ -1,0 +1,133 @@
+"""A kvx sequence beside the plain Python lists that say what it must hold."""
+
+import copy
+import re
+
+import kvx
+import numpy as np
+
+from support import model, sparse_model
+
+HEADS, DIM = 2, 32
+
+
+class Twin:
+    """The lists forget nothing, so a window is only a mask to them."""
+
+    def __init__(self, cache, options):
+        self.cache, self.seq, self.options = cache, cache.sequence(), options
+        self.formats = {name: x for name, x in options.items() if name.endswith("format")}
+        self.layers = [[] for _ in options["window"]]
+        self.positions = [0]  # of each token, and of the next
+        self.longest = 0  # since it was last empty
+        self.edited = self.was_loaded = False
+
+    def copy(self, seq):
+        twin = copy.copy(self)
+        twin.seq, twin.layers = seq, [list(tokens) for tokens in self.layers]
+        twin.positions = list(self.positions)
+        return twin
+
+    def __len__(self):
+        return min(map(len, self.layers))
+
+    @property
+    def position(self):
+        return self.positions[len(self)]
+
+    def in_step(self):
+        return any(len(tokens) != len(self) for tokens in self.layers)
+
+    def can_reach(self, length):
+        windowed = any(self.options["window"])
+        return not windowed or length >= min(self.longest - self.options["max_rollback"], len(self))
+
+    def tokens(self, k, v):
+        """Each as it is stored, and as its exact copy would be."""
+        seq = kvx.Cache(1, HEADS, DIM, exact_tokens=(0, 1), **self.formats).sequence()
+        seq.append(0, k, v)
+        return list(zip(*seq.read(0, like=k), *seq.read(0, like=k, exact=True), strict=True))
+
+    def add(self, layer, k, v):
+        self.layers[layer] += self.tokens(k, v)
+        self.longest = max(self.longest, len(self.layers[layer]))
+        while len(self.positions) <= len(self.layers[layer]):
+            self.positions.append(self.positions[-1] + 1)
+
+    def truncate(self, length):
+        self.positions = self.positions[: length + 1] if length or not len(self) else [0]
+        self.layers = [tokens[:length] for tokens in self.layers]
+        self.longest = self.longest if length else 0
+
+    def accept(self, drafted, indices):
+        base = len(self) - drafted
+        self.layers = [own[:base] + [own[base + i] for i in indices] for own in self.layers]
+        same = base + sum(index == i for i, index in enumerate(indices))
+        self.positions[same:] = [self.positions[same] + i for i in range(len(self) - same + 1)]
+
+    def keep(self, indices):
+        self.positions = [self.positions[i] for i in (*indices, len(self))]
+        self.layers = [[tokens[i] for i in indices] for tokens in self.layers]
+        self.longest, self.edited = len(indices), True
+
+    def dense(self, layer, parts=slice(2)):
+        return np.array(self.layers[layer], "f").reshape(-1, 4, HEADS, DIM).swapaxes(0, 1)[parts]
+
+    def exact(self, layer):
+        """With the copies that the sequence still has, each of which must be its token's."""
+        values, copies = self.dense(layer), self.dense(layer, slice(2, 4))
+        for start, stop in self.held_runs(layer):
+            values[:, start:stop] = self.seq.read(layer, start, stop, exact=True)
+        assert (
+            (values == copies).all((0, 2, 3)) | (values == self.dense(layer)).all((0, 2, 3))
+        ).all()
+        return values
+
+    def held_runs(self, layer):
+        edges = np.diff(self.held(self.cache, layer), prepend=False, append=False)
+        return np.flatnonzero(edges).reshape(-1, 2)
+
+    def held(self, cache, layer):
+        held = model.slots(cache, self.seq, layer) >= 0
+        if self.was_loaded:  # a snapshot may lack a part of a block
+            try:
+                self.seq.read(layer)
+            except IndexError as error:
+                first, end = map(int, re.findall(r"(?:token|from) (\d+)", str(error)))
+                held[first:end] = False
+        return held
+
+    def check(self, layer, q, results, **options):
+        window = {
+            "window": self.options["window"][layer],
+            "sink_tokens": self.options["sink_tokens"],
+        }
+        counts, tokens = kvx._core.exact_tokens(self.cache._native), len(self.layers[layer])
+        if any(counts) and tokens:
+            seen = model.exact_for(len(q), tokens, *counts, options.get("positions", ()))
+            options["exact"] = *self.exact(layer), seen
+        if self.options.get("sparse") and len(q) == 1 and not window["window"]:
+            options["mask"] = self.sparse_mask(layer, q, options.get("mask"))
+        expected = model.attention(q, *self.dense(layer), **window, **options)[: len(results)]
+        model.assert_close(results, expected, model.tolerance(self.options["format"]))
+
+    def sparse_mask(self, layer, q, mask):
+        """test_sparse.py checks the choice, given the anchors."""
+        chosen, tokens = self.seq.chosen_blocks(layer), len(self.layers[layer])
+        if chosen is None:
+            return mask
+        seen = sparse_model.mask_of(np.asarray(chosen), q.shape[1], tokens, self.cache.block_size)
+        return seen if mask is None else seen & mask
+
+    def check_contents(self, cache, layer):
+        assert (len(self.seq), self.seq.position) == (len(self), self.position)
+        held, dense = self.held(cache, layer), self.dense(layer)
+        window = self.options["window"][layer] or len(held)
+        assert (
+            held[: self.options["sink_tokens"]].all() and held[max(len(self) - window, 0) :].all()
+        )
+        for start, stop in self.held_runs(layer):
+            assert np.array_equal(self.seq.read(layer, start, stop), dense[:, start:stop])
+        if self.options.get("sparse") and not self.options["window"][layer]:
+            anchors = sparse_model.anchors(dense[0], cache.block_size, self.options["sparse"])
+            np.testing.assert_allclose(self.seq.read_anchors(layer), anchors, rtol=5e-4, atol=1e-6)
