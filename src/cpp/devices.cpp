@@ -1,14 +1,14 @@
 // The list of back ends.
-#include "core/devices.h"
+#include "backend/devices.h"
 
 #include <charconv>
 #include <mutex>
 #include <set>
 
-#include "core/host_tensor.h"
-#include "core/message.h"
-#include "core/self_check.h"
-#include "core/streamed_device.h"
+#include "backend/device.h"
+#include "base/host_tensor.h"
+#include "base/message.h"
+#include "cache/self_check.h"
 #include "cpu/kernels.h"
 #include "cpu/manager.h"
 #ifdef KVX_CUDA

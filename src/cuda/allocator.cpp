@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/limits.h"
+#include "backend/limits.h"
 #include "cuda/gpu.h"
 
 namespace kvx::cuda {

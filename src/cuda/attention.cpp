@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/limits.h"
-#include "core/message.h"
+#include "backend/limits.h"
+#include "base/message.h"
 
 namespace kvx::cuda {
 namespace {
@@ -42,7 +42,8 @@ int stage_bytes(const AttentionShape& shape, const PoolArgument& keys, const Poo
   return shape.tokens() * (4 + stride);
 }
 
-int64_t shared_bytes(const AttentionShape& shape, const Pool& keys, const Pool& values) {
+int64_t shared_bytes(const AttentionShape& shape, const StoredRows& keys,
+                     const StoredRows& values) {
   // The last token's values are read in slabs of 64, also past its piece.
   const int64_t stages =
       kStages * stage_bytes(shape, pool_argument(keys), pool_argument(values)) + 256;
@@ -64,7 +65,7 @@ int64_t visible_tokens(const AttendJob& job, const Segment& segment, int64_t row
 
 }  // namespace
 
-std::string why_no_attention(const Gpu& gpu, const Pool& keys, const Pool& values) {
+std::string why_no_attention(const Gpu& gpu, const StoredRows& keys, const StoredRows& values) {
   const int64_t needed = shared_bytes(kDecodeWide, keys, values);
   if (needed <= gpu.shared_bytes) return {};
   return text("keys of size ", keys.dim, " need ", bytes_text(needed),
@@ -78,7 +79,7 @@ AttendArguments attend_arguments(Work& work, const AttendJob& job) {
           .values = values,
           .key_piece = piece_of(keys, false),
           .value_piece = piece_of(values, true),
-          .group = job.group(),
+          .group = job.heads_per_kv_head(),
           .q = work.input(job.q),
           .out = work.output(job.out),
           .lse = work.output(job.lse),

@@ -11,7 +11,7 @@
 namespace kvx::cuda {
 
 // Why the GPU's shared memory is too small for such pools, or nothing.
-std::string why_no_attention(const Gpu& gpu, const Pool& keys, const Pool& values);
+std::string why_no_attention(const Gpu& gpu, const StoredRows& keys, const StoredRows& values);
 
 // All but the tables, and what Schedule::run adds.
 AttendArguments attend_arguments(Work& work, const AttendJob& job);

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <utility>
 
-#include "core/host_tensor.h"
+#include "base/host_tensor.h"
 #include "cuda/manager.h"
 #include "cuda/ops.h"
 #include "kvx/cuda.h"

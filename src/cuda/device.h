@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "core/streamed_device.h"
+#include "backend/device.h"
 
 namespace kvx::cuda {
 

@@ -2,8 +2,8 @@
 
 #include <dlfcn.h>
 
-#include "core/fork_safe_mutex.h"
-#include "core/message.h"
+#include "base/fork_safe_mutex.h"
+#include "base/message.h"
 
 namespace kvx::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "core/message.h"
+#include "base/message.h"
 #include "cuda/device.h"
 #include "cuda/plane.h"
 

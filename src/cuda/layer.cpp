@@ -57,10 +57,10 @@ bool Layer::has(const PlaneMemory& earlier) const {
   return true;
 }
 
-LayerPools Layer::pools() {
+LayerPlanes Layer::planes() {
   PlaneAddresses addresses;
   for (int plane = 0; plane < kAllPlanes; ++plane) addresses[plane] = planes_[plane].data();
-  LayerPools pools = describe_pools(layout, block_size_, device_, addresses);
+  LayerPlanes pools = describe_planes(layout, block_size_, device_, addresses);
   auto* const scales = reinterpret_cast<float*>(static_scales_.get());
   if (!layout.keys.static_scales.empty()) pools.keys.scales = scales;
   if (!layout.values.static_scales.empty()) {

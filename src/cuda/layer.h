@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/planes.h"
+#include "backend/planes.h"
 #include "cpu/manager.h"
 #include "cuda/plane.h"
 #include "cuda/work.h"
@@ -22,7 +22,7 @@ class Layer {
   void grow(Work& work, int64_t slots, int64_t live_slots);
   void spill(Work& work, const Layout& layout, const std::string& folder, int64_t live_slots);
   void clear(bool is_done) noexcept;  // see Plane
-  LayerPools pools();
+  LayerPlanes planes();
   PlaneMemory memory() const;
   bool has(const PlaneMemory& earlier) const;
   void list_planes(std::vector<MovedPlane>& planes) const;

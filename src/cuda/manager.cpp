@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/host_tensor.h"
-#include "core/limits.h"
-#include "core/message.h"
+#include "backend/limits.h"
+#include "base/host_tensor.h"
+#include "base/message.h"
 #include "cuda/spilled.h"
 #include "cuda/summaries.h"
 #include "cuda/transfer.h"
@@ -22,7 +22,7 @@ bool CudaKVCacheManager::supports(const LayerLayout& layer, std::string& reason)
     reason = text("CUDA has no codec for ", info(format).name, ". Choose another format.");
     return false;
   }
-  const LayerPools pools = describe_pools(layer, 1, device(), {});
+  const LayerPlanes pools = describe_planes(layer, 1, device(), {});
   reason = why_no_attention(gpu_, pools.keys, pools.values);
   return reason.empty();
 }
@@ -109,9 +109,9 @@ void CudaKVCacheManager::clear() noexcept {
   }
 }
 
-LayerPools CudaKVCacheManager::pools(int layer) {
+LayerPlanes CudaKVCacheManager::planes(int layer) {
   auto* const host = layers_[layer].host();
-  return host ? host->pools(0) : layers_[layer].pools();
+  return host ? host->planes(0) : layers_[layer].planes();
 }
 
 Buffers CudaKVCacheManager::buffers(int index, int64_t slots) {
@@ -162,7 +162,7 @@ void CudaKVCacheManager::attend(const AttendJob& job) {
 
 void CudaKVCacheManager::summarize(int layer, std::span<const int32_t> blocks) {
   if (auto* const host = layers_[layer].host()) return host->summarize(0, blocks);
-  in_order([&](Work& work) { launch_summarize(work, layers_[layer].pools(), blocks); });
+  in_order([&](Work& work) { launch_summarize(work, layers_[layer].planes(), blocks); });
 }
 
 void CudaKVCacheManager::select(const SelectJob& job) {
@@ -192,7 +192,7 @@ void CudaKVCacheManager::add_importance(const ImportanceJob& given) {
 void CudaKVCacheManager::zero_importance(int layer, int64_t first_slot, int64_t slots) {
   if (auto* const host = layers_[layer].host()) return host->zero_importance(0, first_slot, slots);
   const int64_t heads = layers_[layer].layout.keys.heads;
-  const float* const first = layers_[layer].pools().summaries.importance + first_slot * heads;
+  const float* const first = layers_[layer].planes().summaries.importance + first_slot * heads;
   in_order([&](Work& work) {
     check(
         driver().cuMemsetD8Async(address_of(first), 0, slots * heads * sizeof(float), work.stream),
@@ -200,8 +200,8 @@ void CudaKVCacheManager::zero_importance(int layer, int64_t first_slot, int64_t 
   });
 }
 
-void CudaKVCacheManager::foresee(int layer, const AttendJob& job) noexcept {
-  if (auto* const host = layers_[layer].host()) host->foresee(0, job);
+void CudaKVCacheManager::prefetch_spilled(int layer, const AttendJob& job) noexcept {
+  if (auto* const host = layers_[layer].host()) host->prefetch_spilled(0, job);
 }
 
 }  // namespace kvx::cuda

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/manager.h"
+#include "backend/manager.h"
 #include "cuda/attention.h"
 #include "cuda/layer.h"
 
@@ -32,7 +32,7 @@ class CudaKVCacheManager final : public KVCacheManager {
   void release_workspace() noexcept override;
   void clear() noexcept override;
 
-  LayerPools pools(int layer) override;
+  LayerPlanes planes(int layer) override;
   Buffers buffers(int layer, int64_t slots) override;
   Tensor allocate(const Tensor& like) override;
 
@@ -45,7 +45,7 @@ class CudaKVCacheManager final : public KVCacheManager {
   void select(const SelectJob& job) override;
   void add_importance(const ImportanceJob& job) override;
   void zero_importance(int layer, int64_t first_slot, int64_t slots) override;
-  void foresee(int layer, const AttendJob& job) noexcept override;
+  void prefetch_spilled(int layer, const AttendJob& job) noexcept override;
   void deliver() override {}  // the stream orders results, and host tensors were waited for
   void synchronize() override;
   std::unique_ptr<DevicePlan> plan(const PlanShape& shape, std::string& reason) override;

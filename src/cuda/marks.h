@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "core/streamed_device.h"
+#include "backend/device.h"
 #include "cuda/driver.h"
 
 namespace kvx::cuda {

@@ -6,9 +6,9 @@
 #include <cstring>
 #include <vector>
 
-#include "core/host_tensor.h"
-#include "core/limits.h"
-#include "core/message.h"
+#include "backend/limits.h"
+#include "base/host_tensor.h"
+#include "base/message.h"
 #include "cuda/attention.h"
 
 namespace kvx::cuda {
@@ -178,7 +178,7 @@ void attend_pools(Work& work, AttendJob job, const DeviceTables* tables) {
       !reason.empty()) {
     fail("paged_attention: ", reason);
   }
-  for (const Pool* pool : {&job.keys, &job.values}) {
+  for (const StoredRows* pool : {&job.keys, &job.values}) {
     work.use(pool->codes, info(pool->format).code_type.bytes());
     work.use(pool->scales, sizeof(float));
   }

@@ -1,7 +1,7 @@
 // kvx::ops on a GPU. See StreamedDevice.
 #pragma once
 
-#include "core/streamed_device.h"
+#include "backend/device.h"
 #include "cuda/work.h"
 
 namespace kvx::cuda {

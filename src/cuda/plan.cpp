@@ -1,8 +1,8 @@
 // Plans: all that a step's kernels read and write besides the planes lies in one fixed workspace.
 #include <algorithm>
 
-#include "core/limits.h"
-#include "core/message.h"
+#include "backend/limits.h"
+#include "base/message.h"
 #include "cuda/manager.h"
 #include "cuda/transfer.h"
 
@@ -23,7 +23,7 @@ class FixedPlan final : public DevicePlan {
     }
     int64_t partial_bytes = 0;
     for (Layer& layer : manager.layers_) {
-      const LayerPools pools = layer.pools();
+      const LayerPlanes pools = layer.planes();
       const int group = layer.layout.group;
       const AttendJob job{.keys = pools.keys,
                           .values = pools.values,

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/limits.h"
+#include "backend/limits.h"
 #include "cuda/work.h"
 
 namespace kvx::cuda {

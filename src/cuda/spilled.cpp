@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/checks.h"
-#include "core/host_tensor.h"
+#include "backend/checks.h"
+#include "base/host_tensor.h"
 
 namespace kvx::cuda {
 namespace {
@@ -13,12 +13,12 @@ class HostCopies {
  public:
   explicit HostCopies(Work& work) : work_(work) {}
 
-  void read(std::initializer_list<Rows*> inputs) {
-    for (Rows* rows : inputs) add(*rows, true, false);
+  void read(std::initializer_list<TensorRows*> inputs) {
+    for (TensorRows* rows : inputs) add(*rows, true, false);
   }
   // A job that writes only some of the rows needs the others.
-  void write(std::initializer_list<Rows*> outputs, bool keeps_others) {
-    for (Rows* rows : outputs) add(*rows, keeps_others, true);
+  void write(std::initializer_list<TensorRows*> outputs, bool keeps_others) {
+    for (TensorRows* rows : outputs) add(*rows, keeps_others, true);
   }
   void deliver() {
     for (const auto& [own, copy, is_written] : all_) {
@@ -32,11 +32,11 @@ class HostCopies {
     bool is_written;
   };
 
-  void add(Rows& rows, bool is_read, bool is_written) {
+  void add(TensorRows& rows, bool is_read, bool is_written) {
     if (!rows.data || !is_streamed(rows.device)) return;
-    const Tensor own = core::as_tensor(rows);
+    const Tensor own = as_tensor(rows);
     all_.push_back({own, is_read ? work_.copy_to_host(own) : allocate_host(own), is_written});
-    rows = core::as_rows(all_.back().copy);
+    rows = as_rows(all_.back().copy);
   }
 
   Work& work_;

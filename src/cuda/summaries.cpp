@@ -19,8 +19,8 @@ SummaryArgument summary_argument(const Summaries& summaries) {
 
 }  // namespace
 
-void launch_summarize(Work& work, const LayerPools& pools, std::span<const int32_t> blocks) {
-  const Pool& keys = pools.keys;
+void launch_summarize(Work& work, const LayerPlanes& pools, std::span<const int32_t> blocks) {
+  const StoredRows& keys = pools.keys;
   const SummarizeArguments arguments{pool_argument(keys), summary_argument(pools.summaries),
                                      work.upload(blocks), keys.heads,
                                      static_cast<int32_t>(keys.block_size)};
@@ -30,7 +30,7 @@ void launch_summarize(Work& work, const LayerPools& pools, std::span<const int32
 
 void run_select(Work& work, const SelectJob& job) {
   const int64_t size = std::ssize(job.candidates), rows = std::max(job.lists, job.keys.heads);
-  Rows q = job.q;
+  TensorRows q = job.q;
   q.byte_offset += job.batch * q.batch_stride + job.token * q.token_stride;
   q.sizes[0] = q.sizes[1] = 1;
   const SelectArguments arguments{

@@ -1,12 +1,12 @@
 // Launching the kernels of anchors. See KVCacheManager.
 #pragma once
 
-#include "core/manager.h"
+#include "backend/manager.h"
 #include "cuda/work.h"
 
 namespace kvx::cuda {
 
-void launch_summarize(Work& work, const LayerPools& pools, std::span<const int32_t> blocks);
+void launch_summarize(Work& work, const LayerPlanes& pools, std::span<const int32_t> blocks);
 // It waits for the picks.
 void run_select(Work& work, const SelectJob& job);
 

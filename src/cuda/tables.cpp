@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "core/limits.h"
+#include "backend/limits.h"
 
 namespace kvx::cuda {
 

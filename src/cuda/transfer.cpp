@@ -2,13 +2,15 @@
 
 #include <algorithm>
 
-#include "core/limits.h"
+#include "backend/limits.h"
 
 namespace kvx::cuda {
 
 void launch_transfer(Work& work, const TransferJob& job, bool stores, const Tables& tables,
                      int64_t tokens) {
-  const auto rows = [&](const Rows& own) { return stores ? work.input(own) : work.output(own); };
+  const auto rows = [&](const TensorRows& own) {
+    return stores ? work.input(own) : work.output(own);
+  };
   const TransferArguments arguments{tables,
                                     {pool_argument(job.keys), pool_argument(job.values)},
                                     {rows(job.k), rows(job.v)},

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "core/checks.h"
-#include "core/host_tensor.h"
-#include "core/limits.h"
-#include "core/message.h"
+#include "backend/checks.h"
+#include "backend/limits.h"
+#include "base/host_tensor.h"
+#include "base/message.h"
 #include "formats/table.h"
 #include "kvx/cuda.h"
 
@@ -20,7 +20,7 @@ bool is_row_major(const Tensor& tensor) {
   return true;
 }
 
-TensorArgument argument_of(const Rows& rows) {
+TensorArgument argument_of(const TensorRows& rows) {
   return {reinterpret_cast<uint8_t*>(rows.at(0, 0, 0)),
           rows.batch_stride,
           rows.token_stride,
@@ -36,7 +36,7 @@ Element element_of(DType dtype) {
   return dtype == kBool ? kBoolean : dtype == kFloat64 ? kF64 : kI8;
 }
 
-PoolArgument pool_argument(const Pool& pool) {
+PoolArgument pool_argument(const StoredRows& pool) {
   const bool whole_row = pool.format == Format::kInt4 && pool.dim % 32 != 0;
   return {reinterpret_cast<uint8_t*>(pool.codes),
           pool.scales,
@@ -148,17 +148,17 @@ Tensor Work::copy_to_host(const Tensor& tensor) {
   return result;
 }
 
-TensorArgument Work::input(const Rows& rows) {
+TensorArgument Work::input(const TensorRows& rows) {
   if (!rows.data) return {};
-  if (!is_streamed(rows.device)) return argument_of(core::as_rows(here(core::as_tensor(rows))));
+  if (!is_streamed(rows.device)) return argument_of(as_rows(here(as_tensor(rows))));
   use(rows.at(0, 0, 0), rows.dtype.bytes());
   return argument_of(rows);
 }
 
-TensorArgument Work::output(const Rows& rows) {
+TensorArgument Work::output(const TensorRows& rows) {
   if (!rows.data || is_streamed(rows.device)) return input(rows);
-  const Tensor wanted = core::as_tensor(rows);
-  return argument_of(core::as_rows(owed_.emplace_back(wanted, allocate(wanted)).second));
+  const Tensor wanted = as_tensor(rows);
+  return argument_of(as_rows(owed_.emplace_back(wanted, allocate(wanted)).second));
 }
 
 void Work::deliver() {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/jobs.h"
+#include "backend/jobs.h"
 #include "cuda/gpu.h"
 
 namespace kvx::cuda {
@@ -14,7 +14,7 @@ namespace kvx::cuda {
 using Grid = std::array<int64_t, 3>;
 
 Element element_of(DType dtype);
-PoolArgument pool_argument(const Pool& pool);
+PoolArgument pool_argument(const StoredRows& pool);
 
 class Work {
  public:
@@ -66,8 +66,8 @@ class Work {
   Tensor copy_to_host(const Tensor& tensor);
 
   // Rows on the host go through a copy. Those of `output` are filled by `deliver`.
-  TensorArgument input(const Rows& rows);
-  TensorArgument output(const Rows& rows);
+  TensorArgument input(const TensorRows& rows);
+  TensorArgument output(const TensorRows& rows);
   void deliver();
 
   Gpu& gpu;

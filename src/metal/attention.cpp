@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/limits.h"
-#include "cpu/visibility.h"
+#include "backend/limits.h"
+#include "backend/visibility.h"
 
 namespace kvx::metal {
 namespace {
@@ -86,14 +86,14 @@ void AttentionRunner::add_segment(const AttendJob& job, const Segment& segment, 
   unit.exact_from = narrow(segment.exact_from);
   unit.chosen = segment.chosen ? narrow(table_entries(job, segment)) : 0;
   unit.first_head = job.first_head(segment);
-  const cpu::Visibility visibility(job, segment);
-  const int64_t group = job.group(), all_rows = job.rows(segment);
+  const Visibility visibility(job, segment);
+  const int64_t group = job.heads_per_kv_head(), all_rows = job.rows(segment);
   const int64_t parts = ceil_div(kThreadgroups, ceil_div(all_rows, rows) * job.keys.heads);
   for (int64_t row = 0; row < all_rows; row += rows) {
     unit.first_query = narrow(row / group);
     unit.first_member = narrow(row % group + job.first_row(segment));
     unit.rows = narrow(std::min<int64_t>(rows, all_rows - row));
-    const cpu::Range queries{unit.first_query, (row + unit.rows - 1) / group + 1};
+    const Range queries{unit.first_query, (row + unit.rows - 1) / group + 1};
     const int64_t limit = std::max<int64_t>(visibility.limit(queries.end - 1), 0);
     const int64_t start = std::min(visibility.window_start(queries), limit);
     unit.sinks = narrow(std::min(visibility.leading(), start));
@@ -164,7 +164,7 @@ void AttentionRunner::run(const AttendJob& job, Stream& stream) const {
       .prior_out = prior_out.argument,
       .prior_lse = prior_lse.argument,
       .kv_heads = job.keys.heads,
-      .group = job.group(),
+      .group = job.heads_per_kv_head(),
       .block_size = narrow(block_size),
       .block_shift = std::has_single_bit(block_size) ? std::countr_zero(block_size) : -1,
       .causal = job.causal,

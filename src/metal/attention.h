@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/jobs.h"
+#include "backend/jobs.h"
 #include "metal/kernels.h"
 #include "metal/stream.h"
 

@@ -13,20 +13,20 @@
 #include <Foundation/Foundation.hpp>
 #include <Metal/Metal.hpp>
 
-#include "core/fork_safe_mutex.h"
-#include "core/limits.h"
-#include "core/message.h"
+#include "backend/limits.h"
+#include "base/fork_safe_mutex.h"
+#include "base/message.h"
 
 namespace kvx::metal {
 namespace {
 
 // Metal autoreleases what it does not name `new`, and a caller's thread may have no pool.
-class Pool {
+class AutoreleaseScope {
  public:
-  Pool() : pool_(NS::AutoreleasePool::alloc()->init()) {}
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
-  ~Pool() { pool_->release(); }
+  AutoreleaseScope() : pool_(NS::AutoreleasePool::alloc()->init()) {}
+  AutoreleaseScope(const AutoreleaseScope&) = delete;
+  AutoreleaseScope& operator=(const AutoreleaseScope&) = delete;
+  ~AutoreleaseScope() { pool_->release(); }
 
  private:
   NS::AutoreleasePool* pool_;
@@ -37,7 +37,7 @@ Object own(void* object, std::shared_ptr<const void> kept = {}) {
   if (!object) return nullptr;
   return Object(object, [kept = std::move(kept)](void* held) mutable {
     {
-      const Pool pool;
+      const AutoreleaseScope pool;
       static_cast<NS::Object*>(held)->release();
     }
     kept.reset();
@@ -100,7 +100,7 @@ const char* cause_of(NS::Error* error) {
 const Gpu* find_gpu() {
   // Kept for good: arrays may outlive the static destructors.
   static const Gpu* const gpu = []() -> const Gpu* {
-    const Pool pool;
+    const AutoreleaseScope pool;
     const Object found = own(MTL::CreateSystemDefaultDevice());
     MTL::Device* const device = as<MTL::Device>(found);
     if (!device || !device->hasUnifiedMemory()) return nullptr;
@@ -121,7 +121,7 @@ void check_buffer_size(int64_t bytes) {
 
 Object make_buffer(int64_t bytes) {
   check_buffer_size(bytes);
-  const Pool pool;
+  const AutoreleaseScope pool;
   const int64_t size = std::max<int64_t>(bytes, 16);  // Metal has no empty buffers
   return checked_buffer(own(device()->newBuffer(size, MTL::ResourceStorageModeShared)), size);
 }
@@ -129,14 +129,14 @@ Object make_buffer(int64_t bytes) {
 Object wrap_pages(std::byte* pages, int64_t bytes, std::shared_ptr<const void> owner) {
   const int64_t size = round_up(bytes, sysconf(_SC_PAGESIZE));
   check_buffer_size(size);
-  const Pool pool;
+  const AutoreleaseScope pool;
   MTL::Buffer* const buffer =
       device()->newBuffer(pages, size, MTL::ResourceStorageModeShared, nullptr);
   return checked_buffer(own(buffer, std::move(owner)), size);
 }
 
 std::byte* contents(void* handle) {
-  const Pool pool;
+  const AutoreleaseScope pool;
   auto* const buffer = static_cast<MTL::Buffer*>(handle);
   if (buffer->storageMode() != MTL::StorageModeShared) return nullptr;
   return static_cast<std::byte*>(buffer->contents());
@@ -145,7 +145,7 @@ std::byte* contents(void* handle) {
 int64_t buffer_bytes(void* buffer) { return static_cast<MTL::Buffer*>(buffer)->length(); }
 
 Object compile_library(const std::string& source) {
-  const Pool pool;
+  const AutoreleaseScope pool;
   const Object settings = own(MTL::CompileOptions::alloc()->init());
   MTL::CompileOptions* const options = as<MTL::CompileOptions>(settings);
   // The kernels rely on infinities and NaN. The older switch is all that older systems have.
@@ -163,7 +163,7 @@ Object compile_library(const std::string& source) {
 }
 
 Object make_pipeline(const Object& library, const char* kernel, int threads) {
-  const Pool pool;
+  const AutoreleaseScope pool;
   const Object function = own(as<MTL::Library>(library)->newFunction(to_string(kernel)));
   NS::Error* error = nullptr;
   const Object pipeline = own(
@@ -180,7 +180,7 @@ Object make_pipeline(const Object& library, const char* kernel, int threads) {
 }
 
 void Commands::use_queue(void* handle) {
-  const Pool pool;
+  const AutoreleaseScope pool;
   auto* const queue = static_cast<MTL::CommandQueue*>(handle);
   if (queue->device() != device())
     fail("Cache: metal_queue is not a queue of Metal's default GPU.");
@@ -189,7 +189,7 @@ void Commands::use_queue(void* handle) {
 }
 
 void Commands::touch() {
-  const Pool pool;
+  const AutoreleaseScope pool;
   open_buffer();
 }
 
@@ -206,7 +206,7 @@ void* Commands::open_buffer() {
 
 void Commands::launch(const Launch& launch) {
   check_process();
-  const Pool pool;
+  const AutoreleaseScope pool;
   if (!encoder_) {
     // Its launches are serial: each sees all that the earlier ones wrote.
     auto* const made = static_cast<MTL::CommandBuffer*>(open_buffer())->computeCommandEncoder();
@@ -231,7 +231,7 @@ void Commands::launch(const Launch& launch) {
 
 void Commands::copy(void* to, Binding from, int64_t bytes) {
   end_encoding();
-  const Pool pool;
+  const AutoreleaseScope pool;
   auto* const blit = static_cast<MTL::CommandBuffer*>(open_buffer())->blitCommandEncoder();
   if (!blit) fail<DeviceError>("Metal refused a command encoder. Free some caches.");
   blit->copyFromBuffer(static_cast<MTL::Buffer*>(from.buffer), from.offset,
@@ -241,7 +241,7 @@ void Commands::copy(void* to, Binding from, int64_t bytes) {
 
 void Commands::end_encoding() noexcept {
   if (!encoder_) return;
-  const Pool pool;
+  const AutoreleaseScope pool;
   as<MTL::ComputeCommandEncoder>(encoder_)->endEncoding();
   encoder_.reset();
 }
@@ -249,7 +249,7 @@ void Commands::end_encoding() noexcept {
 void Commands::submit() noexcept {
   if (!last_is_open_) return;
   end_encoding();
-  const Pool pool;
+  const AutoreleaseScope pool;
   as<MTL::CommandBuffer>(buffers_.back())->commit();
   last_is_open_ = false;
 }
@@ -258,7 +258,7 @@ void Commands::finish() noexcept {
   if (is_forked_child()) return;
   submit();
   for (const Object& buffer : buffers_) {
-    const Pool pool;
+    const AutoreleaseScope pool;
     as<MTL::CommandBuffer>(buffer)->waitUntilCompleted();
   }
 }
@@ -267,7 +267,7 @@ void Commands::wait() {
   if (buffers_.empty()) return;
   check_process();
   finish();
-  const Pool pool;
+  const AutoreleaseScope pool;
   for (const Object& held : std::exchange(buffers_, {})) {
     auto* const buffer = as<MTL::CommandBuffer>(held);
     if (buffer->status() == MTL::CommandBufferStatusCompleted) continue;

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <string_view>
 
-#include "core/message.h"
+#include "base/message.h"
 #include "metal/gpu.h"
 #include "metal_sources.h"  // made by CMake: kCommonSource, and one more for each library
 
@@ -42,7 +42,7 @@ void* pipeline(const char* source, Settings settings, const char* kernel, int th
   return found.get();
 }
 
-std::string define_pool(const char* name, const Pool& pool) {
+std::string define_pool(const char* name, const StoredRows& pool) {
   return text("#define ", name, "_FORMAT ", static_cast<int>(pool.format), "\n#define ", name,
               "_DIM ", pool.dim, "\n");
 }
@@ -53,7 +53,7 @@ void* move_kernel() {
   return pipeline(kMoveSource, {}, "move_slots", kSimdWidth, [] { return ""; });
 }
 
-void* transfer_kernel(const Pool& pool, bool stores, bool raw) {
+void* transfer_kernel(const StoredRows& pool, bool stores, bool raw) {
   const char* const names[2][2] = {{"gather_rows", "gather_codes"}, {"store_rows", "store_codes"}};
   // The codes depend on where a multiply and an add are fused.
   return pipeline(kTransferSource, {static_cast<int>(pool.format), pool.dim}, names[stores][raw],
@@ -61,7 +61,7 @@ void* transfer_kernel(const Pool& pool, bool stores, bool raw) {
                   [&] { return "#pragma METAL fp contract(off)\n" + define_pool("KVX", pool); });
 }
 
-AttentionKernels attention_kernels(const Pool& keys, const Pool& values, int rows) {
+AttentionKernels attention_kernels(const StoredRows& keys, const StoredRows& values, int rows) {
   const bool prefill = rows == kPrefillRows;
   const Settings settings{static_cast<int>(keys.format), keys.dim, static_cast<int>(values.format),
                           values.dim, rows};

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/jobs.h"
+#include "backend/jobs.h"
 
 namespace kvx::metal {
 
@@ -11,7 +11,7 @@ namespace kvx::metal {
 
 // These return a pipeline that lives as long as the process, or throw DeviceError.
 void* move_kernel();
-void* transfer_kernel(const Pool& pool, bool stores, bool raw);
+void* transfer_kernel(const StoredRows& pool, bool stores, bool raw);
 
 struct AttentionKernels {
   void* load_queries;
@@ -20,6 +20,6 @@ struct AttentionKernels {
 };
 
 // For units of `rows` rows: kPrefillRows, or the few that the decode kernel takes.
-AttentionKernels attention_kernels(const Pool& keys, const Pool& values, int rows);
+AttentionKernels attention_kernels(const StoredRows& keys, const StoredRows& values, int rows);
 
 }  // namespace kvx::metal

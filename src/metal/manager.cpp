@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/host_tensor.h"
-#include "core/limits.h"
-#include "core/message.h"
+#include "backend/limits.h"
+#include "base/host_tensor.h"
+#include "base/message.h"
 
 namespace kvx::metal {
 namespace {
@@ -18,7 +18,7 @@ constexpr int64_t kMostCopiedBytes = 512 << 10;
 }  // namespace
 
 const Object& MetalKVCacheManager::Layer::buffer(int index) {
-  const cpu::Plane& plane = host.planes[index];
+  const HostPlane& plane = host.planes[index];
   if (!wrappers[index] && plane.data()) {
     wrappers[index] = wrap_pages(plane.data(), plane.bytes(), plane.share());
   }
@@ -52,11 +52,11 @@ void MetalKVCacheManager::realloc(int index, int64_t slots, int64_t live_slots) 
     fail<CacheFullError>("the planes would have ", slots, " slots, but Metal's limit is ",
                          INT32_MAX, ". Hold fewer tokens in one cache.");
   }
-  for (const cpu::Plane& plane : layer.host.planes) check_buffer_size(slots * plane.slot_bytes());
+  for (const HostPlane& plane : layer.host.planes) check_buffer_size(slots * plane.slot_bytes());
   layer.host.resize_summaries(slots, live_slots);
   stream_.wait();
   for (int plane = 0; plane < kPlanes; ++plane) {
-    cpu::Plane& pages = layer.host.planes[plane];
+    HostPlane& pages = layer.host.planes[plane];
     const int64_t before = pages.slots();
     layer.wrappers[plane].reset();
     pages.resize(slots, live_slots);
@@ -79,7 +79,7 @@ void MetalKVCacheManager::spill(int index, const std::string& folder, int64_t li
 // Metal takes back all of a buffer's pages when it uses it, so only an empty plane gains.
 void MetalKVCacheManager::discard(int index, int64_t first_slot, int64_t slots) noexcept {
   layers_[index].host.discard_summaries(first_slot, slots);
-  const cpu::Plane& keys = layers_[index].host.planes[kKeys];
+  const HostPlane& keys = layers_[index].host.planes[kKeys];
   if (slots < keys.slots()) return;
   try {
     stream_.wait();
@@ -105,16 +105,16 @@ void MetalKVCacheManager::clear() noexcept {
   stream_.reset();
   for (Layer& layer : layers_) {
     layer.wrappers = {};
-    for (cpu::Plane& plane : layer.host.planes) plane.clear();
+    for (HostPlane& plane : layer.host.planes) plane.clear();
     layer.host.clear_summaries();
   }
   release_workspace();
 }
 
-LayerPools MetalKVCacheManager::pools(int index) {
+LayerPlanes MetalKVCacheManager::planes(int index) {
   stream_.check_planes();
   Layer& layer = layers_[index];
-  LayerPools pools = layer.host.pools();
+  LayerPlanes pools = layer.host.describe();
   pools.keys.code_buffer = layer.buffer(kKeys).get();
   pools.keys.scale_buffer = layer.buffer(kKeyScales).get();
   pools.values.code_buffer = layer.buffer(kValues).get();
@@ -163,10 +163,11 @@ bool MetalKVCacheManager::transfer(const TransferJob& job, bool stores) {
   };
   // In the host's queue, earlier work may still be making the tensors.
   const int64_t copy_limit = job.awaited || stream_.is_shared() ? 0 : kMostCopiedBytes;
-  const auto operand = [&](const Rows& rows) {
+  const auto operand = [&](const TensorRows& rows) {
     return stores ? stream_.input(rows, copy_limit) : stream_.output(rows);
   };
-  const auto side = [&](const Pool& pool, const Rows& rows, const Rows& scales) -> Side {
+  const auto side = [&](const StoredRows& pool, const TensorRows& rows,
+                        const TensorRows& scales) -> Side {
     return {transfer_kernel(pool, stores, job.raw), stream_.pool(pool), operand(rows),
             operand(scales)};
   };
@@ -239,7 +240,7 @@ void MetalKVCacheManager::attend(const AttendJob& job) {
 
 void MetalKVCacheManager::summarize(int layer, std::span<const int32_t> blocks) {
   stream_.wait();
-  const LayerPools own = layers_[layer].host.pools();
+  const LayerPlanes own = layers_[layer].host.describe();
   summaries_.summarize(own.keys, own.summaries, blocks);
 }
 

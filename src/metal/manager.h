@@ -3,8 +3,8 @@
 #include <array>
 #include <vector>
 
-#include "core/manager.h"
-#include "cpu/layer_planes.h"
+#include "backend/host_layer.h"
+#include "backend/manager.h"
 #include "cpu/summaries.h"
 #include "metal/attention.h"
 #include "metal/memory.h"
@@ -32,7 +32,7 @@ class MetalKVCacheManager final : public KVCacheManager {
   void release_workspace() noexcept override;
   void clear() noexcept override;
 
-  LayerPools pools(int layer) override;
+  LayerPlanes planes(int layer) override;
   Buffers buffers(int layer, int64_t slots) override;
   Tensor allocate(const Tensor& like) override;
 
@@ -46,14 +46,14 @@ class MetalKVCacheManager final : public KVCacheManager {
   void summarize(int layer, std::span<const int32_t> blocks) override;
   void select(const SelectJob& job) override;
   void add_importance(const ImportanceJob& job) override;
-  void foresee(int layer, const AttendJob& job) noexcept override {
-    layers_[layer].host.foresee(job);
+  void prefetch_spilled(int layer, const AttendJob& job) noexcept override {
+    layers_[layer].host.prefetch_spilled(job);
   }
   void synchronize() override { stream_.is_shared() ? stream_.catch_up() : stream_.wait(); }
 
  private:
   struct Layer {
-    cpu::LayerPlanes host;
+    HostLayer host;
     std::array<Object, kPlanes> wrappers = {};  // made when they are needed
 
     // Null for an absent plane.

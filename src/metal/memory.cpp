@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/host_tensor.h"
-#include "core/limits.h"
-#include "core/message.h"
+#include "backend/limits.h"
+#include "base/host_tensor.h"
+#include "base/message.h"
 
 namespace kvx::metal {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "core/checks.h"
-#include "core/host_tensor.h"
-#include "core/limits.h"
-#include "core/message.h"
+#include "backend/checks.h"
+#include "backend/limits.h"
+#include "base/host_tensor.h"
+#include "base/message.h"
 #include "formats/table.h"
 #include "metal/memory.h"
 
@@ -37,9 +37,9 @@ Operand in_place(const Tensor& tensor) {
 
 }  // namespace
 
-Tensor move_to_host(Rows& rows) {
+Tensor move_to_host(TensorRows& rows) {
   if (!rows.data || rows.device.device_type == kDLCPU) return {};
-  const Tensor tensor = core::as_tensor(rows);
+  const Tensor tensor = as_tensor(rows);
   const std::optional<Tensor> view = host_view(tensor);
   const Tensor readable = view ? *view : download(tensor);
   rows.data = readable.data;
@@ -73,8 +73,8 @@ std::pair<Operand, Tensor> Stream::stand_in(const Tensor& tensor, int64_t type) 
   return {{binding, describe(compact, 0, type)}, compact};
 }
 
-Operand Stream::input(const Rows& rows, int64_t copy_limit) {
-  Tensor tensor = core::as_tensor(rows);
+Operand Stream::input(const TensorRows& rows, int64_t copy_limit) {
+  Tensor tensor = as_tensor(rows);
   if (!rows.data || tensor.size() == 0) return absent();
   if (tensor.device.device_type == kDLMetal) {
     const bool small = tensor.size() * tensor.dtype.bytes() <= copy_limit;
@@ -87,8 +87,8 @@ Operand Stream::input(const Rows& rows, int64_t copy_limit) {
   return operand;
 }
 
-Operand Stream::output(const Rows& rows) {
-  const Tensor tensor = core::as_tensor(rows);
+Operand Stream::output(const TensorRows& rows) {
+  const Tensor tensor = as_tensor(rows);
   if (!rows.data || tensor.size() == 0) return absent();
   if (tensor.device.device_type == kDLMetal) return in_place(tensor);
   const auto [operand, compact] = stand_in(tensor, element_of(tensor.dtype));
@@ -96,7 +96,7 @@ Operand Stream::output(const Rows& rows) {
   return operand;
 }
 
-PoolOperand Stream::pool(const Pool& pool) {
+PoolOperand Stream::pool(const StoredRows& pool) {
   const std::span<const float> static_scales(pool.scales, pool.scales ? pool.heads : 0);
   return {pool.code_buffer ? Binding{pool.code_buffer} : take(0).first,
           pool.scale_buffer ? Binding{pool.scale_buffer} : upload(static_scales),

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/jobs.h"
+#include "backend/jobs.h"
 #include "metal/gpu.h"
 #include "metal/kernels.h"
 
@@ -25,7 +25,7 @@ struct PoolOperand {
 };
 
 // Makes the rows readable by the CPU. The result keeps a copy alive, if that took one.
-Tensor move_to_host(Rows& rows);
+Tensor move_to_host(TensorRows& rows);
 
 // One cache's pending work, with the small buffers that it reads and the results that it owes.
 class Stream {
@@ -40,10 +40,10 @@ class Stream {
   }
 
   // Host tensors are copied, and so are shared Metal ones of up to `copy_limit` bytes.
-  Operand input(const Rows& rows, int64_t copy_limit = 0);
+  Operand input(const TensorRows& rows, int64_t copy_limit = 0);
   // A host tensor is filled by the next wait that succeeds.
-  Operand output(const Rows& rows);
-  PoolOperand pool(const Pool& pool);
+  Operand output(const TensorRows& rows);
+  PoolOperand pool(const StoredRows& pool);
 
   template <class Arguments>
   void launch(void* pipeline, const Arguments& arguments, std::span<const Binding> buffers,

@@ -2,11 +2,11 @@
 #include <cstring>
 #include <random>
 
+#include "base/checksum.h"
 #include "check.h"
-#include "core/checksum.h"
 #include "files.h"
 #include "model.h"
-#include "stored/chunks.h"
+#include "persist/chunks.h"
 
 namespace {
 
@@ -110,17 +110,18 @@ TEST(the_snapshot_reader_takes_any_bytes) {
 
 TEST(the_chunk_reader_takes_any_bytes) {
   const std::vector<int64_t> tokens(17, 7);
-  const std::string key(kvx::stored::kKeyBytes, 'k');
+  const std::string key(kvx::persist::kKeyBytes, 'k');
   kvx::Cache cache = make_cache();
   kvx::Sequence sequence = cache.sequence();
   step(sequence, 17);
-  std::string whole(kvx::stored::chunk_bytes(cache, {0, 1}), 0);
-  kvx::stored::export_chunk(sequence, {0, 1}, key, reinterpret_cast<std::byte*>(whole.data()));
+  std::string whole(kvx::persist::chunk_bytes(cache, {0, 1}), 0);
+  kvx::persist::export_chunk(sequence, {0, 1}, key, reinterpret_cast<std::byte*>(whole.data()));
   std::mt19937 random(2);
   for (int round = 0; round < 1000; ++round) {
     const std::string bytes = round ? mutated(whole, 64, random) : whole;
-    const kvx::stored::Chunk chunks[] = {{{0, 1}, key, bytes}};
-    CHECK(kvx::stored::import_chunks(cache, tokens, "", chunks).empty() == (bytes == whole), round);
+    const kvx::persist::Chunk chunks[] = {{{0, 1}, key, bytes}};
+    CHECK(kvx::persist::import_chunks(cache, tokens, "", chunks).empty() == (bytes == whole),
+          round);
     CHECK(cache.stats().prefix_blocks == (bytes == whole ? 4 : 0), round);
     cache.clear();
   }

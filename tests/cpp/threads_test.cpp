@@ -5,8 +5,8 @@
 #include <fstream>
 #include <thread>
 
+#include "base/resources.h"
 #include "check.h"
-#include "cpu/allowance.h"
 #include "kvx/threads.h"
 #include "model.h"
 
@@ -81,7 +81,7 @@ TEST(the_tightest_container_quota_counts) {
   };
   const auto cpus = [&](const char* membership) {
     put("membership", membership);
-    return kvx::cpu::cgroup_cpus(root / "membership", root);
+    return kvx::cgroup_cpus(root / "membership", root);
   };
   put("pod/cpu.max", "250000 100000\n");
   put("pod/app/cpu.max", "max 100000\n");
@@ -89,9 +89,9 @@ TEST(the_tightest_container_quota_counts) {
   put("large/memory.max", "8192\n");
   put("large/inner/memory.max", "max\n");
   put("groups", "0::/large/inner\n");
-  CHECK(kvx::cpu::cgroup_memory(root / "groups", root) == 8192);
+  CHECK(kvx::cgroup_memory(root / "groups", root) == 8192);
   put("groups", "0::/large/inner\n3:memory:/small\n");
-  CHECK(kvx::cpu::cgroup_memory(root / "groups", root) == 4096);
+  CHECK(kvx::cgroup_memory(root / "groups", root) == 4096);
   put("cpu/old/cpu.cfs_quota_us", "50000\n");
   put("cpu/old/cpu.cfs_period_us", "100000\n");
   const auto nested = cpus("0::/pod/app\n"), unlimited = cpus("0::/\n");

@@ -6,12 +6,12 @@
 
 #include <algorithm>
 
+#include "backend/devices.h"
+#include "base/host_tensor.h"
+#include "base/message.h"
 #include "bindings/call.h"
 #include "bindings/capsule.h"
 #include "bindings/torch.h"
-#include "core/devices.h"
-#include "core/host_tensor.h"
-#include "core/message.h"
 
 namespace kvx::python {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include "backend/devices.h"
 #include "bindings/streams.h"
-#include "core/devices.h"
 #include "kvx/tensor.h"
 
 namespace kvx::python {

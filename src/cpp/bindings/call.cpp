@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include "core/devices.h"
-#include "core/message.h"
+#include "backend/devices.h"
+#include "base/message.h"
 
 namespace kvx::python {
 namespace {

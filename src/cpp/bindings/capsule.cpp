@@ -2,8 +2,8 @@
 
 #include <type_traits>
 
-#include "core/loan.h"
-#include "core/message.h"
+#include "base/dlpack_export.h"
+#include "base/message.h"
 
 namespace kvx::python {
 namespace {
@@ -73,12 +73,12 @@ Tensor consume_capsule(nb::handle capsule) {
 }
 
 DLManagedTensorVersioned* lend(const Tensor& tensor, bool copied) {
-  return lend_managed<DLManagedTensorVersioned>(tensor, copied);
+  return export_managed<DLManagedTensorVersioned>(tensor, copied);
 }
 
 nb::object make_capsule(const Tensor& tensor, bool versioned, bool copied) {
   if (versioned) return wrap(lend(tensor, copied));
-  return wrap(lend_managed<DLManagedTensor>(tensor, copied));
+  return wrap(export_managed<DLManagedTensor>(tensor, copied));
 }
 
 }  // namespace kvx::python

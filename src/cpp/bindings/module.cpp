@@ -1,7 +1,7 @@
+#include "backend/devices.h"
+#include "base/message.h"
 #include "bindings/parts.h"
-#include "core/devices.h"
-#include "core/message.h"
-#include "core/state.h"
+#include "cache/state.h"
 #include "cpu/kernels.h"
 #include "kvx/cache.h"
 #include "kvx/threads.h"
@@ -138,7 +138,7 @@ NB_MODULE(_core, module) {
   bind_streams(module);
   bind_ops(module);
   bind_cache(module);
-  bind_stored(module);
+  bind_persist(module);
 
   module.attr("version") = KVX_VERSION;
   module.def("devices", devices);

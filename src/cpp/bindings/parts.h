@@ -9,7 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/call.h"
-#include "core/state.h"
+#include "cache/state.h"
 
 namespace kvx::python {
 
@@ -43,6 +43,6 @@ void define_with_integer(nb::class_<Target>& type, const char* name, const char*
 void bind_sequences(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_ops(nb::module_& module);
-void bind_stored(nb::module_& module);
+void bind_persist(nb::module_& module);
 
 }  // namespace kvx::python

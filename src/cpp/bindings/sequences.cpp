@@ -1,7 +1,7 @@
 // Sequence, Batch and Queue.
+#include "base/message.h"
 #include "bindings/attend_arguments.h"
 #include "bindings/parts.h"
-#include "core/message.h"
 #include "kvx/cache.h"
 #include "kvx/queue.h"
 

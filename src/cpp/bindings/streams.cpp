@@ -3,8 +3,8 @@
 #include <deque>
 #include <map>
 
+#include "backend/devices.h"
 #include "bindings/parts.h"
-#include "core/devices.h"
 
 namespace kvx::python {
 namespace {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/streamed_device.h"
+#include "backend/device.h"
 #include "kvx/cuda.h"
 
 namespace kvx::python {

@@ -5,10 +5,10 @@
 
 #include <atomic>
 
+#include "backend/devices.h"
+#include "base/threads.h"
 #include "bindings/array.h"
 #include "bindings/capsule.h"
-#include "core/devices.h"
-#include "cpu/threads.h"
 
 namespace kvx::python {
 namespace {
@@ -26,7 +26,7 @@ class OpenMpHost final : public ThreadHost {
 
   bool run(int threads, void (*work)(void*), void* argument) noexcept override {
     const int team = team_size_();
-    if (team == 1 || (team < threads && cpu::threads_were_set())) return false;
+    if (team == 1 || (team < threads && threads_were_set())) return false;
     // Always the whole team: a smaller one makes the runtime end threads that torch then restarts.
     parallel_(work, argument, 0, 0);
     return true;

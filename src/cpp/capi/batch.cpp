@@ -1,6 +1,6 @@
 // Batches, and their plans.
+#include "cache/state.h"
 #include "capi/call.h"
-#include "core/state.h"
 
 using namespace kvx;
 using namespace kvx::capi;

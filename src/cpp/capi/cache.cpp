@@ -1,7 +1,7 @@
 // Caches, snapshots and prefixes.
+#include "backend/limits.h"
+#include "base/host_tensor.h"
 #include "capi/call.h"
-#include "core/host_tensor.h"
-#include "core/limits.h"
 
 using namespace kvx;
 using namespace kvx::capi;

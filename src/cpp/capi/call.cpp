@@ -3,10 +3,10 @@
 #include <cstdio>
 #include <new>
 
+#include "backend/devices.h"
+#include "backend/limits.h"
+#include "base/dlpack_export.h"
 #include "capi/host.h"
-#include "core/devices.h"
-#include "core/limits.h"
-#include "core/loan.h"
 
 namespace kvx::capi {
 namespace {
@@ -98,7 +98,7 @@ void Call::lend_all(std::initializer_list<kvx_tensor**> results,
                     std::span<const std::optional<Tensor>> tensors) {
   try {
     for (size_t i = 0; i < results.size(); ++i) {
-      if (tensors[i]) *results.begin()[i] = lend_managed<kvx_tensor>(*tensors[i], false);
+      if (tensors[i]) *results.begin()[i] = export_managed<kvx_tensor>(*tensors[i], false);
     }
   } catch (...) {
     for (kvx_tensor** result : results) kvx_tensor_free(std::exchange(*result, nullptr));

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "base/message.h"
 #include "capi/handles.h"
-#include "core/message.h"
 #include "kvx/kvx.h"
 #include "kvx/options.h"
 

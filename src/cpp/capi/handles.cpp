@@ -3,8 +3,8 @@
 #include <cstring>
 #include <unordered_map>
 
-#include "core/fork_safe_mutex.h"
-#include "core/message.h"
+#include "base/fork_safe_mutex.h"
+#include "base/message.h"
 
 namespace kvx::capi {
 namespace {

@@ -3,9 +3,9 @@
 #include <atomic>
 #include <forward_list>
 
+#include "backend/devices.h"
+#include "base/fork_safe_mutex.h"
 #include "capi/call.h"
-#include "core/devices.h"
-#include "core/fork_safe_mutex.h"
 
 namespace kvx::capi {
 namespace {

@@ -1,5 +1,5 @@
+#include "cache/state.h"
 #include "capi/call.h"
-#include "core/state.h"
 
 using namespace kvx;
 using namespace kvx::capi;

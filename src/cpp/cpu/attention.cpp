@@ -111,8 +111,9 @@ void AttentionRunner::make_jobs(const AttendJob& job, AttendJob& first, AttendJo
   results_.reserve(rows * (job.values.dim + 1));
   const auto shaped_as_out = [&](float* data, int64_t dim) {
     const int64_t head = dim * sizeof(float), token = job.query_heads * head;
-    return Rows{data,  0,    kFloat32,     job.out.sizes[0] > 1 ? job.out.sizes[1] * token : 0,
-                token, head, sizeof(float)};
+    return TensorRows{
+        data,  0,    kFloat32,     job.out.sizes[0] > 1 ? job.out.sizes[1] * token : 0,
+        token, head, sizeof(float)};
   };
   first.segments = prefixes_;
   first.places = places_.data();

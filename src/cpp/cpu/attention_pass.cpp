@@ -4,8 +4,8 @@
 #include <bit>
 #include <cmath>
 
-#include "cpu/threads.h"
-#include "cpu/visibility.h"
+#include "backend/visibility.h"
+#include "base/threads.h"
 #include "formats/table.h"
 
 namespace kvx::cpu {
@@ -98,7 +98,7 @@ void AttentionPass::plan(const AttendJob& job, const Segment& segment, int64_t w
   if (rows < kLeastTaskRows) wanted_tasks = std::min<int64_t>(wanted_tasks, threads_);
   int64_t task_rows = std::min(rows, kTaskRows);
   int64_t task_heads = std::min<int64_t>(heads, kTaskRows / task_rows);
-  for (const Pool* pool : {&job.keys, &job.values}) {
+  for (const StoredRows* pool : {&job.keys, &job.values}) {
     if (pool->head_stride != info(pool->format).row_bytes(pool->dim)) task_heads = 1;
   }
   const auto tasks = [&] {

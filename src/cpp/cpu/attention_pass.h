@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/jobs.h"
+#include "backend/jobs.h"
 #include "cpu/kernels.h"
 #include "cpu/workspace.h"
 

@@ -10,7 +10,7 @@
 
 #include <cstdlib>
 
-#include "core/message.h"
+#include "base/message.h"
 
 namespace kvx::cpu {
 

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/jobs.h"
-#include "core/limits.h"
+#include "backend/jobs.h"
+#include "backend/limits.h"
 
 namespace kvx::cpu {
 
@@ -41,7 +41,8 @@ struct ScoreTask {
   int64_t list_stride;
 };
 
-using TransferKernel = void (*)(const Pool& pool, const Rows& rows, const Segment& segment);
+using TransferKernel = void (*)(const StoredRows& pool, const TensorRows& rows,
+                                const Segment& segment);
 
 struct Kernels {
   std::string_view name;
@@ -58,13 +59,13 @@ struct Kernels {
   void (*merge)(const MergeJob& job, int64_t batch, int64_t token, int64_t head);
 
   // See kernels/anchors.h.
-  void (*summarize)(const Pool& keys, const Summaries& summaries, int32_t block, int head);
+  void (*summarize)(const StoredRows& keys, const Summaries& summaries, int32_t block, int head);
   void (*score_blocks)(const ScoreTask& task);
   int64_t (*shortlist)(float* scores, int64_t size, int64_t count, int32_t* places);
   // Adds the weights of a task with one head to `totals`, one for each of its tokens. Returns the
   // floats of scratch that it needs, and with no scratch does nothing else.
-  int64_t (*weigh_tokens)(const AttendJob& job, const Task& task, const Rows& lse, float* scratch,
-                          float* totals);
+  int64_t (*weigh_tokens)(const AttendJob& job, const Task& task, const TensorRows& lse,
+                          float* scratch, float* totals);
 };
 
 // The builds that this CPU can run, fastest first.

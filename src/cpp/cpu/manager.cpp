@@ -1,8 +1,8 @@
 #include "cpu/manager.h"
 
-#include "core/host_tensor.h"
-#include "core/message.h"
-#include "cpu/threads.h"
+#include "base/host_tensor.h"
+#include "base/message.h"
+#include "base/threads.h"
 #include "cpu/transfer.h"
 
 namespace kvx::cpu {
@@ -22,7 +22,7 @@ void CpuKVCacheManager::resize(const Layout& layout) {
 }
 
 void CpuKVCacheManager::realloc(int layer, int64_t slots, int64_t live_slots) {
-  for (Plane& plane : layers_[layer].planes) plane.resize(slots, live_slots);
+  for (HostPlane& plane : layers_[layer].planes) plane.resize(slots, live_slots);
   layers_[layer].resize_summaries(slots, live_slots);
 }
 
@@ -37,13 +37,13 @@ void CpuKVCacheManager::populate(std::span<const int> layers, int64_t first_slot
 }
 
 void CpuKVCacheManager::discard(int layer, int64_t first_slot, int64_t slots) noexcept {
-  for (Plane& plane : layers_[layer].planes) plane.discard(first_slot, slots);
+  for (HostPlane& plane : layers_[layer].planes) plane.discard(first_slot, slots);
   layers_[layer].discard_summaries(first_slot, slots);
 }
 
 void CpuKVCacheManager::clear() noexcept {
-  for (LayerPlanes& layer : layers_) {
-    for (Plane& plane : layer.planes) plane.clear();
+  for (HostLayer& layer : layers_) {
+    for (HostPlane& plane : layer.planes) plane.clear();
     layer.clear_summaries();
   }
   release_workspace();
@@ -63,7 +63,7 @@ void CpuKVCacheManager::move(std::span<const int> layers,
   const int64_t bytes = slots * layers_[layers[0]].layout.slot_bytes() * std::ssize(layers);
   parallel_for(std::ssize(layers) * kPlanes, threads_for(bytes / kBytesPerThread),
                [&](int64_t task, int) {
-                 Plane& plane = layers_[layers[task / kPlanes]].planes[task % kPlanes];
+                 HostPlane& plane = layers_[layers[task / kPlanes]].planes[task % kPlanes];
                  for (const SlotMove& move : moves) plane.move(move.to, move.from, move.count);
                });
 }

@@ -2,10 +2,10 @@
 
 #include <vector>
 
-#include "core/manager.h"
-#include "cpu/allowance.h"
+#include "backend/host_layer.h"
+#include "backend/manager.h"
+#include "base/resources.h"
 #include "cpu/attention.h"
-#include "cpu/layer_planes.h"
 #include "cpu/summaries.h"
 
 namespace kvx::cpu {
@@ -33,7 +33,7 @@ class CpuKVCacheManager final : public KVCacheManager {
   }
   void clear() noexcept override;
 
-  LayerPools pools(int layer) override { return layers_[layer].pools(); }
+  LayerPlanes planes(int layer) override { return layers_[layer].describe(); }
   PlaneAddresses addresses(int layer) const { return layers_[layer].addresses(); }
   Buffers buffers(int layer, int64_t slots) override { return layers_[layer].buffers(slots); }
   Tensor allocate(const Tensor& like) override;
@@ -44,17 +44,19 @@ class CpuKVCacheManager final : public KVCacheManager {
   void prepare(const AttendJob& job) override { attention_.prepare(kernels_, job); }
   void attend(const AttendJob& job) override { attention_.run(kernels_, job); }
   void summarize(int layer, std::span<const int32_t> blocks) override {
-    const LayerPools own = pools(layer);
+    const LayerPlanes own = planes(layer);
     summaries_.summarize(own.keys, own.summaries, blocks);
   }
   void select(const SelectJob& job) override { summaries_.select(job); }
   void add_importance(const ImportanceJob& job) override { summaries_.add_importance(job); }
-  void foresee(int layer, const AttendJob& job) noexcept override { layers_[layer].foresee(job); }
+  void prefetch_spilled(int layer, const AttendJob& job) noexcept override {
+    layers_[layer].prefetch_spilled(job);
+  }
   void synchronize() override {}  // the kernels finish before they return
 
  private:
   const Kernels& kernels_ = chosen_kernels();
-  std::vector<LayerPlanes> layers_;
+  std::vector<HostLayer> layers_;
   AttentionRunner attention_;
   SummaryRunner summaries_;
 };

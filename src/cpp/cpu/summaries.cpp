@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <bit>
 
-#include "cpu/threads.h"
-#include "cpu/visibility.h"
+#include "backend/visibility.h"
+#include "base/threads.h"
 
 namespace kvx::cpu {
 
-void SummaryRunner::summarize(const Pool& keys, const Summaries& summaries,
+void SummaryRunner::summarize(const StoredRows& keys, const Summaries& summaries,
                               std::span<const int32_t> blocks) const {
   constexpr int64_t kValuesPerTask = 1 << 15;
   const int64_t count = std::ssize(blocks);
@@ -31,11 +31,11 @@ void SummaryRunner::set_weights(const SelectJob& job, int rows) {
   const int32_t block = 0;
   float query[kMaxDim];
   for (int head = 0; head < job.query_heads; ++head) {
-    const Pool as_floats{.heads = 1,
-                         .dim = job.keys.dim,
-                         .block_size = 1,
-                         .codes = reinterpret_cast<std::byte*>(query)};
-    Rows row = job.q;
+    const StoredRows as_floats{.heads = 1,
+                               .dim = job.keys.dim,
+                               .block_size = 1,
+                               .codes = reinterpret_cast<std::byte*>(query)};
+    TensorRows row = job.q;
     row.byte_offset += head * row.head_stride;
     kernels_->store(as_floats, row, {&block, 1, 1, job.batch, job.token});
     float* const weights = weights_.data() + int64_t{rows == 1 ? head / group : head} * values;

@@ -11,7 +11,7 @@ namespace kvx::cpu {
 // Runs the kernels of anchors and importance on the threads. See KVCacheManager.
 class SummaryRunner {
  public:
-  void summarize(const Pool& keys, const Summaries& summaries,
+  void summarize(const StoredRows& keys, const Summaries& summaries,
                  std::span<const int32_t> blocks) const;
   void select(const SelectJob& job);
   void add_importance(const ImportanceJob& job);

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/threads.h"
+#include "base/threads.h"
 #include "formats/table.h"
 
 namespace kvx::cpu {
 namespace {
 
-void copy_codes(bool store, const Pool& pool, const Rows& codes, const Rows& scales,
-                const Segment& segment) {
+void copy_codes(bool store, const StoredRows& pool, const TensorRows& codes,
+                const TensorRows& scales, const Segment& segment) {
   const auto copy = [store](void* inside, void* outside, int64_t bytes) {
     std::memmove(store ? inside : outside, store ? outside : inside, bytes);
   };

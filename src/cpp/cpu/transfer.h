@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/jobs.h"
+#include "backend/jobs.h"
 #include "cpu/kernels.h"
 
 namespace kvx::cpu {

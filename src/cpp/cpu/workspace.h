@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/limits.h"
+#include "backend/limits.h"
 
 namespace kvx::cpu {
 

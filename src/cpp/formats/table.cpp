@@ -1,6 +1,6 @@
 #include "formats/table.h"
 
-#include "core/message.h"
+#include "base/message.h"
 
 namespace kvx {
 

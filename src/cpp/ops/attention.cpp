@@ -3,11 +3,11 @@
 
 #include <algorithm>
 
-#include "core/attend_call.h"
-#include "core/devices.h"
-#include "core/host_tensor.h"
-#include "core/limits.h"
-#include "cpu/threads.h"
+#include "backend/devices.h"
+#include "backend/limits.h"
+#include "base/host_tensor.h"
+#include "base/threads.h"
+#include "cache/attend/attend_call.h"
 #include "formats/table.h"
 #include "kvx/ops.h"
 #include "ops/checks.h"
@@ -57,7 +57,7 @@ class CallerPool {
     if (scale) set_scales(checks, scale_name, *scale, codes);
   }
 
-  Pool pool;
+  StoredRows pool;
 
  private:
   void set_scales(const OpChecks& checks, const char* name, Tensor scale, const Tensor& codes) {
@@ -94,7 +94,7 @@ std::vector<int64_t> oldest_needed(const OpChecks& checks, std::span<const int64
                                    int64_t queries, int64_t window, const Tensor* positions) {
   std::vector<int64_t> given, oldest;
   if (positions) checks.append_integers("positions", *positions, given);
-  const int64_t newest = given.empty() ? 0 : core::axis_from_end(*positions, 1).size;
+  const int64_t newest = given.empty() ? 0 : axis_from_end(*positions, 1).size;
   for (const int64_t held : lengths) {
     const int64_t length = std::clamp<int64_t>(held, 0, kMaxTokens);
     int64_t first = length - queries;
@@ -142,7 +142,7 @@ std::vector<Segment> longest_segments(const CallerTable& table, int64_t queries,
                                       const AttendOptions& options, bool has_window) {
   int64_t most = std::min(std::min(table.width(), kMaxTokens) * block_size, kMaxTokens);
   // With a window, a mask that comes without positions must cover all tokens.
-  const int64_t masked = options.mask ? core::axis_from_end(*options.mask, 1).size : 0;
+  const int64_t masked = options.mask ? axis_from_end(*options.mask, 1).size : 0;
   if (has_window && !options.positions && masked > 1) most = std::min(most, masked);
   std::vector<Segment> segments;
   for (int64_t i = 0; i < table.sequences(); ++i)
@@ -239,7 +239,7 @@ Attention merge_attention(std::span<const Tensor> outs, std::span<const Tensor> 
   checks.axes("outs[0]", outs[0], std::clamp(outs[0].ndim, 2, 4),
               "((batch,) (queries,) heads, dim)");
   const Attention shapes = core::AttendCall::result_shapes(outs[0], dim);
-  std::vector<Rows> out_rows, lse_rows;
+  std::vector<TensorRows> out_rows, lse_rows;
   for (size_t i = 0; i < outs.size(); ++i) {
     const std::string out = "outs[" + std::to_string(i) + "]",
                       lse = "lses[" + std::to_string(i) + "]";
@@ -247,19 +247,17 @@ Attention merge_attention(std::span<const Tensor> outs, std::span<const Tensor> 
     checks.same_shape(out.c_str(), outs[i], shapes.out);
     checks.numbers(lse.c_str(), lses[i]);
     checks.same_shape(lse.c_str(), lses[i], *shapes.lse);
-    out_rows.push_back(core::as_rows(outs[i]));
-    lse_rows.push_back(core::as_head_numbers(lses[i]));
+    out_rows.push_back(as_rows(outs[i]));
+    lse_rows.push_back(as_head_numbers(lses[i]));
   }
   Attention result{allocate(checks, shapes.out), allocate(checks, *shapes.lse)};
-  const MergeJob job{out_rows, lse_rows, core::as_rows(result.out),
-                     core::as_head_numbers(*result.lse), dim};
+  const MergeJob job{out_rows, lse_rows, as_rows(result.out), as_head_numbers(*result.lse), dim};
   if (checks.gpu) return checks.gpu->merge(job), result;
-  const int64_t rows = result.lse->size(), heads = core::axis_from_end(result.out, 2).size;
-  const int64_t tokens = core::axis_from_end(result.out, 3).size;
-  const int threads =
-      cpu::threads_for(4 * result.out.size() * std::ssize(outs) / cpu::kBytesPerThread);
+  const int64_t rows = result.lse->size(), heads = axis_from_end(result.out, 2).size;
+  const int64_t tokens = axis_from_end(result.out, 3).size;
+  const int threads = threads_for(4 * result.out.size() * std::ssize(outs) / kBytesPerThread);
   const auto merge = cpu::chosen_kernels().merge;
-  cpu::parallel_for(threads, threads, [&](int64_t task, int) {
+  parallel_for(threads, threads, [&](int64_t task, int) {
     for (int64_t row = rows * task / threads; row < rows * (task + 1) / threads; ++row) {
       merge(job, row / heads / tokens, row / heads % tokens, row % heads);
     }

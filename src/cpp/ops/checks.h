@@ -4,17 +4,17 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/checks.h"
-#include "core/message.h"
-#include "core/streamed_device.h"
+#include "backend/checks.h"
+#include "backend/device.h"
+#include "base/message.h"
 
 namespace kvx::ops {
 
 // An operation runs on the GPU of its `leading` tensor, or else on the host.
-struct OpChecks : core::Checks {
+struct OpChecks : Checks {
   OpChecks(const char* name, const Tensor* leading)
-      : core::Checks{
-            name, leading && is_streamed(leading->device) ? leading->device : DLDevice{kDLCPU, 0}},
+      : Checks{name,
+               leading && is_streamed(leading->device) ? leading->device : DLDevice{kDLCPU, 0}},
         gpu(is_streamed(device) ? &streamed(device) : nullptr) {}
 
   StreamedDevice* const gpu;
@@ -76,8 +76,7 @@ class CallerTable {
   int64_t width() const { return table_.shape[1]; }
   int64_t block(int64_t sequence, int64_t entry) const {
     const int64_t at = sequence * table_.strides[0] + entry * table_.strides[1];
-    const int64_t value =
-        core::load_integer(table_.bytes() + at * table_.dtype.bytes(), table_.dtype);
+    const int64_t value = load_integer(table_.bytes() + at * table_.dtype.bytes(), table_.dtype);
     if (value >= 0 && value < pool_blocks_) return value;
     fail<std::out_of_range>(checks_.operation, ": block_table[", sequence, ", ", entry, "] is ",
                             value, " but the pools have ", pool_blocks_,

@@ -1,9 +1,9 @@
 // accept_drafts.
 #include <algorithm>
 
+#include "cpu/row_copy.h"
 #include "kvx/ops.h"
 #include "ops/checks.h"
-#include "ops/row_copy.h"
 
 namespace kvx::ops {
 namespace {

@@ -1,10 +1,10 @@
 // store and copy_slots.
 #include <algorithm>
 
-#include "core/host_tensor.h"
+#include "base/host_tensor.h"
+#include "cpu/row_copy.h"
 #include "kvx/ops.h"
 #include "ops/checks.h"
-#include "ops/row_copy.h"
 
 namespace kvx::ops {
 namespace {

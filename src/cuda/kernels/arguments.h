@@ -39,7 +39,7 @@ struct TensorArgument {
   int32_t type = kAbsent;
 };
 
-// See kvx::Pool.
+// See kvx::StoredRows.
 struct PoolArgument {
   uint8_t* codes;
   float* scales;

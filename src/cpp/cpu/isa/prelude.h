@@ -14,10 +14,10 @@
 #include <type_traits>
 #include <utility>
 
-#include "core/jobs.h"
-#include "core/limits.h"
+#include "backend/jobs.h"
+#include "backend/limits.h"
+#include "backend/visibility.h"
 #include "cpu/kernels.h"
-#include "cpu/visibility.h"
 #include "formats/table.h"
 
 // Apple's math.h includes a part of float.h, after which some libc++ versions skip the rest.

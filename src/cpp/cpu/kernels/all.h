@@ -30,7 +30,7 @@ void attend(const AttendJob& job, const cpu::Task& task, float* scratch, float* 
   if (masked) repair_rows(TaskView(job, task), partials);
 }
 
-inline int64_t weigh_tokens(const AttendJob& job, const cpu::Task& task, const Rows& lse,
+inline int64_t weigh_tokens(const AttendJob& job, const cpu::Task& task, const TensorRows& lse,
                             float* scratch, float* totals) {
   Arena arena(scratch);
   PrefillKernel kernel(job, task, arena);

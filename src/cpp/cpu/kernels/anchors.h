@@ -20,7 +20,7 @@ inline int64_t next_important(const float* importance, int64_t stride, int64_t t
   return best;
 }
 
-inline void summarize(const Pool& keys, const Summaries& summaries, int32_t block, int head) {
+inline void summarize(const StoredRows& keys, const Summaries& summaries, int32_t block, int head) {
   const Anchor kind = summaries.kind;
   const bool extremes = kind == Anchor::kQuest || kind == Anchor::kMax;
   const int64_t size = keys.block_size;

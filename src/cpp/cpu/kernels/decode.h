@@ -129,7 +129,7 @@ class DecodeKernel : TaskView {
   }
 
   // The part of a value's scale that is the same for all of a head's tokens.
-  float head_scale(const Pool& pool, const TileCodec& codec, int head) const {
+  float head_scale(const StoredRows& pool, const TileCodec& codec, int head) const {
     const bool is_static = pool.scales && !pool.has_token_scales();
     return codec.unit * (is_static ? pool.scales[task.first_head + head] : 1);
   }

@@ -69,10 +69,9 @@ inline void finish_row(const TaskView& view, int head, int row, const float* par
   const cpu::PartialLayout& layout = view.partial;
   const int64_t part_stride = view.partial_offset(view.task.heads, 0);
   const float* const first = partials + view.partial_offset(head, row);
-  const Rows& sinks = job.sink_logits;
-  float sink = sinks.data
-                   ? cpu::load_number(sinks.at(0, 0, view.query_head(head, row)), sinks.dtype)
-                   : -INFINITY;
+  const TensorRows& sinks = job.sink_logits;
+  float sink =
+      sinks.data ? load_number(sinks.at(0, 0, view.query_head(head, row)), sinks.dtype) : -INFINITY;
 
   sink = std::min(sink, FLT_MAX);
   const float prior =
@@ -96,11 +95,11 @@ inline void finish_row(const TaskView& view, int head, int row, const float* par
   if (job.values.rotated) rotate_row(out, job.values.dim);
   if (prior != -INFINITY) {
     RowBuffer other;
-    TensorRows(job.prior_out, job.values.dim)
+    RowConverter(job.prior_out, job.values.dim)
         .read(view.row_of(job.prior_out, head, row), 1, other.values);
     mix_row(out, 1, other.values, total == 0 ? 0 : prior_weight / total, job.values.dim);
   }
-  TensorRows(job.out, job.values.dim).write(out, view.row_of(job.out, head, row));
+  RowConverter(job.out, job.values.dim).write(out, view.row_of(job.out, head, row));
   if (job.lse.data) store(view.row_of(job.lse, head, row), reference + std::log(total));
 }
 
@@ -110,7 +109,7 @@ inline void finish(const AttendJob& job, const cpu::Task& task, const float* par
     for (int row = 0; row < task.rows; ++row) {
       // A head's rows lie too far apart for the hardware to fetch them ahead.
       if (const int ahead = row + 8; ahead < task.rows) {
-        for (const Rows* own : {&job.out, &job.prior_out}) {
+        for (const TensorRows* own : {&job.out, &job.prior_out}) {
           if (own->data)
             prefetch(view.row_of(*own, head, ahead), job.values.dim * own->dtype.bytes());
         }
@@ -122,21 +121,21 @@ inline void finish(const AttendJob& job, const cpu::Task& task, const float* par
 
 inline void merge(const MergeJob& job, int64_t batch, int64_t token, int64_t head) {
   float reference = kLowestReference, total = 0;
-  for (const Rows& lse : job.lses) {
-    reference = std::max(reference, cpu::load_number(lse.at(batch, token, head), lse.dtype));
+  for (const TensorRows& lse : job.lses) {
+    reference = std::max(reference, load_number(lse.at(batch, token, head), lse.dtype));
   }
   RowBuffer out, part;
   std::fill_n(out.values, padded(job.dim), 0.0f);
   for (size_t i = 0; i < job.outs.size(); ++i) {
-    const float lse = cpu::load_number(job.lses[i].at(batch, token, head), job.lses[i].dtype);
+    const float lse = load_number(job.lses[i].at(batch, token, head), job.lses[i].dtype);
     if (lse == -INFINITY) continue;  // its output may be anything
     const float weight = exp(splat(lse - reference))[0];
-    TensorRows(job.outs[i], job.dim).read(job.outs[i].at(batch, token, head), 1, part.values);
+    RowConverter(job.outs[i], job.dim).read(job.outs[i].at(batch, token, head), 1, part.values);
     mix_row(out.values, 1, part.values, weight, job.dim);
     total += weight;
   }
   normalize_row(out.values, total, job.dim);
-  TensorRows(job.out, job.dim).write(out.values, job.out.at(batch, token, head));
+  RowConverter(job.out, job.dim).write(out.values, job.out.at(batch, token, head));
   store(job.lse.at(batch, token, head), reference + std::log(total));
 }
 

@@ -8,7 +8,7 @@ namespace kvx::KVX_ISA {
 // A row that is no whole number of groups ends with one that overlaps the one before it, so that
 // no load leaves the row. Queries and sums have a place for each value of each group.
 struct Groups {
-  Groups(const Pool& pool, int values_, int bytes)
+  Groups(const StoredRows& pool, int values_, int bytes)
       : values(values_),
         count(static_cast<int>(ceil_div(pool.dim, values))),
         last_value(pool.dim - values),

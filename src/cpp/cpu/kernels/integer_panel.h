@@ -141,7 +141,7 @@ struct IntegerScorerOf {
   }();
 };
 
-inline IntegerScorer integer_scorer(const Pool& keys) {
+inline IntegerScorer integer_scorer(const StoredRows& keys) {
   return keys.dim % kRowUnit == 0 ? for_format<IntegerScorerOf>(keys.format) : IntegerScorer{};
 }
 

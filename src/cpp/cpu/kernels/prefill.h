@@ -18,7 +18,7 @@ class DecodedTiles {
  public:
   using Decode = decltype(RowCodec::decode);
 
-  DecodedTiles(const Pool& pool, const cpu::Task& task, Arena& arena, Decode unpack = nullptr)
+  DecodedTiles(const StoredRows& pool, const cpu::Task& task, Arena& arena, Decode unpack = nullptr)
       // The extra line spreads a column over the sets of the L1 cache.
       : stride(padded(pool.dim) + 16),
         rows(arena.take(kPrefillTile * stride)),
@@ -65,7 +65,7 @@ class DecodedTiles {
     const float* scales[kPrefillTile];
   };
 
-  const Pool& pool_;
+  const StoredRows& pool_;
   const cpu::Task& task_;
   const Decode decode_;
   Slots tiles_[2];
@@ -110,7 +110,7 @@ class PrefillKernel : TaskView {
   }
 
   // Adds up the weights that the rows, of one head, give to each of the task's tokens.
-  void weigh_tokens(const Rows& lse, float* totals) {
+  void weigh_tokens(const TensorRows& lse, float* totals) {
     for (int row = 0; row < task.rows; row += kPanel) {
       const Panel rows = panel(0, row);
       start(rows);

@@ -74,16 +74,16 @@ inline const RowCodec& row_codec(Format format) { return for_format<RowCodecOf>(
 inline bool has_codec(Format format) { return row_codec(format).decode != nullptr; }
 
 // Reads and writes the rows of a caller's tensor, whatever their type and stride.
-class TensorRows {
+class RowConverter {
  public:
-  TensorRows(const Rows& rows, int dim)
+  RowConverter(const TensorRows& rows, int dim)
       : codec_(row_codec(*plain_format(rows.dtype))),
         dim_(dim),
         item_(rows.dtype.bytes()),
         stride_(dim > 1 ? rows.dim_stride : item_) {}
 
   // Whether a pool stores these rows byte for byte.
-  bool same_bytes(const Pool& pool) const {
+  bool same_bytes(const StoredRows& pool) const {
     return &codec_ == &row_codec(pool.format) && !pool.rotated && stride_ == item_;
   }
 
@@ -120,7 +120,7 @@ class TensorRows {
 // Walks a sequence's slots in token order. It reads no entry of the table before it is needed.
 class SlotWalk {
  public:
-  SlotWalk(const Pool& pool, const int32_t* blocks, int64_t token)
+  SlotWalk(const StoredRows& pool, const int32_t* blocks, int64_t token)
       : pool_(pool), block_(blocks + token / pool.block_size), offset_(token % pool.block_size) {}
 
   KVX_INLINE std::byte* codes() const { return pool_.slot_codes(*block_, offset_); }
@@ -152,14 +152,14 @@ class SlotWalk {
   }
 
  private:
-  const Pool& pool_;
+  const StoredRows& pool_;
   const int32_t* block_;
   int64_t offset_;
 };
 
 template <bool kStore>
-void transfer_rows(const Pool& pool, const Rows& rows, const Segment& segment) {
-  const TensorRows tensor(rows, pool.dim);
+void transfer_rows(const StoredRows& pool, const TensorRows& rows, const Segment& segment) {
+  const RowConverter tensor(rows, pool.dim);
   const bool same_bytes = tensor.same_bytes(pool);
   const int64_t row_bytes = info(pool.format).row_bytes(pool.dim);
   const bool whole_slots =

@@ -28,7 +28,7 @@ struct Tile {
 // The tile of a pool that is in use, and the one ahead of it.
 class TileStream {
  public:
-  TileStream(const Pool& pool, const cpu::Task& task, int64_t first_token)
+  TileStream(const StoredRows& pool, const cpu::Task& task, int64_t first_token)
       : pool_(pool), task_(task), walk_(pool, task.segment->blocks, first_token) {}
 
   const Tile& current() const { return *current_; }
@@ -51,7 +51,7 @@ class TileStream {
   }
 
  private:
-  const Pool& pool_;
+  const StoredRows& pool_;
   const cpu::Task& task_;
   SlotWalk walk_;
   Tile tiles_[2] = {};
@@ -108,14 +108,14 @@ class Lookahead {
   }
 
   // The bytes of a slot that the task reads, and a line more where they may straddle one.
-  static int64_t reach(const Pool& pool, int heads) {
+  static int64_t reach(const StoredRows& pool, int heads) {
     const int64_t bytes = (heads - 1) * pool.head_stride + info(pool.format).row_bytes(pool.dim);
     return bytes == pool.slot_stride || bytes % 64 == 0 ? bytes : bytes + 64;
   }
 
   // Each half of a tile is taken to lie in one block. A wrong address only wastes a fetch.
   struct Runs {
-    Runs(const Pool& pool, int heads, int64_t steps)
+    Runs(const StoredRows& pool, int heads, int64_t steps)
         : stride(ceil_div(reach(pool, heads), steps)), skip(pool.slot_stride - steps * stride) {}
 
     void aim(const Tile& tile) {

@@ -5,9 +5,6 @@
 
 namespace kvx::KVX_ISA {
 
-using cpu::Cover;
-using cpu::Range;
-
 // Hands out aligned pieces of a worker's scratch memory. Without memory, it only counts.
 class Arena {
  public:
@@ -32,7 +29,7 @@ struct TaskView {
         task(task_),
         visibility(job_, *task_.segment),
         partial(job_.values.dim),
-        group(job_.group()) {}
+        group(job_.heads_per_kv_head()) {}
 
   int64_t query(int row) const { return (task.first_row + row) / group; }
   int64_t query_head(int head, int row) const {
@@ -53,7 +50,7 @@ struct TaskView {
     return {Range{task.begin, sinks_end}, Range{start, end}};
   }
 
-  std::byte* row_of(const Rows& tensor, int head, int row) const {
+  std::byte* row_of(const TensorRows& tensor, int head, int row) const {
     QueryPlace place{task.segment->batch, task.segment->first + query(row)};
     if (job.places) place = job.places[place.token];
     return tensor.at(place.batch, place.token, query_head(head, row));
@@ -64,13 +61,13 @@ struct TaskView {
 
   // Scaled, and rotated as the keys are.
   void read_query(int head, int row, float* values) const {
-    TensorRows(job.q, job.keys.dim).read(row_of(job.q, head, row), job.scale, values);
+    RowConverter(job.q, job.keys.dim).read(row_of(job.q, head, row), job.scale, values);
     if (job.keys.rotated) rotate_row(values, job.keys.dim);
   }
 
   const AttendJob& job;
   const cpu::Task& task;
-  const cpu::Visibility visibility;
+  const Visibility visibility;
   const cpu::PartialLayout partial;
   const int64_t group;
 };

@@ -329,7 +329,7 @@ struct TileCodecs {
 };
 
 template <bool kOctetDots = false>
-const TileCodec& tile_codec(const Pool& pool) {
+const TileCodec& tile_codec(const StoredRows& pool) {
   return for_format<TileCodecs<kOctetDots>::template Of>(pool.format);
 }
 

@@ -1,0 +1,201 @@
+// The plain structs that kernels see. They describe memory without owning it, and were checked
+// before a back end gets them.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kvx/options.h"
+
+namespace kvx {
+
+// The paged keys, or values, of one layer. A row is one head of one slot.
+struct StoredRows {
+  Format format = Format::kFloat32;
+  bool rotated = false;
+  int heads = 0;
+  int dim = 0;
+  int64_t block_size = 0;
+
+  std::byte* codes = nullptr;
+  int64_t block_stride = 0;  // these three in bytes
+  int64_t slot_stride = 0;
+  int64_t head_stride = 0;
+
+  // Each row's factor, [blocks, block_size, heads], or null. Static scales have strides of 0.
+  float* scales = nullptr;
+  int64_t scale_block_stride = 0;
+  int64_t scale_slot_stride = 0;
+
+  // The planes' handles, on a device that has such.
+  void* code_buffer = nullptr;
+  void* scale_buffer = nullptr;
+  DLDevice memory = {kDLCPU, 0};  // whose addresses these are
+
+  bool has_token_scales() const { return scale_block_stride != 0 || scale_slot_stride != 0; }
+  std::byte* slot_codes(int64_t block, int64_t offset) const {
+    return codes + block * block_stride + offset * slot_stride;
+  }
+  float* slot_scales(int64_t block, int64_t offset) const {
+    return scales ? scales + (block * scale_block_stride + offset * scale_slot_stride) : nullptr;
+  }
+};
+
+// A caller's tensor as [batch, tokens, heads, dim], with strides in bytes.
+struct TensorRows {
+  void* data = nullptr;  // null for a tensor that was not given
+  int64_t byte_offset = 0;
+  DType dtype;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int64_t dim_stride = 0;
+  std::array<int64_t, 4> sizes = {};
+  DLDevice device = {kDLCPU, 0};
+
+  std::byte* at(int64_t batch, int64_t token, int64_t head) const {
+    return static_cast<std::byte*>(data) +
+           (byte_offset + batch * batch_stride + token * token_stride + head * head_stride);
+  }
+};
+
+// One sequence's part in a call: its tokens [end - count, end) are the tokens
+// [first, first + count) of entry `batch` in the caller's tensors. Tokens are counted as the table
+// holds them, without those that a window has freed.
+struct Segment {
+  const int32_t* blocks;
+  int64_t end;
+  int64_t count;
+  int64_t batch;
+  int64_t first;
+  // This many tokens were freed at `gap_begin`. Masks, windows and positions do count them.
+  int64_t gap_begin = 0;
+  int64_t gap = 0;
+  // Where the newest tokens stand for a window, if that is not their own place.
+  std::span<const int64_t> positions = {};
+  // For the checks: past the sinks, the slots of tokens before this one hold nothing.
+  int64_t first_held = 0;
+  // The tokens before `exact_head`, and from `exact_from` on, have an exact copy.
+  int64_t exact_head = 0;
+  int64_t exact_from = 0;
+  // For one query that sees only some blocks: which of the sequence's blocks each entry of `blocks`
+  // is, rising. `gap` then counts the tokens of all others.
+  const int32_t* chosen = nullptr;
+  // The query heads that it is for, within one KV head's group; 0 for all.
+  int first_query_head = 0;
+  int query_heads = 0;
+};
+
+// Rows to encode into the pools (store), or to decode from them (gather).
+struct TransferJob {
+  StoredRows keys, values;
+  TensorRows k, v;
+  std::span<const Segment> segments;
+  // Whether `k` and `v` are the codes themselves. These are then the scales, along the head axis.
+  bool raw = false;
+  TensorRows k_scales = {}, v_scales = {};
+  // Whether `deliver` follows before the caller has its tensors back, and a failure there
+  // undoes the store. If not, a store is done with the tensors when it returns.
+  bool awaited = false;
+};
+
+// Of the tokens that are exact for a query, a job sees only those, or all but those.
+enum class ExactPart : uint8_t { kNone, kOnly, kExcept };
+
+struct QueryPlace {
+  int64_t batch, token;
+};
+
+// The segments' tokens are the queries; each may see its sequence's tokens [0, end).
+struct AttendJob {
+  StoredRows keys, values;
+  std::span<const Segment> segments;
+  int query_heads = 0;
+  TensorRows q, out, lse;
+  bool causal = true;
+  int64_t window = 0;  // 0 for none
+  int64_t sink_tokens = 0;
+  float scale = 1;
+  float softcap = 0;       // 0 for none
+  TensorRows sink_logits;  // along the head axis
+  // [batch, mask_queries, heads, mask_tokens], aligned with each segment's last query and token.
+  TensorRows mask;
+  int64_t mask_queries = 0;
+  int64_t mask_tokens = 0;
+
+  ExactPart exact = ExactPart::kNone;
+  int64_t exact_last = 0;  // how many of a query's latest tokens count as exact
+  // The float32 results over other tokens, to merge in.
+  TensorRows prior_out = {}, prior_lse = {};
+  // Within the CPU back end: where each of a segment's queries is, by `first`.
+  const QueryPlace* places = nullptr;
+
+  int heads_per_kv_head() const { return query_heads / keys.heads; }
+  // A segment's KV heads, and its query rows for each of them.
+  int first_head(const Segment& segment) const {
+    return segment.first_query_head / heads_per_kv_head();
+  }
+  int heads(const Segment& segment) const { return segment.query_heads ? 1 : keys.heads; }
+  int first_row(const Segment& segment) const {
+    return segment.first_query_head % heads_per_kv_head();
+  }
+  int64_t rows(const Segment& segment) const {
+    return segment.count * (segment.query_heads ? segment.query_heads : heads_per_kv_head());
+  }
+};
+
+// What a sparse cache keeps about a layer's keys. Both planes are in the keys' `memory`, and are
+// the last to spill.
+struct Summaries {
+  Anchor kind = Anchor::kQuest;
+  int samples = 0;
+  int count = 0;  // anchors for each block and head; 0 for a layer without summaries
+  int width = 0;  // the head size, padded with zeros
+  Format format = Format::kFloat32;
+  int64_t block_bytes = 0;
+  std::byte* anchors = nullptr;  // [blocks, heads, count, width]
+  float* importance = nullptr;   // [slots, heads]
+};
+
+// Finds the `count` blocks with the best scores for one query, once for each list of heads.
+struct SelectJob {
+  StoredRows keys;
+  Summaries summaries;
+  std::span<const int32_t> candidates;
+  TensorRows q;
+  int64_t batch, token;
+  int query_heads;
+  float scale;
+  int lists;  // 1, the KV heads or the query heads
+  int64_t count;
+  int32_t* picks;  // places in `candidates`, rising
+  int64_t list_stride;
+};
+
+// Adds the weights of an attention job that has run to its tokens' importance.
+struct ImportanceJob {
+  const AttendJob& attention;
+  TensorRows lse;
+  std::span<const Segment> sequences;  // whole, by `batch`: where those tokens are
+  int64_t block_size;
+  float* importance;
+  DLDevice memory = {kDLCPU, 0};  // of that
+};
+
+// Attention results over separate tokens, and where their combination goes.
+struct MergeJob {
+  std::span<const TensorRows> outs, lses;
+  TensorRows out, lse;
+  int dim;
+};
+
+// `count` consecutive slots to copy.
+struct SlotMove {
+  int64_t to;
+  int64_t from;
+  int64_t count;
+};
+
+}  // namespace kvx

@@ -1,0 +1,92 @@
+#include "base/host_tensor.h"
+
+#include <cstring>
+#include <new>
+#include <utility>
+
+namespace kvx {
+namespace {
+
+// JAX shares memory only at this alignment.
+constexpr size_t kAlignment = 64;
+
+void copy_axis(const Tensor& to, const Tensor& from, int axis, std::byte* target,
+               const std::byte* source) {
+  const int64_t item = from.dtype.bytes();
+  if (axis == from.ndim) {
+    std::memcpy(target, source, item);
+  } else if (axis == from.ndim - 1 && to.strides[axis] == 1 && from.strides[axis] == 1) {
+    std::memcpy(target, source, from.shape[axis] * item);
+  } else {
+    for (int64_t i = 0; i < from.shape[axis]; ++i) {
+      copy_axis(to, from, axis + 1, target + i * to.strides[axis] * item,
+                source + i * from.strides[axis] * item);
+    }
+  }
+}
+
+}  // namespace
+
+std::pair<int64_t, int64_t> byte_range(const Tensor& tensor) {
+  int64_t low = tensor.byte_offset, high = low + tensor.dtype.bytes();
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * tensor.dtype.bytes();
+    (reach < 0 ? low : high) += reach;
+  }
+  return {low, high};
+}
+
+Tensor row_major_like(const Tensor& like) {
+  Tensor tensor;
+  tensor.dtype = like.dtype;
+  tensor.ndim = like.ndim;
+  tensor.shape = like.shape;
+  tensor.set_row_major_strides();
+  return tensor;
+}
+
+int64_t row_major_bytes(const Tensor& tensor) {
+  int64_t bytes = 0;
+  if (__builtin_mul_overflow(tensor.size(), tensor.dtype.bytes(), &bytes) ||
+      bytes > INT64_MAX / 2) {
+    throw std::bad_alloc();
+  }
+  return bytes;
+}
+
+Tensor allocate_host(const Tensor& like) {
+  Tensor tensor = row_major_like(like);
+  size_t space = row_major_bytes(tensor) + kAlignment;
+  void* memory = ::operator new(space);
+  tensor.owner = std::shared_ptr<void>(memory, [](void* block) { ::operator delete(block); });
+  tensor.data = std::align(kAlignment, 1, memory, space);
+  return tensor;
+}
+
+void copy_host(const Tensor& to, const Tensor& from) {
+  if (from.size() > 0) copy_axis(to, from, 0, to.bytes(), from.bytes());
+}
+
+Tensor clone_host(const Tensor& tensor) {
+  Tensor clone = allocate_host(tensor);
+  copy_host(clone, tensor);
+  return clone;
+}
+
+bool may_overlap(const Tensor& tensor, const void* start, size_t bytes) {
+  if (bytes == 0 || tensor.size() == 0) return false;
+  const auto [low, high] = byte_range(tensor);
+  const auto own = reinterpret_cast<uintptr_t>(tensor.data);
+  const auto other = reinterpret_cast<uintptr_t>(start);
+  return own + low < other + bytes && other < own + high;
+}
+
+bool may_overlap(const Tensor& a, const Tensor& b) {
+  if (b.size() == 0 || a.device.device_type != b.device.device_type) return false;
+  if (a.device.device_type == kDLMetal && a.data != b.data) return false;  // they are handles
+  const auto [low, high] = byte_range(b);
+  const auto start = reinterpret_cast<uintptr_t>(b.data) + low;
+  return may_overlap(a, reinterpret_cast<const void*>(start), high - low);
+}
+
+}  // namespace kvx

@@ -1,0 +1,62 @@
+#include "cache/self_check.h"
+
+#include <cmath>
+#include <vector>
+
+#include "backend/devices.h"
+#include "base/message.h"
+#include "kvx/cache.h"
+
+namespace kvx::core {
+namespace {
+
+// Enough tokens for attention to be split and merged.
+constexpr int64_t kTokens = 300, kHeads = 2, kGroup = 4, kDim = 64;
+
+struct Result {
+  const char* operation;
+  Tensor values;
+  float tolerance;
+};
+
+std::vector<Result> run_case(const std::string& device, std::vector<float>& data) {
+  Cache cache(
+      {.layers = {{kHeads, {kDim, Format::kInt8}, {kDim, Format::kFloat16}}}, .device = device});
+  const auto rows = [&](int64_t start, int64_t tokens, int64_t heads) {
+    return Tensor(data.data() + start, kFloat32, {tokens, heads, kDim});
+  };
+  Sequence sequence = cache.sequence();
+  sequence.append(0, rows(0, kTokens, kHeads), rows(1, kTokens, kHeads));
+  const int64_t accepted[] = {1, 4, 5, 19};
+  sequence.accept(20, accepted);
+  const KeysValues stored = sequence.read(0);
+  // The tolerances allow for a key whose code rounds the other way.
+  return {{"stored keys", to_host(stored.keys), 0.01f},
+          {"stored values", to_host(stored.values), 0},
+          {"decode", sequence.attend(0, rows(2, 1, kGroup * kHeads)).out, 0.001f},
+          {"prefill", sequence.attend(0, rows(3, 10, kGroup * kHeads)).out, 0.001f}};
+}
+
+}  // namespace
+
+void check_against_cpu(const std::string& device) {
+  std::vector<float> data(kTokens * kHeads * kDim + 1);
+  uint32_t state = 1;
+  for (float& value : data) {
+    state = state * 1664525 + 1013904223;
+    value = static_cast<float>(state >> 8) * 0x1p-22f - 2;
+  }
+  const std::vector<Result> wanted = run_case("cpu", data), found = run_case(device, data);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    const auto* const right = reinterpret_cast<const float*>(wanted[i].values.bytes());
+    const auto* const given = reinterpret_cast<const float*>(found[i].values.bytes());
+    for (int64_t at = 0; at < wanted[i].values.size(); ++at) {
+      if (std::abs(given[at] - right[at]) <= wanted[i].tolerance) continue;
+      fail<DeviceError>(hardware_name(parse_device(device)), " disagrees with the CPU on ",
+                        wanted[i].operation, ": ", given[at], " for ", right[at],
+                        ". Use device='cpu', and report this error.");
+    }
+  }
+}
+
+}  // namespace kvx::core

@@ -1,0 +1,36 @@
+// The start of a snapshot: a safetensors header that carries its own checksum and its tensors'.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "kvx/tensor.h"
+
+namespace kvx::persist {
+
+struct Entry {
+  std::string name;
+  DType dtype;
+  std::vector<int64_t> shape;
+  int64_t begin = 0, end = 0;  // bytes after the header
+  uint64_t checksum = 0;
+};
+
+struct Header {
+  std::map<std::string, std::string> metadata;
+  std::vector<Entry> entries;  // in the order of their bytes
+  int64_t data_start = 0;      // set by read_header
+};
+
+// Its length does not depend on the checksums.
+std::string encode_header(const Header& header);
+// Throws SnapshotError with the cause alone. The entries of the result cover the rest of the file.
+Header read_header(const File& file);
+
+// A stranger's text, made fit for a message.
+std::string shown_text(const std::string& words);
+
+}  // namespace kvx::persist
