@@ -59,8 +59,9 @@ int64_t slices(const AttentionShape& shape, int dim) {
 // At most. `row` is a unit's last.
 int64_t visible_tokens(const AttendJob& job, const Segment& segment, int64_t row) {
   const int64_t later_queries = segment.count - 1 - row / (job.rows(segment) / segment.count);
-  const int64_t before = std::max<int64_t>(segment.end - (job.causal ? later_queries : 0), 0);
-  return job.window ? std::min(before, job.window + job.sink_tokens + segment.count) : before;
+  const int64_t before = std::max<int64_t>(segment.end - (job.rule.causal ? later_queries : 0), 0);
+  return job.rule.window ? std::min(before, segment.count + job.rule.window + job.rule.sink_tokens)
+                         : before;
 }
 
 }  // namespace
@@ -87,15 +88,15 @@ AttendArguments attend_arguments(Work& work, const AttendJob& job) {
           .sink_logits = work.input(job.sink_logits),
           .prior_out = work.input(job.prior_out),
           .prior_lse = work.input(job.prior_lse),
-          .causal = job.causal,
-          .window = static_cast<int32_t>(job.window),
-          .sink_tokens = static_cast<int32_t>(job.sink_tokens),
-          .mask_queries = static_cast<int32_t>(job.mask_queries),
-          .mask_tokens = static_cast<int32_t>(job.mask_tokens),
-          .scale = job.scale,
-          .softcap = job.softcap,
-          .exact = static_cast<int32_t>(job.exact),
-          .exact_last = static_cast<int32_t>(job.exact_last),
+          .causal = job.rule.causal,
+          .window = static_cast<int32_t>(job.rule.window),
+          .sink_tokens = static_cast<int32_t>(job.rule.sink_tokens),
+          .mask_queries = static_cast<int32_t>(job.rule.mask_queries),
+          .mask_tokens = static_cast<int32_t>(job.rule.mask_tokens),
+          .scale = job.rule.scale,
+          .softcap = job.rule.softcap,
+          .exact = static_cast<int32_t>(job.rule.exact),
+          .exact_last = static_cast<int32_t>(job.rule.exact_last),
           .kv_heads = job.keys.heads};
 }
 

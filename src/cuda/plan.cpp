@@ -29,8 +29,9 @@ class FixedPlan final : public DevicePlan {
                           .values = pools.values,
                           .segments = longest[group],
                           .query_heads = shape.query_heads,
-                          .window = layout_.groups[group].window,
-                          .sink_tokens = layout_.sink_tokens};
+                          .rule = {.causal = true,
+                                   .window = static_cast<int32_t>(layout_.groups[group].window),
+                                   .sink_tokens = static_cast<int32_t>(layout_.sink_tokens)}};
       Step& step = layers_.emplace_back();
       step.schedule.make(manager.gpu_, job);
       step.offset = take(std::ssize(step.schedule.bytes()));

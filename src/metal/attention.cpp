@@ -167,15 +167,15 @@ void AttentionRunner::run(const AttendJob& job, Stream& stream) const {
       .group = job.heads_per_kv_head(),
       .block_size = narrow(block_size),
       .block_shift = std::has_single_bit(block_size) ? std::countr_zero(block_size) : -1,
-      .causal = job.causal,
-      .window = narrow(job.window),
-      .sink_tokens = narrow(job.sink_tokens),
-      .mask_queries = narrow(job.mask_queries),
-      .mask_tokens = narrow(job.mask_tokens),
-      .scale = job.scale,
-      .softcap = job.softcap,
-      .exact = static_cast<int32_t>(job.exact),
-      .exact_last = narrow(job.exact_last)};
+      .causal = job.rule.causal,
+      .window = narrow(job.rule.window),
+      .sink_tokens = narrow(job.rule.sink_tokens),
+      .mask_queries = narrow(job.rule.mask_queries),
+      .mask_tokens = narrow(job.rule.mask_tokens),
+      .scale = job.rule.scale,
+      .softcap = job.rule.softcap,
+      .exact = static_cast<int32_t>(job.rule.exact),
+      .exact_last = narrow(job.rule.exact_last)};
 
   double unsubmitted = 0;
   for (const Wave& wave : waves_) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 
+#include "backend/attention_rule.h"
 #include "kvx/options.h"
 
 namespace kvx {
@@ -101,9 +102,6 @@ struct TransferJob {
   bool awaited = false;
 };
 
-// Of the tokens that are exact for a query, a job sees only those, or all but those.
-enum class ExactPart : uint8_t { kNone, kOnly, kExcept };
-
 struct QueryPlace {
   int64_t batch, token;
 };
@@ -114,19 +112,9 @@ struct AttendJob {
   std::span<const Segment> segments;
   int query_heads = 0;
   TensorRows q, out, lse;
-  bool causal = true;
-  int64_t window = 0;  // 0 for none
-  int64_t sink_tokens = 0;
-  float scale = 1;
-  float softcap = 0;       // 0 for none
+  AttentionRule rule = {.scale = 1, .causal = true};
   TensorRows sink_logits;  // along the head axis
-  // [batch, mask_queries, heads, mask_tokens], aligned with each segment's last query and token.
-  TensorRows mask;
-  int64_t mask_queries = 0;
-  int64_t mask_tokens = 0;
-
-  ExactPart exact = ExactPart::kNone;
-  int64_t exact_last = 0;  // how many of a query's latest tokens count as exact
+  TensorRows mask;         // [batch, rule.mask_queries, heads, rule.mask_tokens]
   // The float32 results over other tokens, to merge in.
   TensorRows prior_out = {}, prior_lse = {};
   // Within the CPU back end: where each of a segment's queries is, by `first`.

@@ -1,42 +1,13 @@
 #include "backend/visibility.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
-#include <cstring>
 
 #include "backend/limits.h"
+#include "base/numbers.h"
 
 namespace kvx {
 namespace {
-
-template <class T>
-T load(const std::byte* at) {
-  T value;
-  std::memcpy(&value, at, sizeof value);
-  return value;
-}
-
-float from_float16(uint32_t bits) {
-  const uint32_t magnitude = bits & 0x7fff;
-  const uint32_t bias = magnitude >= 0x7c00 ? 224 : 112;
-  const float value = magnitude < 0x400 ? magnitude * 0x1p-24f
-                                        : std::bit_cast<float>((magnitude << 13) + (bias << 23));
-  return bits & 0x8000 ? -value : value;
-}
-
-// Calls `use` with a function that reads one element of that type as the term to add to a score.
-template <class Use>
-auto with_reader(DType dtype, const Use& use) {
-  using At = const std::byte*;
-  if (dtype == kBool) return use([](At at) { return *at != std::byte{0} ? 0.0f : -INFINITY; });
-  if (dtype == kFloat32) return use([](At at) { return load<float>(at); });
-  if (dtype == kFloat16) return use([](At at) { return from_float16(load<uint16_t>(at)); });
-  if (dtype == kBFloat16) {
-    return use([](At at) { return std::bit_cast<float>(uint32_t{load<uint16_t>(at)} << 16); });
-  }
-  return use([](At at) { return static_cast<float>(load<double>(at)); });
-}
 
 Cover row_cover(const std::byte* at, const TensorRows& mask, int64_t count) {
   if (mask.dtype == kBool && mask.dim_stride == 1) {
@@ -48,7 +19,7 @@ Cover row_cover(const std::byte* at, const TensorRows& mask, int64_t count) {
     }
     return least ? Cover::kAll : most ? Cover::kSome : Cover::kNone;
   }
-  return with_reader(mask.dtype, [&](auto read) {
+  return with_number_reader(mask.dtype, [&](auto read) {
     const float first = read(at);
     if (first != 0 && first != -INFINITY) return Cover::kSome;
     for (int64_t i = 1; i < count; ++i) {
@@ -60,17 +31,13 @@ Cover row_cover(const std::byte* at, const TensorRows& mask, int64_t count) {
 
 }  // namespace
 
-float load_number(const std::byte* at, DType dtype) {
-  return with_reader(dtype, [at](auto read) { return read(at); });
-}
-
 Visibility::Visibility(const AttendJob& job, const Segment& segment)
     : job_(job),
       segment_(segment),
       length_(segment.end + segment.gap),
       first_placed_(length_ - std::ssize(segment.positions)),
-      sinks_(token_at(job.sink_tokens)),
-      first_masked_(token_at(length_ - job.mask_tokens)),
+      sinks_(token_at(job.rule.sink_tokens)),
+      first_masked_(token_at(length_ - job.rule.mask_tokens)),
       exact_head_(token_at(segment.exact_head)),
       exact_from_(token_at(segment.exact_from)) {}
 
@@ -104,16 +71,16 @@ std::pair<int64_t, int64_t> Visibility::token_positions(Range tokens) const {
 }
 
 int64_t Visibility::window_start(Range queries) const {
-  int64_t reach = job_.window ? job_.window : INT32_MAX;
-  if (job_.exact == ExactPart::kOnly) reach = std::min(reach, job_.exact_last);
+  int64_t reach = job_.rule.window ? job_.rule.window : INT32_MAX;
+  if (job_.rule.exact == ExactPart::kOnly) reach = std::min<int64_t>(reach, job_.rule.exact_last);
   if (reach == INT32_MAX) return 0;
   return token_at(std::min(query_positions(queries).first - reach + 1, first_placed_));
 }
 
 Range Visibility::trim(Range queries, Range tokens) const {
   tokens.end = std::min(tokens.end, limit(queries.end - 1));
-  if (job_.exact == ExactPart::kExcept && segment_.positions.empty()) {
-    const int64_t recent = token_at(query_position(queries.end - 1) - job_.exact_last + 1);
+  if (job_.rule.exact == ExactPart::kExcept && segment_.positions.empty()) {
+    const int64_t recent = token_at(query_position(queries.end - 1) - job_.rule.exact_last + 1);
     tokens.end = std::min(tokens.end, std::max(exact_from_, recent));
   }
   const int64_t start = window_start(queries);
@@ -136,7 +103,7 @@ Cover Visibility::recent_cover(Range queries, Range tokens, int64_t reach) const
 Cover Visibility::window_cover(Range queries, Range tokens) const {
   const int64_t first = std::max(tokens.begin, sinks_);
   if (first >= tokens.end) return Cover::kAll;
-  const Cover cover = recent_cover(queries, {first, tokens.end}, job_.window);
+  const Cover cover = recent_cover(queries, {first, tokens.end}, job_.rule.window);
   return first == tokens.begin ? cover : std::max(cover, Cover::kSome);
 }
 
@@ -145,11 +112,11 @@ Cover Visibility::exact_cover(Range queries, Range tokens) const {
   if (tokens.end <= exact_head_) {
     exact = Cover::kAll;
   } else if (tokens.begin >= exact_from_) {
-    exact = recent_cover(queries, tokens, job_.exact_last);
+    exact = recent_cover(queries, tokens, job_.rule.exact_last);
   } else if (tokens.begin >= exact_head_ && tokens.end <= exact_from_) {
     exact = Cover::kNone;
   }
-  if (job_.exact == ExactPart::kOnly || exact == Cover::kSome) return exact;
+  if (job_.rule.exact == ExactPart::kOnly || exact == Cover::kSome) return exact;
   return exact == Cover::kAll ? Cover::kNone : Cover::kAll;
 }
 
@@ -159,8 +126,8 @@ int64_t Visibility::run_end(int64_t token, int64_t end) const {
 }
 
 const std::byte* Visibility::mask_at(int64_t query, int64_t head, int64_t token) const {
-  return job_.mask.at(segment_.batch, job_.mask_queries - segment_.count + query, head) +
-         (index_of(token) - length_ + job_.mask_tokens) * job_.mask.dim_stride;
+  return job_.mask.at(segment_.batch, job_.rule.mask_queries - segment_.count + query, head) +
+         (index_of(token) - length_ + job_.rule.mask_tokens) * job_.mask.dim_stride;
 }
 
 Cover Visibility::mask_cover(Range queries, Range heads, Range tokens) const {
@@ -189,7 +156,7 @@ void Visibility::apply(int64_t query, int64_t head, Range tokens, float* scores,
   };
   const int64_t end = std::clamp(limit(query), tokens.begin, tokens.end);
   if (job_.mask.data) {
-    with_reader(job_.mask.dtype, [&](auto read) {
+    with_number_reader(job_.mask.dtype, [&](auto read) {
       for (Range run{0, std::max(first_masked_, tokens.begin)}; run.end < end;) {
         run = {run.end, run_end(run.end, end)};
         const std::byte* const row = mask_at(query, head, run.begin);
@@ -219,11 +186,11 @@ void Visibility::apply(int64_t query, int64_t head, Range tokens, float* scores,
     }
   };
   hide(end, tokens.end);
-  if (job_.window) hide_by_age(sinks_, job_.window, true);
-  if (job_.exact == ExactPart::kNone) return;
-  const bool only = job_.exact == ExactPart::kOnly;
+  if (job_.rule.window) hide_by_age(sinks_, job_.rule.window, true);
+  if (job_.rule.exact == ExactPart::kNone) return;
+  const bool only = job_.rule.exact == ExactPart::kOnly;
   only ? hide(exact_head_, exact_from_) : hide(0, exact_head_);
-  hide_by_age(std::max(exact_head_, exact_from_), job_.exact_last, only);
+  hide_by_age(std::max(exact_head_, exact_from_), job_.rule.exact_last, only);
 }
 
 }  // namespace kvx

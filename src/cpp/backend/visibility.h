@@ -25,13 +25,13 @@ class Visibility {
 
   // The query sees no token from here on.
   int64_t limit(int64_t query) const {
-    const bool hides = job_.causal && !segment_.chosen;
+    const bool hides = job_.rule.causal && !segment_.chosen;
     return hides ? token_at(length_ - segment_.count + query + 1) : segment_.end;
   }
   // Before this token, the queries see only the first `leading()`.
   int64_t window_start(Range queries) const;
   int64_t leading() const {
-    return job_.exact == ExactPart::kOnly ? std::max(sinks_, segment_.exact_head) : sinks_;
+    return job_.rule.exact == ExactPart::kOnly ? std::max(sinks_, segment_.exact_head) : sinks_;
   }
 
   // Drops tokens at either end that none of the queries sees. It may leave `end` before `begin`.
@@ -39,8 +39,8 @@ class Visibility {
 
   Cover cover(Range queries, Range heads, Range tokens) const {
     if (tokens.begin >= limit(queries.end - 1)) return Cover::kNone;
-    Cover cover = job_.window ? window_cover(queries, tokens) : Cover::kAll;
-    if (job_.exact != ExactPart::kNone) cover = std::min(cover, exact_cover(queries, tokens));
+    Cover cover = job_.rule.window ? window_cover(queries, tokens) : Cover::kAll;
+    if (job_.rule.exact != ExactPart::kNone) cover = std::min(cover, exact_cover(queries, tokens));
     if (job_.mask.data && cover != Cover::kNone) {
       cover = std::min(cover, mask_cover(queries, heads, tokens));
     }
@@ -86,8 +86,5 @@ class Visibility {
   const int64_t first_placed_;  // the first index that has a position of its own
   const int64_t sinks_, first_masked_, exact_head_, exact_from_;  // in tokens
 };
-
-// One element of a float16, bfloat16, float32 or float64 tensor.
-float load_number(const std::byte* at, DType dtype);
 
 }  // namespace kvx

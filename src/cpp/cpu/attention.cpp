@@ -17,8 +17,8 @@ int64_t result_rows(const AttendJob& job) {
 
 // The leading blocks that all of a segment's queries see alike.
 std::span<const int32_t> plain_blocks(const AttendJob& job, const Segment& segment) {
-  int64_t tokens = segment.end - std::max(segment.count, job.mask_tokens);
-  if (job.exact == ExactPart::kExcept) tokens = std::min(tokens, segment.exact_from);
+  int64_t tokens = segment.end - std::max<int64_t>(segment.count, job.rule.mask_tokens);
+  if (job.rule.exact == ExactPart::kExcept) tokens = std::min(tokens, segment.exact_from);
   if (segment.count == 0 || tokens < kLeastSharedTokens) return {};
   return {segment.blocks, static_cast<size_t>(tokens / job.keys.block_size)};
 }
@@ -50,7 +50,7 @@ void AttentionRunner::run(const Kernels& kernels, const AttendJob& job) noexcept
 
 bool AttentionRunner::find_prefixes(const AttendJob& job) {
   const auto is_partial = [](const Segment& own) { return own.chosen || own.query_heads; };
-  if (job.segments.size() < 2 || job.window || job.exact == ExactPart::kOnly ||
+  if (job.segments.size() < 2 || job.rule.window || job.rule.exact == ExactPart::kOnly ||
       result_rows(job) * job.values.dim > kMostResultFloats ||
       std::ranges::any_of(job.segments, is_partial)) {
     return false;
@@ -117,9 +117,9 @@ void AttentionRunner::make_jobs(const AttendJob& job, AttendJob& first, AttendJo
   };
   first.segments = prefixes_;
   first.places = places_.data();
-  first.causal = false;
+  first.rule.causal = false;
   first.mask = first.sink_logits = {};
-  first.mask_tokens = 0;
+  first.rule.mask_tokens = 0;
   second.segments = rests_;
   second.prior_out = first.out = shaped_as_out(results_.data(), job.values.dim);
   second.prior_lse = first.lse = shaped_as_out(results_.data() + rows * job.values.dim, 1);

@@ -28,7 +28,9 @@ constexpr double kWorkPerThread = 1 << 17;
 double work_of(const AttendJob& job, const Segment& segment) {
   if (segment.count == 0) return 0;
   return (job.rows(segment) + 2.0) * job.heads(segment) *
-         (std::min(segment.end, job.window ? job.window + job.sink_tokens : INT64_MAX) + 1) *
+         (std::min(segment.end,
+                   job.rule.window ? int64_t{job.rule.window} + job.rule.sink_tokens : INT64_MAX) +
+          1) *
          (job.keys.dim + job.values.dim);
 }
 

@@ -24,12 +24,15 @@ AttendCall::AttendCall(const Checks& checks, const Tensor& q, const AttendOption
   for (const Segment& segment : segments) {
     const int64_t length = segment.end + segment.gap;
     longest_ = std::max(longest_, length);
-    job.mask_queries = std::max(job.mask_queries, segment.count);
     if (options.causal && length > 0 && segment.count > length) {
       fail(operation_, ": q has ", segment.count, " tokens but the layer holds only ", length,
            batched ? text(" in sequence ", segment.batch) : "",
            ". Causal queries are the last tokens: store them first, or pass causal=False.");
     }
+    if (segment.count > kMaxTokens) {
+      fail(operation_, ": q has ", segment.count, " tokens, but the limit is ", kMaxTokens, ".");
+    }
+    job.rule.mask_queries = std::max(job.rule.mask_queries, static_cast<int32_t>(segment.count));
   }
   job.segments = segments;
   job.query_heads = static_cast<int>(q.shape[q.ndim - 2]);
@@ -48,9 +51,9 @@ void AttendCall::add_numbers(int key_dim) {
     fail(operation_, ": softcap is ", *options_.softcap,
          " but must be a positive number from 1e-30 to 1e30. Leave it out for no cap.");
   }
-  job.causal = options_.causal;
-  job.scale = static_cast<float>(scale);
-  job.softcap = static_cast<float>(options_.softcap.value_or(0));
+  job.rule.causal = options_.causal;
+  job.rule.scale = static_cast<float>(scale);
+  job.rule.softcap = static_cast<float>(options_.softcap.value_or(0));
 }
 
 void AttendCall::add_sink_logits(const Tensor& logits) {
@@ -73,15 +76,15 @@ void AttendCall::add_mask(const Tensor& mask) {
   const auto fits = [](Axis axis, int64_t size) { return axis.size == 1 || axis.size == size; };
   if (!(batched_ ? mask.ndim == 4 : mask.ndim == 2 || mask.ndim == 3) ||
       !fits(batch, std::ssize(segments_)) || !fits(head, job.query_heads) ||
-      !fits(query, job.mask_queries) || token.size > longest_) {
-    const std::string last_axes = text(job.mask_queries, ", at most ", longest_, ")");
+      !fits(query, job.rule.mask_queries) || token.size > longest_) {
+    const std::string last_axes = text(job.rule.mask_queries, ", at most ", longest_, ")");
     fail(operation_, ": mask has shape ", shape_text(mask), " but must be ",
          batched_ ? text("(batch, heads, queries, tokens) = (", segments_.size(), ", ")
                   : text("(queries, tokens) = (", last_axes, " or (heads, queries, tokens) = ("),
          job.query_heads, ", ", last_axes, ". Any axis but the last may also be 1.");
   }
   job.mask = as_rows(mask, batch, query, head, token);
-  job.mask_tokens = token.size;
+  job.rule.mask_tokens = static_cast<int32_t>(token.size);
 }
 
 void AttendCall::place_tokens(std::vector<int64_t>& positions) {
@@ -123,8 +126,8 @@ int64_t AttendCall::checked_position(int64_t position) const {
 }
 
 void AttendCall::check_window() const {
-  if (!options_.positions && job.mask_tokens > 1 && job.mask_tokens < longest_) {
-    fail(operation_, ": the mask covers only the newest ", job.mask_tokens,
+  if (!options_.positions && job.rule.mask_tokens > 1 && job.rule.mask_tokens < longest_) {
+    fail(operation_, ": the mask covers only the newest ", job.rule.mask_tokens,
          " tokens, as a draft tree's does, and the layer has a window. Pass their positions=.");
   }
   for (const Segment& segment : segments_) {
@@ -140,7 +143,7 @@ void AttendCall::check_window() const {
            " entries, but the window holds only the newest ", length - held,
            " tokens. Give the positions of the draft tokens alone.");
     }
-    if (first - job.window + 1 < held) {
+    if (first - job.rule.window + 1 < held) {
       fail(operation_, ": a query at ", first,
            " needs tokens that the window has freed; those from ", held,
            " on are held. Pass only the newest tokens' queries, or raise max_rollback.");

@@ -23,8 +23,8 @@ class AttendCall {
   template <class IndexOf>
   void set_window(int64_t window, int64_t sink_tokens, std::vector<int64_t>& positions,
                   const IndexOf& index_of) {
-    job.window = window;
-    job.sink_tokens = window ? sink_tokens : 0;
+    job.rule.window = static_cast<int32_t>(window);
+    job.rule.sink_tokens = window ? static_cast<int32_t>(sink_tokens) : 0;
     if (options_.positions) {
       place_tokens(positions);
       for (Segment& segment : segments_) {

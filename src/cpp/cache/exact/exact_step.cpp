@@ -119,8 +119,8 @@ AttendJob ExactStep::attend(AttendJob& job, std::span<Segment> segments, const T
     slots.insert(slots.end(), all.end() - (copied.end - copied.exact_head), all.end());
   }
 
-  job.exact = ExactPart::kExcept;
-  job.exact_last = cache_.layout.exact.last;
+  job.rule.exact = ExactPart::kExcept;
+  job.rule.exact_last = static_cast<int32_t>(cache_.layout.exact.last);
   AttendJob part = job;
   place_prior(job, out);
   KVCacheManager& manager = cache_.exact.storage(layer_).manager();
@@ -128,7 +128,7 @@ AttendJob ExactStep::attend(AttendJob& job, std::span<Segment> segments, const T
   part.keys = pools.keys;
   part.values = pools.values;
   part.segments = own;
-  part.exact = ExactPart::kOnly;
+  part.rule.exact = ExactPart::kOnly;
   part.sink_logits = {};
   part.out = job.prior_out;
   part.lse = job.prior_lse;

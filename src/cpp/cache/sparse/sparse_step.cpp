@@ -55,7 +55,7 @@ SparseStep::SparseStep(CacheState& cache, Sequences members, int layer, const Ch
 
 void SparseStep::take_named(const Checks& checks, const Tensor& blocks, const AttendJob& job,
                             bool batched) {
-  if (batched || job.segments[0].count != 1 || job.window) {
+  if (batched || job.segments[0].count != 1 || job.rule.window) {
     fail("attend: blocks is for one query of one sequence, on a layer without a window.",
          " Use a mask otherwise.");
   }
@@ -133,7 +133,7 @@ const Choice* SparseStep::choose(const AttendJob& job, const Segment& segment) {
                     segment.batch,
                     segment.first,
                     job.query_heads,
-                    job.scale,
+                    job.rule.scale,
                     lists,
                     picks,
                     blocks.data() + first,

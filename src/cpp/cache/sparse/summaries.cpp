@@ -4,9 +4,9 @@
 
 #include "backend/devices.h"
 #include "backend/plane_bytes.h"
-#include "backend/visibility.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
+#include "base/numbers.h"
 #include "cache/sparse/sparse_step.h"
 #include "cpu/kernels.h"
 

@@ -17,6 +17,7 @@
 #include "backend/jobs.h"
 #include "backend/limits.h"
 #include "backend/visibility.h"
+#include "base/numbers.h"
 #include "cpu/kernels.h"
 #include "formats/table.h"
 

@@ -211,7 +211,7 @@ class DecodeKernel : TaskView {
     } else {
       for (int i = 0; i < kScores; i += kLanes) store(scores + i, load(scores + i) * query_scale);
     }
-    if (job.softcap > 0) cap_scores(scores, kScores, job.softcap);
+    if (job.rule.softcap > 0) cap_scores(scores, kScores, job.rule.softcap);
     if (count < kTile) std::fill(scores + count * kPadded, scores + kScores, -INFINITY);
     for (int row = rows.row; cover == Cover::kSome && row < rows.row + rows.count; ++row) {
       visibility.apply(query(row), query_head(head, row), tokens, scores + row - rows.row, kPadded);

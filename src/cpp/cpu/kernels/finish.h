@@ -39,7 +39,8 @@ inline void attend_row(const TaskView& view, int head, int row, float* result) {
         dot = mul_add(load(query.values + i), load(buffer.values + i), dot);
       }
       dot = fold_sum(dot);
-      const float score = (job.softcap > 0 ? tanh(dot / job.softcap) * job.softcap : dot)[0] + term;
+      const float score =
+          (job.rule.softcap > 0 ? tanh(dot / job.rule.softcap) * job.rule.softcap : dot)[0] + term;
       const float raised = std::max(reference, score);
       const float keep = exp(splat(reference - raised))[0], weight = exp(splat(score - raised))[0];
       value.decode(view.task.first_head + head, buffer.values);

@@ -226,7 +226,7 @@ class PrefillKernel : TaskView {
     } else {
       multiply<false>(keys, keys_.stride, 1, even, rows.queries, dim, scores_, keys_.lookahead);
     }
-    if (job.softcap > 0) cap_scores(scores_, count * kPanel, job.softcap);
+    if (job.rule.softcap > 0) cap_scores(scores_, count * kPanel, job.rule.softcap);
     for (int row = rows.row; cover == Cover::kSome && row < rows.row + rows.count; ++row) {
       visibility.apply(query(row), query_head(rows.head, row), tokens, scores_ + row - rows.row,
                        kPanel);

@@ -61,7 +61,7 @@ struct TaskView {
 
   // Scaled, and rotated as the keys are.
   void read_query(int head, int row, float* values) const {
-    RowConverter(job.q, job.keys.dim).read(row_of(job.q, head, row), job.scale, values);
+    RowConverter(job.q, job.keys.dim).read(row_of(job.q, head, row), job.rule.scale, values);
     if (job.keys.rotated) rotate_row(values, job.keys.dim);
   }
 

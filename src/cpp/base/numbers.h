@@ -1,0 +1,51 @@
+// Reads single elements of tensors in host memory as floats.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "kvx/tensor.h"
+
+namespace kvx {
+
+template <class T>
+T load_unaligned(const std::byte* at) {
+  T value;
+  std::memcpy(&value, at, sizeof value);
+  return value;
+}
+
+inline float load_float16(const std::byte* at) {
+  const uint32_t bits = load_unaligned<uint16_t>(at);
+  const uint32_t magnitude = bits & 0x7fff;
+  const uint32_t bias = magnitude >= 0x7c00 ? 224 : 112;
+  const float value = magnitude < 0x400 ? magnitude * 0x1p-24f
+                                        : std::bit_cast<float>((magnitude << 13) + (bias << 23));
+  return bits & 0x8000 ? -value : value;
+}
+
+inline float load_bfloat16(const std::byte* at) {
+  return std::bit_cast<float>(uint32_t{load_unaligned<uint16_t>(at)} << 16);
+}
+
+// Calls `use` with a function that reads one element of that type, so that a loop in `use` is
+// compiled once for each type. A bool reads as the term that a mask adds to a score: 0 or -inf.
+template <class Use>
+auto with_number_reader(DType dtype, const Use& use) {
+  using At = const std::byte*;
+  if (dtype == kBool) return use([](At at) { return *at != std::byte{0} ? 0.0f : -INFINITY; });
+  if (dtype == kFloat32) return use([](At at) { return load_unaligned<float>(at); });
+  if (dtype == kFloat16) return use([](At at) { return load_float16(at); });
+  if (dtype == kBFloat16) return use([](At at) { return load_bfloat16(at); });
+  return use([](At at) { return static_cast<float>(load_unaligned<double>(at)); });
+}
+
+// Reads one element of a bool, float16, bfloat16, float32 or float64 tensor.
+inline float load_number(const std::byte* at, DType dtype) {
+  return with_number_reader(dtype, [at](auto read) { return read(at); });
+}
+
+}  // namespace kvx
