@@ -1,4 +1,7 @@
-"""The KV cache of a language model as a library."""
+"""The KV cache of a language model as a library.
+
+Start at `Cache` and `Sequence.attend`. The examples assume `import kvx` and `import numpy as np`.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import _core, cuda, ops
+from ._batch import Batch
 from ._cache import Buffers, Cache, Stats
 from ._core import (
     Array,
@@ -19,7 +23,7 @@ from ._core import (
 from ._frameworks import from_dlpack
 from ._paths import get_cmake_dir, get_include
 from ._queue import Queue
-from ._sequence import Batch, Codes, Sequence
+from ._sequence import Codes, Sequence
 from ._snapshot import Snapshot, inspect
 from ._sparse import Sparse
 from ._stores.store import PrefixStore
@@ -52,8 +56,10 @@ __all__ = [
     "set_num_threads",
 ]
 
+# Tracebacks and pickles name each class as users import it, whichever file defines it.
 for _name in __all__:
-    if isinstance(_public := globals()[_name], type):
+    _public = globals()[_name]
+    if isinstance(_public, type):
         _public.__module__ = __name__
 
 if _TYPE_CHECKING:

@@ -9,55 +9,72 @@ from typing import Any
 
 from . import _core, _options, _sparse
 from ._arguments import Path, Salt, path_bytes, salt_bytes, token_ids
+from ._batch import Batch
 from ._core import Array
-from ._sequence import Batch, Sequence, Shared
+from ._sequence import Sequence
 from ._sparse import Sparse
+from ._step import Shared
 from ._stores.exchange import Exchange
 from ._stores.store import PrefixStore
 
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """What a cache holds, over all its layers."""
+    """What a cache holds, over all its layers.
+
+    Attributes:
+        used_bytes: The blocks that a sequence, a view or a published prefix holds.
+        resident_bytes: The used blocks in memory, and the free ones whose pages kvx still has.
+        reserved_bytes: Address space, which takes no memory until it is used.
+        used_blocks: The number of used blocks.
+        free_blocks: The number of free blocks within the reserved space.
+        sequences: The number of sequences that have not been freed.
+        spilled_bytes: The used bytes that have spilled.
+        prefix_blocks: The used blocks that a published prefix holds.
+        prefix_hits: The calls of `match` that found tokens.
+        prefix_hit_tokens: The tokens that those calls found.
+        exact_bytes: The copies of exact tokens, which no other figure or limit counts.
+    """
 
     used_bytes: int
-    """The blocks that a sequence, a view or a published prefix holds."""
     resident_bytes: int
-    """Those that are in memory, and the free blocks whose pages kvx still has."""
     reserved_bytes: int
-    """Address space, which takes no memory until it is used."""
     used_blocks: int
     free_blocks: int
-    """Within the reserved space."""
     sequences: int
     spilled_bytes: int = 0
-    """The used bytes that are in files."""
     prefix_blocks: int = 0
-    """The used blocks that a published prefix holds."""
     prefix_hits: int = 0
-    """The calls of `match` that found tokens."""
     prefix_hit_tokens: int = 0
     exact_bytes: int = 0
-    """The copies of exact tokens, which no other figure or limit counts."""
 
 
 @dataclass(frozen=True, slots=True)
 class Buffers:
-    """One layer's planes, for a host's own kernels. A value is its code times its scale."""
+    """One layer's planes, for a host's own kernels. A value is its code times its scale.
+
+    `buffers["keys"]` is the same as `buffers.keys`.
+
+    Attributes:
+        keys, values: The codes, [slots, kv_heads, dim]. For a packed format such as q8_0, the last
+            axis is the row's bytes.
+        key_scales, value_scales: float32 [slots, kv_heads] where each token has its own scale, and
+            else None.
+        key_static_scales, value_static_scales: One for each head where the scales are static, and
+            else None.
+        key_format, value_format: The formats' names.
+        keys_rotated, values_rotated: Whether the rows went through `kvx.ops.rotate`.
+    """
 
     keys: Array
-    """[slots, heads, dim]. For q8_0, q4_0 and int4, the last axis is the row's bytes."""
     values: Array
     key_scales: Array | None
-    """[slots, heads], where each token has its own scale."""
     value_scales: Array | None
     key_static_scales: tuple[float, ...] | None
-    """One for each head, where the scales are static."""
     value_static_scales: tuple[float, ...] | None
     key_format: str
     value_format: str
     keys_rotated: bool
-    """Whether the rows went through `kvx.ops.rotate`."""
     values_rotated: bool
 
     def __getitem__(self, name: str) -> Any:
@@ -74,7 +91,9 @@ class Cache:
 
     Args:
         layers: The number of layers that store keys and values.
-        format: float32, float16, bfloat16, int8, fp8, q8_0, q4_0 or int4.
+        kv_heads: The number of heads of the keys and the values.
+        head_dim: The width of one head's key.
+        format: How tokens are stored, such as float16, int8 or int4. docs/formats.md lists them.
         key_format, value_format: Replace `format` for the keys or the values.
         value_dim: The width of V, if it is not `head_dim`.
         key_scale, value_scale: Static scales for int8 and fp8: a number, or one for each head.
@@ -91,6 +110,21 @@ class Cache:
         sparse: A `Sparse`, so that a single query sees only some blocks.
         model_id: Whose keys and values these are. Snapshots and shared prefixes must agree on it.
         prefix_store: A folder, a URL or a `PrefixStore`, through which processes share prefixes.
+
+    Raises:
+        TypeError: An option has the wrong type.
+        ValueError: An option is out of range or unknown, or does not go with another.
+        DeviceError: The device is not available.
+
+    Example:
+        >>> cache = kvx.Cache(layers=2, kv_heads=2, head_dim=64, format="int8", memory_limit="1GiB")
+        >>> seq = cache.sequence()
+        >>> q = np.ones((100, 8, 64), np.float32)
+        >>> k = v = np.ones((100, 2, 64), np.float32)
+        >>> for layer in range(cache.layers):
+        ...     out = seq.attend(layer, q, k=k, v=v)
+        >>> len(seq)
+        100
     """
 
     __slots__ = ("__weakref__", "_block_size", "_device", "_layers", "_native", "_shared")
@@ -121,25 +155,34 @@ class Cache:
         model_id: str | None = None,
         prefix_store: Path | PrefixStore | None = None,
     ) -> None:
-        self._layers = layers = _options.layer_count(layers)
+        layers = _options.layer_count(layers)
+        self._layers = layers
         self._block_size = _options.integer("block_size", block_size)
         self._device = _core.device_name(str(device))
+
         heads = _options.per_layer("kv_heads", kv_heads, layers, _options.integer)
         key_dims = _options.per_layer("head_dim", head_dim, layers, _options.integer)
         value_dims = _options.or_default("value_dim", value_dim, key_dims, _options.integer)
         formats = _options.per_layer("format", format, layers, _options.format_name)
         rotate = _options.optional_flag("rotate", rotate)
 
-        def encodings(side: str, dims: list[int], own: Any, scale: Any) -> list[_core.Encoding]:
-            names = _options.or_default(f"{side}_format", own, formats, _options.format_name)
-            scales = _options.static_scales(f"{side}_scale", scale, heads)
+        def encodings(
+            side: str, dims: list[int], side_format: Any, side_scale: Any
+        ) -> list[_core.Encoding]:
+            """Each layer's encoding of its keys, or of its values."""
+            names = _options.or_default(
+                f"{side}_format", side_format, formats, _options.format_name
+            )
+            scales = _options.static_scales(f"{side}_scale", side_scale, heads)
             return [_core.Encoding(*row, rotate) for row in zip(dims, names, scales, strict=True)]
 
         keys = encodings("key", key_dims, key_format, key_scale)
         values = encodings("value", value_dims, value_format, value_scale)
         no_windows: list[int | None] = [None] * layers
         windows = _options.or_default("window", window, no_windows, _options.integer)
-        model_id, sparse = _options.model_id(model_id), _sparse.checked("Cache", sparse)
+
+        model_id = _options.model_id(model_id)
+        sparse = _sparse.checked("Cache", sparse)
         if prefix_store is not None and not model_id:
             raise ValueError(
                 "Cache: prefix_store needs model_id, so that no other model's keys are taken. "
@@ -165,42 +208,106 @@ class Cache:
 
     @property
     def layers(self) -> int:
+        """The number of layers."""
         return self._layers
 
     @property
     def block_size(self) -> int:
+        """The number of tokens in a block."""
         return self._block_size
 
     @property
     def device(self) -> str:
+        """The full name of the device, such as "cpu" or "cuda:0"."""
         return self._device
 
     @property
     def generation(self) -> int:
-        """Changes whenever `buffers` or a `block_table` may be out of date."""
+        """A number that changes whenever `buffers` or a `block_table` may be out of date."""
         return self._native.generation()
 
     def sequence(self) -> Sequence:
-        """Start an empty sequence."""
+        """Start a sequence.
+
+        Returns:
+            An empty sequence, which takes no block until it gets tokens.
+        """
         return Sequence._wrap(self._native.sequence(), self._shared)
 
     def load(self, path: Path) -> Sequence:
-        """The sequence that `save` wrote, on any device and with any block size."""
+        """Read a snapshot that `Sequence.save` wrote, on any device and with any block size.
+
+        Args:
+            path: The snapshot's file.
+
+        Returns:
+            A new sequence with its tokens.
+
+        Raises:
+            SnapshotError: The file cannot be read, is damaged, or is from a cache with another
+                geometry, format or model id.
+            CacheFullError: There is no room for its tokens.
+
+        Example:
+            >>> import tempfile
+            >>> cache = kvx.Cache(layers=1, kv_heads=2, head_dim=64)
+            >>> seq = cache.sequence()
+            >>> k = v = np.ones((5, 2, 64), np.float32)
+            >>> seq.append(0, k, v)
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     seq.save(f"{folder}/prompt.safetensors")
+            ...     cache.load(f"{folder}/prompt.safetensors")
+            <kvx.Sequence: 5 tokens>
+        """
         native = _core.load(self._native, path_bytes("load", "path", path))
         return Sequence._wrap(native, self._shared)
 
     def match(self, tokens: Any, *, salt: Salt = None) -> Sequence:
-        """A new sequence with the longest prefix of `tokens` that was published with this salt.
+        """Start a sequence from the longest known prefix of a prompt, without a copy.
 
-        It holds whole blocks, and never all the tokens: `len` says where to go on.
+        It looks among the published prefixes, and in the prefix store if the cache has one. A
+        store that fails gives a RuntimeWarning, and no error.
+
+        Args:
+            tokens: The ids of the prompt, [tokens].
+            salt: Only prefixes that were published with this salt match.
+
+        Returns:
+            A new sequence, which may be empty. It holds whole blocks, and never all the tokens:
+            its `len` says where to go on.
+
+        Raises:
+            TypeError: `tokens` is not the integer ids of one sequence, or `salt` is not text or
+                bytes.
+
+        Example:
+            >>> cache = kvx.Cache(layers=1, kv_heads=2, head_dim=64, block_size=16)
+            >>> seq = cache.sequence()
+            >>> k = v = np.ones((40, 2, 64), np.float32)
+            >>> seq.append(0, k, v)
+            >>> seq.publish(range(40))
+            >>> len(cache.match(range(50)))
+            32
         """
-        ids, own_salt = token_ids("match", tokens), salt_bytes("match", salt)
+        ids = token_ids("match", tokens)
+        encoded_salt = salt_bytes("match", salt)
         if self._shared.exchange is not None:
-            self._shared.exchange.fetch(ids, own_salt)
-        return Sequence._wrap(_core.match(self._native, ids, own_salt), self._shared)
+            self._shared.exchange.fetch(ids, encoded_salt)
+        return Sequence._wrap(_core.match(self._native, ids, encoded_salt), self._shared)
 
     def batch(self, sequences: Iterable[Sequence]) -> Batch:
-        """Group distinct sequences of this cache, so that they step together."""
+        """Group sequences, so that they step together.
+
+        Args:
+            sequences: Distinct sequences of this cache, of any lengths.
+
+        Returns:
+            The batch. The sequences can still be used on their own.
+
+        Raises:
+            TypeError: An entry is no `Sequence`.
+            ValueError: A sequence is listed twice, was freed or belongs to another cache.
+        """
         if not isinstance(sequences, Iterable):
             raise TypeError(f"batch: sequences is {sequences!r} but must be a list of sequences.")
         members = tuple(sequences)
@@ -210,12 +317,19 @@ class Cache:
                     f"batch: entry {place} is of type {type(member).__name__}, but must come from "
                     "cache.sequence() or fork()."
                 )
-        return Batch._wrap(
-            self._native.batch([member._native for member in members]), members, self._shared
-        )
+        native = self._native.batch([member._native for member in members])
+        return Batch._wrap(native, members, self._shared)
 
     def reserve(self, tokens: int) -> None:
-        """Make room for this many more tokens, so that appending them moves no plane."""
+        """Make room ahead of time, so that appending moves no plane.
+
+        Args:
+            tokens: How many more tokens to make room for.
+
+        Raises:
+            ValueError: `tokens` is negative.
+            CacheFullError: There is no room for that many.
+        """
         self._native.reserve(tokens)
 
     def clear(self) -> None:
@@ -223,29 +337,54 @@ class Cache:
         self._native.clear()
 
     def release_memory(self, *, spill: bool = False) -> int:
-        """For memory warnings: drop unused prefixes, and return free pages to the system.
+        """Answer a memory warning: drop unused prefixes, and return free pages to the system.
 
-        With `spill`, all the rest moves to `spill_dir`. Returns the fall in resident bytes.
+        Args:
+            spill: Also move all the rest to `spill_dir`.
+
+        Returns:
+            The fall in resident bytes.
+
+        Raises:
+            ValueError: `spill` is asked for, but the cache has nowhere to spill to.
+            CacheFullError: The disk has no room.
         """
         return self._native.release_memory(spill)
 
     def buffers(self, layer: int) -> Buffers:
-        """A layer's planes, without a copy: safe to read for ever, current until `generation`."""
-        keys, values = self._native.buffers(layer)
+        """Show a layer's planes without a copy. `Sequence.block_table` finds tokens in them.
+
+        Args:
+            layer: The layer's index.
+
+        Returns:
+            The planes. They are always safe to read, and current until `generation` changes.
+
+        Raises:
+            IndexError: There is no such layer.
+        """
+        key_planes, value_planes = self._native.buffers(layer)
+        keys, key_scales, key_static_scales, key_format, keys_rotated = key_planes
+        values, value_scales, value_static_scales, value_format, values_rotated = value_planes
         return Buffers(
-            keys=keys[0],
-            values=values[0],
-            key_scales=keys[1],
-            value_scales=values[1],
-            key_static_scales=tuple(keys[2]) or None,
-            value_static_scales=tuple(values[2]) or None,
-            key_format=keys[3],
-            value_format=values[3],
-            keys_rotated=keys[4],
-            values_rotated=values[4],
+            keys=keys,
+            values=values,
+            key_scales=key_scales,
+            value_scales=value_scales,
+            key_static_scales=tuple(key_static_scales) or None,
+            value_static_scales=tuple(value_static_scales) or None,
+            key_format=key_format,
+            value_format=value_format,
+            keys_rotated=keys_rotated,
+            values_rotated=values_rotated,
         )
 
     def stats(self) -> Stats:
+        """Count what the cache holds.
+
+        Returns:
+            The figures at this moment.
+        """
         return Stats(*self._native.stats())
 
     def __repr__(self) -> str:

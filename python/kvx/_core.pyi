@@ -1,23 +1,46 @@
+"""The compiled module. tests/bindings/test_stub.py checks this file against it."""
+
 from collections.abc import Sequence as _List
-from typing import Any, final
+from typing import Any, final, overload
 
 import numpy.typing as npt
 
 version: str
 
-class CacheFullError(MemoryError): ...
-class DeviceError(RuntimeError): ...
-class SnapshotError(OSError): ...
+class CacheFullError(MemoryError):
+    """The memory limit, the system or the disk has no room for more tokens."""
+
+class DeviceError(RuntimeError):
+    """A device is absent or has failed, or a tensor is on another one."""
+
+class SnapshotError(OSError):
+    """A snapshot cannot be written or read, is damaged, or does not fit the cache."""
 
 @final
 class Array:
+    """A tensor that any DLPack consumer, and `numpy.asarray`, takes without a copy."""
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
     @property
-    def dtype(self) -> str: ...
+    def dtype(self) -> str:
+        """The name of the element type, such as "bfloat16"."""
     @property
-    def device(self) -> str: ...
-    def to(self, device: str) -> Array: ...
+    def device(self) -> str:
+        """The name of the device, such as "cpu" or "cuda:0"."""
+    def to(self, device: str) -> Array:
+        """Move the array to a device.
+
+        Args:
+            device: One of `kvx.devices()`.
+
+        Returns:
+            The array on that device. It shares its memory with this one where it can.
+
+        Raises:
+            ValueError: The name is unknown.
+            DeviceError: The device is not available.
+        """
     def __dlpack__(
         self,
         *,
@@ -76,7 +99,10 @@ def format_names() -> list[str]: ...
 def steady_bytes(cache: Cache, tokens: int, /) -> float: ...
 
 class Queue:
-    def __init__(self, stream: int = ..., device: int = ..., /) -> None: ...
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, stream: int, device: int, /) -> None: ...
     def sync_stream(self) -> None: ...
     def sync(self) -> None: ...
 
@@ -203,11 +229,32 @@ def import_chunks(
     contents: list[Array],
     /,
 ) -> _Chunks: ...
-def devices() -> list[str]: ...
+def devices() -> list[str]:
+    """List the devices that this build can use on this machine.
+
+    Returns:
+        Names such as "cpu", "cuda:0" and "metal".
+    """
+
 def device_name(device: str, /) -> str: ...
 def hardware_name(device: str, /) -> str: ...
-def get_num_threads() -> int: ...
-def set_num_threads(count: int, /) -> None: ...
+def get_num_threads() -> int:
+    """Tell how many threads the CPU's kernels use.
+
+    Returns:
+        The count that was set, or else what the CPU affinity and the container's quota allow.
+    """
+
+def set_num_threads(count: int, /) -> None:
+    """Choose how many threads the CPU's kernels use. Results do not depend on it.
+
+    Args:
+        count: From 1 to 1,024.
+
+    Raises:
+        ValueError: The count is out of range.
+    """
+
 def store(k: object, v: object, k_pool: object, v_pool: object, slots: object, /) -> None: ...
 def copy_slots(pools: object, dst: object, src: object, /) -> None: ...
 def accept_drafts(

@@ -29,7 +29,22 @@ _FLOAT_TYPES = {"float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16)}
 
 
 def from_dlpack(x: object) -> Array:
-    """Wrap any framework's tensor, without a copy, as an array that any other framework takes."""
+    """Wrap any framework's tensor, without a copy, as an array that any other framework takes.
+
+    Args:
+        x: A tensor with `__dlpack__`, or a DLPack capsule.
+
+    Returns:
+        An array that shares the memory of `x`, and keeps it alive.
+
+    Raises:
+        TypeError: `x` cannot be shared through DLPack.
+
+    Example:
+        >>> array = kvx.from_dlpack(np.zeros((2, 3), np.float16))
+        >>> array.shape, array.dtype, array.device
+        ((2, 3), 'float16', 'cpu')
+    """
     return _core.take_array("from_dlpack", "x", x)
 
 

@@ -8,10 +8,18 @@ from . import _core
 
 
 def get_include() -> str:
-    """The folder that holds kvx/kvx.h and the C++ headers."""
+    """Find the headers of the C and C++ library.
+
+    Returns:
+        The folder that holds kvx/kvx.h and the C++ headers.
+    """
     return str(Path(_core.__file__).parent / "include")
 
 
 def get_cmake_dir() -> str:
-    """The value of kvx_DIR for `find_package(kvx)`, which gives the static library as kvx::kvx."""
+    """Find the CMake package of the C and C++ library.
+
+    Returns:
+        The value of kvx_DIR for `find_package(kvx)`, which gives the static library as kvx::kvx.
+    """
     return str(Path(_core.__file__).parent / "lib" / "cmake" / "kvx")

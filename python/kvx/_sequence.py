@@ -1,25 +1,37 @@
-"""kvx.Sequence and kvx.Batch: what a decoding loop calls."""
+"""kvx.Sequence: the tokens of one request."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from . import _core
 from ._arguments import Path, Salt, path_bytes, salt_bytes, token_ids
 from ._core import Array
-from ._frameworks import attention_results, converter, float_type, from_dlpack
-from ._queue import Queue, native_queue
-from ._sparse import Sparse, native_override
-from ._stores.exchange import Exchange
+from ._frameworks import converter, float_type, from_dlpack
+from ._queue import Queue
+from ._sparse import Sparse
+from ._step import Shared, run_append, run_attend
+from ._typing import Indices, OutT, SequenceOptions, Tensor, TensorT
 
-Tensor = Any  # any DLPack producer
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# `retained_mass` refuses these options of `attend`: they change the cache or the kind of result.
+_NOT_FOR_MEASURING = {"k", "v", "out", "importance", "return_lse", "sparse", "queue"}
 
 
 class Codes(NamedTuple):
-    """Tokens as they are stored: shaped like the planes of `Buffers`, with tokens for slots."""
+    """Tokens as they are stored: shaped like the planes of `Buffers`, with tokens for slots.
+
+    Attributes:
+        keys: [tokens, kv_heads, head_dim]. For a packed format, the last axis is the row's bytes.
+        values: The same for the values.
+        key_scales: float32 [tokens, kv_heads] where each token has its own scale, and else None.
+        value_scales: The same for the values.
+    """
 
     keys: Array
     values: Array
@@ -27,39 +39,25 @@ class Codes(NamedTuple):
     value_scales: Array | None
 
 
-class Shared(NamedTuple):
-    """What a cache's sequences need of it, beside what C++ holds."""
-
-    exchange: Exchange | None
-    sparse: Sparse | None
-
-    def block_options(self, sparse: Any, blocks: Any, importance: Any) -> tuple[Any, ...]:
-        return None if sparse is None else native_override(self.sparse, sparse), blocks, importance
-
-
-def _append(
-    target: _core.Sequence | _core.Batch, layer: int, k: Tensor, v: Tensor, counts: Any, queue: Any
-) -> None:
-    target.append(layer, k, v, counts, queue if queue is None else native_queue("append", queue))
-
-
-def _attend(
-    target: _core.Sequence | _core.Batch,
-    layer: int,
-    q: Tensor,
-    options: tuple[Any, ...],
-    counts: Any,
-    queue: Any,
-) -> Any:
-    native = queue if queue is None else native_queue("attend", queue)
-    results = target.attend(layer, q, options, counts, native)
-    return attention_results(converter(q, pending=queue is not None), options[9], *results)
-
-
 class Sequence:
-    """The tokens of one request. Tensors are [tokens, heads, dim].
+    """The tokens of one request. It comes from `Cache.sequence`, `load`, `match` or `fork`.
 
-    It frees itself when it is dropped, and at the end of a `with` block.
+    Tensors are [tokens, heads, dim] in float32, float16 or bfloat16, from any framework. A *step*
+    appends the same tokens to every layer; until it has, the sequence is in *mid-step*.
+
+    A sequence frees itself when it is dropped, and at the end of a `with` block. A call that raises
+    leaves the tokens as they were. Beside the errors that each call lists, it raises TypeError for
+    an argument of the wrong type or dtype, ValueError if the sequence was freed, and DeviceError
+    for a tensor on a device that the cache cannot read.
+
+    Example:
+        >>> cache = kvx.Cache(layers=2, kv_heads=2, head_dim=64)
+        >>> k = v = np.ones((5, 2, 64), np.float32)
+        >>> with cache.sequence() as seq:
+        ...     for layer in range(2):
+        ...         seq.append(layer, k, v)
+        ...     len(seq)
+        5
     """
 
     __slots__ = ("__weakref__", "_native", "_shared")
@@ -76,9 +74,74 @@ class Sequence:
         sequence._shared = shared
         return sequence
 
+    # Steps.
+
     def append(self, layer: int, k: Tensor, v: Tensor, *, queue: Queue | None = None) -> None:
-        """Store tokens in one layer. A step appends the same tokens to every layer."""
-        _append(self._native, layer, k, v, None, queue)
+        """Store new tokens in one layer.
+
+        Args:
+            layer: The layer's index.
+            k: The keys, [tokens, kv_heads, head_dim], with RoPE applied.
+            v: The values, [tokens, kv_heads, value_dim].
+            queue: Return at once, and store the tokens on this queue's thread.
+
+        Raises:
+            ValueError: A shape does not fit the layer.
+            IndexError: There is no such layer.
+            CacheFullError: There is no room. The first layer of a step gets the room for all.
+        """
+        run_append(self._native, layer, k, v, None, queue)
+
+    @overload
+    def attend(
+        self,
+        layer: int,
+        q: TensorT,
+        *,
+        return_lse: Literal[False] = False,
+        out: None = None,
+        **options: Unpack[SequenceOptions],
+    ) -> TensorT: ...
+    @overload
+    def attend(
+        self,
+        layer: int,
+        q: TensorT,
+        *,
+        return_lse: Literal[True],
+        out: None = None,
+        **options: Unpack[SequenceOptions],
+    ) -> tuple[TensorT, TensorT]: ...
+    @overload
+    def attend(
+        self,
+        layer: int,
+        q: TensorT,
+        *,
+        return_lse: Literal[False] = False,
+        out: OutT,
+        **options: Unpack[SequenceOptions],
+    ) -> OutT: ...
+    @overload
+    def attend(
+        self,
+        layer: int,
+        q: TensorT,
+        *,
+        return_lse: Literal[True],
+        out: OutT,
+        **options: Unpack[SequenceOptions],
+    ) -> tuple[OutT, TensorT]: ...
+    @overload
+    def attend(
+        self,
+        layer: int,
+        q: TensorT,
+        *,
+        return_lse: bool = False,
+        out: Any = None,
+        **options: Unpack[SequenceOptions],
+    ) -> Any: ...
 
     def attend(
         self,
@@ -90,38 +153,71 @@ class Sequence:
         causal: bool = True,
         scale: float | None = None,
         mask: Tensor = None,
-        positions: Tensor = None,
+        positions: Indices = None,
         softcap: float | None = None,
         sink_logits: Tensor = None,
         return_lse: bool = False,
         out: Tensor = None,
         sparse: Sparse | bool | None = None,
-        blocks: Any = None,
+        blocks: Indices = None,
         importance: bool = False,
         queue: Queue | None = None,
     ) -> Any:
-        """Attend to the layer's tokens. The result has the framework and the dtype of `q`.
+        """Compute the attention of queries over the layer's tokens.
+
+        The queries are the layer's last tokens. A query sees a token if causality, the layer's
+        window and the mask all allow it. A query that sees nothing gives 0, and an LSE of -inf.
 
         Args:
-            q: [queries, query heads, dim]. The queries are the layer's last tokens.
-            k, v: Tokens to append first.
-            scale: Multiplies the scores; 1 / sqrt(dim) by default.
-            mask: Bool (True = visible) or additive; [queries, tokens] or [heads, queries, tokens].
-                A narrower one covers the last tokens, and earlier ones are visible.
-            positions: The newest tokens' positions, if they are a draft tree. Windows use them.
+            layer: The layer's index.
+            q: [queries, query_heads, head_dim], where `query_heads` is a multiple of `kv_heads`.
+            k, v: Tokens to store first, as `append` takes them.
+            causal: Whether a query sees only itself and the tokens before it.
+            scale: Multiplies the scores; 1 / sqrt(head_dim) by default.
+            mask: [queries, tokens] or [query_heads, queries, tokens], either bool (True = visible)
+                or floats to add to the scores. Any axis but the last may be 1. A narrower mask
+                covers the last tokens, and the earlier ones are visible.
+            positions: [newest tokens], their positions if they are a draft tree. Only a window
+                uses them, and it needs them with a narrower mask.
             softcap: Scores become softcap * tanh(score / softcap), before the mask.
-            sink_logits: [query heads]. Each joins its head's softmax as a score with no value.
-            return_lse: Also return the float32 natural log-sum-exp, [queries, query heads].
-            out: Where to write the result, in any float dtype.
+            sink_logits: [query_heads]. Each joins its head's softmax as a score with no value.
+            return_lse: Also return the natural log-sum-exp (LSE) of the scores.
+            out: Where to write the output: a writable tensor of its shape, in any float dtype.
             sparse: Changes to the cache's `Sparse` for this call, or False for dense attention.
-            blocks: All that one query sees: [blocks], or such a list for each KV or query head.
-            importance: Also add each token's weights to its importance.
+            blocks: The only blocks that a single query sees: [blocks], [kv_heads, blocks] or
+                [query_heads, blocks].
+            importance: In a sparse cache, also add each token's weights to its importance.
+            queue: Return at once, and fill the result on this queue's thread.
+
+        Returns:
+            The output, [queries, query_heads, value_dim], in the framework and dtype of `q`, or
+            `out` if it was given. With `return_lse`, the pair of it and the LSE, which is float32
+            [queries, query_heads]. A result is a `kvx.Array` if kvx does not know the framework of
+            `q`, or if the call is queued and that framework's arrays cannot be filled later.
+
+        Raises:
+            ValueError: A shape does not fit, there are more causal queries than tokens, or a query
+                needs tokens that the window has freed.
+            IndexError: There is no such layer, or no such block.
+            CacheFullError: There is no room for `k` and `v`.
+
+        Example:
+            >>> seq = kvx.Cache(layers=1, kv_heads=2, head_dim=64).sequence()
+            >>> q = np.ones((5, 8, 64), np.float32)
+            >>> k = v = np.ones((5, 2, 64), np.float32)
+            >>> seq.attend(0, q, k=k, v=v).shape
+            (5, 8, 64)
+            >>> out, lse = seq.attend(0, q[-1:], return_lse=True)
+            >>> out.shape, lse.shape
+            ((1, 8, 64), (1, 8))
         """
         options: tuple[Any, ...]
         options = k, v, causal, scale, mask, positions, softcap, sink_logits, return_lse, out
         if sparse is not None or blocks is not None or importance is not False:
             options += self._shared.block_options(sparse, blocks, importance)
-        return _attend(self._native, layer, q, options, None, queue)
+        return run_attend(self._native, layer, q, options, None, queue)
+
+    # Reading and writing stored tokens.
 
     def read(
         self,
@@ -133,25 +229,67 @@ class Sequence:
         like: Tensor = None,
         exact: bool = False,
     ) -> tuple[Any, Any]:
-        """Copies of the stored keys and values, as float32 `kvx.Array`s.
+        """Decode a range of stored tokens.
 
-        `like` gives them the framework and the dtype of another tensor; `dtype` overrides that.
-        With `exact`, tokens that have an unquantized copy show it.
+        Args:
+            layer: The layer's index.
+            start, stop: The range of tokens; by default all.
+            dtype: float32 (the default), float16 or bfloat16, as any framework names it.
+            like: A tensor whose framework the results take, and its dtype unless `dtype` is given.
+            exact: Show the unquantized copy of the tokens that have one.
+
+        Returns:
+            Copies of the keys, [tokens, kv_heads, head_dim], and of the values, [tokens, kv_heads,
+            value_dim]. They are `kvx.Array`s unless `like` is given.
+
+        Raises:
+            IndexError: The layer does not hold these tokens, or its window has freed some.
+
+        Example:
+            >>> seq = kvx.Cache(layers=1, kv_heads=2, head_dim=64, format="int8").sequence()
+            >>> k = v = np.ones((5, 2, 64), np.float32)
+            >>> seq.append(0, k, v)
+            >>> keys, values = seq.read(0, 1, 4, like=k)
+            >>> np.allclose(keys, k[1:4], atol=0.05)
+            True
         """
         if like is not None:
             like_dtype = _core.take_array("read", "like", like).dtype
-            dtype = like_dtype if dtype is None else dtype
+            if dtype is None:
+                dtype = like_dtype
         code, bits = float_type("read", "float32" if dtype is None else dtype)
         keys, values = self._native.read(layer, start, stop, code, bits, exact)
         convert = converter(like)
         return convert(keys), convert(values)
 
     def write(self, layer: int, start: int, k: Tensor, v: Tensor) -> None:
-        """Replace the tokens from `start` on. Forks and views keep the old ones."""
+        """Replace stored tokens. Forks and views keep the old ones.
+
+        Args:
+            layer: The layer's index.
+            start: The first token to replace.
+            k, v: The new tokens, as `append` takes them.
+
+        Raises:
+            ValueError: A shape does not fit the layer.
+            IndexError: The layer does not hold these tokens, or its window has freed some.
+            CacheFullError: There is no room to copy a shared block.
+        """
         self._native.write(layer, start, k, v)
 
     def read_codes(self, layer: int, start: int = 0, stop: int | None = None) -> Codes:
-        """Copies of the stored codes and scales."""
+        """Copy a range of tokens as they are stored, without decoding them.
+
+        Args:
+            layer: The layer's index.
+            start, stop: The range of tokens; by default all.
+
+        Returns:
+            The codes and their scales, which `write_codes` takes back.
+
+        Raises:
+            IndexError: The layer does not hold these tokens, or its window has freed some.
+        """
         return Codes(*self._native.read_codes(layer, start, stop))
 
     def write_codes(
@@ -163,116 +301,350 @@ class Sequence:
         key_scales: Tensor = None,
         value_scales: Tensor = None,
     ) -> None:
-        """`write` for what `read_codes` returns. Nothing is quantized again."""
+        """Replace stored tokens with codes. Nothing is quantized again.
+
+        Args:
+            layer: The layer's index.
+            start: The first token to replace.
+            keys, values, key_scales, value_scales: The fields of `Codes`, in the shapes and dtypes
+                that `read_codes` gives.
+
+        Raises:
+            ValueError: A shape does not fit, or scales are missing or not wanted.
+            IndexError: The layer does not hold these tokens, or its window has freed some.
+            CacheFullError: There is no room to copy a shared block.
+        """
         self._native.write_codes(layer, start, keys, values, key_scales, value_scales)
 
-    def read_importance(self, layer: int, start: int = 0, stop: int | None = None) -> Array:
-        """A copy, float32 [tokens, KV heads]. This and the next seven need a sparse cache."""
-        return self._native.read_importance(layer, start, stop)
-
-    def write_importance(self, layer: int, start: int, importance: Tensor) -> None:
-        self._native.write_importance(layer, start, importance)
-
-    def add_importance(self, layer: int, start: int, importance: Tensor) -> None:
-        self._native.add_importance(layer, start, importance)
-
-    def clear_importance(self, layer: int | None = None) -> None:
-        """In one layer, or in all."""
-        self._native.clear_importance(layer)
-
-    def read_anchors(self, layer: int, start: int = 0, stop: int | None = None) -> Array:
-        """A copy, float32 [full blocks, anchors, KV heads, dim]. Quest's maximum comes first."""
-        return self._native.read_anchors(layer, start, stop)
-
-    def write_anchors(self, layer: int, start: int, anchors: Tensor) -> None:
-        """Replace those of the blocks from `start` on, until their keys change."""
-        self._native.write_anchors(layer, start, anchors)
-
-    def rebuild_anchors(self, layer: int | None = None) -> None:
-        """Make them from the keys again, in one layer or in all."""
-        self._native.rebuild_anchors(layer)
-
-    def chosen_blocks(self, layer: int) -> Array | None:
-        """[choices, blocks]: what the layer's latest sparse step saw. None if it saw everything."""
-        return self._native.chosen_blocks(layer)
-
-    def retained_mass(self, layer: int, q: Tensor, *, blocks: Any = None, **options: Any) -> Any:
-        """The share of one query's softmax in `blocks`, by default the chosen ones.
-
-        It is a numpy array with one number for each query head. The options are `attend`'s.
-        """
-        if refused := {"k", "v", "out", "importance", "return_lse", "sparse", "queue"} & set(
-            options
-        ):
-            raise TypeError(f"retained_mass: it takes no {min(refused)}, as it only measures.")
-        blocks = self.chosen_blocks(layer) if blocks is None else blocks
-        part = {"sparse": False} if blocks is None else {"blocks": blocks}
-        kept, whole = (
-            np.asarray(from_dlpack(self.attend(layer, q, return_lse=True, **own, **options)[1]))
-            for own in (part, {"sparse": False})
-        )
-        with np.errstate(invalid="ignore"):
-            return np.where(whole == -np.inf, 1, np.minimum(np.exp(kept - whole), 1))[-1]
-
     def view(self, layer: int) -> tuple[Array, Array]:
-        """The stored keys and values themselves. They are read-only, and never change."""
+        """Show the stored tokens without a copy.
+
+        Args:
+            layer: The layer's index.
+
+        Returns:
+            The keys, [tokens, kv_heads, head_dim], and the values, [tokens, kv_heads, value_dim].
+            They are read-only, and never change.
+
+        Raises:
+            ValueError: The format is not an unrotated float32, float16 or bfloat16, the blocks are
+                not consecutive, or the window has freed some. `read` makes a copy instead.
+            IndexError: There is no such layer.
+        """
         return self._native.view(layer)
 
     def block_table(self, layer: int) -> Array:
-        """The tokens' blocks, or -1 for freed ones: current until `cache.generation` changes."""
+        """Tell where the tokens lie in `Cache.buffers`.
+
+        Token `t` is in slot `table[t // block_size] * block_size + t % block_size`.
+
+        Args:
+            layer: The layer's index.
+
+        Returns:
+            Read-only int32 [blocks], with -1 for a block that the window has freed. It is current
+            until `Cache.generation` changes.
+
+        Raises:
+            IndexError: There is no such layer.
+        """
         return self._native.block_table(layer)
 
+    # The importance and the anchors of a sparse cache.
+
+    def read_importance(self, layer: int, start: int = 0, stop: int | None = None) -> Array:
+        """Copy the importance of a range of tokens.
+
+        Args:
+            layer: The layer's index.
+            start, stop: The range of tokens; by default all.
+
+        Returns:
+            float32 [tokens, kv_heads].
+
+        Raises:
+            ValueError: The cache is not sparse, or the layer has a window.
+            IndexError: The layer does not hold these tokens.
+        """
+        return self._native.read_importance(layer, start, stop)
+
+    def write_importance(self, layer: int, start: int, importance: Tensor) -> None:
+        """Replace the importance of a range of tokens.
+
+        Args:
+            layer: The layer's index.
+            start: The first token.
+            importance: Floats, [tokens, kv_heads].
+
+        Raises:
+            ValueError: The cache is not sparse, the layer has a window, or the shape does not fit.
+            IndexError: The layer does not hold these tokens.
+            CacheFullError: There is no room to copy a shared block.
+        """
+        self._native.write_importance(layer, start, importance)
+
+    def add_importance(self, layer: int, start: int, importance: Tensor) -> None:
+        """Add to the importance of a range of tokens.
+
+        Args:
+            layer: The layer's index.
+            start: The first token.
+            importance: Floats, [tokens, kv_heads].
+
+        Raises:
+            ValueError: The cache is not sparse, the layer has a window, or the shape does not fit.
+            IndexError: The layer does not hold these tokens.
+            CacheFullError: There is no room to copy a shared block.
+        """
+        self._native.add_importance(layer, start, importance)
+
+    def clear_importance(self, layer: int | None = None) -> None:
+        """Set the importance of every token to 0.
+
+        Args:
+            layer: The layer's index; by default all layers that have no window.
+
+        Raises:
+            ValueError: The cache is not sparse, or the layer has a window.
+            IndexError: There is no such layer.
+            CacheFullError: There is no room to copy a shared block.
+        """
+        self._native.clear_importance(layer)
+
+    def read_anchors(self, layer: int, start: int = 0, stop: int | None = None) -> Array:
+        """Copy the anchors of a range of full blocks.
+
+        Args:
+            layer: The layer's index.
+            start, stop: The range, in blocks; by default all that are full.
+
+        Returns:
+            float32 [blocks, anchors, kv_heads, head_dim]. Quest's maximum comes before its minimum.
+
+        Raises:
+            ValueError: The cache is not sparse, or the layer has a window.
+            IndexError: The layer does not hold these full blocks.
+        """
+        return self._native.read_anchors(layer, start, stop)
+
+    def write_anchors(self, layer: int, start: int, anchors: Tensor) -> None:
+        """Replace the anchors of a range of full blocks, until their keys change.
+
+        Args:
+            layer: The layer's index.
+            start: The first block.
+            anchors: Floats, [blocks, anchors, kv_heads, head_dim].
+
+        Raises:
+            ValueError: The cache is not sparse, the layer has a window, or the shape does not fit.
+            IndexError: The layer does not hold these full blocks.
+            CacheFullError: There is no room to copy a shared block.
+        """
+        self._native.write_anchors(layer, start, anchors)
+
+    def rebuild_anchors(self, layer: int | None = None) -> None:
+        """Make the anchors from the stored keys again, which undoes `write_anchors`.
+
+        Args:
+            layer: The layer's index; by default all layers that have no window.
+
+        Raises:
+            ValueError: The cache is not sparse, or the layer has a window.
+            IndexError: There is no such layer.
+            CacheFullError: There is no room to copy a shared block.
+        """
+        self._native.rebuild_anchors(layer)
+
+    def chosen_blocks(self, layer: int) -> Array | None:
+        """Tell which blocks the layer's latest sparse step saw.
+
+        Args:
+            layer: The layer's index.
+
+        Returns:
+            int32 [choices, blocks], with one choice for the layer, for each KV head or for each
+            query head, as `Sparse.retrieval` says. None if the step saw every block.
+
+        Raises:
+            ValueError: The cache is not sparse, or the layer has a window.
+            IndexError: There is no such layer.
+        """
+        return self._native.chosen_blocks(layer)
+
+    def retained_mass(
+        self, layer: int, q: Tensor, *, blocks: Indices = None, **options: Any
+    ) -> npt.NDArray[np.float32]:
+        """Measure how much of one query's dense softmax falls within some blocks.
+
+        Args:
+            layer: The layer's index.
+            q: [1, query_heads, head_dim].
+            blocks: As `Sequence.attend` takes them; by default `chosen_blocks(layer)`.
+            options: Those options of `Sequence.attend` that shape the scores, such as `scale`.
+
+        Returns:
+            A numpy array, [query_heads], of shares from 0 to 1.
+
+        Raises:
+            TypeError: An option would change the cache or the kind of result, as `k` or `out` do.
+            ValueError: `attend` refuses the arguments, or `chosen_blocks` the layer.
+            IndexError: There is no such layer, or no such block.
+        """
+        if refused := _NOT_FOR_MEASURING & set(options):
+            raise TypeError(f"retained_mass: it takes no {min(refused)}, as it only measures.")
+
+        def log_sum_exp(**choice: Any) -> npt.NDArray[np.float32]:
+            _, lse = self.attend(layer, q, return_lse=True, **choice, **options)
+            return np.asarray(from_dlpack(lse))
+
+        if blocks is None:
+            blocks = self.chosen_blocks(layer)
+        kept = log_sum_exp(sparse=False) if blocks is None else log_sum_exp(blocks=blocks)
+        whole = log_sum_exp(sparse=False)
+        with np.errstate(invalid="ignore"):
+            shares = np.minimum(np.exp(kept - whole), 1)
+        # A head that sees no token has lost nothing.
+        shares[whole == -np.inf] = 1
+        return np.asarray(shares[-1])
+
+    # Edits.
+
     def truncate(self, n: int) -> None:
-        """Keep the first `n` tokens in every layer. This also undoes an unfinished step."""
+        """Drop the last tokens in every layer. `truncate(len(seq))` undoes an unfinished step.
+
+        Args:
+            n: How many tokens to keep.
+
+        Raises:
+            ValueError: `n` is not from 0 to `len(seq)`, or is further back than a window can go.
+        """
         self._native.truncate(n)
 
-    def accept(self, drafted: int, indices: Any) -> None:
-        """Of the last `drafted` tokens, keep only those at `indices`, which must increase."""
+    def accept(self, drafted: int, indices: Indices) -> None:
+        """Keep the accepted draft tokens and drop the other drafts, in every layer.
+
+        Args:
+            drafted: How many of the last tokens are drafts.
+            indices: [accepted], increasing, and counted from the first draft.
+
+        Raises:
+            ValueError: The indices do not increase, the drafts reach further back than the sequence
+                or its window can go, or the sequence is in mid-step.
+            IndexError: An index is not from 0 to `drafted - 1`.
+            CacheFullError: There is no room to copy a shared block.
+
+        Example:
+            >>> seq = kvx.Cache(layers=1, kv_heads=1, head_dim=1).sequence()
+            >>> k = v = np.arange(6, dtype=np.float32).reshape(6, 1, 1)
+            >>> seq.append(0, k, v)
+            >>> seq.accept(4, [0, 2])
+            >>> np.asarray(seq.read(0)[0]).ravel().tolist()
+            [0.0, 1.0, 2.0, 4.0]
+        """
         self._native.accept(drafted, indices)
 
-    def keep(self, indices: Any) -> None:
-        """Evict all tokens but those at `indices`, which must increase. `position` stays."""
+    def keep(self, indices: Indices) -> None:
+        """Evict all tokens but some, in every layer. It applies no RoPE, and `position` stays.
+
+        Args:
+            indices: [kept], increasing: the tokens to keep.
+
+        Raises:
+            ValueError: The indices do not increase, or the sequence is in mid-step.
+            IndexError: The sequence does not hold a token, or a window has freed it.
+            CacheFullError: There is no room to copy a shared block.
+        """
         self._native.keep(indices)
+
+    def fork(self) -> Sequence:
+        """Make a second sequence with the same tokens, as `copy.copy` and `copy.deepcopy` do.
+
+        Returns:
+            The new sequence. The two share their blocks until one writes to them.
+
+        Raises:
+            ValueError: The sequence is in mid-step.
+
+        Example:
+            >>> seq = kvx.Cache(layers=1, kv_heads=2, head_dim=64).sequence()
+            >>> k = v = np.ones((5, 2, 64), np.float32)
+            >>> seq.append(0, k, v)
+            >>> beam = seq.fork()
+            >>> beam.append(0, k, v)
+            >>> len(seq), len(beam)
+            (5, 10)
+        """
+        return Sequence._wrap(self._native.fork(), self._shared)
+
+    def _fork_in_mid_step(self) -> Sequence:
+        return Sequence._wrap(self._native.fork_in_mid_step(), self._shared)
+
+    def free(self) -> None:
+        """Give the blocks back to the cache. Any later use but `free` raises ValueError."""
+        self._native.free()
+
+    # Snapshots and prefixes.
+
+    def save(self, path: Path, tokens: Any = None) -> None:
+        """Write a snapshot for `Cache.load`. It replaces the file atomically and durably.
+
+        Args:
+            path: The file, which will be in the safetensors format.
+            tokens: The id of every token, [len(seq)], for `kvx.inspect` to give back.
+
+        Raises:
+            ValueError: `tokens` has another length, or the sequence is in mid-step.
+            SnapshotError: The file cannot be written.
+        """
+        self._save(path, tokens, None)
+
+    def _save(self, path: Path, tokens: Any, model_id: str | None) -> None:
+        """`save` for the adapters, which know the model's id even if the cache does not."""
+        ids = None if tokens is None else token_ids("save", tokens)
+        _core.save(self._native, path_bytes("save", "path", path), ids, model_id)
+
+    def publish(self, tokens: Any, *, salt: Salt = None) -> None:
+        """Offer the first tokens to `Cache.match`, and to the cache's prefix store if it has one.
+
+        A prefix store that fails gives a RuntimeWarning, and no error.
+
+        Args:
+            tokens: The ids of the first tokens, [at most len(seq)]. Only whole blocks are offered.
+            salt: Text or bytes for all else that the keys depend on, such as an image or a tenant.
+
+        Raises:
+            ValueError: There are more ids than tokens, the sequence is in mid-step, or `keep`,
+                `write` or `write_anchors` has changed it.
+        """
+        ids = token_ids("publish", tokens)
+        encoded_salt = salt_bytes("publish", salt)
+        _core.publish(self._native, ids, encoded_salt)
+        if self._shared.exchange is not None:
+            self._shared.exchange.publish(self._native, ids, encoded_salt)
+
+    # Lengths.
 
     @property
     def position(self) -> int:
         """The next token's RoPE position: the length, plus the tokens that `keep` has evicted."""
         return self._native.position()
 
-    def fork(self) -> Sequence:
-        """A second sequence with the same tokens. The two share blocks until one writes."""
-        return Sequence._wrap(self._native.fork(), self._shared)
-
-    def _fork_in_mid_step(self) -> Sequence:
-        return Sequence._wrap(self._native.fork_in_mid_step(), self._shared)
-
-    def save(self, path: Path, tokens: Any = None) -> None:
-        """Write a snapshot, atomically and durably. `tokens` has an id for every token."""
-        self._save(path, tokens, None)
-
-    def _save(self, path: Path, tokens: Any, model_id: str | None) -> None:
-        ids = None if tokens is None else token_ids("save", tokens)
-        _core.save(self._native, path_bytes("save", "path", path), ids, model_id)
-
-    def publish(self, tokens: Any, *, salt: Salt = None) -> None:
-        """Offer the first tokens, whose ids these are, to `Cache.match` and to the prefix store.
-
-        `salt` stands for all else that the keys depend on, such as an image, or for a tenant.
-        """
-        ids, own_salt = token_ids("publish", tokens), salt_bytes("publish", salt)
-        _core.publish(self._native, ids, own_salt)
-        if self._shared.exchange is not None:
-            self._shared.exchange.publish(self._native, ids, own_salt)
-
-    def free(self) -> None:
-        """Give the blocks back. Any later use but `free` raises."""
-        self._native.free()
-
     def length(self, layer: int) -> int:
-        """The tokens in one layer, which in mid-step may be more than `len`."""
+        """Count the tokens in one layer.
+
+        Args:
+            layer: The layer's index.
+
+        Returns:
+            The count, which in mid-step may be more than `len(seq)`.
+
+        Raises:
+            IndexError: There is no such layer.
+        """
         return self._native.length(layer)
 
     def __len__(self) -> int:
+        """The tokens that every layer holds."""
         return len(self._native)
 
     def __enter__(self) -> Sequence:
@@ -292,91 +664,3 @@ class Sequence:
             return f"<kvx.Sequence: {len(self)} tokens>"
         except ValueError:
             return "<kvx.Sequence: freed>"
-
-
-class Batch:
-    """Sequences that step together, in one launch.
-
-    Tensors are [batch, tokens, heads, dim]. With `counts`, they are packed as [tokens, heads, dim]:
-    the first counts[0] tokens belong to the first sequence, and so on.
-    """
-
-    __slots__ = ("_native", "_sequences", "_shared")
-    _native: _core.Batch
-    _sequences: tuple[Sequence, ...]
-    _shared: Shared
-
-    def __init__(self) -> None:
-        raise TypeError("A Batch comes from cache.batch(sequences).")
-
-    @classmethod
-    def _wrap(cls, native: _core.Batch, sequences: tuple[Sequence, ...], shared: Shared) -> Batch:
-        batch = object.__new__(cls)
-        batch._native = native
-        batch._sequences = sequences
-        batch._shared = shared
-        return batch
-
-    def append(
-        self, layer: int, k: Tensor, v: Tensor, *, counts: Any = None, queue: Queue | None = None
-    ) -> None:
-        """Store tokens in one layer of every sequence, or of none."""
-        _append(self._native, layer, k, v, counts, queue)
-
-    def attend(
-        self,
-        layer: int,
-        q: Tensor,
-        *,
-        k: Tensor = None,
-        v: Tensor = None,
-        counts: Any = None,
-        causal: bool = True,
-        scale: float | None = None,
-        mask: Tensor = None,
-        positions: Tensor = None,
-        softcap: float | None = None,
-        sink_logits: Tensor = None,
-        return_lse: bool = False,
-        out: Tensor = None,
-        sparse: Sparse | bool | None = None,
-        importance: bool = False,
-        queue: Queue | None = None,
-    ) -> Any:
-        """`Sequence.attend` for every sequence.
-
-        `mask` is [batch, heads, queries, tokens], and any axis but the last may be 1. Its last
-        column is each sequence's last token, and its last row each sequence's last query.
-        `positions` is [batch, newest tokens], or packed as the queries are.
-        """
-        options: tuple[Any, ...]
-        options = k, v, causal, scale, mask, positions, softcap, sink_logits, return_lse, out
-        if sparse is not None or importance is not False:
-            options += self._shared.block_options(sparse, None, importance)
-        return _attend(self._native, layer, q, options, counts, queue)
-
-    def reorder(self, indices: Any) -> None:
-        """Make sequence i hold what sequence indices[i] held, as for beams. No data moves."""
-        self._native.reorder(indices)
-
-    def accept(self, drafted: Any, indices: Any) -> None:
-        """`Sequence.accept` on all, or none. `drafted` is one count, or one for each sequence."""
-        if not getattr(drafted, "shape", hasattr(drafted, "__len__")):
-            drafted = [drafted] * len(self)
-        self._native.accept(drafted, indices)
-
-    def keep(self, indices: Any) -> None:
-        """`Sequence.keep` on all, or none, with one list of indices for each sequence."""
-        self._native.keep(indices)
-
-    def __len__(self) -> int:
-        return len(self._sequences)
-
-    def __getitem__(self, index: int) -> Sequence:
-        return self._sequences[index]
-
-    def __iter__(self) -> Iterator[Sequence]:
-        return iter(self._sequences)
-
-    def __repr__(self) -> str:
-        return f"<kvx.Batch: {len(self)} sequences>"

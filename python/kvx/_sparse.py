@@ -34,17 +34,34 @@ def _parse(name: str, value: Any) -> Any:
 
 
 class Sparse:
-    """Which blocks a single query sees. Given to `attend`, it changes only what it names.
+    """Which blocks a single query sees: the first, the last, and the rest that score best.
+
+    Give it to `Cache`. Given to `attend`, it changes only what it names, for that call.
 
     Args:
         anchor: What stands for a block's keys: quest (the default), mean, max, fixed or dynamic.
         retrieval: Who shares a choice of blocks: layer, kv_head (the default) or q_head.
-        pick_tokens: The budget for the blocks with the best scores; 3008.
-        init_tokens: That for the first blocks; 64.
-        local_tokens: That for the last full blocks; 1024. The unfinished one is always seen.
-        anchor_samples: The keys in a fixed or dynamic anchor; 4.
-        layer_step, layer_offset: Only layers where layer % layer_step == layer_offset choose.
-        token_step: They choose on every token_step-th token. Otherwise the latest choice is reused.
+        pick_tokens: The budget for the blocks with the best scores; 3008 by default.
+        init_tokens: The budget for the first blocks; 64 by default.
+        local_tokens: The budget for the last full blocks; 1024 by default. The unfinished block is
+            always seen.
+        anchor_samples: The keys in a fixed or dynamic anchor; 4 by default.
+        layer_step, layer_offset: Only layers where layer % layer_step == layer_offset choose; by
+            default all. The others reuse a choice.
+        token_step: Layers choose on every token_step-th token, and reuse the choice in between.
+
+    Raises:
+        TypeError: A count is no integer. The call that takes the `Sparse` checks its range.
+        ValueError: `anchor` or `retrieval` is unknown.
+
+    Example:
+        >>> sparse = kvx.Sparse(pick_tokens=32, init_tokens=16, local_tokens=16)
+        >>> seq = kvx.Cache(layers=1, kv_heads=2, head_dim=64, sparse=sparse).sequence()
+        >>> k = v = np.ones((1600, 2, 64), np.float32)
+        >>> seq.append(0, k, v)
+        >>> out = seq.attend(0, k[-1:])
+        >>> seq.chosen_blocks(0).shape  # each KV head saw 4 of the 100 blocks
+        (2, 4)
     """
 
     __slots__ = ("_given",)

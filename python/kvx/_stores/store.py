@@ -40,6 +40,12 @@ class PrefixStore:
         size_limit: For a folder: bytes, or text such as "2GiB". By default 10 GiB.
         timeout: Seconds that one request, of up to 16 MiB, may take.
         options: For the Valkey client, or for fsspec.
+
+    Raises:
+        TypeError: An argument has the wrong type, or a folder is given `options`.
+        ValueError: The location is of no use, or a limit is out of range. A server that is down
+            is no error, here or later: it gives misses and one warning.
+        ImportError: The URL needs an extra that is not installed.
     """
 
     def __init__(
