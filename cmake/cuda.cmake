@@ -16,14 +16,13 @@ foreach(architecture IN LISTS KVX_CUDA_ARCHITECTURES)
 endforeach()
 
 set(module "${PROJECT_BINARY_DIR}/kvx_kernels.fatbin")
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/cuda/kernels/*)
 # The codecs' bytes depend on where a multiply and an add are fused, so only the code fuses.
-add_custom_command(OUTPUT "${module}" DEPENDS ${kernel_sources} src/cpp/formats/rounding.h
+add_custom_command(OUTPUT "${module}" DEPENDS src/cuda/kernels/module.cu DEPFILE "${module}.d"
   COMMAND "${KVX_NVCC}" -fatbin -std=c++20 -O3 -fmad=false -ccbin "${CMAKE_CXX_COMPILER}"
     -allow-unsupported-compiler --threads 0 -Xfatbin=-compress-all ${targets}
     -gencode arch=compute_${newest},code=compute_${newest}
     "$<$<BOOL:${KVX_WERROR}>:-Werror=all-warnings;-Xptxas=-warn-spills,-warn-lmem-usage>"
-    -I "${PROJECT_SOURCE_DIR}/src" -I "${PROJECT_SOURCE_DIR}/src/cpp"
+    -MD -MF "${module}.d" -I "${PROJECT_SOURCE_DIR}/src" -I "${PROJECT_SOURCE_DIR}/src/cpp"
     "${PROJECT_SOURCE_DIR}/src/cuda/kernels/module.cu" -o "${module}"
   COMMENT "Compiling the CUDA kernels" COMMAND_EXPAND_LISTS VERBATIM)
 

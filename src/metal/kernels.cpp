@@ -7,7 +7,7 @@
 
 #include "base/message.h"
 #include "metal/gpu.h"
-#include "metal_sources.h"  // made by CMake: kCommonSource, and one more for each library
+#include "metal_sources.h"  // made by CMake: the source of each library
 
 namespace kvx::metal {
 namespace {
@@ -35,7 +35,7 @@ void* pipeline(const char* source, Settings settings, const char* kernel, int th
   Library& library = libraries[{source, settings}];
   if (!library.compiled) {
     library.compiled = compile_library(
-        text("#include <metal_stdlib>\nusing namespace metal;\n", prefix(), kCommonSource, source));
+        text("#include <metal_stdlib>\nusing namespace metal;\n", prefix(), source));
   }
   Object& found = library.pipelines[kernel];
   if (!found) found = make_pipeline(library.compiled, kernel, threads);

@@ -1,11 +1,8 @@
 // All that the kernels use of the GPU beyond CUDA's built-in functions. It needs sm_80.
 #pragma once
 
-#include <cfloat>
-#include <cmath>
-#include <cstdint>
+#include "base/portable.h"
 
-#define KVX_INLINE __device__ __forceinline__
 #define KVX_CALLED __device__ __noinline__
 #define KVX_UNROLL _Pragma("unroll")
 #define KVX_UNROLL_4 _Pragma("unroll 4")

@@ -4,6 +4,9 @@
 //   decode or prefill   each task -> partials, [tasks, KV heads, rows, kPartialWidth]
 //   finish              a unit's partials -> the output and the log-sum-exp
 // All three take the same buffers.
+#pragma once
+
+#include "metal/shaders/rows.metal"
 
 enum : int32_t {
   kKeyWidth = 32 * chunks_of(KVX_KEY_DIM),

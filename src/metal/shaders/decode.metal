@@ -1,5 +1,6 @@
 // Attention for a few rows, which reads each key and value once for all of them. A threadgroup
 // takes one task and one KV head, and its SIMD groups take tiles of 32 tokens in turn.
+#include "metal/shaders/attention.metal"
 
 constexpr int lanes_for(int quads, int lanes) {
   return lanes >= quads || lanes == 32 ? lanes : lanes_for(quads, 2 * lanes);

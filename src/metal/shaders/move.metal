@@ -1,5 +1,6 @@
 // Copies slots within a layer's planes. A thread owns one column of every slot and takes the moves
 // in order, so they may overlap. It reads several slots before it writes them, to hide latency.
+#include "metal/shaders/rows.metal"
 
 template <typename Word>
 KVX_INLINE void move_column(constant MoveArguments& job, device uchar* plane, int slot_bytes,

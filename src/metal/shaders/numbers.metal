@@ -1,5 +1,8 @@
 // What formats/rounding.h builds on, for single numbers.
-#define KVX_INLINE inline __attribute__((always_inline))
+#pragma once
+
+#include "base/portable.h"
+
 #define KVX_UNROLL _Pragma("clang loop unroll(full)")
 
 typedef float Floats;

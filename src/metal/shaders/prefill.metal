@@ -2,6 +2,7 @@
 // of the values. It decodes a tile of 32 tokens once, piece by piece, and each SIMD group
 // multiplies the pieces with its own 8 rows. Nothing depends on how a matrix is spread over the
 // lanes.
+#include "metal/shaders/attention.metal"
 
 enum : int32_t {
   kKeyPiece = kKeyWidth % 64 == 0 ? 64 : 32,

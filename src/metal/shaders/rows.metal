@@ -1,5 +1,11 @@
 // One row across a SIMD group, where lane l holds the values l, l + 32 and so on, and the codecs.
 // Rows are padded with zeros to whole chunks of 32.
+#pragma once
+
+#include "metal/shaders/arguments.h"
+#include "metal/shaders/numbers.metal"
+// It builds on numbers.metal.
+#include "formats/rounding.h"
 
 constexpr int chunks_of(int dim) { return (dim + 31) / 32; }
 

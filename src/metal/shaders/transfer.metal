@@ -1,4 +1,5 @@
 // store and gather, for a pool of KVX_FORMAT and KVX_DIM. A SIMD group takes one head of one token.
+#include "metal/shaders/rows.metal"
 
 // Stores a chunk of 32 values as one ggml block.
 KVX_INLINE void encode_block(float x, int lane, device uchar* block) {

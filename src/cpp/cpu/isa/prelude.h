@@ -18,13 +18,9 @@
 #include "backend/limits.h"
 #include "backend/visibility.h"
 #include "base/numbers.h"
+#include "base/portable.h"
 #include "cpu/kernels.h"
 #include "formats/table.h"
-
-// Apple's math.h includes a part of float.h, after which some libc++ versions skip the rest.
-#ifndef FLT_MAX
-#define FLT_MAX __FLT_MAX__
-#endif
 
 #define KVX_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
@@ -37,5 +33,3 @@
 #define KVX_END_TARGET KVX_PRAGMA(GCC pop_options)
 #define KVX_UNROLL KVX_PRAGMA(GCC unroll 32)
 #endif
-
-#define KVX_INLINE [[gnu::always_inline]] inline

@@ -9,8 +9,11 @@
 #include <source_location>
 #include <string_view>
 
+#include "base/portable.h"
 #include "emulator.h"
 
+// The compiler decides what to inline, which keeps this build short.
+#undef KVX_INLINE
 #define KVX_INLINE inline
 #define KVX_CALLED inline
 #define KVX_UNROLL _Pragma("GCC unroll 32")

@@ -29,7 +29,8 @@ BUILT_INS = {
     ("uint", "simdgroup_index_in_threadgroup"): "self.simd_group",
     ("uint", "thread_index_in_simdgroup"): "self.lane",
 }
-SPACE = r"\b(device|constant|threadgroup|thread)\b"
+# The macros are those of base/portable.h.
+SPACE = r"\b(device|constant|threadgroup|thread|KVX_GLOBAL|KVX_ARGUMENT|KVX_THREAD)\b"
 
 
 def lint(source):
@@ -47,6 +48,8 @@ def lint(source):
         problems.append(f"'{found[0]}' is at program scope, but not constant")
     if found := re.search(r"\[\w*[&=]?\w*\]\s*\(|\b(new|delete|goto|virtual|throw)\b", code):
         problems.append(f"Metal has no '{found[0]}'")
+    if found := re.search(r"\b(struct|class) \w+ :", re.sub(r"enum class", "", code)):
+        problems.append(f"'{found[0]}' has a base, and Metal has no inheritance")
     return problems
 
 

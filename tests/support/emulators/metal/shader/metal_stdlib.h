@@ -10,7 +10,11 @@ typedef unsigned char uchar;
 typedef unsigned short ushort;
 typedef unsigned uint;
 typedef unsigned long ulong;
+typedef signed char int8_t;
+typedef uchar uint8_t;
+typedef ushort uint16_t;
 typedef int int32_t;
+typedef uint uint32_t;
 typedef long int64_t;
 typedef _Float16 half;
 
@@ -85,6 +89,7 @@ typedef uchar4 packed_uchar4 __attribute__((aligned(1)));
 #define uint4(...) emulator::make<uint, 4>(__VA_ARGS__)
 #define ulong2(...) emulator::make<ulong, 2>(__VA_ARGS__)
 
+#define __METAL_VERSION__ 300
 #define device __attribute__((address_space(1)))
 #define constant const __attribute__((address_space(2)))
 #define threadgroup __attribute__((address_space(3)))
