@@ -30,7 +30,5 @@ kvx_add_folder(kvx src/cuda)
 target_sources(kvx PRIVATE "${module}")
 set_source_files_properties(src/cuda/gpu.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   OBJECT_DEPENDS "${module}" COMPILE_DEFINITIONS "KVX_CUDA_MODULE=\"${module}\"")
-set_property(SOURCE src/cpp/devices.cpp APPEND PROPERTY COMPILE_DEFINITIONS KVX_CUDA)
-target_include_directories(kvx PRIVATE src)
 target_include_directories(kvx SYSTEM PRIVATE "${KVX_CUDA_INCLUDE_DIR}")
 list(APPEND kvx_system_libraries ${CMAKE_DL_LIBS})

@@ -1,9 +1,10 @@
 #include "cuda/gpu.h"
 
 #include <cstdlib>
+#include <vector>
 
 #include "base/message.h"
-#include "cuda/device.h"
+#include "cuda/backend.h"
 #include "cuda/plane.h"
 
 // What nvcc made of kernels/module.cu.
@@ -32,6 +33,18 @@ CUdevice device_at(int index) {
   return device;
 }
 
+// Every call on a GPU looks its device up, so the driver is asked for these only once.
+const std::vector<int>& major_capabilities() {
+  static const std::vector<int>* const all = [] {
+    std::vector<int> majors;
+    for (int index = 0; index < driver().gpus; ++index) {
+      majors.push_back(attribute(device_at(index), CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR));
+    }
+    return new std::vector<int>(std::move(majors));
+  }();
+  return *all;
+}
+
 Kernels load_kernels(int shared_bytes) {
   CUmodule module;
   check(driver().cuModuleLoadData(&module, kvx_cuda_module), "load kvx's kernels");
@@ -58,7 +71,7 @@ std::string why_unusable(int index) {
   if (index < 0 || index >= driver().gpus) {
     return text("the GPUs here are numbered 0 to ", driver().gpus - 1, ".");
   }
-  const int major = attribute(device_at(index), CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  const int major = major_capabilities()[index];
   if (major >= 8) return {};
   return text("its compute capability is ", major, ".x, and kvx needs 8.0 (Ampere) or later.");
 }

@@ -21,13 +21,13 @@ void Layer::grow(Work& work, int64_t slots, int64_t live_slots) {
 }
 
 void Layer::spill(Work& work, const Layout& all, const std::string& folder, int64_t live_slots) {
-  Layout own = all;
-  own.layers = {layout};
-  auto host = std::make_unique<cpu::CpuKVCacheManager>();
-  host->resize(own);
+  host_layout_ = std::make_unique<Layout>(all);
+  host_layout_->layers = {layout};
+  auto host = host_device().make_manager();
+  host->resize(*host_layout_);
   if (!folder.empty()) host->spill(0, folder, 0);
   host->alloc(0, slots_);
-  const PlaneAddresses targets = host->addresses(0);
+  const PlaneAddresses targets = plane_addresses(layout, host->planes(0));
   for (int plane = 0; plane < kAllPlanes; ++plane) {
     work.read(targets[plane], planes_[plane].data(),
               rows(plane, live_slots) * planes_[plane].slot_bytes());

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "backend/device.h"
 #include "backend/planes.h"
-#include "cpu/manager.h"
 #include "cuda/plane.h"
 #include "cuda/work.h"
 
@@ -17,7 +17,7 @@ class Layer {
   Layer(Work& work, const LayerLayout& layer, int64_t block_size);
 
   // Null until it spills. The layer is its layer 0.
-  cpu::CpuKVCacheManager* host() const { return host_.get(); }
+  KVCacheManager* host() const { return host_.get(); }
   // The others are for a layer on the GPU. See KVCacheManager.
   void grow(Work& work, int64_t slots, int64_t live_slots);
   void spill(Work& work, const Layout& layout, const std::string& folder, int64_t live_slots);
@@ -37,9 +37,10 @@ class Layer {
   const DLDevice device_;
   const int64_t block_size_;
   int64_t slots_ = 0;
-  std::vector<Plane> planes_;  // by PlaneIndex
-  Memory static_scales_;       // the keys', then the values'
-  std::unique_ptr<cpu::CpuKVCacheManager> host_;
+  std::vector<Plane> planes_;            // by PlaneIndex
+  Memory static_scales_;                 // the keys', then the values'
+  std::unique_ptr<Layout> host_layout_;  // of this layer alone
+  std::unique_ptr<KVCacheManager> host_;
 };
 
 }  // namespace kvx::cuda

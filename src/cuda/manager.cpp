@@ -22,7 +22,7 @@ bool CudaKVCacheManager::supports(const LayerLayout& layer, std::string& reason)
     reason = text("CUDA has no codec for ", info(format).name, ". Choose another format.");
     return false;
   }
-  const LayerPlanes pools = describe_planes(layer, 1, device(), {});
+  const LayerPlanes pools = describe_planes(layer, 1, gpu_.device(), {});
   reason = why_no_attention(gpu_, pools.keys, pools.values);
   return reason.empty();
 }
@@ -86,7 +86,7 @@ void CudaKVCacheManager::discard(int layer, int64_t first_slot, int64_t slots) n
 }
 
 void CudaKVCacheManager::release_workspace() noexcept {
-  host_.release_workspace();
+  host_->release_workspace();
   uploads_ = {};
   try {
     const Work work(gpu_);
@@ -120,16 +120,12 @@ Buffers CudaKVCacheManager::buffers(int index, int64_t slots) {
                       : describe_buffers(layer.layout, slots, layer.memory());
 }
 
-Tensor CudaKVCacheManager::allocate(const Tensor& like) {
-  return is_streamed(like.device) ? Work(gpu_).allocate(like) : allocate_host(like);
-}
-
 void CudaKVCacheManager::transfer(const TransferJob& job, bool stores) {
   int64_t tokens = 0;
   for (const Segment& segment : job.segments) tokens += segment.count;
   if (tokens == 0) return;
   in_order([&](Work& work) {
-    if (!is_streamed(job.keys.memory)) return transfer_on_host(work, host_, job, stores);
+    if (is_host(job.keys.memory)) return transfer_on_host(work, *host_, job, stores);
     launch_transfer(work, job, stores, uploads_.send(work, job.segments, job.keys.block_size),
                     tokens);
   });
@@ -152,7 +148,7 @@ void CudaKVCacheManager::move(std::span<const int> layers,
 
 void CudaKVCacheManager::attend(const AttendJob& job) {
   in_order([&](Work& work) {
-    if (!is_streamed(job.keys.memory)) return attend_on_host(work, host_, job);
+    if (is_host(job.keys.memory)) return attend_on_host(work, *host_, job);
     AttendArguments arguments = attend_arguments(work, job);
     arguments.tables = uploads_.send(work, job.segments, job.keys.block_size);
     schedule_.make(gpu_, job);
@@ -160,14 +156,14 @@ void CudaKVCacheManager::attend(const AttendJob& job) {
   });
 }
 
-void CudaKVCacheManager::summarize(int layer, std::span<const int32_t> blocks) {
-  if (auto* const host = layers_[layer].host()) return host->summarize(0, blocks);
-  in_order([&](Work& work) { launch_summarize(work, layers_[layer].planes(), blocks); });
+void CudaKVCacheManager::summarize(const SummarizeJob& job) {
+  if (is_host(job.keys.memory)) return host_->summarize(job);
+  in_order([&](Work& work) { launch_summarize(work, job); });
 }
 
 void CudaKVCacheManager::select(const SelectJob& job) {
   in_order([&](Work& work) {
-    is_streamed(job.keys.memory) ? run_select(work, job) : select_on_host(work, host_, job);
+    !is_host(job.keys.memory) ? run_select(work, job) : select_on_host(work, *host_, job);
   });
 }
 
@@ -178,7 +174,7 @@ void CudaKVCacheManager::add_importance(const ImportanceJob& given) {
     const Tensor keys = bring_keys(work, attention, given.memory);
     const ImportanceJob job{attention, given.lse, given.sequences, given.block_size,
                             given.importance};
-    if (!is_streamed(given.memory)) return weigh_on_host(work, host_, job);
+    if (is_host(given.memory)) return weigh_on_host(work, *host_, job);
     AttendArguments arguments = attend_arguments(work, attention);
     arguments.lse = work.input(job.lse);
     arguments.importance = job.importance;

@@ -15,15 +15,12 @@ class CudaKVCacheManager final : public KVCacheManager {
   explicit CudaKVCacheManager(Gpu& gpu);
   ~CudaKVCacheManager() override { clear(); }
 
-  DLDevice device() const override { return gpu_.device(); }
   int64_t memory_size() const override { return gpu_.memory_bytes; }
-  int64_t fast_memory_size() const override { return memory_size(); }
   bool supports(const LayerLayout& layer, std::string& reason) const override;
   int64_t spare_blocks(int64_t blocks) const override;
   void check_ready() override;
 
   void resize(const Layout& layout) override;
-  void alloc(int layer, int64_t slots) override { realloc(layer, slots, 0); }
   void realloc(int layer, int64_t slots, int64_t live_slots) override;
   void spill(int layer, const std::string& folder, int64_t live_slots) override;
   void populate(std::span<const int> layers, int64_t first_slot, int64_t slots) noexcept override;
@@ -34,14 +31,13 @@ class CudaKVCacheManager final : public KVCacheManager {
 
   LayerPlanes planes(int layer) override;
   Buffers buffers(int layer, int64_t slots) override;
-  Tensor allocate(const Tensor& like) override;
 
   void store(const TransferJob& job) override { transfer(job, true); }
   void gather(const TransferJob& job) override { transfer(job, false); }
   void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
-  void prepare(const AttendJob&) override {}  // a failure in `attend` undoes the store too
+  // Nothing is prepared ahead, as a failure here undoes the store too.
   void attend(const AttendJob& job) override;
-  void summarize(int layer, std::span<const int32_t> blocks) override;
+  void summarize(const SummarizeJob& job) override;
   void select(const SelectJob& job) override;
   void add_importance(const ImportanceJob& job) override;
   void zero_importance(int layer, int64_t first_slot, int64_t slots) override;
@@ -73,7 +69,8 @@ class CudaKVCacheManager final : public KVCacheManager {
   Gpu& gpu_;
   const Layout* layout_ = nullptr;
   std::vector<Layer> layers_;
-  cpu::CpuKVCacheManager host_;  // it has no planes, and runs the jobs of spilled layers
+  // The host runs the jobs of spilled layers. This manager of its has no planes.
+  const std::unique_ptr<KVCacheManager> host_ = host_device().make_manager();
   Uploads uploads_;
   Schedule schedule_;
   std::optional<Event> latest_;

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <vector>
 
+#include "backend/devices.h"
 #include "backend/limits.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
@@ -85,6 +86,45 @@ std::vector<Tensor> distinct(Work& work, std::span<const Tensor> pools) {
   return kept;
 }
 
+void launch_store_rows(Work& work, const StoreRowsJob& job, const Tensor& slots) {
+  StoreRowsArguments arguments{
+      .slots = index_argument(work, &slots), .limit = job.pool_slots, .fault = work.gpu.fault};
+  Tensor sources[2];
+  for (int i = 0; i < 2; ++i) {
+    const Tensor& rows = job.rows[i];
+    const Tensor& pool = job.pools[i];
+    const bool overlaps = may_overlap(rows, job.pools[0]) || may_overlap(rows, job.pools[1]);
+    sources[i] = overlaps ? work.copy_here(rows) : work.here(rows);
+    const auto both = rows_arguments({work.here(pool), sources[i]}, {pool.ndim - 2, 1});
+    arguments.to[i] = both[0];
+    arguments.from[i] = both[1];
+  }
+  work.launch(work.gpu.kernels.store_rows, arguments, {slots.size(), 2, 1});
+}
+
+// One launch saves the source rows and a second restores them, so all reads precede any write.
+void launch_copy_rows(Work& work, const CopyRowsJob& job, const Tensor& dst, const Tensor& src) {
+  std::vector<Tensor> saved;
+  std::vector<RowsArgument> rows;
+  for (const Tensor& pool : distinct(work, job.pools)) {
+    Tensor like = pool;
+    like.shape[0] = dst.size();
+    saved.push_back(work.allocate(like));
+    const auto both = rows_arguments({pool, saved.back()}, {1, 1});
+    rows.insert(rows.end(), both.begin(), both.end());
+  }
+  CopySlotsArguments arguments{work.upload<RowsArgument>(rows),
+                               index_argument(work, &dst),
+                               index_argument(work, &src),
+                               job.pool_slots,
+                               false,
+                               work.gpu.fault};
+  for (const bool restores : {false, true}) {
+    arguments.restores = restores;
+    work.launch(work.gpu.kernels.copy_rows, arguments, {dst.size(), std::ssize(saved), 1});
+  }
+}
+
 }  // namespace
 
 void raise_fault(Gpu& gpu) {
@@ -114,44 +154,34 @@ void raise_fault(Gpu& gpu) {
                                              : ", and skipped what had a bad index.");
 }
 
-void store_rows(Work& work, std::span<const Tensor, 2> rows, std::span<const Tensor, 2> pools,
-                const Tensor& targets, int64_t slots) {
-  StoreRowsArguments job{
-      .slots = index_argument(work, &targets), .limit = slots, .fault = work.gpu.fault};
-  Tensor sources[2];
-  for (int i = 0; i < 2; ++i) {
-    const bool overlaps = may_overlap(rows[i], pools[0]) || may_overlap(rows[i], pools[1]);
-    sources[i] = overlaps ? work.copy_here(rows[i]) : work.here(rows[i]);
-    const auto both = rows_arguments({work.here(pools[i]), sources[i]}, {pools[i].ndim - 2, 1});
-    job.to[i] = both[0];
-    job.from[i] = both[1];
-  }
-  work.launch(work.gpu.kernels.store_rows, job, {targets.size(), 2, 1});
+Work CudaOperations::begin(Work::Capture capture) {
+  if (!is_forked_child()) raise_fault(gpu_);
+  return Work(gpu_, capture);
 }
 
-void copy_rows(Work& work, std::span<const Tensor> pools, const Tensor& dst, const Tensor& src,
-               int64_t slots) {
-  std::vector<Tensor> saved;
-  std::vector<RowsArgument> rows;
-  for (const Tensor& pool : distinct(work, pools)) {
-    Tensor like = pool;
-    like.shape[0] = dst.size();
-    const auto both = rows_arguments({pool, saved.emplace_back(work.allocate(like))}, {1, 1});
-    rows.insert(rows.end(), both.begin(), both.end());
-  }
-  CopySlotsArguments job{work.upload<RowsArgument>(rows),
-                         index_argument(work, &dst),
-                         index_argument(work, &src),
-                         slots,
-                         false,
-                         work.gpu.fault};
-  for (const bool restores : {false, true}) {
-    job.restores = restores;
-    work.launch(work.gpu.kernels.copy_rows, job, {dst.size(), std::ssize(saved), 1});
-  }
+void CudaOperations::store_rows(StoreRowsJob job) {
+  Work work = begin(Work::kAllowCapture);
+  if (!job.moves) return launch_store_rows(work, job, job.slots);
+  // Two rows for one slot would race, and the checked moves keep only the last.
+  std::vector<int64_t> slots(job.slots.size(), -1);
+  for (const RowMove move : *job.moves) slots[move.from] = move.to;
+  launch_store_rows(work, job, {slots.data(), kInt64, {std::ssize(slots)}});
 }
 
-void accept_drafts(Work& work, const DraftJob& job) {
+void CudaOperations::copy_rows(CopyRowsJob job) {
+  Work work = begin();
+  if (!job.moves) return launch_copy_rows(work, job, job.dst, job.src);
+  std::vector<RowMove>& moves = *job.moves;
+  keep_last_moves(moves);
+  Tensor dst(moves.data(), kInt64, {std::ssize(moves)});
+  dst.strides[0] = sizeof(RowMove) / sizeof(int64_t);
+  Tensor src = dst;
+  src.byte_offset = offsetof(RowMove, from);
+  launch_copy_rows(work, job, dst, src);
+}
+
+void CudaOperations::accept_drafts(DraftJob job) {
+  Work work = begin();
   std::vector<RowsArgument> rows;
   for (const Tensor& pool : distinct(work, job.pools)) {
     rows.push_back(rows_arguments({pool, pool}, {2, 2})[0]);
@@ -173,7 +203,8 @@ void accept_drafts(Work& work, const DraftJob& job) {
               {job.offsets.size() - 1, std::ssize(rows), 1}, kDraftBytes);
 }
 
-void attend_pools(Work& work, AttendJob job, const DeviceTables* tables) {
+void CudaOperations::attend(const AttendJob& job, const DeviceTables* tables) {
+  Work work = begin();
   if (const std::string reason = why_no_attention(work.gpu, job.keys, job.values);
       !reason.empty()) {
     fail("paged_attention: ", reason);
@@ -205,7 +236,8 @@ void attend_pools(Work& work, AttendJob job, const DeviceTables* tables) {
   work.deliver();
 }
 
-void merge_results(Work& work, const MergeJob& job) {
+void CudaOperations::merge(const MergeJob& job) {
+  Work work = begin();
   std::vector<TensorArgument> parts;
   for (size_t i = 0; i < job.outs.size(); ++i) {
     parts.push_back(work.input(job.outs[i]));
@@ -221,6 +253,14 @@ void merge_results(Work& work, const MergeJob& job) {
                                  static_cast<int32_t>(job.outs.size()),
                                  job.dim};
   work.launch_rows(work.gpu.kernels.merge_results, arguments, arguments.rows, job.dim);
+}
+
+void CudaOperations::rotate(const Tensor& row_major) {
+  Work work = begin();
+  const auto dim = static_cast<int>(row_major.shape[row_major.ndim - 1]);
+  const RotateArguments arguments{reinterpret_cast<uint8_t*>(row_major.bytes()),
+                                  row_major.size() / dim, element_of(row_major.dtype), dim};
+  work.launch_rows(gpu_.kernels.rotate_rows, arguments, arguments.rows, dim);
 }
 
 }  // namespace kvx::cuda

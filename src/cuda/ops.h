@@ -1,7 +1,6 @@
-// kvx::ops on a GPU. See StreamedDevice.
 #pragma once
 
-#include "backend/device.h"
+#include "backend/operations.h"
 #include "cuda/work.h"
 
 namespace kvx::cuda {
@@ -9,12 +8,22 @@ namespace kvx::cuda {
 // Throws std::out_of_range, once, if a kernel has met a bad index.
 void raise_fault(Gpu& gpu);
 
-void store_rows(Work& work, std::span<const Tensor, 2> rows, std::span<const Tensor, 2> pools,
-                const Tensor& targets, int64_t slots);
-void copy_rows(Work& work, std::span<const Tensor> pools, const Tensor& dst, const Tensor& src,
-               int64_t slots);
-void accept_drafts(Work& work, const DraftJob& job);
-void attend_pools(Work& work, AttendJob job, const DeviceTables* tables);
-void merge_results(Work& work, const MergeJob& job);
+class CudaOperations final : public Operations {
+ public:
+  explicit CudaOperations(Gpu& gpu) : gpu_(gpu) {}
+
+  void store_rows(StoreRowsJob job) override;
+  void copy_rows(CopyRowsJob job) override;
+  void accept_drafts(DraftJob job) override;
+  void attend(const AttendJob& job, const DeviceTables* tables) override;
+  void merge(const MergeJob& job) override;
+  void rotate(const Tensor& row_major) override;
+
+ private:
+  // First reports the bad index of an earlier operation, for callers that wait by other means.
+  Work begin(Work::Capture capture = Work::kRefuseCapture);
+
+  Gpu& gpu_;
+};
 
 }  // namespace kvx::cuda

@@ -33,7 +33,7 @@ class HostCopies {
   };
 
   void add(TensorRows& rows, bool is_read, bool is_written) {
-    if (!rows.data || !is_streamed(rows.device)) return;
+    if (!rows.data || is_host(rows.device)) return;
     const Tensor own = as_tensor(rows);
     all_.push_back({own, is_read ? work_.copy_to_host(own) : allocate_host(own), is_written});
     rows = as_rows(all_.back().copy);
@@ -45,7 +45,7 @@ class HostCopies {
 
 }  // namespace
 
-void transfer_on_host(Work& work, cpu::CpuKVCacheManager& host, TransferJob job, bool stores) {
+void transfer_on_host(Work& work, KVCacheManager& host, TransferJob job, bool stores) {
   HostCopies copies(work);
   const auto rows = {&job.k, &job.v, &job.k_scales, &job.v_scales};
   // Exact tokens are gathered over others.
@@ -54,7 +54,7 @@ void transfer_on_host(Work& work, cpu::CpuKVCacheManager& host, TransferJob job,
   copies.deliver();
 }
 
-void attend_on_host(Work& work, cpu::CpuKVCacheManager& host, AttendJob job) {
+void attend_on_host(Work& work, KVCacheManager& host, AttendJob job) {
   HostCopies copies(work);
   copies.read({&job.q, &job.mask, &job.sink_logits, &job.prior_out, &job.prior_lse});
   copies.write({&job.out, &job.lse}, false);
@@ -63,13 +63,13 @@ void attend_on_host(Work& work, cpu::CpuKVCacheManager& host, AttendJob job) {
   copies.deliver();
 }
 
-void select_on_host(Work& work, cpu::CpuKVCacheManager& host, SelectJob job) {
+void select_on_host(Work& work, KVCacheManager& host, SelectJob job) {
   HostCopies copies(work);
   copies.read({&job.q});
   host.select(job);
 }
 
-void weigh_on_host(Work& work, cpu::CpuKVCacheManager& host, const ImportanceJob& job) {
+void weigh_on_host(Work& work, KVCacheManager& host, const ImportanceJob& job) {
   AttendJob attention = job.attention;
   ImportanceJob own{attention, job.lse, job.sequences, job.block_size, job.importance};
   HostCopies copies(work);
@@ -78,7 +78,7 @@ void weigh_on_host(Work& work, cpu::CpuKVCacheManager& host, const ImportanceJob
 }
 
 Tensor bring_keys(Work& work, AttendJob& job, DLDevice memory) {
-  if (is_streamed(job.keys.memory) == is_streamed(memory)) return {};
+  if (is_host(job.keys.memory) == is_host(memory)) return {};
   int64_t slots = 0;  // each is a block
   for (const Segment& segment : job.segments) {
     for (const int64_t slot : std::span(segment.blocks, segment.end))
@@ -86,7 +86,7 @@ Tensor bring_keys(Work& work, AttendJob& job, DLDevice memory) {
   }
   Tensor keys(job.keys.codes, kUInt8, {slots * job.keys.block_stride});
   keys.device = job.keys.memory;
-  keys = is_streamed(memory) ? work.copy_here(keys) : work.copy_to_host(keys);
+  keys = !is_host(memory) ? work.copy_here(keys) : work.copy_to_host(keys);
   job.keys.codes = keys.bytes();
   return keys;
 }

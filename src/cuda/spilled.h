@@ -2,15 +2,15 @@
 // GPU.
 #pragma once
 
-#include "cpu/manager.h"
+#include "backend/device.h"
 #include "cuda/work.h"
 
 namespace kvx::cuda {
 
-void transfer_on_host(Work& work, cpu::CpuKVCacheManager& host, TransferJob job, bool stores);
-void attend_on_host(Work& work, cpu::CpuKVCacheManager& host, AttendJob job);
-void select_on_host(Work& work, cpu::CpuKVCacheManager& host, SelectJob job);
-void weigh_on_host(Work& work, cpu::CpuKVCacheManager& host, const ImportanceJob& job);
+void transfer_on_host(Work& work, KVCacheManager& host, TransferJob job, bool stores);
+void attend_on_host(Work& work, KVCacheManager& host, AttendJob job);
+void select_on_host(Work& work, KVCacheManager& host, SelectJob job);
+void weigh_on_host(Work& work, KVCacheManager& host, const ImportanceJob& job);
 
 // Exact copies spill on their own, so they may be elsewhere than their tokens' importance. This
 // points the job at a copy of its keys in `memory`, and returns that.

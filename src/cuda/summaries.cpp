@@ -19,12 +19,12 @@ SummaryArgument summary_argument(const Summaries& summaries) {
 
 }  // namespace
 
-void launch_summarize(Work& work, const LayerPlanes& pools, std::span<const int32_t> blocks) {
-  const StoredRows& keys = pools.keys;
-  const SummarizeArguments arguments{pool_argument(keys), summary_argument(pools.summaries),
-                                     work.upload(blocks), keys.heads,
+void launch_summarize(Work& work, const SummarizeJob& job) {
+  const StoredRows& keys = job.keys;
+  const SummarizeArguments arguments{pool_argument(keys), summary_argument(job.summaries),
+                                     work.upload(job.blocks), keys.heads,
                                      static_cast<int32_t>(keys.block_size)};
-  work.launch(work.gpu.kernels.make_anchors, arguments, {std::ssize(blocks), keys.heads, 1},
+  work.launch(work.gpu.kernels.make_anchors, arguments, {std::ssize(job.blocks), keys.heads, 1},
               3 * padded(keys.dim) * sizeof(float), kWarp);
 }
 

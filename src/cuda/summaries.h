@@ -6,7 +6,7 @@
 
 namespace kvx::cuda {
 
-void launch_summarize(Work& work, const LayerPlanes& pools, std::span<const int32_t> blocks);
+void launch_summarize(Work& work, const SummarizeJob& job);
 // It waits for the picks.
 void run_select(Work& work, const SelectJob& job);
 

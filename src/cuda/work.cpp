@@ -12,14 +12,6 @@
 namespace kvx::cuda {
 namespace {
 
-bool is_row_major(const Tensor& tensor) {
-  const Tensor wanted = row_major_like(tensor);
-  for (int axis = 0; axis < tensor.ndim; ++axis) {
-    if (tensor.shape[axis] > 1 && tensor.strides[axis] != wanted.strides[axis]) return false;
-  }
-  return true;
-}
-
 TensorArgument argument_of(const TensorRows& rows) {
   return {reinterpret_cast<uint8_t*>(rows.at(0, 0, 0)),
           rows.batch_stride,
@@ -107,7 +99,7 @@ void Work::use(const void* first, int64_t item) {
 }
 
 Tensor Work::here(const Tensor& tensor) {
-  if (!is_streamed(tensor.device)) return copies_.emplace_back(copy_here(tensor));
+  if (is_host(tensor.device)) return copies_.emplace_back(copy_here(tensor));
   if (tensor.size() > 0) use(tensor.bytes(), tensor.dtype.bytes());
   return tensor;
 }
@@ -135,7 +127,7 @@ void Work::copy(const Tensor& to, const Tensor& from) {
 
 Tensor Work::copy_here(const Tensor& tensor) {
   const Tensor result = allocate(tensor);
-  if (is_streamed(tensor.device)) return copy(result, tensor), result;
+  if (!is_host(tensor.device)) return copy(result, tensor), result;
   const Tensor compact = is_row_major(tensor) ? tensor : clone_host(tensor);
   write(result.data, compact.bytes(), row_major_bytes(result));
   return result;
@@ -150,13 +142,13 @@ Tensor Work::copy_to_host(const Tensor& tensor) {
 
 TensorArgument Work::input(const TensorRows& rows) {
   if (!rows.data) return {};
-  if (!is_streamed(rows.device)) return argument_of(as_rows(here(as_tensor(rows))));
+  if (is_host(rows.device)) return argument_of(as_rows(here(as_tensor(rows))));
   use(rows.at(0, 0, 0), rows.dtype.bytes());
   return argument_of(rows);
 }
 
 TensorArgument Work::output(const TensorRows& rows) {
-  if (!rows.data || is_streamed(rows.device)) return input(rows);
+  if (!rows.data || !is_host(rows.device)) return input(rows);
   const Tensor wanted = as_tensor(rows);
   return argument_of(as_rows(owed_.emplace_back(wanted, allocate(wanted)).second));
 }

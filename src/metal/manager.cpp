@@ -98,7 +98,7 @@ void MetalKVCacheManager::discard(int index, int64_t first_slot, int64_t slots) 
 // Each attention has been waited for, so no kernel is using these.
 void MetalKVCacheManager::release_workspace() noexcept {
   attention_ = {};
-  summaries_ = {};
+  host_->release_workspace();
 }
 
 void MetalKVCacheManager::clear() noexcept {
@@ -136,10 +136,6 @@ Buffers MetalKVCacheManager::buffers(int index, int64_t slots) {
   if (buffers.keys.scales) rebase(*buffers.keys.scales, kKeyScales);
   if (buffers.values.scales) rebase(*buffers.values.scales, kValueScales);
   return buffers;
-}
-
-Tensor MetalKVCacheManager::allocate(const Tensor& like) {
-  return like.device.device_type == kDLMetal ? metal::allocate(like) : allocate_host(like);
 }
 
 bool MetalKVCacheManager::transfer(const TransferJob& job, bool stores) {
@@ -238,17 +234,16 @@ void MetalKVCacheManager::attend(const AttendJob& job) {
   stream_.owing([&] { attention_.run(job, stream_); });
 }
 
-void MetalKVCacheManager::summarize(int layer, std::span<const int32_t> blocks) {
+void MetalKVCacheManager::summarize(const SummarizeJob& job) {
   stream_.wait();
-  const LayerPlanes own = layers_[layer].host.describe();
-  summaries_.summarize(own.keys, own.summaries, blocks);
+  host_->summarize(job);
 }
 
 void MetalKVCacheManager::select(const SelectJob& job) {
   stream_.catch_up();
   SelectJob own = job;
   const Tensor q = move_to_host(own.q);
-  summaries_.select(own);
+  host_->select(own);
 }
 
 void MetalKVCacheManager::add_importance(const ImportanceJob& job) {
@@ -256,7 +251,7 @@ void MetalKVCacheManager::add_importance(const ImportanceJob& job) {
   ImportanceJob own{attention, job.lse, job.sequences, job.block_size, job.importance};
   const Tensor held[] = {move_to_host(attention.q), move_to_host(attention.mask),
                          move_to_host(own.lse)};
-  summaries_.add_importance(own);
+  host_->add_importance(own);
 }
 
 }  // namespace kvx::metal

@@ -3,9 +3,8 @@
 #include <array>
 #include <vector>
 
+#include "backend/device.h"
 #include "backend/host_layer.h"
-#include "backend/manager.h"
-#include "cpu/summaries.h"
 #include "metal/attention.h"
 #include "metal/memory.h"
 #include "metal/stream.h"
@@ -15,26 +14,20 @@ namespace kvx::metal {
 // The planes are the CPU's own mapped pages, which shared buffers wrap without a copy.
 class MetalKVCacheManager final : public KVCacheManager {
  public:
-  DLDevice device() const override { return kDevice; }
   int64_t memory_size() const override { return find_gpu()->working_set_bytes; }
-  int64_t fast_memory_size() const override { return memory_size(); }
   bool supports(const LayerLayout& layer, std::string& reason) const override;
   int64_t spare_blocks(int64_t blocks) const override;
 
   bool use_queue(void* queue) override { return stream_.use_queue(queue), true; }
   void resize(const Layout& layout) override;
-  void alloc(int layer, int64_t slots) override { realloc(layer, slots, 0); }
   void realloc(int layer, int64_t slots, int64_t live_slots) override;
   void spill(int layer, const std::string& folder, int64_t live_slots) override;
-  // Metal maps a buffer as a whole.
-  void populate(std::span<const int>, int64_t, int64_t) noexcept override {}
   void discard(int layer, int64_t first_slot, int64_t slots) noexcept override;
   void release_workspace() noexcept override;
   void clear() noexcept override;
 
   LayerPlanes planes(int layer) override;
   Buffers buffers(int layer, int64_t slots) override;
-  Tensor allocate(const Tensor& like) override;
 
   void store(const TransferJob& job) override;
   void gather(const TransferJob& job) override;
@@ -43,7 +36,7 @@ class MetalKVCacheManager final : public KVCacheManager {
   void attend(const AttendJob& job) override;
   // Anchors and importance are the CPU's work: the host needs the chosen blocks for the next
   // launch.
-  void summarize(int layer, std::span<const int32_t> blocks) override;
+  void summarize(const SummarizeJob& job) override;
   void select(const SelectJob& job) override;
   void add_importance(const ImportanceJob& job) override;
   void prefetch_spilled(int layer, const AttendJob& job) noexcept override {
@@ -66,7 +59,8 @@ class MetalKVCacheManager final : public KVCacheManager {
 
   std::vector<Layer> layers_;
   AttentionRunner attention_;
-  cpu::SummaryRunner summaries_;
+  // The host runs the jobs on anchors and importance. This manager of its has no planes.
+  const std::unique_ptr<KVCacheManager> host_ = host_device().make_manager();
   Stream stream_;  // last, as it waits for the work that uses the rest
 };
 

@@ -60,4 +60,10 @@ Tensor download(const Tensor& tensor) {
   return copy;
 }
 
+Tensor readable_on_host(const Tensor& tensor) {
+  if (is_host(tensor.device)) return tensor;
+  const std::optional<Tensor> view = host_view(tensor);
+  return view ? *view : download(tensor);
+}
+
 }  // namespace kvx::metal

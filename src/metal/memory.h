@@ -18,5 +18,7 @@ void check_within_buffer(const Tensor& tensor);
 std::optional<Tensor> host_view(const Tensor& tensor);
 // A read-only host copy of a tensor in any buffer.
 Tensor download(const Tensor& tensor);
+// A host tensor itself, or the view of a Metal one, or else such a copy.
+Tensor readable_on_host(const Tensor& tensor);
 
 }  // namespace kvx::metal

@@ -39,9 +39,7 @@ Operand in_place(const Tensor& tensor) {
 
 Tensor move_to_host(TensorRows& rows) {
   if (!rows.data || rows.device.device_type == kDLCPU) return {};
-  const Tensor tensor = as_tensor(rows);
-  const std::optional<Tensor> view = host_view(tensor);
-  const Tensor readable = view ? *view : download(tensor);
+  const Tensor readable = readable_on_host(as_tensor(rows));
   rows.data = readable.data;
   rows.byte_offset = readable.byte_offset;
   rows.device = readable.device;

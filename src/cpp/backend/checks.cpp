@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "backend/devices.h"
 #include "backend/limits.h"
 #include "base/host_tensor.h"
 #include "base/message.h"

@@ -147,6 +147,13 @@ struct Summaries {
   float* importance = nullptr;   // [slots, heads]
 };
 
+// Makes the anchors of full blocks.
+struct SummarizeJob {
+  StoredRows keys;
+  Summaries summaries;
+  std::span<const int32_t> blocks;
+};
+
 // Finds the `count` blocks with the best scores for one query, once for each list of heads.
 struct SelectJob {
   StoredRows keys;

@@ -36,6 +36,18 @@ LayerPlanes describe_planes(const LayerLayout& layer, int64_t block_size, DLDevi
           describe(layer.values, planes[kValues], planes[kValueScales]), summaries};
 }
 
+PlaneAddresses plane_addresses(const LayerLayout& layer, const LayerPlanes& planes) {
+  const auto scales = [](const RowLayout& layout, const StoredRows& stored) {
+    return layout.has_scale_plane() ? reinterpret_cast<std::byte*>(stored.scales) : nullptr;
+  };
+  return {planes.keys.codes,
+          planes.values.codes,
+          scales(layer.keys, planes.keys),
+          scales(layer.values, planes.values),
+          reinterpret_cast<std::byte*>(planes.summaries.importance),
+          planes.summaries.anchors};
+}
+
 Codes code_shapes(const LayerLayout& layer, int64_t slots) {
   const auto codes = [&](const RowLayout& pool) {
     const FormatInfo& format = info(pool.format);

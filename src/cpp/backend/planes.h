@@ -30,6 +30,8 @@ std::array<int64_t, kAllPlanes> row_bytes(const LayerLayout& layer);
 // Its static scales are those in `layer`.
 LayerPlanes describe_planes(const LayerLayout& layer, int64_t block_size, DLDevice memory,
                             const PlaneAddresses& planes);
+// The way back.
+PlaneAddresses plane_addresses(const LayerLayout& layer, const LayerPlanes& planes);
 // The shapes and types of so many slots, without memory.
 Codes code_shapes(const LayerLayout& layer, int64_t slots);
 Buffers describe_buffers(const LayerLayout& layer, int64_t slots, const PlaneMemory& memory);

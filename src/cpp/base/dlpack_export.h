@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "kvx/tensor.h"
+#include "base/host_tensor.h"
 
 namespace kvx {
 
@@ -16,7 +16,7 @@ Managed* export_managed(const Tensor& source, [[maybe_unused]] bool copied) {
   };
   auto* const loan = new Exported{{}, source};
   Tensor& tensor = loan->tensor;
-  if (tensor.device.device_type != kDLMetal) {
+  if (!has_buffer_handles(tensor.device)) {
     // Some consumers ignore byte_offset, and some refuse a null pointer even with no elements.
     alignas(64) static std::byte nothing[1];
     tensor.data = tensor.data                           ? tensor.bytes()

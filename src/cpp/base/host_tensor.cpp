@@ -54,6 +54,14 @@ int64_t row_major_bytes(const Tensor& tensor) {
   return bytes;
 }
 
+bool is_row_major(const Tensor& tensor) {
+  const Tensor wanted = row_major_like(tensor);
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] != wanted.strides[axis]) return false;
+  }
+  return true;
+}
+
 Tensor allocate_host(const Tensor& like) {
   Tensor tensor = row_major_like(like);
   size_t space = row_major_bytes(tensor) + kAlignment;
@@ -83,7 +91,7 @@ bool may_overlap(const Tensor& tensor, const void* start, size_t bytes) {
 
 bool may_overlap(const Tensor& a, const Tensor& b) {
   if (b.size() == 0 || a.device.device_type != b.device.device_type) return false;
-  if (a.device.device_type == kDLMetal && a.data != b.data) return false;  // they are handles
+  if (has_buffer_handles(a.device) && a.data != b.data) return false;
   const auto [low, high] = byte_range(b);
   const auto start = reinterpret_cast<uintptr_t>(b.data) + low;
   return may_overlap(a, reinterpret_cast<const void*>(start), high - low);

@@ -7,9 +7,14 @@
 
 namespace kvx {
 
-// Only CUDA has several devices.
-inline bool same_device(DLDevice a, DLDevice b) {
-  return a.device_type == b.device_type && (a.device_type != kDLCUDA || a.device_id == b.device_id);
+inline constexpr DLDevice kHost{kDLCPU, 0};
+
+inline bool is_host(DLDevice device) { return device.device_type == kDLCPU; }
+
+// Whether DLPack says that a tensor's `data` names a buffer on that device, and is no address.
+inline bool has_buffer_handles(DLDevice device) {
+  const DLDeviceType type = device.device_type;
+  return type == kDLMetal || type == kDLOpenCL || type == kDLVulkan || type == kDLWebGPU;
 }
 
 // The bytes [low, high), counted from `data`, that a tensor with elements covers.
@@ -17,6 +22,7 @@ std::pair<int64_t, int64_t> byte_range(const Tensor& tensor);
 // A row-major tensor with the shape and dtype of `like`, and no memory.
 Tensor row_major_like(const Tensor& like);
 int64_t row_major_bytes(const Tensor& tensor);
+bool is_row_major(const Tensor& tensor);
 
 // Fresh row-major memory with the shape and dtype of `like`.
 Tensor allocate_host(const Tensor& like);

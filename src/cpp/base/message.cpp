@@ -19,19 +19,6 @@ std::string bytes_text(double bytes) {
   return text(std::setprecision(4), bytes, " ", *prefix, "iB");
 }
 
-std::string device_text(DLDevice device) {
-  switch (device.device_type) {
-    case kDLCPU:
-      return "cpu";
-    case kDLCUDA:
-      return text("cuda:", device.device_id);
-    case kDLMetal:
-      return "metal";
-    default:
-      return text("DLPack device type ", static_cast<int>(device.device_type));
-  }
-}
-
 std::string lowercase_trimmed(std::string_view name) {
   const size_t first = name.find_first_not_of(" \t\r\n");
   if (first == name.npos) return "";

@@ -32,7 +32,6 @@ inline void check_within(const char* operation, const char* name, int64_t value,
 
 std::string shape_text(const Tensor& tensor);  // "(8, 5, 128)"
 std::string bytes_text(double bytes);          // "1.5 GiB"
-std::string device_text(DLDevice device);      // "cuda:0"
 std::string lowercase_trimmed(std::string_view name);
 
 }  // namespace kvx

@@ -45,7 +45,7 @@ std::optional<void*> consumer_stream(nb::handle stream, DLDevice device) {
   const bool is_number =
       stream.is_none() || (PyLong_CheckExact(stream.ptr()) && nb::try_cast(stream, number));
   if (is_number && number == -1) return std::nullopt;
-  if (!is_streamed(device)) {
+  if (!find_streams(device)) {
     if (stream.is_none()) return std::nullopt;
     refuse_export("stream is ", nb::repr(stream).c_str(), " but must be None for an array on ",
                   device_text(device), ".");
@@ -64,12 +64,12 @@ Array moved(nb::handle self, DLDevice device, bool copies) {
   if (!copies && same_device(array.tensor.device, device)) return array;
   Call call("to", array.tensor.device);
   Tensor tensor = call.tensor("the array", self);
-  if (is_streamed(tensor.device) && !same_device(tensor.device, device)) {
+  if (find_streams(tensor.device) && !same_device(tensor.device, device)) {
     tensor = call.run([&] { return to_host(tensor); });
-    if (!is_streamed(device)) return Array(to_device(tensor, device));
+    if (!find_streams(device)) return Array(to_device(tensor, device));
   }
   Call arrival("to", device);
-  return Array((is_streamed(tensor.device) ? call : arrival).run([&] {
+  return Array((find_streams(tensor.device) ? call : arrival).run([&] {
     return copies ? copy_to(tensor, device) : to_device(tensor, device);
   }));
 }
@@ -80,10 +80,7 @@ nb::object export_capsule(nb::handle_t<Array> self, nb::handle stream, Pair max_
   DLDevice device = tensor.device;
   if (dl_device) {
     const auto [type, index] = *dl_device;
-    device = {type == kDLMetal  ? kDLMetal
-              : type == kDLCUDA ? kDLCUDA
-                                : kDLCPU,
-              type == kDLCUDA ? index : 0};
+    device = canonical({static_cast<DLDeviceType>(type), index});
     if (*dl_device != std::pair<int, int>(device.device_type, device.device_id) ||
         !is_available(device)) {
       refuse_export("the array is on ", device_text(tensor.device),
@@ -91,7 +88,7 @@ nb::object export_capsule(nb::handle_t<Array> self, nb::handle stream, Pair max_
     }
   }
   const std::optional<void*> consumer =
-      consumer_stream(stream, is_streamed(device) ? device : tensor.device);
+      consumer_stream(stream, find_streams(device) ? device : tensor.device);
   const bool movable =
       same_device(device, tensor.device) || (device.device_type == kDLCPU && host_view(tensor));
   if (!movable && copy == false) {
@@ -110,7 +107,7 @@ nb::object export_capsule(nb::handle_t<Array> self, nb::handle stream, Pair max_
   const Array result = moved(self, device, copied);
   if (result.ready) {
     consumer ? result.ready->lend(result.tensor, *consumer)
-             : streamed(device).lend(result.tensor, true);
+             : get_streams(device).note_foreign_use(result.tensor, true);
   }
   return make_capsule(result.tensor, versioned, copied);
 }
@@ -240,8 +237,7 @@ void bind_array(nb::module_& module) {
       .def("__dlpack_device__",
            [](const Array& self) {
              const DLDevice device = self.tensor.device;
-             return std::pair<int, int>(device.device_type,
-                                        is_streamed(device) ? device.device_id : 0);
+             return std::pair<int, int>(device.device_type, canonical(device).device_id);
            })
       .def(
           "__array__",

@@ -15,7 +15,7 @@ struct Array {
   // On a GPU, it is ready once the current stream has done what it has now.
   explicit Array(Tensor own, bool is_from_torch = false)
       : tensor(std::move(own)), from_torch(is_from_torch) {
-    if (is_streamed(tensor.device) && is_available(tensor.device)) {
+    if (find_streams(tensor.device)) {
       ready = std::make_shared<Readiness>(tensor.device);
     }
   }

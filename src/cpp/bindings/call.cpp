@@ -64,13 +64,12 @@ std::vector<std::vector<int64_t>> Call::integer_lists(const char* name, nb::hand
 Tensor Call::tensor(const char* name, nb::handle value, DLDevice reader) {
   Array array = take_array(operation_, name, value);
   uses_torch_ |= array.from_torch;
-  // Apple's GPUs share their memory with the CPU, and MLX puts every array there.
   const DLDevice own = array.tensor.device;
-  if (own.device_type == kDLMetal && reader.device_type == kDLCPU && is_available(own)) {
-    return to_host(array.tensor);
-  }
-  if (is_streamed(own) && device_.device_type == kDLCPU && is_available(own)) device_ = own;
-  if (is_streamed(own) && same_device(own, device_)) {
+  // MLX puts every array on Apple's GPU, which shares its memory with the CPU.
+  if (!find_streams(own))
+    return is_host(reader) ? to_host_if_shared(std::move(array.tensor)) : std::move(array.tensor);
+  if (is_host(device_)) device_ = own;
+  if (same_device(own, device_)) {
     borrowed_.owners.push_back(array.tensor.owner);
     if (array.ready) borrowed_.points.push_back(array.ready);
   }
@@ -114,7 +113,7 @@ std::optional<Tensor> Call::optional_host_indices(const char* name, nb::handle v
   if (value.is_none()) return std::nullopt;
   Call own(operation_);
   const Tensor given = own.indices(name, value);
-  return is_streamed(given.device) ? own.run([&] { return to_host(given); }) : given;
+  return find_streams(given.device) ? own.run([&] { return to_host(given); }) : given;
 }
 
 bool Call::flag(const char* name, nb::handle value) const {

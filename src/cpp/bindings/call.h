@@ -65,7 +65,7 @@ class Call {
   template <class Body>
   auto run(const Body& body) const {
     std::optional<StreamedCall> stream;
-    if (is_streamed(device_) && is_available(device_)) stream.emplace(device_, borrowed_);
+    if (find_streams(device_)) stream.emplace(device_, borrowed_);
     const ScopedThreadHost threads(uses_torch_ ? torch_threads() : nullptr);
     const ReleasedGil released;
     return body();

@@ -2,7 +2,6 @@
 #include "base/message.h"
 #include "bindings/parts.h"
 #include "cache/state.h"
-#include "cpu/kernels.h"
 #include "kvx/cache.h"
 #include "kvx/threads.h"
 
@@ -144,17 +143,13 @@ NB_MODULE(_core, module) {
   module.def("devices", devices);
   module.def("device_name", [](std::string_view name) { return device_text(parse_device(name)); });
   module.def("hardware_name",
-             [](std::string_view name) { return hardware_name(parse_device(name)); });
+             [](std::string_view name) { return get_device(parse_device(name)).hardware_name(); });
   module.def("get_num_threads", get_num_threads);
   define<1>(module, "set_num_threads", [](Object count) {
     set_num_threads(Call("set_num_threads").integer("the count", count));
   });
-  module.def("instruction_sets", [] {
-    std::vector<std::string_view> names;
-    for (const cpu::Kernels* build : cpu::runnable_kernels()) names.push_back(build->name);
-    return names;
-  });
-  module.def("instruction_set", [] { return cpu::chosen_kernels().name; });
+  module.def("instruction_sets", [] { return host_device().instruction_sets(); });
+  module.def("instruction_set", [] { return host_device().instruction_set(); });
 }
 
 }  // namespace kvx::python

@@ -18,7 +18,7 @@ using Unlocked = nb::call_guard<ReleasedGil>;
 
 template <class Target>
 DLDevice device_of(const Target& target) {
-  return core::Access::cache(target)->storage.manager().device();
+  return core::Access::cache(target)->storage.device().id();
 }
 
 // Lets `Count` arguments be None, so that Call is the one to refuse it.

@@ -12,8 +12,6 @@ namespace {
 // Far more than CUDA itself queues up, so this waits only for a stream that is held up.
 constexpr size_t kMostPendingCalls = 8192;
 
-thread_local std::map<int, void*> chosen_streams;
-
 struct Pending {
   std::shared_ptr<const Mark> done;
   std::vector<std::shared_ptr<const void>> owners;
@@ -39,11 +37,6 @@ void* stream_of(uintptr_t handle) { return reinterpret_cast<void*>(handle == 1 ?
 
 }  // namespace
 
-std::optional<void*> chosen_stream(int device) {
-  const auto entry = chosen_streams.find(device);
-  return entry == chosen_streams.end() ? std::nullopt : std::optional(entry->second);
-}
-
 void* current_stream(int device) {
   const std::optional<void*> chosen = chosen_stream(device);
   return chosen ? *chosen : torch_stream(device);
@@ -51,23 +44,23 @@ void* current_stream(int device) {
 
 Readiness::Readiness(DLDevice device) {
   const ScopedCudaStream stream(current_stream(device.device_id), device.device_id);
-  mark = streamed(device).mark();
+  mark = get_streams(device).mark();
 }
 
 void Readiness::lend(const Tensor& tensor, void* stream) const {
   const ScopedCudaStream consumer(stream, tensor.device.device_id);
-  StreamedDevice& gpu = streamed(tensor.device);
-  if (mark) gpu.follow(*mark);
-  gpu.lend(tensor, false);
+  Streams& gpu = get_streams(tensor.device);
+  if (mark) gpu.wait_for_mark(*mark);
+  gpu.note_foreign_use(tensor, false);
 }
 
 StreamedCall::StreamedCall(DLDevice device, Borrowed& borrowed)
-    : gpu_(streamed(device)),
+    : gpu_(get_streams(device)),
       index_(device.device_id),
       stream_(current_stream(index_), index_),
       borrowed_(borrowed) {
   for (const auto& point : borrowed.points) {
-    if (point->mark) gpu_.follow(*point->mark);
+    if (point->mark) gpu_.wait_for_mark(*point->mark);
   }
 }
 
@@ -98,17 +91,16 @@ void bind_streams(nb::module_& module) {
   });
   define<2>(module, "choose_stream", [](int device, std::optional<uintptr_t> stream) {
     const std::optional<void*> earlier = chosen_stream(device);
-    chosen_streams.erase(device);
-    if (stream) chosen_streams[device] = stream_of(*stream);
+    choose_stream("stream", device, stream ? std::optional(stream_of(*stream)) : std::nullopt);
     return earlier ? std::optional(reinterpret_cast<uintptr_t>(*earlier)) : std::nullopt;
   });
   module.def("read_all", [](const Array& bytes) {
     const Tensor& tensor = bytes.tensor;
-    Call("read_all", tensor.device).run([&] { streamed(tensor.device).read_all(tensor); });
+    Call("read_all", tensor.device).run([&] { get_streams(tensor.device).read_all(tensor); });
   });
   module.def("synchronize", [](int device) {
     try {
-      Call("synchronize", {kDLCUDA, device}).run([&] { cuda_synchronize(device); });
+      Call("synchronize", cuda_device(device)).run([&] { cuda_synchronize(device); });
     } catch (const std::out_of_range&) {
       drop_finished(device);
       throw;

@@ -7,14 +7,12 @@
 #include <optional>
 #include <vector>
 
-#include "backend/device.h"
-#include "kvx/cuda.h"
+#include "backend/current_stream.h"
+#include "backend/devices.h"
 
 namespace kvx::python {
 
-// The stream that `kvx.cuda.stream` has chosen for this thread, if any.
-std::optional<void*> chosen_stream(int device);
-// That one, or else torch's current stream, or else the legacy default stream.
+// The stream that `kvx.cuda.stream` has chosen, or else torch's current one, or else the default.
 void* current_stream(int device);
 
 // The point after which an array on a GPU may be used. All that share the array share this.
@@ -42,7 +40,7 @@ class StreamedCall {
   ~StreamedCall();
 
  private:
-  StreamedDevice& gpu_;
+  Streams& gpu_;
   const int index_;
   const ScopedCudaStream stream_;
   Borrowed& borrowed_;

@@ -89,8 +89,9 @@ std::optional<Tensor> take_torch_tensor(nb::handle object) {
     return std::nullopt;
   }
   Tensor tensor = adopt(managed);
-  if (tensor.device.device_type == kDLMetal) return std::nullopt;  // the slow path waits for MPS
-  if (is_streamed(tensor.device)) {
+  if (!is_host(tensor.device)) {
+    // Without streams, the slow path has to wait for torch's work on that device.
+    if (!find_streams(tensor.device)) return std::nullopt;
     uses_cuda = true;
     // The slow path orders torch's stream before another.
     const int device = tensor.device.device_id;
@@ -114,7 +115,8 @@ void* torch_stream(int device) {
     return reinterpret_cast<void*>(nb::cast<uintptr_t>(stream.attr("cuda_stream")));
   }
   void* stream = nullptr;
-  if (exchange->current_work_stream(kDLCUDA, device, &stream) != 0) throw nb::python_error();
+  if (exchange->current_work_stream(cuda_device(device).device_type, device, &stream) != 0)
+    throw nb::python_error();
   return stream;
 }
 

@@ -1,6 +1,8 @@
 #include "cache/self_check.h"
 
 #include <cmath>
+#include <mutex>
+#include <set>
 #include <vector>
 
 #include "backend/devices.h"
@@ -37,9 +39,7 @@ std::vector<Result> run_case(const std::string& device, std::vector<float>& data
           {"prefill", sequence.attend(0, rows(3, 10, kGroup * kHeads)).out, 0.001f}};
 }
 
-}  // namespace
-
-void check_against_cpu(const std::string& device) {
+void check_against_host(const std::string& device) {
   std::vector<float> data(kTokens * kHeads * kDim + 1);
   uint32_t state = 1;
   for (float& value : data) {
@@ -52,10 +52,28 @@ void check_against_cpu(const std::string& device) {
     const auto* const given = reinterpret_cast<const float*>(found[i].values.bytes());
     for (int64_t at = 0; at < wanted[i].values.size(); ++at) {
       if (std::abs(given[at] - right[at]) <= wanted[i].tolerance) continue;
-      fail<DeviceError>(hardware_name(parse_device(device)), " disagrees with the CPU on ",
-                        wanted[i].operation, ": ", given[at], " for ", right[at],
-                        ". Use device='cpu', and report this error.");
+      fail<DeviceError>(get_device(parse_device(device)).hardware_name(),
+                        " disagrees with the CPU on ", wanted[i].operation, ": ", given[at],
+                        " for ", right[at], ". Use device='cpu', and report this error.");
     }
+  }
+}
+
+}  // namespace
+
+void check_once_against_host(DLDevice device) {
+  if (is_host(device)) return;
+  // The check makes a cache on the device, which comes back here.
+  static std::recursive_mutex mutex;
+  static std::set<std::string> started;
+  const std::string name = device_text(device);
+  const std::lock_guard lock(mutex);
+  if (!started.insert(name).second) return;
+  try {
+    check_against_host(name);
+  } catch (...) {
+    started.erase(name);
+    throw;
   }
 }
 

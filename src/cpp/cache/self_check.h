@@ -1,11 +1,11 @@
 #pragma once
 
-#include <string>
+#include "kvx/tensor.h"
 
 namespace kvx::core {
 
-// Runs a small case through every kind of kernel, there and on the CPU. Throws DeviceError if the
-// two disagree.
-void check_against_cpu(const std::string& device);
+// Runs a small case through every kind of kernel, on that device and on the host, the first time
+// that it is asked to. Throws DeviceError if the two disagree.
+void check_once_against_host(DLDevice device);
 
 }  // namespace kvx::core

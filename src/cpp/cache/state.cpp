@@ -4,6 +4,7 @@
 
 #include "backend/limits.h"
 #include "base/message.h"
+#include "cache/self_check.h"
 
 namespace kvx::core {
 
@@ -46,6 +47,7 @@ CacheState::CacheState(const CacheOptions& options)
       storage(layout, options, [this] { return prefixes.evict(); }),
       exact(layout, options),
       prefixes(layout, storage, exact) {
+  check_once_against_host(storage.device().id());
   scratch.demand.resize(groups());
 }
 

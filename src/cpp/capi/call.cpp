@@ -26,7 +26,8 @@ kvx_status report(kvx_status status, const char* message) {
 kvx_status Call::run(const char* function, void (*invoke)(const void*, const Call&),
                      const void* body) noexcept {
   try {
-    with_host([&] { invoke(body, Call(function)); });
+    const ScopedThreadHost threads(supplied_threads());
+    invoke(body, Call(function));
     return KVX_OK;
   } catch (const TypeError& error) {
     return report(KVX_ERROR_TYPE, error.what());
@@ -139,14 +140,10 @@ AttendArguments::AttendArguments(const Call& call, const DLTensor* q, const DLTe
 }
 
 void AttendArguments::move_to_host() {
-  queries = for_ops(queries);
+  queries = to_host_if_shared(queries);
   for (std::optional<Tensor>* tensor : {&out_, &mask_, &positions_, &sink_logits_, &lse_}) {
-    if (*tensor) **tensor = for_ops(**tensor);
+    if (*tensor) **tensor = to_host_if_shared(**tensor);
   }
-}
-
-Tensor for_ops(const Tensor& tensor) {
-  return tensor.device.device_type == kDLMetal ? to_host(tensor) : tensor;
 }
 
 }  // namespace kvx::capi

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/devices.h"
 #include "base/message.h"
 #include "capi/handles.h"
 #include "kvx/kvx.h"
@@ -134,8 +135,5 @@ class AttendArguments {
  private:
   std::optional<Tensor> out_, k_, v_, mask_, positions_, sink_logits_, lse_, blocks_;
 };
-
-// The tensor itself, unless it is in a Metal buffer.
-Tensor for_ops(const Tensor& tensor);
 
 }  // namespace kvx::capi

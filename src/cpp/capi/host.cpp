@@ -3,6 +3,7 @@
 #include <atomic>
 #include <forward_list>
 
+#include "backend/current_stream.h"
 #include "backend/devices.h"
 #include "base/fork_safe_mutex.h"
 #include "capi/call.h"
@@ -27,10 +28,6 @@ class ParallelFor final : public ThreadHost {
 
 std::atomic<ThreadHost*> threads = nullptr;
 
-constexpr int kMostGpus = 64;
-thread_local void* streams[kMostGpus];
-thread_local size_t stream_count = 0;
-
 // Each is kept for good, as a call on another thread may be using it.
 ThreadHost* remembered(kvx_parallel_for function, void* context) {
   static auto& mutex = *new ForkSafeMutex;
@@ -45,8 +42,6 @@ ThreadHost* remembered(kvx_parallel_for function, void* context) {
 }  // namespace
 
 ThreadHost* supplied_threads() { return threads; }
-
-std::span<void* const> supplied_streams() { return {streams, stream_count}; }
 
 }  // namespace kvx::capi
 
@@ -75,11 +70,8 @@ kvx_status kvx_set_parallel_for(kvx_parallel_for function, void* context) {
 
 kvx_status kvx_set_cuda_stream(void* stream, int32_t device) {
   return Call::run(__func__, [&](const Call& call) {
-    check_available({kDLCUDA, device});
-    if (device >= kMostGpus)
-      fail(call.function(), ": device is ", device, " but must be below ", kMostGpus, ".");
-    streams[device] = stream;
-    stream_count = std::max<size_t>(stream_count, device + 1);
+    check_available(cuda_device(device));
+    choose_stream(call.function(), device, stream);
   });
 }
 

@@ -8,7 +8,7 @@ using namespace kvx::capi;
 namespace {
 
 Tensor operand(const Call& call, const char* name, const DLTensor* given) {
-  return for_ops(call.tensor(name, given));
+  return to_host_if_shared(call.tensor(name, given));
 }
 
 std::optional<Tensor> optional_operand(const Call& call, const char* name, const DLTensor* given) {

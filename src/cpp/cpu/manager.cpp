@@ -1,6 +1,5 @@
 #include "cpu/manager.h"
 
-#include "base/host_tensor.h"
 #include "base/message.h"
 #include "base/threads.h"
 #include "cpu/transfer.h"
@@ -48,8 +47,6 @@ void CpuKVCacheManager::clear() noexcept {
   }
   release_workspace();
 }
-
-Tensor CpuKVCacheManager::allocate(const Tensor& like) { return allocate_host(like); }
 
 void CpuKVCacheManager::store(const TransferJob& job) { run_store(kernels_, job); }
 

@@ -12,7 +12,6 @@ namespace kvx::cpu {
 
 class CpuKVCacheManager final : public KVCacheManager {
  public:
-  DLDevice device() const override { return {kDLCPU, 0}; }
   int64_t memory_size() const override { return system_memory(); }
   int64_t fast_memory_size() const override { return usable_memory(); }
   bool supports(const LayerLayout& layer, std::string& reason) const override;
@@ -20,7 +19,6 @@ class CpuKVCacheManager final : public KVCacheManager {
   int64_t spare_blocks(int64_t blocks) const override { return blocks; }
 
   void resize(const Layout& layout) override;
-  void alloc(int layer, int64_t slots) override { realloc(layer, slots, 0); }
   void realloc(int layer, int64_t slots, int64_t live_slots) override;
   void spill(int layer, const std::string& folder, int64_t live_slots) override {
     layers_[layer].spill(folder, live_slots);
@@ -34,18 +32,15 @@ class CpuKVCacheManager final : public KVCacheManager {
   void clear() noexcept override;
 
   LayerPlanes planes(int layer) override { return layers_[layer].describe(); }
-  PlaneAddresses addresses(int layer) const { return layers_[layer].addresses(); }
   Buffers buffers(int layer, int64_t slots) override { return layers_[layer].buffers(slots); }
-  Tensor allocate(const Tensor& like) override;
 
   void store(const TransferJob& job) override;
   void gather(const TransferJob& job) override;
   void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
   void prepare(const AttendJob& job) override { attention_.prepare(kernels_, job); }
   void attend(const AttendJob& job) override { attention_.run(kernels_, job); }
-  void summarize(int layer, std::span<const int32_t> blocks) override {
-    const LayerPlanes own = planes(layer);
-    summaries_.summarize(own.keys, own.summaries, blocks);
+  void summarize(const SummarizeJob& job) override {
+    summaries_.summarize(job.keys, job.summaries, job.blocks);
   }
   void select(const SelectJob& job) override { summaries_.select(job); }
   void add_importance(const ImportanceJob& job) override { summaries_.add_importance(job); }

@@ -5,34 +5,13 @@
 #endif
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
-#include <utility>
 
 #include "base/host_tensor.h"
 #include "base/threads.h"
 
-namespace kvx::ops {
+namespace kvx::cpu {
 namespace {
-
-// A set of row numbers. It takes time and memory by its size, not by the pool's.
-class RowSet {
- public:
-  explicit RowSet(size_t most) : slots_(std::bit_ceil(2 * std::max<size_t>(most, 1)), -1) {}
-
-  bool contains(int64_t row) { return slot(row) == row; }
-  bool insert(int64_t row) { return std::exchange(slot(row), row) != row; }
-
- private:
-  int64_t& slot(int64_t row) {
-    size_t at =
-        static_cast<uint64_t>(row) * 0x9e3779b97f4a7c15 >> (std::countl_zero(slots_.size()) + 1);
-    while (slots_[at] != -1 && slots_[at] != row) at = (at + 1) & (slots_.size() - 1);
-    return slots_[at];
-  }
-
-  std::vector<int64_t> slots_;
-};
 
 // A job this large would only flush the CPU's caches.
 constexpr int64_t kStreamingBytes = 4 << 20;
@@ -106,18 +85,7 @@ class RowCopier {
   int64_t run_ = to_.dtype.bytes();
 };
 
-// Returns the rows that are written.
-RowSet drop_overwritten(std::vector<RowMove>& moves) {
-  RowSet written(moves.size());
-  auto kept = moves.rbegin();
-  for (auto move = moves.rbegin(); move != moves.rend(); ++move) {
-    if (written.insert(move->to)) *kept++ = *move;
-  }
-  moves.erase(moves.begin(), kept.base());
-  return written;
-}
-
-int64_t row_bytes(const RowTensor& rows) {
+int64_t bytes_in_row(const RowTensor& rows) {
   return rows.rows() ? rows.tensor->size() / rows.rows() * rows.tensor->dtype.bytes() : 0;
 }
 
@@ -126,13 +94,13 @@ int64_t row_bytes(const RowTensor& rows) {
 void copy_rows(std::span<const RowPair> pairs, std::span<const RowMove> moves) noexcept {
   const int64_t count = std::ssize(moves);
   int64_t bytes = 0;
-  for (const RowPair& pair : pairs) bytes += row_bytes(pair.to) * count;
+  for (const RowPair& pair : pairs) bytes += bytes_in_row(pair.to) * count;
   if (bytes == 0) return;
   const int threads = threads_for(bytes / kBytesPerThread);
   const int64_t shares = threads > 1 ? std::min<int64_t>(count, 4 * threads) : 1;
   parallel_for(std::ssize(pairs) * shares, threads, [&](int64_t task, int) {
     const RowPair& pair = pairs[task / shares];
-    if (row_bytes(pair.to) == 0) return;
+    if (bytes_in_row(pair.to) == 0) return;
     RowCopier copier(pair, bytes >= kStreamingBytes);
     const int64_t share = task % shares, end = count * (share + 1) / shares;
     for (int64_t i = count * share / shares; i < end; ++i) {
@@ -147,12 +115,8 @@ void copy_rows(std::span<const RowPair> pairs, std::span<const RowMove> moves) n
   });
 }
 
-void keep_last_moves(std::vector<RowMove>& moves) {
-  if (moves.size() > 1) drop_overwritten(moves);
-}
-
 void move_rows(std::span<const RowTensor> pools, std::vector<RowMove> moves) {
-  RowSet written = drop_overwritten(moves);
+  const RowSet written = keep_last_moves(moves);
   std::erase_if(moves, [](RowMove move) { return move.to == move.from; });
   // Only rows that are both read and written take the way through a copy.
   std::vector<RowMove> saves, restores;
@@ -181,4 +145,4 @@ void move_rows(std::span<const RowTensor> pools, std::vector<RowMove> moves) {
   copy_rows(restoring, restores);
 }
 
-}  // namespace kvx::ops
+}  // namespace kvx::cpu

@@ -6,14 +6,10 @@
 #include <span>
 #include <vector>
 
+#include "backend/row_moves.h"
 #include "kvx/tensor.h"
 
-namespace kvx::ops {
-
-struct RowMove {
-  int64_t to;
-  int64_t from;
-};
+namespace kvx::cpu {
 
 // A tensor whose rows are numbered along its first axis, or its first two.
 struct RowTensor {
@@ -38,10 +34,7 @@ struct RowPair {
 // and written.
 void copy_rows(std::span<const RowPair> pairs, std::span<const RowMove> moves) noexcept;
 
-// Drops each move whose row a later move overwrites.
-void keep_last_moves(std::vector<RowMove>& moves);
-
 // Makes the moves within each pool as if all reads came before any write.
 void move_rows(std::span<const RowTensor> pools, std::vector<RowMove> moves);
 
-}  // namespace kvx::ops
+}  // namespace kvx::cpu

@@ -1,12 +1,10 @@
 // paged_attention, merge_attention and rotate.
-#include "cpu/attention.h"
 
 #include <algorithm>
 
 #include "backend/devices.h"
 #include "backend/limits.h"
 #include "base/host_tensor.h"
-#include "base/threads.h"
 #include "cache/attend/attend_call.h"
 #include "formats/table.h"
 #include "kvx/ops.h"
@@ -150,10 +148,6 @@ std::vector<Segment> longest_segments(const CallerTable& table, int64_t queries,
   return segments;
 }
 
-Tensor allocate(const OpChecks& checks, const Tensor& like) {
-  return is_streamed(like.device) ? checks.gpu->allocate(like) : allocate_host(like);
-}
-
 void check_window(const PoolOptions& options) {
   if (options.window) check_within("paged_attention", "window", *options.window, 1, kMaxTokens);
   if (options.sink_tokens < 0 || options.sink_tokens > (options.window ? kMaxTokens : 0)) {
@@ -174,7 +168,7 @@ int checked_width(const char* operation, const char* name, const Tensor& tensor)
 Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v_pool,
                           const Tensor& block_table, const Tensor& lengths,
                           const AttendOptions& options, const PoolOptions& pools) {
-  const OpChecks checks("paged_attention", &k_pool);
+  const OpChecks checks("paged_attention", device_for(&k_pool));
   if (options.k || options.v) fail("paged_attention: it takes no k or v. Call store first.");
   if (options.sparse || options.blocks || options.importance) {
     fail(
@@ -198,7 +192,7 @@ Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v
   }
 
   const DeviceTables tables{block_table, lengths, k_pool.shape[0]};
-  const bool gpu_reads_tables = any_on_gpu({&block_table, &lengths});
+  const bool gpu_reads_tables = !all_on_host({&block_table, &lengths});
   std::vector<int32_t> blocks;
   std::vector<Segment> segments;
   if (gpu_reads_tables) {
@@ -215,22 +209,15 @@ Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v
   core::AttendCall call(checks, q, options, segments, keys.pool.dim, true);
   call.set_window(pools.window.value_or(0), pools.sink_tokens, positions,
                   [](const Segment&, int64_t position) { return position; });
-  call.set_results(values.pool.dim, [&](const Tensor& like) { return allocate(checks, like); });
+  call.set_results(values.pool.dim, allocate_like);
   call.job.keys = keys.pool;
   call.job.values = values.pool;
-  if (checks.gpu) {
-    checks.gpu->attend(call.job, gpu_reads_tables ? &tables : nullptr);
-    return call.finish();
-  }
-  thread_local cpu::AttentionRunner runner;
-  const cpu::Kernels& kernels = cpu::chosen_kernels();
-  runner.prepare(kernels, call.job);
-  runner.run(kernels, call.job);
+  checks.operations.attend(call.job, gpu_reads_tables ? &tables : nullptr);
   return call.finish();
 }
 
 Attention merge_attention(std::span<const Tensor> outs, std::span<const Tensor> lses) {
-  const OpChecks checks("merge_attention", outs.empty() ? nullptr : &outs[0]);
+  const OpChecks checks("merge_attention", device_for(outs.empty() ? nullptr : &outs[0]));
   if (outs.empty() || outs.size() != lses.size()) {
     fail("merge_attention: there are ", outs.size(), " outs and ", lses.size(),
          " lses. Give at least one out, and an lse for each.");
@@ -250,28 +237,18 @@ Attention merge_attention(std::span<const Tensor> outs, std::span<const Tensor> 
     out_rows.push_back(as_rows(outs[i]));
     lse_rows.push_back(as_head_numbers(lses[i]));
   }
-  Attention result{allocate(checks, shapes.out), allocate(checks, *shapes.lse)};
+  Attention result{allocate_like(shapes.out), allocate_like(*shapes.lse)};
   const MergeJob job{out_rows, lse_rows, as_rows(result.out), as_head_numbers(*result.lse), dim};
-  if (checks.gpu) return checks.gpu->merge(job), result;
-  const int64_t rows = result.lse->size(), heads = axis_from_end(result.out, 2).size;
-  const int64_t tokens = axis_from_end(result.out, 3).size;
-  const int threads = threads_for(4 * result.out.size() * std::ssize(outs) / kBytesPerThread);
-  const auto merge = cpu::chosen_kernels().merge;
-  parallel_for(threads, threads, [&](int64_t task, int) {
-    for (int64_t row = rows * task / threads; row < rows * (task + 1) / threads; ++row) {
-      merge(job, row / heads / tokens, row / heads % tokens, row % heads);
-    }
-  });
+  checks.operations.merge(job);
   return result;
 }
 
 Tensor rotate(const Tensor& x) {
-  const OpChecks checks("rotate", &x);
+  const OpChecks checks("rotate", device_for(&x));
   checks.floats("x", x);
-  const int dim = checked_width("rotate", "x", x);
+  checked_width("rotate", "x", x);
   Tensor result = copy_to(x, checks.device);
-  if (checks.gpu) return checks.gpu->rotate(result), result;
-  cpu::chosen_kernels().rotate(result.bytes(), result.dtype, x.size() / dim, dim);
+  checks.operations.rotate(result);
   return result;
 }
 

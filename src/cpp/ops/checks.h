@@ -5,19 +5,23 @@
 #include <vector>
 
 #include "backend/checks.h"
-#include "backend/device.h"
+#include "backend/devices.h"
 #include "base/message.h"
 
 namespace kvx::ops {
 
-// An operation runs on the GPU of its `leading` tensor, or else on the host.
-struct OpChecks : Checks {
-  OpChecks(const char* name, const Tensor* leading)
-      : Checks{name,
-               leading && is_streamed(leading->device) ? leading->device : DLDevice{kDLCPU, 0}},
-        gpu(is_streamed(device) ? &streamed(device) : nullptr) {}
+// An operation runs on the device of its `leading` tensor if that has operations, else on the host.
+inline Device& device_for(const Tensor* leading) {
+  if (!leading || !has_backend(leading->device)) return host_device();
+  Device& device = get_device(leading->device);
+  return device.operations() ? device : host_device();
+}
 
-  StreamedDevice* const gpu;
+struct OpChecks : Checks {
+  OpChecks(const char* name, Device& runner)
+      : Checks{name, runner.id()}, operations(*runner.operations()) {}
+
+  Operations& operations;
 
   void pool(const char* name, const Tensor& tensor) const {
     resident(name, tensor);
@@ -58,9 +62,9 @@ struct OpChecks : Checks {
 };
 
 // If any of an operation's indices is on a GPU, the kernels check them all.
-inline bool any_on_gpu(std::initializer_list<const Tensor*> indices) {
-  return std::ranges::any_of(indices,
-                             [](const Tensor* own) { return own && is_streamed(own->device); });
+inline bool all_on_host(std::initializer_list<const Tensor*> indices) {
+  return std::ranges::all_of(indices,
+                             [](const Tensor* given) { return !given || is_host(given->device); });
 }
 
 // A caller's [sequences, blocks] table. Only the entries that are asked for are read.

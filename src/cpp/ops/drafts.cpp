@@ -1,7 +1,6 @@
 // accept_drafts.
 #include <algorithm>
 
-#include "cpu/row_copy.h"
 #include "kvx/ops.h"
 #include "ops/checks.h"
 
@@ -83,7 +82,7 @@ std::vector<RowMove> list_moves(const OpChecks& checks, const DraftJob& job,
 
 void accept_drafts(std::span<const Tensor> given, const Tensor& offsets, const Tensor& indices,
                    const Tensor& lengths, const DraftOptions& options) {
-  const OpChecks checks("accept_drafts", given.empty() ? nullptr : &given[0]);
+  const OpChecks checks("accept_drafts", device_for(given.empty() ? nullptr : &given[0]));
   const std::vector<Tensor> pools = token_major_pools(checks, given, options.head_major);
   const int64_t outer = pools[0].shape[0];
   std::optional<CallerTable> table;
@@ -109,16 +108,12 @@ void accept_drafts(std::span<const Tensor> given, const Tensor& offsets, const T
   if (options.rewind < 0)
     fail("accept_drafts: rewind is ", options.rewind, " but must be 0 or more.");
 
-  const DraftJob job{pools, offsets, indices, lengths, options, sequences};
-  std::vector<RowMove> moves;
-  if (!any_on_gpu({&offsets, &indices, &lengths, options.rewinds, options.slot_remap,
+  DraftJob job{pools, offsets, indices, lengths, options, sequences};
+  if (all_on_host({&offsets, &indices, &lengths, options.rewinds, options.slot_remap,
                    options.batch_slots, options.block_table})) {
-    moves = list_moves(checks, job, table);
+    job.moves = list_moves(checks, job, table);
   }
-  if (checks.gpu) return checks.gpu->accept_drafts(job);
-  std::vector<RowTensor> rows;
-  for (const Tensor& pool : pools) rows.push_back({&pool, 2});
-  move_rows(rows, std::move(moves));
+  checks.operations.accept_drafts(std::move(job));
 }
 
 }  // namespace kvx::ops

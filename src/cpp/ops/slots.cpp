@@ -2,15 +2,15 @@
 #include <algorithm>
 
 #include "base/host_tensor.h"
-#include "cpu/row_copy.h"
 #include "kvx/ops.h"
 #include "ops/checks.h"
 
 namespace kvx::ops {
 namespace {
 
-RowTensor checked_pool(const OpChecks& checks, const char* name, const Tensor& rows,
-                       const char* pool_name, const Tensor& pool) {
+// Returns how many slots the pool has.
+int64_t checked_slots(const OpChecks& checks, const char* name, const Tensor& rows,
+                      const char* pool_name, const Tensor& pool) {
   checks.axes(name, rows, 3, "(rows, heads, dim)");
   checks.reachable(pool_name, pool);
   const int row_axes = pool.ndim - 2;
@@ -25,76 +25,60 @@ RowTensor checked_pool(const OpChecks& checks, const char* name, const Tensor& r
                     pool.dtype.name(), ". store copies bytes: cast or quantize ", name, " first.");
   }
   checks.pool(pool_name, pool);
-  return {&pool, row_axes};
+  return row_axes == 2 ? pool.shape[0] * pool.shape[1] : pool.shape[0];
 }
 
 }  // namespace
 
 void store(const Tensor& k, const Tensor& v, const Tensor& k_pool, const Tensor& v_pool,
            const Tensor& slots) {
-  const OpChecks checks("store", &k_pool);
-  RowPair pairs[] = {{checked_pool(checks, "k", k, "k_pool", k_pool), {&k}},
-                     {checked_pool(checks, "v", v, "v_pool", v_pool), {&v}}};
+  const OpChecks checks("store", device_for(&k_pool));
+  const int64_t key_slots = checked_slots(checks, "k", k, "k_pool", k_pool);
+  const int64_t value_slots = checked_slots(checks, "v", v, "v_pool", v_pool);
   if (k.shape[0] != v.shape[0]) {
     fail("store: k has ", k.shape[0], " rows but v has ", v.shape[0],
          ". They must be the same tokens.");
   }
   checks.indices("slots", slots, k.shape[0], "row of k");
-  const int64_t size = std::min(pairs[0].to.rows(), pairs[1].to.rows());
-  const auto launch = [&](const Tensor& own) {
-    const Tensor rows[] = {k, v}, pools[] = {k_pool, v_pool};
-    checks.gpu->store_rows(rows, pools, own, size);
-  };
-  if (any_on_gpu({&slots})) return launch(slots);
-  std::vector<int64_t> targets = checks.list("slots", &slots);
-  std::vector<RowMove> moves;
-  moves.reserve(targets.size());
-  for (int64_t row = 0; row < k.shape[0]; ++row) {
-    if (targets[row] == -1) continue;
-    moves.push_back({checks.index("slots", row, targets[row], size, "slots in the pools"), row});
-  }
-  keep_last_moves(moves);
-  if (checks.gpu) {
-    std::ranges::fill(targets, -1);
-    for (const RowMove move : moves) targets[move.from] = move.to;
-    return launch({targets.data(), kInt64, {k.shape[0]}});
-  }
-  std::optional<Tensor> copies[2];
-  for (int i = 0; i < 2; ++i) {
-    const Tensor& source = *pairs[i].from.tensor;
-    if (may_overlap(source, k_pool) || may_overlap(source, v_pool)) {
-      pairs[i].from.tensor = &copies[i].emplace(clone_host(source));
+  const Tensor rows[] = {k, v};
+  const Tensor pools[] = {k_pool, v_pool};
+  StoreRowsJob job{rows, pools, slots, std::min(key_slots, value_slots)};
+  if (all_on_host({&slots})) {
+    const std::vector<int64_t> targets = checks.list("slots", &slots);
+    std::vector<RowMove>& moves = job.moves.emplace();
+    moves.reserve(targets.size());
+    for (int64_t row = 0; row < k.shape[0]; ++row) {
+      if (targets[row] == -1) continue;
+      const int64_t slot =
+          checks.index("slots", row, targets[row], job.pool_slots, "slots in the pools");
+      moves.push_back({slot, row});
     }
+    if (moves.size() > 1) keep_last_moves(moves);
   }
-  copy_rows(pairs, moves);
+  checks.operations.store_rows(std::move(job));
 }
 
 void copy_slots(std::span<const Tensor> pools, const Tensor& dst, const Tensor& src) {
-  const OpChecks checks("copy_slots", pools.empty() ? &dst : &pools[0]);
-  std::vector<RowTensor> rows;
-  int64_t size = INT64_MAX;
-  for (const Tensor& pool : pools) {
-    const std::string name = "pools[" + std::to_string(rows.size()) + "]";
-    checks.axes(name.c_str(), pool, std::max(pool.ndim, 1), "(slots, ...)");
-    checks.pool(name.c_str(), pool);
-    size = std::min(size, rows.emplace_back(RowTensor{&pool}).rows());
+  const OpChecks checks("copy_slots", device_for(pools.empty() ? &dst : &pools[0]));
+  CopyRowsJob job{pools, dst, src, INT64_MAX};
+  for (size_t i = 0; i < pools.size(); ++i) {
+    const std::string name = "pools[" + std::to_string(i) + "]";
+    checks.axes(name.c_str(), pools[i], std::max(pools[i].ndim, 1), "(slots, ...)");
+    checks.pool(name.c_str(), pools[i]);
+    job.pool_slots = std::min(job.pool_slots, pools[i].shape[0]);
   }
   checks.indices("dst", dst);
   checks.indices("src", src, dst.size(), "entry of dst");
-  if (any_on_gpu({&dst, &src})) return checks.gpu->copy_rows(pools, dst, src, size);
-  const std::vector<int64_t> to = checks.list("dst", &dst), from = checks.list("src", &src);
-  std::vector<RowMove> moves(to.size());
-  for (int64_t i = 0; i < std::ssize(to); ++i) {
-    moves[i] = {checks.index("dst", i, to[i], size, "slots in the smallest pool"),
-                checks.index("src", i, from[i], size, "slots in the smallest pool")};
+  if (all_on_host({&dst, &src})) {
+    const std::vector<int64_t> to = checks.list("dst", &dst);
+    const std::vector<int64_t> from = checks.list("src", &src);
+    std::vector<RowMove>& moves = job.moves.emplace(to.size());
+    for (int64_t i = 0; i < std::ssize(moves); ++i) {
+      moves[i].to = checks.index("dst", i, to[i], job.pool_slots, "slots in the smallest pool");
+      moves[i].from = checks.index("src", i, from[i], job.pool_slots, "slots in the smallest pool");
+    }
   }
-  if (!checks.gpu) return move_rows(rows, std::move(moves));
-  keep_last_moves(moves);
-  Tensor targets(moves.data(), kInt64, {std::ssize(moves)});
-  targets.strides[0] = 2;
-  Tensor sources = targets;
-  sources.byte_offset = offsetof(RowMove, from);
-  checks.gpu->copy_rows(pools, targets, sources, size);
+  checks.operations.copy_rows(std::move(job));
 }
 
 }  // namespace kvx::ops

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backend/devices.h"
 #include "backend/limits.h"
-#include "backend/plane_bytes.h"
 #include "base/checksum.h"
 
 namespace kvx::persist {
@@ -78,7 +78,7 @@ void ChunkPlanes::write_chunk(std::span<const int32_t> blocks, std::string_view 
                               std::byte* to) const {
   const uint64_t checksum =
       copy_all(blocks, to, [&](DLDevice memory, std::byte* slots, size_t at, size_t size) {
-        read_plane(memory, to + at, slots, size);
+        get_device(memory).read_bytes(to + at, slots, size);
       });
   std::memcpy(to, kMagic.data(), kMagic.size());
   key.copy(reinterpret_cast<char*>(to) + kMagic.size(), kKeyBytes);
@@ -88,7 +88,7 @@ void ChunkPlanes::write_chunk(std::span<const int32_t> blocks, std::string_view 
 bool ChunkPlanes::read_chunk(std::span<const int32_t> blocks, std::string_view bytes) const {
   const uint64_t checksum = copy_all(
       blocks, bytes.data(), [&](DLDevice memory, std::byte* slots, size_t at, size_t size) {
-        write_plane(memory, slots, &bytes[at], size);
+        get_device(memory).write_bytes(slots, &bytes[at], size);
       });
   return std::memcmp(&bytes[kChecksumAt], &checksum, sizeof checksum) == 0;
 }

@@ -126,7 +126,9 @@ void import_blocks(CacheState& cache, const PrefixIndex::Path& path, int group,
       is_sound[i] = planes.read_chunk(std::span(taken).subspan(i * each, each), chunks[i]->bytes);
     });
     for (const int layer : layout.groups[group].layers) {
-      if (layout.layers[layer].summaries.count) cache.storage.manager().summarize(layer, taken);
+      if (!layout.layers[layer].summaries.count) continue;
+      const LayerPlanes planes = cache.storage.manager().planes(layer);
+      cache.storage.manager().summarize({planes.keys, planes.summaries, taken});
     }
   } catch (...) {
     for (const int32_t block : taken) blocks.release(block);

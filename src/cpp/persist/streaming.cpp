@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/plane_bytes.h"
+#include "backend/devices.h"
 #include "base/checksum.h"
 #include "base/message.h"
 #include "base/threads.h"
@@ -17,7 +17,7 @@ constexpr int64_t kFlushBytes = 8 << 20;
 // Calls transfer(offset, pieces) for all of a place's bytes in order, and returns their checksum.
 template <class Transfer>
 uint64_t stream(const Place& place, bool fills_place, const Transfer& transfer) {
-  std::vector<std::byte> staged(is_streamed(place.memory) ? kBatchBytes : 0);
+  std::vector<std::byte> staged(!is_host(place.memory) ? kBatchBytes : 0);
   Checksum checksum;
   iovec pieces[File::kMostPieces], used_up[File::kMostPieces];
   size_t count = 0;
@@ -26,8 +26,8 @@ uint64_t stream(const Place& place, bool fills_place, const Transfer& transfer) 
     const auto stage = [&](bool reads) {
       for (size_t i = 0, at = 0; !staged.empty() && i < count; at += pieces[i++].iov_len) {
         const auto [own, bytes] = pieces[i];
-        reads ? read_plane(place.memory, &staged[at], own, bytes)
-              : write_plane(place.memory, own, &staged[at], bytes);
+        reads ? get_device(place.memory).read_bytes(&staged[at], own, bytes)
+              : get_device(place.memory).write_bytes(own, &staged[at], bytes);
       }
     };
     const iovec whole{staged.data(), static_cast<size_t>(batched)};

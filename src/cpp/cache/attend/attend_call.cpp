@@ -4,7 +4,6 @@
 #include <cmath>
 #include <limits>
 
-#include "backend/device.h"
 #include "backend/devices.h"
 #include "backend/limits.h"
 #include "base/host_tensor.h"
@@ -182,8 +181,8 @@ Tensor AttendCall::checked_lse(const Tensor& wanted) const {
 void AttendCall::detach_inputs_from(const Tensor& out) {
   const auto copy_of = [&](const Tensor* input) -> const Tensor* {
     if (!input || !may_overlap(*input, out)) return nullptr;
-    return &copies_.emplace_front(
-        copy_to(*input, is_streamed(input->device) ? input->device : DLDevice{kDLCPU, 0}));
+    const bool stays = !get_device(input->device).shares_host_memory();
+    return &copies_.emplace_front(copy_to(*input, stays ? input->device : kHost));
   };
   if (const Tensor* q = copy_of(&q_)) job.q = as_rows(*q);
   if (const Tensor* mask = copy_of(options_.mask)) add_mask(*mask);

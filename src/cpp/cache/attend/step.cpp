@@ -21,7 +21,7 @@ LayerStep::LayerStep(const char* operation, CacheState& cache, int64_t layer, Se
     : lock_(cache.enter()),
       cache_(cache),
       manager_(cache.storage.manager()),
-      checks_{operation, manager_.device()},
+      checks_{operation, cache.storage.device().id()},
       layer_(cache.checked_layer(operation, layer)),
       layout_(cache.layout.layers[layer_]),
       members_(members),
@@ -150,7 +150,7 @@ void LayerStep::add_importance(const AttendJob& job, const std::optional<AttendJ
   const int64_t size = job.keys.block_size;
   for (const Segment& segment : job.segments) {
     const int64_t full = segment.count ? segment.end / size : 0;
-    manager_.summarize(layer_, {segment.blocks, segment.blocks + full});
+    manager_.summarize({pools.keys, pools.summaries, {segment.blocks, segment.blocks + full}});
   }
 }
 
@@ -180,15 +180,14 @@ Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
   SparseStep sparse(cache_, members_, layer_, checks_, options, call.job, batched_);
   // The host copies such queries, which earlier work in a shared queue may still be making.
   for (const Tensor* result : {options.out, options.lse}) {
-    if (result && q.device.device_type == kDLMetal && may_overlap(q, *result))
+    if (result && may_overlap(q, *result) && get_device(q.device).shares_host_memory())
       manager_.synchronize();
   }
-  call.set_results(layout_.values.dim,
-                   [this](const Tensor& like) { return manager_.allocate(like); });
+  call.set_results(layout_.values.dim, allocate_like);
   Tensor own_lse;
   if (options.importance) {
     if (!options.return_lse && !options.lse) {
-      own_lse = manager_.allocate(*AttendCall::result_shapes(q, layout_.values.dim).lse);
+      own_lse = allocate_like(*AttendCall::result_shapes(q, layout_.values.dim).lse);
       call.job.lse = as_head_numbers(own_lse);
     }
     for (SequenceState* member : members_) {

@@ -19,7 +19,7 @@ class TokenRange {
         cache_(*sequence.cache),
         contents_(sequence.contents),
         manager_(cache_.storage.manager()),
-        checks_{operation, manager_.device()},
+        checks_{operation, cache_.storage.device().id()},
         layer_(cache_.checked_layer(operation, layer)),
         layout_(cache_.layout.layers[layer_]) {}
 
@@ -82,10 +82,7 @@ class TokenRange {
             codes.value_scales ? &*codes.value_scales : nullptr};
   }
 
-  Tensor allocate(Tensor like) const {
-    like.device = manager_.device();
-    return manager_.allocate(like);
-  }
+  Tensor allocate(Tensor like) const { return cache_.storage.device().allocate(like); }
 
   void select(int64_t start, std::optional<int64_t> stop) {
     const int64_t length = contents_.lengths[layer_];

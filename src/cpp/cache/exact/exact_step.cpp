@@ -71,14 +71,12 @@ void ExactStep::store(TransferJob job) {
 }
 
 void ExactStep::place_prior(AttendJob& job, const Tensor& out) {
-  KVCacheManager& manager = cache_.storage.manager();
   const int64_t floats = out.size() + out.size() / job.values.dim;
   Tensor& kept = cache_.scratch.prior;
   prior_ = kept;
   if (!kept.data || kept.size() < floats) {
     Tensor wanted(nullptr, kFloat32, {floats});
-    wanted.device = manager.device();
-    prior_ = manager.allocate(wanted);
+    prior_ = cache_.storage.device().allocate(wanted);
     if (floats <= kKeptPriorFloats) kept = prior_;
   }
   Tensor view = prior_;

@@ -5,7 +5,6 @@
 #include <cstdlib>
 #include <system_error>
 
-#include "backend/device.h"
 #include "backend/devices.h"
 #include "backend/limits.h"
 #include "base/file.h"
@@ -21,10 +20,10 @@ namespace {
 constexpr int64_t kIdleAllowance = 8 << 20;
 
 // Absolute, so that a later change of the working folder does not move it. Empty for the host.
-std::optional<std::string> spill_place(const CacheOptions& options, DLDevice device) {
+std::optional<std::string> spill_place(const CacheOptions& options, const Device& device) {
   const std::optional<std::string>& folder = options.spill_dir;
   if (options.spill_to_host) {
-    if (is_streamed(device) && !folder) return "";
+    if (!device.shares_host_memory() && !folder) return "";
     fail("Cache: spill_to_host is set, but ",
          folder ? "so is spill_dir. Choose one."
                 : "only a CUDA cache has other memory. Use spill_dir.");
@@ -45,10 +44,11 @@ std::optional<std::string> spill_place(const CacheOptions& options, DLDevice dev
 
 Storage::Storage(const Layout& layout, const CacheOptions& options, std::function<bool()> evict)
     : layout_(layout),
-      manager_(make_manager(parse_device(options.device))),
+      device_(get_device(parse_device(options.device))),
+      manager_(device_.make_manager()),
       evict_(std::move(evict)),
       memory_limit_(options.memory_limit),
-      spill_dir_(spill_place(options, manager_->device())),
+      spill_dir_(spill_place(options, device_)),
       room_(std::min(memory_limit_.value_or(INT64_MAX), manager_->memory_size())),
       comfort_(memory_limit_ ? room_ : manager_->fast_memory_size() / 2),
       blocks_(layout.groups.size()),
@@ -261,7 +261,7 @@ Buffers Storage::buffers(int layer) const {
 }
 
 std::optional<Tensor> Storage::copy_if_in_planes(int layer, const Tensor& tensor) const {
-  const bool has_handle = tensor.device.device_type == kDLMetal;
+  const bool has_handle = has_buffer_handles(tensor.device);
   const std::optional<Tensor> view = has_handle ? host_view(tensor) : std::nullopt;
   if (has_handle && !view) return std::nullopt;
   const Tensor& memory = has_handle ? *view : tensor;

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "backend/devices.h"
 #include "backend/layout.h"
-#include "backend/manager.h"
 #include "cache/paging/block_allocator.h"
 #include "kvx/cache.h"
 
@@ -21,6 +21,7 @@ class Storage {
   // evict() frees some blocks that are only kept in case, or returns false.
   Storage(const Layout& layout, const CacheOptions& options, std::function<bool()> evict);
 
+  Device& device() const { return device_; }
   KVCacheManager& manager() const { return *manager_; }
   BlockAllocator& blocks(int group) { return blocks_[group]; }
 
@@ -67,6 +68,7 @@ class Storage {
   [[noreturn]] void refuse(const char* operation, std::span<const int64_t> counts) const;
 
   const Layout& layout_;
+  Device& device_;
   const std::unique_ptr<KVCacheManager> manager_;
   const std::function<bool()> evict_;
   const std::optional<int64_t> memory_limit_;

@@ -126,7 +126,7 @@ class Plan::State {
     const auto lock = cache_.enter();
     const int layer = cache_.checked_layer("run", index);
     const LayerLayout& layout = cache_.layout.layers[layer];
-    const Checks checks{"run", cache_.storage.manager().device()};
+    const Checks checks{"run", cache_.storage.device().id()};
     check_current("run");
     check_arguments(checks, layout, q, options);
     for (int64_t i = 0; i < std::ssize(segments_); ++i) {
@@ -151,7 +151,7 @@ class Plan::State {
   }
 
   void check_workspace(const Tensor& workspace, int64_t bytes) const {
-    const Checks checks{"plan", cache_.storage.manager().device()};
+    const Checks checks{"plan", cache_.storage.device().id()};
     checks.resident("workspace", workspace);
     checks.writable("workspace", workspace);
     if (workspace.ndim == 1 && workspace.strides[0] == 1 && row_major_bytes(workspace) >= bytes)

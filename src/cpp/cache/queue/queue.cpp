@@ -10,10 +10,10 @@
 #include <thread>
 #include <utility>
 
+#include "backend/current_stream.h"
 #include "base/fork_safe_mutex.h"
 #include "base/message.h"
 #include "cache/queue/queued_call.h"
-#include "kvx/cuda.h"
 
 namespace kvx {
 namespace {
@@ -50,7 +50,7 @@ class Queue::Worker {
  public:
   Worker() = default;
   Worker(void* stream, int device)
-      : gpu_(&streamed({kDLCUDA, device})), stream_(stream), device_(device) {}
+      : gpu_(&get_streams(cuda_device(device))), stream_(stream), device_(device) {}
 
   ~Worker() {
     Thread& thread = this_process();
@@ -107,7 +107,7 @@ class Queue::Worker {
     finished.swap(finished_);
     lock.unlock();
     const ScopedCudaStream own(stream_, device_);
-    gpu_->hold(*counter_, static_cast<uint32_t>(wanted));
+    gpu_->wait_for_counter(*counter_, static_cast<uint32_t>(wanted));
     lock.lock();
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
@@ -115,12 +115,12 @@ class Queue::Worker {
  private:
   void hold_until_stream(core::QueuedCall& call) const {
     // Its work would queue up behind the stream, which is waiting for it.
-    if (is_streamed(call.device())) {
+    if (find_streams(call.device())) {
       fail("a queue with a CUDA stream is for caches on the CPU, but this one is on ",
            device_text(call.device()), ". Call it without a queue.");
     }
     const ScopedCudaStream own(stream_, device_);
-    call.after = gpu_->signal();
+    call.after = gpu_->mark_for_host();
   }
 
   struct Thread {
@@ -169,7 +169,7 @@ class Queue::Worker {
   const std::unique_ptr<Thread> thread_ = std::make_unique<Thread>();
   Calls waiting_, finished_;
   uint64_t submitted_ = 0, completed_ = 0;
-  StreamedDevice* const gpu_ = nullptr;
+  Streams* const gpu_ = nullptr;
   std::atomic<uint32_t>* const counter_ =
       gpu_ ? &gpu_->make_counter() : nullptr;  // of completed calls
   void* const stream_ = nullptr;

@@ -18,20 +18,19 @@ void QueuedCall::set_append(const Tensor& k, const Tensor& v) {
 }
 
 Attention QueuedCall::set_attend(const Tensor& q, const AttendOptions& options) {
-  KVCacheManager& manager = cache_->storage.manager();
   const int layer = cache_->checked_layer("attend", layer_);
   const LayerLayout& layout = cache_->layout.layers[layer];
   const bool has_batch_axis = std::holds_alternative<Batch>(target_) && !counts_;
-  const Checks checks{"attend", manager.device()};
+  const Checks checks{"attend", device()};
   checks.floats("q", q);
   checks.token_shape("q", q, layer,
                      has_batch_axis ? std::optional(std::ssize(members_)) : std::nullopt,
                      layout.keys.heads, layout.keys.dim, true);
 
   Attention result = AttendCall::result_shapes(q, layout.values.dim);
-  result.out = options.out ? *options.out : manager.allocate(result.out);
+  result.out = options.out ? *options.out : allocate_like(result.out);
   result.lse = options.lse          ? std::optional(*options.lse)
-               : options.return_lse ? std::optional(manager.allocate(*result.lse))
+               : options.return_lse ? std::optional(allocate_like(*result.lse))
                                     : std::nullopt;
   made_out_ = !options.out;
   made_lse_ = !options.lse;
@@ -55,7 +54,7 @@ void QueuedCall::run() {
   } else {
     step.append(*options_.k, *options_.v);
   }
-  if (is_streamed(device())) cache_->storage.manager().synchronize();
+  if (find_streams(device())) cache_->storage.manager().synchronize();
 }
 
 void QueuedCall::spoil() const noexcept {
@@ -63,16 +62,11 @@ void QueuedCall::spoil() const noexcept {
        {made_out_ ? options_.out : nullptr, made_lse_ ? options_.lse : nullptr}) {
     if (!result) continue;
     constexpr uint8_t kNan = 0xff;  // in every float type
-    if (const std::optional<Tensor> view = host_view(*result)) {
-      if (view->data) std::memset(view->bytes(), kNan, view->size() * view->dtype.bytes());
-    } else if (is_streamed(result->device)) {
-      try {
-        if (after) after->wait();
-        streamed(result->device).fill(*result, kNan);
-        streamed(result->device).mark()->wait();
-      } catch (const std::exception&) {
-        // The GPU has failed, so nobody can read the result either.
-      }
+    try {
+      if (after) after->wait();
+      get_device(result->device).fill(*result, kNan);
+    } catch (const std::exception&) {
+      // The GPU has failed, so nobody can read the result either.
     }
   }
 }

@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "backend/device.h"
+#include "backend/devices.h"
 #include "cache/state.h"
 #include "kvx/cache.h"
 
@@ -21,7 +21,7 @@ class QueuedCall {
         cache_(Access::cache(target)),
         members_(Access::members(target)),
         layer_(layer) {
-    if (is_streamed(device())) after = streamed(device()).mark();
+    if (Streams* streams = find_streams(device())) after = streams->mark();
     if (counts) counts_.emplace(counts->begin(), counts->end());
   }
   QueuedCall(const QueuedCall&) = delete;
@@ -31,7 +31,7 @@ class QueuedCall {
   // Returns the tensors that the call will fill.
   Attention set_attend(const Tensor& q, const AttendOptions& options);
 
-  DLDevice device() const { return cache_->storage.manager().device(); }
+  DLDevice device() const { return cache_->storage.device().id(); }
   CallOrder& turns() const { return cache_->turns; }
   void run();
   // Marks the results that kvx made for a call that did not run.

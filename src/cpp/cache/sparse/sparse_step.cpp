@@ -24,7 +24,9 @@ void refresh_anchors(CacheState& cache, const Contents& contents, int layer, int
   const int64_t first = start / size, end = std::min(ceil_div(stop, size), length / size);
   if (layout.summaries.count == 0 || start >= stop || first >= end) return;
   const int32_t* const blocks = contents.tables[layout.group].data();
-  cache.storage.manager().summarize(layer, {blocks + first, blocks + end});
+  const LayerPlanes planes = cache.storage.manager().planes(layer);
+  cache.storage.manager().summarize(
+      {planes.keys, planes.summaries, {blocks + first, blocks + end}});
 }
 
 void zero_importance(CacheState& cache, const Contents& contents, int layer, int64_t start,

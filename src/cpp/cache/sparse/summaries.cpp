@@ -3,12 +3,10 @@
 #include <cstring>
 
 #include "backend/devices.h"
-#include "backend/plane_bytes.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
 #include "base/numbers.h"
 #include "cache/sparse/sparse_step.h"
-#include "cpu/kernels.h"
 
 namespace kvx {
 namespace {
@@ -20,7 +18,7 @@ class SummaryCall {
       : lock_(sequence.enter(operation)),
         cache(*sequence.cache),
         contents(sequence.contents),
-        checks{operation, cache.storage.manager().device()} {
+        checks{operation, cache.storage.device().id()} {
     for (int i = 0; i < std::ssize(cache.layout.layers); ++i) {
       if (!layer && cache.layout.layers[i].summaries.count > 0) layers.push_back(i);
     }
@@ -73,7 +71,7 @@ class SummaryCall {
   Tensor read_importance(int64_t start, int64_t stop) const {
     const Tensor floats = allocate_host({nullptr, kFloat32, {stop - start, layout().keys.heads}});
     for_importance(start, floats, [](DLDevice memory, float* plane, std::byte* own, int64_t bytes) {
-      read_plane(memory, own, plane, bytes);
+      get_device(memory).read_bytes(own, plane, bytes);
     });
     return floats;
   }
@@ -82,20 +80,21 @@ class SummaryCall {
   void transfer_anchors(int64_t start, const Tensor& floats, bool stores) const {
     const auto [keys, _, own] = planes();
     const int64_t row_bytes = info(own.format).row_bytes(own.width);
-    // A block's anchors are its tokens, in a pool of one block.
     std::vector<std::byte> block(own.block_bytes);
-    const StoredRows pool{own.format,      false,     keys.heads,
-                          keys.dim,        own.count, block.data(),
-                          own.block_bytes, row_bytes, own.count * row_bytes};
-    const cpu::Kernels& kernels = cpu::chosen_kernels();
-    const int32_t only = 0;
+    const DType dtype = info(own.format).code_type;
+    float* row = reinterpret_cast<float*>(floats.bytes());
     for (int64_t i = 0; i < floats.shape[0]; ++i) {
       std::byte* const stored =
           own.anchors + contents.tables[layout().group][start + i] * own.block_bytes;
-      if (!stores) read_plane(keys.memory, block.data(), stored, own.block_bytes);
-      (stores ? kernels.store : kernels.gather)(pool, as_rows(floats),
-                                                {&only, own.count, own.count, i, 0});
-      if (stores) write_plane(keys.memory, stored, block.data(), own.block_bytes);
+      if (!stores) get_device(keys.memory).read_bytes(block.data(), stored, own.block_bytes);
+      for (int anchor = 0; anchor < own.count; ++anchor) {
+        for (int head = 0; head < keys.heads; ++head, row += keys.dim) {
+          std::byte* const codes = &block[(head * own.count + anchor) * row_bytes];
+          stores ? host_device().narrow(codes, dtype, row, keys.dim)
+                 : host_device().widen(row, codes, dtype, keys.dim);
+        }
+      }
+      if (stores) get_device(keys.memory).write_bytes(stored, block.data(), own.block_bytes);
     }
   }
 
@@ -139,7 +138,10 @@ void change_importance(const char* operation, core::SequenceState& sequence, int
     }
   }
   call.own(start, stop);
-  call.for_importance(start, floats, write_plane);
+  call.for_importance(start, floats,
+                      [](DLDevice memory, float* plane, std::byte* given, int64_t bytes) {
+                        get_device(memory).write_bytes(plane, given, bytes);
+                      });
   call.note_importance(call.layers[0], start, stop);
 }
 

@@ -1,0 +1,14 @@
+// All that the rest of kvx sees of the Metal back end. See kvx::Backend.
+#pragma once
+
+#include <string>
+
+#include "backend/device.h"
+
+namespace kvx::metal {
+
+int count_devices();
+std::string why_unusable(int index);
+Device& open_device(int index);
+
+}  // namespace kvx::metal
