@@ -1,7 +1,7 @@
 #include "backend/devices.h"
 #include "base/message.h"
 #include "bindings/parts.h"
-#include "cache/state.h"
+#include "cache/private_api.h"
 #include "kvx/cache.h"
 #include "kvx/threads.h"
 
@@ -43,11 +43,11 @@ void bind_options(nb::module_& module) {
     return names;
   });
   module.def("exact_tokens", [](const Cache& cache) {
-    const ExactTokens exact = core::Access::cache(cache)->layout.exact;
+    const ExactTokens exact = core::layout_of(cache).exact;
     return std::pair(exact.first, exact.last);
   });
   module.def("steady_bytes", [](const Cache& cache, int64_t tokens) {
-    return core::Access::cache(cache)->layout.steady_bytes(tokens);
+    return core::layout_of(cache).steady_bytes(tokens);
   });
 }
 

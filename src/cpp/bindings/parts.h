@@ -9,17 +9,14 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/call.h"
-#include "cache/state.h"
+#include "cache/private_api.h"
 
 namespace kvx::python {
 
 using Object = nb::handle;
 using Unlocked = nb::call_guard<ReleasedGil>;
 
-template <class Target>
-DLDevice device_of(const Target& target) {
-  return core::Access::cache(target)->storage.device().id();
-}
+using core::device_of;
 
 // Lets `Count` arguments be None, so that Call is the one to refuse it.
 template <size_t Count, class Scope, class Function>

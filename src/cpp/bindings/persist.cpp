@@ -2,10 +2,11 @@
 #include <nanobind/stl/map.h>
 
 #include "bindings/parts.h"
-#include "cache/state.h"
+#include "cache/private_api.h"
 #include "persist/chunks.h"
 #include "persist/fingerprint.h"
 #include "persist/identity.h"
+#include "persist/snapshot.h"
 
 namespace kvx::python {
 namespace {
@@ -42,7 +43,7 @@ void bind_snapshots(nb::module_& module) {
               const std::string name(view_of(path));
               const auto ids = tokens ? std::optional(ids_of(*tokens)) : std::nullopt;
               unlocked(sequence, [&] {
-                model_id ? core::Access::save(sequence, name, ids, *model_id)
+                model_id ? persist::save_snapshot(sequence, name, ids, *model_id)
                          : sequence.save(name, ids);
               });
             });
@@ -54,9 +55,8 @@ void bind_snapshots(nb::module_& module) {
         [&, name = std::string(view_of(path))] { return inspect_snapshot(name, verify); });
     return nb::make_tuple(info.bytes, info.metadata, info.tokens);
   });
-  module.def("identity", [](Cache& cache) {
-    return persist::prefix_identity(core::Access::cache(cache)->layout);
-  });
+  module.def("identity",
+             [](Cache& cache) { return persist::prefix_identity(core::layout_of(cache)); });
   module.def("fingerprint", [](Object x) {
     Call call("model_id");
     const Tensor tensor = call.tensor("a weight", x);

@@ -158,8 +158,8 @@ void bind_sequence(nb::module_& module) {
   type.def("__len__", [](Sequence& self) { return self.length(); }, Unlocked());
   type.def("position", &Sequence::position, Unlocked());
   type.def("fork", &Sequence::fork, Unlocked());
-  type.def("fork_in_mid_step", core::Access::fork_in_mid_step, Unlocked());
-  type.def("set_checkpoint", core::Access::set_checkpoint, Unlocked());
+  type.def("fork_in_mid_step", core::fork_in_mid_step, Unlocked());
+  type.def("set_checkpoint", core::set_checkpoint, Unlocked());
   type.def("free", &Sequence::free, Unlocked());
 }
 

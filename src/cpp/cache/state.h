@@ -118,9 +118,6 @@ struct Access {
   // For adapters, which cannot choose when their host forks or how far it rolls back.
   static Sequence fork_in_mid_step(const Sequence& sequence);
   static void set_checkpoint(Sequence& sequence, bool on);
-  // They also learn the model only after they have made the cache.
-  static void save(const Sequence& sequence, const std::string& path,
-                   std::optional<TokenIds> tokens, const std::string& model_id);
 };
 
 }  // namespace kvx::core

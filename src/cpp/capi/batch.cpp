@@ -1,5 +1,5 @@
 // Batches, and their plans.
-#include "cache/state.h"
+#include "cache/private_api.h"
 #include "capi/call.h"
 
 using namespace kvx;
@@ -60,7 +60,7 @@ kvx_status kvx_batch_attend(kvx_batch* batch, int64_t layer, const DLTensor* q, 
                             int64_t size) {
   return Call::run(__func__, [&](const Call& call) {
     const auto own = call.object(batch);
-    const AttendArguments given(call, q, out, options, core::Access::cache(*own)->layout.sparse);
+    const AttendArguments given(call, q, out, options, core::layout_of(*own).sparse);
     own->attend(layer, given.queries, given.options, counts_of(call, counts, size));
   });
 }

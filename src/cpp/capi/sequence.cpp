@@ -1,4 +1,4 @@
-#include "cache/state.h"
+#include "cache/private_api.h"
 #include "capi/call.h"
 
 using namespace kvx;
@@ -46,7 +46,7 @@ kvx_status kvx_sequence_attend(kvx_sequence* sequence, int64_t layer, const DLTe
                                const DLTensor* out, const kvx_attend_options* options) {
   return Call::run(__func__, [&](const Call& call) {
     const auto own = call.object(sequence);
-    const AttendArguments given(call, q, out, options, core::Access::cache(*own)->layout.sparse);
+    const AttendArguments given(call, q, out, options, core::layout_of(*own).sparse);
     own->attend(layer, given.queries, given.options);
   });
 }

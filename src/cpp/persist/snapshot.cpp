@@ -1,4 +1,6 @@
 // Saving and loading a sequence. docs/storage-formats.md describes the file.
+#include "persist/snapshot.h"
+
 #include <fcntl.h>
 
 #include <algorithm>
@@ -152,16 +154,16 @@ void take_blocks(core::CacheState& cache, Contents& contents, int64_t length, in
 }  // namespace
 
 void Sequence::save(const std::string& path, std::optional<TokenIds> tokens) const {
-  core::Access::save(*this, path, tokens, state_->cache->layout.model_id);
+  persist::save_snapshot(*this, path, tokens, state_->cache->layout.model_id);
 }
 
-void core::Access::save(const Sequence& sequence, const std::string& path,
-                        std::optional<TokenIds> tokens, const std::string& model_id) {
+void persist::save_snapshot(const Sequence& sequence, const std::string& path,
+                            std::optional<TokenIds> tokens, const std::string& model_id) {
   on_file("save", path, [&] {
-    auto lock = state(sequence).enter("save");
-    state(sequence).check_between_steps("save");
-    CacheState& cache = *state(sequence).cache;
-    const Contents& contents = state(sequence).contents;
+    auto lock = core::Access::state(sequence).enter("save");
+    core::Access::state(sequence).check_between_steps("save");
+    core::CacheState& cache = *core::Access::state(sequence).cache;
+    const Contents& contents = core::Access::state(sequence).contents;
     const int64_t length = contents.claimed, reach = std::min(contents.reach, length);
     if (tokens && std::ssize(*tokens) != length) {
       fail("save: tokens has ", tokens->size(), " ids but the sequence holds ", length,
@@ -180,7 +182,7 @@ void core::Access::save(const Sequence& sequence, const std::string& path,
     const std::vector<Run>& runs = contents.positions.runs();
     if (!runs.empty()) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
     Extent extent{length, reach, cache.layout.sparse.has_value()};
-    for (const ExactCopy& copy : contents.exact) {
+    for (const core::ExactCopy& copy : contents.exact) {
       extent.exact.push_back(
           {copy.head, std::min(copy.length() - copy.from, cache.layout.exact.last)});
     }

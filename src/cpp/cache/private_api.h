@@ -1,0 +1,23 @@
+// What the bindings and the C ABI need of a cache beyond kvx/cache.h. None of it is public.
+#pragma once
+
+#include "backend/layout.h"
+#include "kvx/cache.h"
+
+namespace kvx::core {
+
+// These take no lock, as neither answer ever changes.
+DLDevice device_of(const Cache& cache);
+DLDevice device_of(const Sequence& sequence);
+DLDevice device_of(const Batch& batch);
+const Layout& layout_of(const Cache& cache);
+const Layout& layout_of(const Sequence& sequence);
+const Layout& layout_of(const Batch& batch);
+
+// An adapter cannot choose when its framework forks, so this works while layers differ in length.
+Sequence fork_in_mid_step(const Sequence& sequence);
+// Nor can it choose how far that rolls back. While a checkpoint is on, the windows keep all that
+// going back to the present length needs, even past max_rollback.
+void set_checkpoint(Sequence& sequence, bool on);
+
+}  // namespace kvx::core
