@@ -1,18 +1,10 @@
-import itertools
+"""The fixtures that all areas share. support/selection.py decides which tests run."""
 
 import kvx
 import pytest
 
 pytest.register_assert_rewrite("support")
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--device",
-        default="cpu",
-        choices=["cpu", "cuda", "metal"],
-        help="with a GPU: run the conformance tests on it, and its own tests, and no others",
-    )
+pytest_plugins = ["support.selection", "pytester"]
 
 
 def pytest_generate_tests(metafunc):
@@ -20,31 +12,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("isa", kvx._core.instruction_sets(), indirect=True)
 
 
-def pytest_collection_modifyitems(config, items):
-    turns = itertools.cycle(range(7))  # prime, so that every value of each parameter comes up
-
-    device = config.option.device
-    emulated = "emulator" in kvx._core.hardware_name(device)
-
-    def wanted(item):
-        marks = {mark.name for mark in item.iter_markers()}
-        if device == "cpu":
-            return not marks & {"cuda", "metal"}
-        if ("emulator" in marks and not emulated) or (
-            "sampled" in marks and emulated and next(turns)
-        ):
-            return False
-        exceptions = [mark.kwargs.get("on", device) for mark in item.iter_markers("cpu_only")]
-        return device in marks or ("conformance" in marks and device not in exceptions)
-
-    verdicts = {item: wanted(item) for item in items}
-    config.hook.pytest_deselected(items=[item for item in items if not verdicts[item]])
-    items[:] = filter(verdicts.get, items)
-
-
 @pytest.fixture
 def isa(request, monkeypatch):
-    """Runs a test once for each instruction set that this CPU has."""
+    """Runs a test once for each instruction set that this CPU has, or just once on a GPU."""
     if hasattr(request, "param"):
         monkeypatch.setenv("KVX_ISA", request.param)
         assert kvx._core.instruction_set() == request.param
@@ -52,6 +22,7 @@ def isa(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def device(request, monkeypatch):
+    """Returns the name of the device under test, and puts a conformance test's caches on it."""
     chosen = request.config.option.device
     if chosen != "cpu" and request.node.get_closest_marker("conformance"):
         from support import on_gpu
@@ -61,7 +32,8 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _same_threads():
+def _restore_thread_count():
+    """Keeps a test that changes the number of threads from changing it for the next."""
     before = kvx.get_num_threads()
     yield
     if kvx.get_num_threads() != before:
@@ -70,6 +42,7 @@ def _same_threads():
 
 @pytest.fixture
 def driver():
+    """Returns NVIDIA's driver, and afterwards waits for the work that the test left on the GPU."""
     from support import cuda_driver
 
     yield cuda_driver

@@ -31,6 +31,9 @@ jobs:
       - name: Test on the CPU
         if: ${{ !cancelled() && steps.build.outcome == 'success' }}
         run: scripts/test -q
+      - name: Test the packages
+        if: ${{ !cancelled() && steps.build.outcome == 'success' }}
+        run: scripts/test -q tests/packaging/test_packaging.py
       - name: Test on the GPU
         if: ${{ !cancelled() && steps.build.outcome == 'success' }}
         run: scripts/test -q --device metal

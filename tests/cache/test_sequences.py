@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from support import model
 from support.caches import filled, step
+from support.capsules import address
 from support.model import FORMATS, contents, normal
-from support.on_gpu import address
 
 pytestmark = pytest.mark.conformance
 

@@ -140,6 +140,7 @@ def test_the_exact_copy_of_a_long_chunk_spills_too(tmp_path):
 
 
 @on_linux
+@pytest.mark.ci
 @pytest.mark.cpu_only("the child makes its own cache")
 def test_a_full_disk_is_an_error_and_is_used_to_the_end(tmp_path):
     mount = 'mount -t tmpfs -o size=4m none "$0" && exec "$@"'

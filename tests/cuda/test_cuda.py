@@ -11,9 +11,9 @@ from kvx import ops
 from kvx._cli import main
 from support import model
 from support.caches import filled, step
+from support.capsules import GpuTensor
 from support.cuda_tensors import needs_torch_gpu, sent
 from support.model import FORMATS, check_attend, contents, normal
-from support.on_gpu import GpuTensor
 from support.paths import TESTS
 from support.programs import run_python
 

@@ -1,6 +1,5 @@
 """CUDA without a GPU: what nvcc makes of it, and the installed module on the emulator."""
 
-import os
 import re
 import subprocess
 import sys
@@ -8,27 +7,19 @@ from pathlib import Path
 
 import kvx
 import pytest
-from support.native import build_project, on_x86_linux, run
+from support import cuda_emulator
+from support.native import on_x86_linux
 from support.paths import ROOT
-from support.programs import need_program
+from support.programs import need_program, run
 
-pytestmark = on_x86_linux
-EMULATOR = ROOT / "build" / "tests-cuda"
+pytestmark = [pytest.mark.ci, on_x86_linux]
 KERNELS = ROOT / "src" / "cuda" / "kernels"
 
 
 @pytest.fixture(scope="module")
 def emulated():
-    """Runs Python with the emulator in the driver's place."""
-    nvcc = Path(need_program("nvcc", "cuda-nvcc"))
-    folder = build_project(ROOT / "tests/support/emulators/cuda", EMULATOR, f"-DKVX_NVCC={nvcc}")
-
-    def python(*arguments, **variables):
-        variables = {**os.environ, "LD_LIBRARY_PATH": str(folder), **variables}
-        command = [sys.executable, *arguments]
-        return subprocess.run(command, capture_output=True, text=True, env=variables, cwd=ROOT)
-
-    return python
+    cuda_emulator.build()
+    return cuda_emulator.run_python
 
 
 def test_the_conformance_tests_pass_on_the_emulator(emulated):
@@ -41,7 +32,7 @@ def test_the_conformance_tests_pass_on_the_emulator(emulated):
 def test_a_c_host_runs_a_plan_in_its_own_stream(emulated, tmp_path):
     command = "cc", f"-I{kvx.get_include()}", ROOT / "tests/c/cuda_test.c", "-o", tmp_path / "host"
     run(*command, Path(kvx.get_cmake_dir(), "../../libkvx.a"), "-lstdc++", "-lm")
-    assert run(tmp_path / "host", env={"LD_LIBRARY_PATH": str(EMULATOR)}) == "ok\n"
+    assert run(tmp_path / "host", env={"LD_LIBRARY_PATH": str(cuda_emulator.FOLDER)}) == "ok\n"
 
 
 def test_they_pass_on_a_gpu():
@@ -108,7 +99,7 @@ def test_nvcc_builds_every_kernel_with_no_spill(tmp_path):
 
 
 def test_the_module_holds_sm_80_sm_90_and_ptx_and_links_no_cuda_library():
-    need_program("nvcc", "cuda-nvcc")
+    cuda_emulator.need_cuda_back_end()
     module = Path(kvx._core.__file__).read_bytes()
 
     def number(at, size):

@@ -5,9 +5,9 @@ import kvx
 import ml_dtypes
 import numpy as np
 import pytest
-from kvx._cli.reference import STORED_ERRORS
 from support import model
 from support.model import FORMATS, GGUF_TYPES, NUMPY_TYPES, normal
+from support.tolerances import STORED_ERRORS
 
 pytestmark = pytest.mark.conformance
 
@@ -91,6 +91,10 @@ def test_static_scales_divide_then_saturate(isa, format):
         expected = scaled.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).astype("f")
     np.testing.assert_array_equal(codes(cache, seq).astype("f"), expected)
     np.testing.assert_array_equal(read(seq), expected * scales[:, None])
+
+
+def test_the_tests_know_every_format():
+    assert sorted(FORMATS) == sorted(STORED_ERRORS) == sorted(kvx._core.format_names())
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -12,8 +12,8 @@ import torch
 from kvx._cli import main
 from support import model, tiny_mlx, tiny_models
 from support.caches import filled, quantized, step
+from support.capsules import METAL, GpuTensor, described, from_gpu
 from support.model import FORMATS, contents, normal
-from support.on_gpu import METAL, GpuTensor, described, from_gpu
 from support.programs import run_python
 
 pytestmark = pytest.mark.metal

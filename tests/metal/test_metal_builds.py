@@ -3,21 +3,17 @@
 import importlib.util
 import os
 import re
-import shutil
-import subprocess
-import sys
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kvx
-import nanobind
 import pytest
-from support.native import DLPACK, JSON, build, on_x86_linux, run
+from support import metal_emulator
+from support.native import DLPACK, JSON, on_x86_linux
 from support.paths import ROOT
-from support.programs import need_program
+from support.programs import run
 
-pytestmark = on_x86_linux
+pytestmark = [pytest.mark.ci, on_x86_linux]
 SHADERS = ROOT / "src" / "metal" / "shaders"
 SDK = ROOT / "tests/support/emulators/metal/sdk"
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
@@ -26,44 +22,16 @@ SIMD_BARRIER = "simdgroup_barrier(mem_flags::mem_threadgroup);"
 
 @pytest.fixture(scope="module")
 def metal_cpp():
-    folder = ROOT / "build" / "metal-cpp"
-    if not (folder / "mlx").exists():
-        for_a_mac = "--no-deps", "--only-binary=:all:", "--platform=macosx_14_0_arm64"
-        run(sys.executable, "-m", "pip", "download", *for_a_mac, "-d", folder, "mlx-metal==0.32.5")
-        with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-            wheel.extractall(folder, [name for name in wheel.namelist() if "/metal_cpp/" in name])
-    return folder / "mlx" / "include" / "metal_cpp"
+    return metal_emulator.fetch_metal_cpp()
 
 
 @pytest.fixture(scope="module")
-def emulated(metal_cpp):
-    """The folder of a second kvx package, whose module is linked with the emulator."""
-    folder = build(
-        "metal",
-        f"-DCMAKE_CXX_COMPILER={need_program('clang++-19', 'clang-19')}",
-        "-DKVX_METAL=ON",
-        f"-DKVX_METAL_CPP_DIR={metal_cpp}",
-        "-DKVX_BUILD_PYTHON=ON",
-        f"-DPython_EXECUTABLE={sys.executable}",
-        f"-Dnanobind_DIR={nanobind.cmake_dir()}",
-        target="_core kvx_c_metal_tests",
-    )
-    shutil.rmtree(package := folder / "site" / "kvx", ignore_errors=True)
-    shutil.copytree(Path(kvx.__file__).parent, package)
-    shutil.copy(next(folder.glob("_core*.so")), package)
-    return folder
-
-
-def on_emulator(folder, *arguments, edit=None):
-    variables = {**os.environ, "PYTHONPATH": str(folder / "site")}
-    if edit:
-        variables["KVX_EMULATOR_EDIT"] = ">>>".join(map(str, edit))
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, env=variables, cwd=ROOT)
+def emulated():
+    return metal_emulator.build()
 
 
 def test_the_conformance_tests_pass_on_the_emulator(emulated):
-    done = on_emulator(emulated, "-m", "pytest", "-q", "--device=metal", "-n2")
+    done = metal_emulator.run_python(emulated, "-m", "pytest", "-q", "--device=metal", "-n2")
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 1000 and "skipped" not in done.stdout
 
@@ -81,7 +49,7 @@ def broken_case(folder, edit, tokens=600):
         for queries in 1, 37:
             model.check_attend(cache, seq, 0, model.normal(1, queries, 4, 32))
     """
-    return on_emulator(folder, "-c", source, edit=edit).stderr
+    return metal_emulator.run_python(folder, "-c", source, edit=edit).stderr
 
 
 def places(kernel, text):

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 from support.hub import GPT2, model_folder
-from support.native import build_for_arm, build_for_here, build_project, on_x86_linux, run
+from support.native import build_for_arm, build_for_here, build_project, on_x86_linux
 from support.paths import ROOT
-from support.programs import need_program
+from support.programs import need_program, run
 
-pytestmark = on_x86_linux
+pytestmark = [pytest.mark.ci, on_x86_linux]
 PROMPT = [464, 3139, 286, 4881, 318]  # The capital of France is
 
 

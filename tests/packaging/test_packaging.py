@@ -8,11 +8,12 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-import kvx
 import pytest
-from support.native import build_project, run
+from support.native import build_project
 from support.paths import ROOT
-from support.programs import need_program
+from support.programs import need_program, run, run_python
+
+pytestmark = pytest.mark.ci
 
 # The compiler's speed is tested elsewhere: these builds are about what the sources hold.
 QUICK = {"SKBUILD_CMAKE_BUILD_TYPE": "None", "SKBUILD_CMAKE_DEFINE": "KVX_CUDA=OFF"}
@@ -24,8 +25,12 @@ def tracked():
 
 
 @pytest.fixture(scope="module")
-def wheel():
-    return next((ROOT / "build" / "wheel").glob("*.whl"))  # from scripts/setup
+def wheel(tmp_path_factory):
+    """Builds the optimized wheel in scripts/setup's folder, which has its objects already."""
+    folder = tmp_path_factory.mktemp("wheel")
+    reuse_objects = "--no-isolation", "--config-setting=build-dir=build/editable"
+    run(sys.executable, "-m", "build", "--wheel", *reuse_objects, "--outdir", folder, ROOT)
+    return next(folder.iterdir())
 
 
 @pytest.fixture(scope="module")
@@ -79,11 +84,15 @@ def test_it_installs_and_runs_with_numpy_alone(source, request, tmp_path):
     assert "All cases pass" in run(tmp_path / "venv/bin/kvx", "check", "--device=cpu", cwd=tmp_path)
 
 
-def test_an_extension_finds_the_library_in_the_wheel(tmp_path):
-    assert (Path(kvx.get_include()) / "kvx/kvx.h").exists()
-    build_project(ROOT / "examples/gpt2", tmp_path, f"-Dkvx_DIR={kvx.get_cmake_dir()}")
+def test_an_extension_finds_the_library_in_the_wheel(wheel, tmp_path):
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    source = "import kvx; print(kvx.get_include(), kvx.get_cmake_dir(), sep='\\n')"
+    include, cmake_dir = map(Path, run_python(source, cwd=tmp_path / "site").splitlines())
+    assert include.is_relative_to(tmp_path) and cmake_dir.is_relative_to(tmp_path)
+    assert (include / "kvx/kvx.h").exists()
+    program = build_project(ROOT / "examples/gpt2", tmp_path / "build", f"-Dkvx_DIR={cmake_dir}")
     with pytest.raises(AssertionError, match="usage: gpt2"):
-        run(tmp_path / "gpt2")
+        run(program / "gpt2")
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="cibuildwheel needs Python 3.11")

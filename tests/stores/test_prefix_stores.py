@@ -197,6 +197,7 @@ def server(request, tmp_path):
         yield started
 
 
+@pytest.mark.ci
 def test_two_processes_share_through_a_server_until_it_is_killed(server, monkeypatch):
     publish_in_another_process(server.url, {**server.options, "timeout": 60})
     patient = kvx.PrefixStore(server.url, **server.options, timeout=60)
@@ -234,6 +235,7 @@ def test_two_processes_share_through_a_server_until_it_is_killed(server, monkeyp
     assert_is_prefix(matched, TOKENS)
 
 
+@pytest.mark.ci
 def test_a_frozen_server_is_a_miss_and_is_then_left_alone(tmp_path):
     with servers.valkey(need_program("valkey-server", "valkey-server"), tmp_path) as server:
         publish(server.url.replace("valkey://", "REDIS://"))

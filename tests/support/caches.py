@@ -9,6 +9,7 @@ from support.model import normal
 
 
 def filled(tokens, heads=2, dim=32, layers=1, **options):
+    """Returns a new cache, and a sequence of it that holds `tokens` random tokens."""
     cache = kvx.Cache(layers, heads, dim, **options)
     seq = cache.sequence()
     step(cache, seq, tokens, seed=0)
@@ -23,7 +24,7 @@ def step(cache, seq, tokens, seed):
 
 
 def compute(cache, tokens, seq=None, chunk=25):
-    """A stand-in for a model: a token's keys depend on all tokens so far. `seq` is a prefix."""
+    """Stands in for a model, whose keys depend on all tokens so far. It goes on from `seq`."""
     seq = cache.sequence() if seq is None else seq
     history = [zlib.crc32(np.array(tokens[: i + 1]).tobytes()) for i in range(len(tokens))]
     for start in range(len(seq), len(tokens), chunk):
@@ -35,7 +36,7 @@ def compute(cache, tokens, seq=None, chunk=25):
 
 
 def quantized(k, v, **options):
-    """What storing tokens once gives. test_formats.py checks that against other quantizers."""
+    """Returns k and v as storing them gives. test_formats.py checks that with other quantizers."""
     seq = kvx.Cache(1, *k.shape[1:], **options).sequence()
     seq.append(0, k, v)
     return seq.read(0, like=k)

@@ -8,13 +8,13 @@ import itertools
 import kvx
 import numpy as np
 
-from support.on_gpu import described
+from support.capsules import described
 
 _library = ctypes.CDLL("libcuda.so.1")
 
 
 def call(name, *arguments, gpu=0):
-    """Integers pass as 64 bits. A `None` is a result, which is returned."""
+    """Calls the driver, with 64-bit integers. A `None` stands for the result, which is returned."""
     result, context = ctypes.c_uint64(), ctypes.c_uint64()
     words = [ctypes.c_uint64(x) if isinstance(x, int) else x for x in arguments]
     words = [ctypes.byref(result) if x is None else x for x in words]
@@ -37,6 +37,7 @@ def _streams():
 
 
 def next_stream():
+    """Returns three streams in turn, one of which is the default stream."""
     return next(_streams())
 
 
@@ -45,19 +46,21 @@ def wait_for(stream):
 
 
 def order(earlier, later):
+    """Makes the stream `later` wait for the work that is now in `earlier`."""
     event = call("cuEventCreate", None, 2)
     call("cuEventRecord", event, earlier)
     call("cuStreamWaitEvent", later, event, 0)
 
 
 def count(name):
-    """Only the emulator counts."""
+    """Returns one of the emulator's counters. A real driver has none."""
     _library.kvx_emulator_count.restype = ctypes.c_int64
     return _library.kvx_emulator_count(name.encode())
 
 
 @contextlib.contextmanager
 def counting(*names):
+    """Gives a dict, which afterwards says how much each counter rose within the block."""
     changes = {name: -count(name) for name in names}
     yield changes
     changes.update({name: changes[name] + count(name) for name in names})
@@ -69,17 +72,19 @@ def address(array, stream=-1):
 
 
 def start_write(target, x, stream):
+    """Queues a copy of a numpy array to an address on the GPU."""
     x = np.ascontiguousarray(x)
     call("cuMemcpyHtoDAsync_v2", target, x.ctypes.data, x.nbytes, stream)
 
 
 def overwrite(array, x):
+    """Copies a numpy array over an array on the GPU, and waits for that."""
     start_write(address(array, 1), x, 0)
     wait_for(0)
 
 
 def consume(array, stream, dtype="f"):
-    """Reads it as a DLPack consumer in that stream would, waiting for no other."""
+    """Reads an array as a DLPack consumer in `stream` would, waiting for no other stream."""
     result = np.empty(array.shape, dtype)
     call("cuMemcpyDtoHAsync_v2", result.ctypes.data, address(array, stream), result.nbytes, stream)
     wait_for(stream)
@@ -105,8 +110,10 @@ _Deleter = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class Foreign:
-    """A tensor that is still being written in a stream of its own, and that is spoiled at once when
-    its capsule is dropped."""
+    """Another framework's tensor, which shows a consumer that reads too early or too late.
+
+    It is still being written in a stream of its own, and is spoiled once its capsule is dropped.
+    """
 
     def __init__(self, x):
         self.x, self.stream, self.dropped = np.ascontiguousarray(x), make_stream(), False

@@ -13,7 +13,7 @@ import numpy as np
 
 from support import cuda_driver as driver
 from support import model
-from support.on_gpu import described
+from support.capsules import described
 
 Out = ctypes.POINTER(ctypes.c_void_p)
 _rename = ctypes.pythonapi.PyCapsule_SetName
@@ -67,7 +67,7 @@ class Tensor:
         return 2, 0
 
     def __dlpack__(self, stream, max_version):
-        assert stream == current[0]  # in a capture, any other would fail
+        assert stream == current[0]  # In a capture, any other stream would fail.
         return self.array.__dlpack__(max_version=max_version, stream=-1)
 
     @classmethod
@@ -90,6 +90,7 @@ def from_dlpack(array):
 
 
 def main(has_exchange_api):
+    """Decodes with each token in a new current stream, and prints "ok" if all are right."""
     if not has_exchange_api:
         del Tensor.__dlpack_c_exchange_api__
     sys.modules["torch"] = Space(
@@ -98,7 +99,9 @@ def main(has_exchange_api):
         _C=Space(__file__="none"),
         cuda=Space(device=nullcontext, current_stream=lambda _: Space(cuda_stream=current[0])),
     )
-    described(kvx.from_dlpack(np.ones(1)).__dlpack__(max_version=(1, 0)))  # sets ctypes' types
+    described(
+        kvx.from_dlpack(np.ones(1)).__dlpack__(max_version=(1, 0))
+    )  # This sets ctypes' types.
     seq = kvx.Cache(1, 2, 32, format="float32", device="cuda").sequence()
     x = model.normal(0, 3, 4, 2, 32)
     for token in range(4):

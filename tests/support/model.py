@@ -4,7 +4,9 @@ import gguf
 import kvx
 import ml_dtypes
 import numpy as np
-from kvx._cli.reference import attention, exact_for, tolerance
+
+from support.attention import attention, exact_for
+from support.tolerances import tolerance
 
 FORMATS = ["float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0", "int4"]
 PLAIN_FORMATS = FORMATS[:3]
@@ -18,10 +20,12 @@ NUMPY_TYPES = {
 
 
 def normal(seed, *shape):
+    """Returns unit normal float32 values."""
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def rotate(x):
+    """Applies the orthonormal Walsh-Hadamard transform, which is its own inverse, to each row."""
     size = x.shape[-1] & -x.shape[-1]
     matrix = np.ones((1, 1))
     while len(matrix) < size:
@@ -30,14 +34,14 @@ def rotate(x):
 
 
 def slots(cache, seq, layer):
-    """Each token's slot. It is negative where a window has freed the token."""
+    """Returns each token's slot, which is negative where a window has freed the token."""
     tokens = np.arange(seq.length(layer))
     table = np.asarray(seq.block_table(layer)).astype(np.int64)
     return table[tokens // cache.block_size] * cache.block_size + tokens % cache.block_size
 
 
 def quantize_int4(x):
-    """The bytes, for float32 rows within float16's range."""
+    """Returns int4's bytes, for float32 rows within float16's range."""
     size = 32 if x.shape[-1] % 32 == 0 else x.shape[-1]
     groups = x.reshape(*x.shape[:-1], -1, size)
     least, greatest = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
@@ -50,6 +54,7 @@ def quantize_int4(x):
 
 
 def dequantize_int4(rows, dim):
+    """Returns the float64 values of int4's bytes."""
     count = dim // 32 if dim % 32 == 0 else 1
     groups = rows.reshape(*rows.shape[:-1], count, rows.shape[-1] // count)
     header, pairs = groups[..., :4].copy().view("f2").astype("d"), groups[..., 4:]
@@ -59,7 +64,7 @@ def dequantize_int4(rows, dim):
 
 
 def stored(cache, seq, layer):
-    """A layer's keys and values in float64, from the planes alone."""
+    """Returns a layer's keys and values in float64, decoded from the planes alone."""
     buffers, where = cache.buffers(layer), slots(cache, seq, layer)
 
     def decode(side):
@@ -80,7 +85,7 @@ def stored(cache, seq, layer):
 
 
 def exact_part(cache, seq, layer, queries):
-    """For `attention`. test_exact_tokens.py checks the copies against what was appended."""
+    """Returns `attention`'s `exact`. test_exact_tokens.py checks the copies themselves."""
     counts, tokens = kvx._core.exact_tokens(cache._native), seq.length(layer)
     if counts == (0, 0) or tokens == 0:
         return None
@@ -88,16 +93,19 @@ def exact_part(cache, seq, layer, queries):
 
 
 def assert_close(results, expected, allowed):
+    """Compares lists of arrays, with `allowed` as both the relative and the absolute error."""
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(result, wanted, rtol=allowed, atol=allowed, equal_nan=False)
 
 
 def attention_over_stored(cache, seq, layer, q, **options):
+    """Returns the output and the log-sum-exp that `seq.attend` must give."""
     exact = exact_part(cache, seq, layer, len(q))
     return attention(q, *stored(cache, seq, layer), exact=exact, **options)
 
 
 def check_attend(cache, seq, layer, q, **options):
+    """Calls `seq.attend`, compares its results with the model's, and returns them."""
     results = seq.attend(layer, q, return_lse=True, **options)
     expected = attention_over_stored(cache, seq, layer, q, **options)
     assert_close(results, expected, tolerance(cache.buffers(layer).key_format))
@@ -114,14 +122,14 @@ def poison_free_slots(cache, sequences, layer, keep=()):
         if plane is not None and free.any():
             rows = np.asarray(plane).view(np.uint8)
             rows[free] = 0xFF
-            if plane.device.startswith("cuda"):  # those rows are a copy
+            if plane.device.startswith("cuda"):  # On CUDA, `rows` is a copy.
                 from support import cuda_driver
 
                 cuda_driver.overwrite(plane, rows)
 
 
 def tree(parents):
-    """The mask and the depths of a draft tree. A root's parent is -1."""
+    """Returns the mask and the depths of a draft tree. A root's parent is -1."""
     mask = np.eye(len(parents), dtype=bool)
     for node, parent in enumerate(parents):
         if parent >= 0:
@@ -130,5 +138,5 @@ def tree(parents):
 
 
 def contents(seq, layers):
-    """Everything that a sequence holds, to compare bit for bit."""
+    """Returns everything that a sequence holds, to compare bit for bit."""
     return [np.asarray(x).tobytes() for layer in range(layers) for x in seq.read(layer)]

@@ -1,16 +1,15 @@
-"""Builds of the C++ with CMake alone."""
+"""Builds the C++ with CMake alone, without Python's packaging."""
 
 import fcntl
 import importlib.util
 import platform
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from support.paths import ROOT
-from support.programs import need_program
+from support.programs import need_program, run
 
 DLPACK = Path(importlib.util.find_spec("tvm_ffi").origin).parent / "include"
 JSON = Path(importlib.util.find_spec("nlohmann_json").origin).parent / "include"
@@ -19,17 +18,11 @@ on_x86_linux = pytest.mark.skipif(
 )
 
 
-def run(*command, **options):
-    words = [str(word) for word in command]
-    done = subprocess.run(words, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    return done.stdout
-
-
 def build_project(source, folder, *options, target="all"):
+    """Configures and builds a CMake project in `folder`, which it returns."""
     cmake, ninja = need_program("cmake", "cmake"), need_program("ninja", "ninja-build")
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "lock", "w") as lock:  # tests in other processes share some builds
+    with open(folder / "lock", "w") as lock:  # Tests in other processes share some builds.
         fcntl.flock(lock, fcntl.LOCK_EX)
         run(cmake, "-S", source, "-B", folder, "-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}", *options)
         run(cmake, "--build", folder, "--target", *target.split(), "--", "--quiet")
@@ -37,7 +30,7 @@ def build_project(source, folder, *options, target="all"):
 
 
 def build(name, *options, target="all"):
-    """kvx with its tests. The folder is kept, so that a second run is quick."""
+    """Builds kvx with its tests in build/tests-NAME, which is kept so that a rerun is quick."""
     headers = f"-DKVX_DLPACK_INCLUDE_DIR={DLPACK}", f"-DKVX_JSON_INCLUDE_DIR={JSON}"
     switches = "-DKVX_BUILD_TESTS=ON", "-DKVX_WERROR=ON", "-DKVX_METAL=OFF", "-DKVX_CUDA=OFF"
     folder = ROOT / "build" / f"tests-{name}"
@@ -45,10 +38,12 @@ def build(name, *options, target="all"):
 
 
 def build_for_here():
+    """Builds for this machine, with the AVX-512 kernels also over software intrinsics."""
     return build("native", "-DKVX_TEST_EMULATED_AVX512=ON")
 
 
 def build_for_arm():
+    """Builds static programs for 64-bit Arm, which qemu can run, and the shared library."""
     compiler = need_program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
     return build(
         "aarch64",
@@ -59,3 +54,8 @@ def build_for_arm():
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
         target="kvx_tests kvx_c_tests kvx_shared",
     )
+
+
+def instruction_sets(report):
+    """Returns the instruction sets that kvx_tests names in its first line."""
+    return report.splitlines()[0].split()[2:]

@@ -10,18 +10,31 @@ from pathlib import Path
 import pytest
 
 
+def run(*command, **options):
+    """Runs a command, which must succeed, and returns what it printed."""
+    words = [str(word) for word in command]
+    done = subprocess.run(words, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
 def run_python(source, *, prefix=(), timeout=120, cwd=None):
     """Runs a script in a fresh interpreter, which must end cleanly. Returns what it printed."""
     command = [*prefix, sys.executable, "-c", textwrap.dedent(source)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=cwd)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout.strip()
+    return run(*command, timeout=timeout, cwd=cwd).strip()
+
+
+def skip_outside_ci(reason):
+    """Skips a test for lack of something that CI provides, so in CI the test fails instead."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 def need_program(name, package):
-    path = shutil.which(name, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    """Returns a program's path. If pip does not install the program, mark the test `ci`."""
+    beside_python = Path(sys.executable).parent
+    path = shutil.which(name, path=f"{beside_python}{os.pathsep}{os.environ['PATH']}")
     if path is None:
-        # CI installs every program, so there a missing one is a failure.
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"needs {name}, from the package {package}")
+        skip_outside_ci(f"needs {name}, from the package {package}")
     return path

@@ -1,4 +1,4 @@
-"""Real servers on loopback, for the tests and the benchmarks."""
+"""Real servers on loopback."""
 
 import contextlib
 import json
@@ -12,6 +12,7 @@ PASSWORD = "s3cr3t-pa55"
 
 
 def free_ports(count):
+    """Returns different ports that are free on loopback."""
     with contextlib.ExitStack() as stack:
         sockets = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
@@ -20,7 +21,7 @@ def free_ports(count):
 
 
 class Server:
-    """`url` and `options` are for kvx.PrefixStore."""
+    """A process that is ready once `probe` succeeds. `url` and `options` are for PrefixStore."""
 
     def __init__(self, command, folder, url, options, probe):
         self.url, self.options = url, options
@@ -38,6 +39,7 @@ class Server:
                 time.sleep(0.2)
 
     def freeze(self):
+        """Stops the server from answering, and leaves its connections open."""
         os.kill(self._process.pid, signal.SIGSTOP)
 
     def kill(self):
@@ -52,6 +54,7 @@ class Server:
 
 
 def valkey(program, folder):
+    """Starts a Valkey server with a password."""
     import valkey
 
     (port,) = free_ports(1)
@@ -61,6 +64,7 @@ def valkey(program, folder):
 
 
 def s3(program, folder):
+    """Starts SeaweedFS as an S3 server with one user and one bucket."""
     import s3fs
 
     user = {"accessKey": "tester", "secretKey": PASSWORD}

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def anchors(keys, block_size, sparse, importance=None):
-    """[blocks, anchors, heads, dim]."""
+    """Returns the anchors of the full blocks, as [blocks, anchors, heads, dim]."""
     count, samples = len(keys) // block_size, min(sparse.anchor_samples, block_size)
     shape = count, block_size, keys.shape[1]
     blocks = np.asarray(keys, "d")[: count * block_size].reshape(*shape, keys.shape[2])
@@ -21,7 +21,7 @@ def anchors(keys, block_size, sparse, importance=None):
 
 
 def scores(q, own_anchors, retrieval):
-    """[choices, blocks], for a query of [heads, dim]."""
+    """Returns the blocks' scores as [choices, blocks], for a query of [heads, dim]."""
     kv_heads = own_anchors.shape[2]
     by_head = (np.repeat(own_anchors, len(q) // kv_heads, 2) * q.astype("d")).max(1).sum(2).T
     lists = {"layer": 1, "kv_head": kv_heads, "q_head": len(q)}[retrieval]
@@ -29,6 +29,7 @@ def scores(q, own_anchors, retrieval):
 
 
 def choose(block_scores, tokens, block_size, sparse):
+    """Returns the blocks that each choice attends to, or None if the budget covers them all."""
     budgets = sparse.init_tokens, sparse.pick_tokens, sparse.local_tokens
     first, picks, last = (-(-budget // block_size) for budget in budgets)
     local = tokens // block_size - last
@@ -41,12 +42,13 @@ def choose(block_scores, tokens, block_size, sparse):
 
 
 def mask_of(chosen, heads, tokens, block_size):
+    """Returns the [heads, 1, tokens] mask that shows only the chosen blocks."""
     seen = np.array([np.isin(np.arange(tokens) // block_size, own) for own in chosen])
     return np.repeat(seen, heads // len(chosen), 0)[:, None]
 
 
 def importance(q, k, mask=None):
-    """[tokens, KV heads], of causal attention."""
+    """Returns each token's total weight in causal attention, as [tokens, KV heads]."""
     (queries, heads, dim), (tokens, kv_heads, _) = q.shape, k.shape
     keys = np.repeat(np.asarray(k, "d"), heads // kv_heads, 1)
     weights = np.exp(np.einsum("qhd,thd->hqt", q.astype("d"), keys) / dim**0.5)

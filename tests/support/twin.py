@@ -18,11 +18,12 @@ class Twin:
         self.cache, self.seq, self.options = cache, cache.sequence(), options
         self.formats = {name: x for name, x in options.items() if name.endswith("format")}
         self.layers = [[] for _ in options["window"]]
-        self.positions = [0]  # of each token, and of the next
-        self.longest = 0  # since it was last empty
+        self.positions = [0]  # It has each token's position, and then the next one's.
+        self.longest = 0  # This is its greatest length since it was last empty.
         self.edited = self.was_loaded = False
 
     def copy(self, seq):
+        """Returns the twin of `seq`, which is a fork or a loaded copy of this twin's sequence."""
         twin = copy.copy(self)
         twin.seq, twin.layers = seq, [list(tokens) for tokens in self.layers]
         twin.positions = list(self.positions)
@@ -36,14 +37,16 @@ class Twin:
         return self.positions[len(self)]
 
     def in_step(self):
+        """Says whether some layers have tokens that others still lack."""
         return any(len(tokens) != len(self) for tokens in self.layers)
 
     def can_reach(self, length):
+        """Says whether the windows must still hold what a rollback to `length` needs."""
         windowed = any(self.options["window"])
         return not windowed or length >= min(self.longest - self.options["max_rollback"], len(self))
 
     def tokens(self, k, v):
-        """Each as it is stored, and as its exact copy would be."""
+        """Returns each token's key and value as they are stored, and as their exact copies."""
         seq = kvx.Cache(1, HEADS, DIM, exact_tokens=(0, 1), **self.formats).sequence()
         seq.append(0, k, v)
         return list(zip(*seq.read(0, like=k), *seq.read(0, like=k, exact=True), strict=True))
@@ -71,10 +74,11 @@ class Twin:
         self.longest, self.edited = len(indices), True
 
     def dense(self, layer, parts=slice(2)):
+        """Returns the stored keys and values as arrays, or with slice(2, 4) the exact ones."""
         return np.array(self.layers[layer], "f").reshape(-1, 4, HEADS, DIM).swapaxes(0, 1)[parts]
 
     def exact(self, layer):
-        """With the copies that the sequence still has, each of which must be its token's."""
+        """Reads a layer with the exact copies that it still has, and checks each of them."""
         values, copies = self.dense(layer), self.dense(layer, slice(2, 4))
         for start, stop in self.held_runs(layer):
             values[:, start:stop] = self.seq.read(layer, start, stop, exact=True)
@@ -84,12 +88,14 @@ class Twin:
         return values
 
     def held_runs(self, layer):
+        """Returns the start and the stop of each run of tokens that the layer holds."""
         edges = np.diff(self.held(self.cache, layer), prepend=False, append=False)
         return np.flatnonzero(edges).reshape(-1, 2)
 
     def held(self, cache, layer):
+        """Returns a mask of the tokens that no window has freed."""
         held = model.slots(cache, self.seq, layer) >= 0
-        if self.was_loaded:  # a snapshot may lack a part of a block
+        if self.was_loaded:  # A snapshot may lack a part of a block.
             try:
                 self.seq.read(layer)
             except IndexError as error:
@@ -98,6 +104,7 @@ class Twin:
         return held
 
     def check(self, layer, q, results, **options):
+        """Compares the results of an attend call with attention over the lists."""
         window = {
             "window": self.options["window"][layer],
             "sink_tokens": self.options["sink_tokens"],
@@ -112,7 +119,7 @@ class Twin:
         model.assert_close(results, expected, model.tolerance(self.options["format"]))
 
     def sparse_mask(self, layer, q, mask):
-        """test_sparse.py checks the choice, given the anchors."""
+        """Narrows a mask to the chosen blocks. test_sparse.py checks the choice itself."""
         chosen, tokens = self.seq.chosen_blocks(layer), len(self.layers[layer])
         if chosen is None:
             return mask
@@ -120,6 +127,7 @@ class Twin:
         return seen if mask is None else seen & mask
 
     def check_contents(self, cache, layer):
+        """Compares a layer's length, tokens and anchors with the lists."""
         assert (len(self.seq), self.seq.position) == (len(self), self.position)
         held, dense = self.held(cache, layer), self.dense(layer)
         window = self.options["window"][layer] or len(held)
