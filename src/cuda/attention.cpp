@@ -5,6 +5,7 @@
 
 #include "backend/limits.h"
 #include "base/message.h"
+#include "formats/table.h"
 
 namespace kvx::cuda {
 namespace {
@@ -14,22 +15,36 @@ constexpr int64_t kLeastSplitTokens = 2 * kLeastPartTokens;
 constexpr int64_t kMostParts = 512;
 constexpr int64_t kWaveBytes = 64 << 20;  // of partial results
 
+// The remainder that the stride between tokens in shared memory should have.
+int bank_phase(const FormatInfo& format, bool of_values) {
+  if (of_values || format.code_type.bytes() == 4) return 16;
+  return format.code_type.bytes() == 2 ? 64 : 32;
+}
+
 PieceArgument piece_of(const PoolArgument& pool, bool of_values) {
-  const int values = pool.format == kF32 ? 64 : 128, start = byte_of(pool.format, 0);
-  const int bytes = byte_of(pool.format, std::min(values, padded(pool.dim))) - start;
+  const FormatInfo& format = info(static_cast<Format>(pool.format));
+  const bool one_group = is_one_group(format.row_shape, pool.dim);
+  const int start = one_group ? format.header_bytes : 0;
+  const auto bytes_of = [&](int count) {
+    return count / kGroupValues * (format.group_bytes - start);
+  };
+  // The formats with groups are read from shared memory in small loads, so they may lie askew.
+  const bool may_skew = format.row_shape != RowShape::kAnySize && !one_group;
+  const int most_skew = may_skew ? 15 : 0;
+  // The pipeline copies at most 256 bytes of a row at a time.
+  const int values = bytes_of(128) + most_skew <= 256 ? 128 : 64;
+  const int bytes = bytes_of(std::min(values, padded(pool.dim)));
   const int64_t slots = address_of(pool.codes) | pool.block_stride | pool.slot_stride;
   const int64_t all =
       slots | pool.head_stride | pool.row_bytes | start | (pool.dim > values ? bytes : 0);
-  // The block formats are read from shared memory in small pieces anyway, so they may lie askew.
-  const bool has_blocks = pool.format >= kQ8 && pool.format != kI4Row;
-  const bool skewed = has_blocks && slots % 16 == 0 && all % 16 != 0;
-  const int room = bytes + (has_blocks ? 15 : 0);
+  const bool skewed = may_skew && slots % 16 == 0 && all % 16 != 0;
+  const int room = bytes + most_skew;
   // Strides at which the lanes of one load meet no bank twice.
   const int period = of_values ? 64 : 128;
-  const int phase = of_values || pool.format == kF32 ? 16 : pool.format <= kBF16 ? 64 : 32;
+  const int phase = bank_phase(format, of_values);
   return {values,
           start,
-          byte_of(pool.format, values) - start,
+          bytes_of(values),
           static_cast<int32_t>(round_up(std::max(room - phase, 0), period) + phase),
           skewed || all % 16 == 0 ? 16
           : all % 4 == 0          ? 4

@@ -17,11 +17,6 @@ CudaKVCacheManager::CudaKVCacheManager(Gpu& gpu) : gpu_(gpu) {
 }
 
 bool CudaKVCacheManager::supports(const LayerLayout& layer, std::string& reason) const {
-  for (const Format format : {layer.keys.format, layer.values.format}) {
-    if (static_cast<int>(format) <= kI4) continue;
-    reason = text("CUDA has no codec for ", info(format).name, ". Choose another format.");
-    return false;
-  }
   const LayerPlanes pools = describe_planes(layer, 1, gpu_.device(), {});
   reason = why_no_attention(gpu_, pools.keys, pools.values);
   return reason.empty();

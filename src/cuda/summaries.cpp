@@ -14,7 +14,7 @@ SummaryArgument summary_argument(const Summaries& summaries) {
           summaries.samples,
           summaries.count,
           summaries.width,
-          static_cast<int32_t>(summaries.format)};
+          element_of(info(summaries.format).code_type)};
 }
 
 }  // namespace

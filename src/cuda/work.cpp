@@ -23,13 +23,7 @@ TensorArgument argument_of(const TensorRows& rows) {
 
 }  // namespace
 
-Element element_of(DType dtype) {
-  if (const auto format = plain_format(dtype)) return static_cast<Element>(*format);
-  return dtype == kBool ? kBoolean : dtype == kFloat64 ? kF64 : kI8;
-}
-
 PoolArgument pool_argument(const StoredRows& pool) {
-  const bool whole_row = pool.format == Format::kInt4 && pool.dim % 32 != 0;
   return {reinterpret_cast<uint8_t*>(pool.codes),
           pool.scales,
           pool.block_stride,
@@ -37,7 +31,7 @@ PoolArgument pool_argument(const StoredRows& pool) {
           pool.head_stride,
           pool.scale_block_stride,
           pool.scale_slot_stride,
-          whole_row ? kI4Row : static_cast<int32_t>(pool.format),
+          static_cast<int32_t>(pool.format),
           pool.dim,
           static_cast<int32_t>(info(pool.format).row_bytes(pool.dim)),
           pool.rotated};

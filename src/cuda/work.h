@@ -13,7 +13,6 @@ namespace kvx::cuda {
 
 using Grid = std::array<int64_t, 3>;
 
-Element element_of(DType dtype);
 PoolArgument pool_argument(const StoredRows& pool);
 
 class Work {

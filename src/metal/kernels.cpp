@@ -6,17 +6,13 @@
 #include <string_view>
 
 #include "base/message.h"
+#include "formats/table.h"
 #include "metal/gpu.h"
 #include "metal_sources.h"  // made by CMake: the source of each library
 
 namespace kvx::metal {
 namespace {
 
-constexpr bool same(Element element, Format format) { return element == static_cast<int>(format); }
-static_assert(same(kF32, Format::kFloat32) && same(kF16, Format::kFloat16) &&
-              same(kBF16, Format::kBFloat16) && same(kI8, Format::kInt8) &&
-              same(kE4M3, Format::kFp8) && same(kQ8, Format::kQ8_0) && same(kQ4, Format::kQ4_0) &&
-              same(kI4, Format::kInt4));
 static_assert(sizeof(MoveArguments) < 4096 && sizeof(AttendArguments) < 4096);
 
 using Settings = std::array<int, 5>;
@@ -43,7 +39,7 @@ void* pipeline(const char* source, Settings settings, const char* kernel, int th
 }
 
 std::string define_pool(const char* name, const StoredRows& pool) {
-  return text("#define ", name, "_FORMAT ", static_cast<int>(pool.format), "\n#define ", name,
+  return text("#define ", name, "_FORMAT kvx::", info(pool.format).codec, "\n#define ", name,
               "_DIM ", pool.dim, "\n");
 }
 

@@ -25,15 +25,6 @@ const Object& MetalKVCacheManager::Layer::buffer(int index) {
   return wrappers[index];
 }
 
-bool MetalKVCacheManager::supports(const LayerLayout& layer, std::string& reason) const {
-  for (const Format format : {layer.keys.format, layer.values.format}) {
-    if (static_cast<int>(format) < kBoolean) continue;
-    reason = text("Metal has no codec for ", info(format).name, ". Choose another format.");
-    return false;
-  }
-  return true;
-}
-
 // Metal may keep all of a buffer in memory, so unused room is not free here.
 int64_t MetalKVCacheManager::spare_blocks(int64_t blocks) const {
   return std::max(blocks / 4, std::min<int64_t>(blocks, 16));

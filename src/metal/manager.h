@@ -15,7 +15,6 @@ namespace kvx::metal {
 class MetalKVCacheManager final : public KVCacheManager {
  public:
   int64_t memory_size() const override { return find_gpu()->working_set_bytes; }
-  bool supports(const LayerLayout& layer, std::string& reason) const override;
   int64_t spare_blocks(int64_t blocks) const override;
 
   bool use_queue(void* queue) override { return stream_.use_queue(queue), true; }

@@ -17,11 +17,6 @@ constexpr int64_t kChunkBytes = 1 << 20;
 constexpr int64_t kMostPendingBytes = 16 << 20;
 constexpr int64_t kMostPendingLaunches = 1024;
 
-int64_t element_of(DType dtype) {
-  if (const std::optional<Format> format = plain_format(dtype)) return static_cast<int>(*format);
-  return dtype == kBool ? kBoolean : dtype == kFloat64 ? kF64 : kI8;
-}
-
 TensorArgument describe(const Tensor& tensor, int64_t offset, int64_t type) {
   const auto stride = [&](int axis) {
     return tensor.shape[axis] > 1 ? tensor.strides[axis] * tensor.dtype.bytes() : 0;

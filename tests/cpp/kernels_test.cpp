@@ -42,7 +42,7 @@ void check_attention(Format format, const Case& c) {
   if (c.options) {
     options = {.mask = &mask_tensor, .softcap = 2, .sink_logits = &sink_tensor, .return_lse = true};
   }
-  const bool integer_keys = format == Format::kInt8 || kvx::info(format).block_values > 1;
+  const bool integer_keys = format == Format::kInt8 || kvx::info(format).header_bytes > 0;
   const double tolerance = integer_keys ? 2e-4 : 2e-5;
 
   std::vector<test::Row> expected;
@@ -95,8 +95,7 @@ TEST(attention_agrees_with_float64) {
   };
   for (const kvx::FormatInfo& format : kvx::kFormats) {
     for (const Case& c : cases) {
-      const bool fits = c.dim % format.block_values == 0 && c.value_dim % format.block_values == 0;
-      if (!fits && !format.row_header_bytes) continue;
+      if (!format.takes_size(c.dim) || !format.takes_size(c.value_dim)) continue;
       check_attention(format.format, c);
     }
   }

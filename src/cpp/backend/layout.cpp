@@ -45,20 +45,21 @@ std::vector<float> scales_per_head(const Encoding& encoding, int64_t heads, size
 RowLayout resolve(const Encoding& encoding, int64_t heads, size_t layer, const Names& names) {
   check_size(names.dim, encoding.dim, kMaxDim);
   const std::string_view name = format_name(encoding.format);
-  const int block_values = info(encoding.format).block_values;
-  if (encoding.dim % block_values != 0 && !info(encoding.format).row_header_bytes) {
-    fail("Cache: ", name, " needs a multiple of ", block_values, " values in a head, but layer ",
+  const FormatInfo& format = info(encoding.format);
+  if (!format.takes_size(encoding.dim)) {
+    fail("Cache: ", name, " needs a multiple of ", kGroupValues, " values in a head, but layer ",
          layer, "'s ", names.dim, " is ", encoding.dim, ". Use int8 or int4, which take any size.");
   }
   RowLayout pool{encoding.format, static_cast<int>(heads), static_cast<int>(encoding.dim), false,
                  scales_per_head(encoding, heads, layer, names)};
-  pool.rotated = encoding.rotate.value_or(pool.has_scale_plane() || pool.format == Format::kInt4);
+  pool.rotated = encoding.rotate.value_or(format.rotates && pool.static_scales.empty());
   return pool;
 }
 
 bool needs_exact_copy(const LayerLayout& layer, const std::optional<ExactTokens>& asked) {
   const auto applies = [&](const RowLayout& pool) {
-    return asked ? !plain_format(info(pool.format).code_type) : pool.format == Format::kInt4;
+    const FormatInfo& format = info(pool.format);
+    return asked ? !plain_format(format.code_type) : format.keeps_exact_tokens;
   };
   return (!asked || asked->first + asked->last > 0) &&
          (applies(layer.keys) || applies(layer.values));

@@ -60,7 +60,9 @@ class KVCacheManager {
   // The most that they could hold without swapping, or passing a container's limit.
   virtual int64_t fast_memory_size() const { return memory_size(); }
   // Whether the kernels can serve such a layer. If not, `reason` says why.
-  virtual bool supports(const LayerLayout& layer, std::string& reason) const = 0;
+  virtual bool supports(const LayerLayout& /*layer*/, std::string& /*reason*/) const {
+    return true;
+  }
   // How many blocks to add at least, when planes of this many must grow.
   virtual int64_t spare_blocks(int64_t blocks) const = 0;
   // Throws if the device would refuse work now. Edits ask first, as they cannot be undone.

@@ -46,7 +46,6 @@ using TransferKernel = void (*)(const StoredRows& pool, const TensorRows& rows,
 
 struct Kernels {
   std::string_view name;
-  bool (*has_codec)(Format format);
   TransferKernel store;
   TransferKernel gather;
   void (*rotate)(std::byte* rows, DType dtype, int64_t count, int dim);

@@ -6,15 +6,6 @@
 
 namespace kvx::cpu {
 
-bool CpuKVCacheManager::supports(const LayerLayout& layer, std::string& reason) const {
-  for (const Format format : {layer.keys.format, layer.values.format}) {
-    if (kernels_.has_codec(format)) continue;
-    reason = text("the CPU has no codec for ", info(format).name, ". Choose another format.");
-    return false;
-  }
-  return true;
-}
-
 void CpuKVCacheManager::resize(const Layout& layout) {
   layers_.clear();
   for (const LayerLayout& layer : layout.layers) layers_.emplace_back(layer, layout.block_size);

@@ -14,7 +14,6 @@ class CpuKVCacheManager final : public KVCacheManager {
  public:
   int64_t memory_size() const override { return system_memory(); }
   int64_t fast_memory_size() const override { return usable_memory(); }
-  bool supports(const LayerLayout& layer, std::string& reason) const override;
   // Doubling reserves only address space.
   int64_t spare_blocks(int64_t blocks) const override { return blocks; }
 

@@ -1,58 +1,83 @@
-// What a codec provides. Codecs are written over the vector types, and are compiled with the
-// kernels once for each instruction set.
+// What a format must provide. It is one struct, in a portable header (see base/portable.h), and
+// list.h names it. All back ends compile that struct, so they store the same bytes. Every member is
+// required:
 //
-// A codec reads and writes a row in *groups*, and has:
-//   kFormat                  the format
-//   kValues, kBytes          the size of a group
-//   decode(group, part)      the codes [part * kLanes, (part + 1) * kLanes) as floats
-//   encode(values, group)    stores kValues floats, already divided by the row's scale
-// and may replace the defaults below. A value is decode() * factor() * kUnit * the row's scale.
+//   KVX_FORMAT_NAMES(name, aliases)  what users call it; spaces separate the aliases
+//   kCodeType          the Element as which `buffers` shows a row's bytes
+//   kRowShape          see RowShape
+//   kGroupBytes        the size of a group of kGroupValues values, at most 120 (128 for kAnySize)
+//   kHeaderBytes       how many of those bytes come before the codes
+//   kScaling           see Scaling
+//   kGreatestCode      for Scaling::kPerToken, the code of a row's greatest magnitude, and else 0
+//   kRotates           whether rows without static scales are rotated by default
+//   kKeepsExactTokens  whether a layer in this format has exact tokens by default
+//   decode(group, i)   returns value `i` of the group whose bytes start at `group`
+//   encode(group)      stores one group
+//
+// Rotation and the row's scale are applied outside of decode and encode.
+//
+// decode may assume that `group` is aligned to 4 bytes, 2 or 1, whichever first divides
+// kGroupBytes. It must accept any bytes, since kernels also decode unused memory and then drop it.
+//
+// encode is written in the arithmetic of lanes.h, and all lanes must take the same branches. Each
+// back end passes its own type of `group`, which has:
+//
+//   count                 its values: kGroupValues, but for a short last group or a whole row
+//   values(first)         value `first + l` in lane l. At a multiple of kLanes, lanes past `count`
+//                         hold 0. Elsewhere, those past the next multiple of 32 hold anything
+//   lane_numbers()        l in lane l, as a float
+//   greatest_magnitude()  of all its values, or NaN if one is NaN, in every lane
+//   fold_max(x)           the greatest of the lanes, in every lane
+//   any(comparison)       whether the comparison holds in some lane
+//   evens(a, b), odds(a, b)  every other lane of the Ints `a`, and then of `b`
+//   store(at, x, lanes)   writes the first `lanes` lanes of `x`, or all if there are fewer, from
+//   the
+//                         group's byte `at` on. It takes Floats, Halves or Bytes
+//
+// Both functions see one group of one row, and nothing else: not the token's neighbours, and no
+// data of its block. So the cache may move a row's bytes to any slot. A format whose codes depend
+// on more needs a trait that says so, and a way for those data to reach `group` and decode.
+//
+// A back end may add tuned loads for a format, which take their offsets from the struct: see
+// cpu/kernels/loads.h, cuda/kernels/loads.cuh and metal/shaders/loads.metal. They are optional,
+// except for RowShape::kGroupsOrOne on CUDA.
 #pragma once
 
-namespace kvx::KVX_ISA {
+#include "formats/lanes.h"
+#include "formats/traits.h"
 
-#include "formats/rounding.h"
+#ifdef __METAL_VERSION__
+#define KVX_FORMAT_NAMES(name, aliases)
+#else
+#define KVX_FORMAT_NAMES(name, aliases) \
+  static constexpr char kName[] = name; \
+  static constexpr char kAliases[] = aliases;
+#endif
 
-struct Codec {
-  // Whether groups have their own `factor(group)`. Rows of such codecs are whole groups.
-  static constexpr bool kHasFactor = false;
-  // Whether they also have an `offset(group)`, to add last, and hold their even values before their
-  // odd ones. Such a codec brings its own decode_row and encode_row.
-  static constexpr bool kHasOffset = false;
-  // Whether `shorts(group, part)` gives the codes [part * 2 * kLanes, ...) as small integers, and
-  // `octets(group, part)` the codes [part * 16, ...).
-  static constexpr bool kHasShorts = false;
-  // For 4-bit codes: where their 16 bytes start in a group, and the code that 0 stands for.
-  static constexpr int kNibblesAt = 0;
-  static constexpr float kLeastCode = 0;
-  static constexpr float kUnit = 1;
-  // For formats with a scale per token: the code of the row's greatest magnitude.
-  static constexpr float kGreatestCode = 0;
-  // The order in which to decode a group's parts, so that those from the same bytes are neighbours.
-  static constexpr int part_in_order(int turn) { return turn; }
-};
+namespace KVX_CODEC_NAMESPACE {
 
-// A codec without a structure of its own takes values in the groups that suit the kernels.
-template <int ValueBytes>
-struct ElementCodec : Codec {
-  static constexpr int kValues = 32;
-  static constexpr int kBytes = kValues * ValueBytes;
-};
+template <class Codec>
+KVX_CONSTEXPR int row_bytes(int dim) {
+  return bytes_of_row(Codec::kRowShape, Codec::kGroupBytes, Codec::kHeaderBytes, dim);
+}
 
-// Groups of small integers that start with their float16 factor.
-struct GroupCodec : Codec {
-  static constexpr int kValues = 32;
-  static constexpr bool kHasFactor = true;
-  static constexpr bool kHasShorts = true;
+// Value `i` of a row of `dim` values, without the row's scale.
+template <class Codec>
+KVX_INLINE float decode_value(KVX_GLOBAL const uint8_t* row, int dim, int i) {
+  if (is_one_group(Codec::kRowShape, dim)) return Codec::decode(row, i);
+  return Codec::decode(row + i / kGroupValues * Codec::kGroupBytes, i % kGroupValues);
+}
 
-  KVX_INLINE static Floats factor(const std::byte* group) {
-    return from_float16(load<uint16_t>(group) - Halves{});
-  }
-  // The low, or the high, halves of 16 bytes.
-  KVX_INLINE static Octets nibbles(const std::byte* at, int part) {
-    const auto pairs = load<uint8_t __attribute__((vector_size(16)))>(at);
-    return (Octets)(part == 0 ? pairs & 15 : pairs >> 4);
-  }
-};
+// The scale of a row with the given greatest magnitude. Without the cap, the greatest code times
+// the rounded scale could overflow.
+KVX_INLINE Floats token_scale(Floats greatest, float greatest_code) {
+  return saturate(greatest, FLT_MAX * 0.999f) / greatest_code;
+}
 
-}  // namespace kvx::KVX_ISA
+KVX_INLINE Floats within_float16(Floats x) { return saturate(x, 65504.0f); }
+
+KVX_INLINE float load_float16(KVX_GLOBAL const uint8_t* at) {
+  return half_as_float(load_uint16(at));
+}
+
+}  // namespace KVX_CODEC_NAMESPACE

@@ -1,101 +1,86 @@
-// A group is a float16 step, a float16 offset, and codes from 0 to 15, two to a byte with the
-// earlier one low. It has 32 values, or all of a row that is no multiple of 32.
+// int4: a group is a float16 step, a float16 offset, and codes from 0 to 15, two to a byte with the
+// earlier one low. A value is its code times the step, plus the offset. It has the range of
+// float16.
 #pragma once
 
-#include "formats/floats.h"
+#include "formats/codec.h"
 
-namespace kvx::KVX_ISA {
+namespace KVX_CODEC_NAMESPACE {
 
-struct Int4 : GroupCodec {
-  static constexpr Format kFormat = Format::kInt4;
-  static constexpr int kHeader = 4;
-  static constexpr int kBytes = kHeader + kValues / 2;
-  static constexpr bool kHasOffset = true;
-  static constexpr int kNibblesAt = kHeader;
-  static constexpr int part_in_order(int turn) { return turn / 2 + turn % 2 * 16 / kLanes; }
+struct Int4 {
+  KVX_FORMAT_NAMES("int4", "i4")
+  KVX_CONSTANT Element kCodeType = kU8;
+  KVX_CONSTANT RowShape kRowShape = RowShape::kGroupsOrOne;
+  KVX_CONSTANT int kHeaderBytes = 4;
+  KVX_CONSTANT int kGroupBytes = kHeaderBytes + kGroupValues / 2;
+  KVX_CONSTANT Scaling kScaling = Scaling::kNone;
+  KVX_CONSTANT int kGreatestCode = 0;
+  KVX_CONSTANT bool kRotates = true;
+  KVX_CONSTANT bool kKeepsExactTokens = true;
 
-  KVX_INLINE static Floats offset(const std::byte* group) { return factor(group + 2); }
+  KVX_CONSTANT int kStepAt = 0;
+  KVX_CONSTANT int kOffsetAt = 2;
 
-  KVX_INLINE static Floats decode(const std::byte* group, int part) {
-    const Ints pairs = load_uint8(group + kHeader + part * kLanes % 16);
-    return to_floats(part * kLanes < 16 ? pairs & 15 : pairs >> 4);
-  }
-  KVX_INLINE static Shorts shorts(const std::byte* group, int part) {
-    return load_nibbles(group + kHeader, part);
-  }
-  KVX_INLINE static Octets octets(const std::byte* group, int part) {
-    return nibbles(group + kHeader, part);
-  }
+  // Where code `i` lies in a group.
+  static KVX_CONSTEXPR int byte_of(int i) { return kHeaderBytes + i / 2; }
+  static KVX_CONSTEXPR int shift_of(int i) { return i % 2 * 4; }
 
-  // `values` has room for whole groups.
-  static void decode_row(const std::byte* row, int dim, float* values) {
-    const bool whole_row = dim % kValues != 0;
-    for (int done = 0; done < dim; done += kValues) {
-      const std::byte* const header = whole_row ? row : row + done / kValues * kBytes;
-      const std::byte* group = whole_row ? row + done / 2 : header;
-      std::byte tail[kBytes] = {};
-      if (done + kValues > dim) {
-        std::memcpy(tail + kHeader, group + kHeader, (dim - done + 1) / 2);
-        group = tail;
-      }
-      const Floats step = factor(header), least = offset(header);
-      KVX_UNROLL
-      for (int part = 0; part < 16 / kLanes; ++part) {
-        const Floats even = decode(group, part) * step + least;
-        const Floats odd = decode(group, part + 16 / kLanes) * step + least;
-        store(values + done + 2 * part * kLanes, shuffle<Zip<0>>(even, odd));
-        store(values + done + (2 * part + 1) * kLanes, shuffle<Zip<1>>(even, odd));
-      }
-    }
+  KVX_INLINE static float decode(KVX_GLOBAL const uint8_t* group, int i) {
+    const int nibble = group[byte_of(i)] >> shift_of(i) & 15;
+    return float(nibble) * load_float16(group + kStepAt) + load_float16(group + kOffsetAt);
   }
 
-  static void encode_row(const float* values, int dim, std::byte* row) {
-    if (dim % kValues != 0) return encode_group(values, dim, row);
-    for (int done = 0; done < dim; done += kValues, row += kBytes) {
-      encode_group(values + done, kValues, row);
-    }
-  }
-
- private:
-  // The first, or the second, half of the lanes of `a` and `b` in turns.
-  template <int Half>
-  struct Zip {
-    static constexpr int of(int lane) { return lane % 2 * kLanes + Half * kLanes / 2 + lane / 2; }
-  };
-  template <int Odd>
-  struct EveryOther {
-    static constexpr int of(int lane) { return 2 * lane + Odd; }
+  // The codes are made with the step and the offset as they are stored.
+  struct Header {
+    Floats step;
+    Floats offset;
   };
 
-  // It reads the zeros that pad a row, and gives them the code 0.
-  KVX_INLINE static void encode_group(const float* values, int count, std::byte* group) {
-    Floats greatest = splat(-INFINITY), negated_least = greatest, lanes;
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-    Ints any_nan{};
-    for (int i = 0; i < count; i += kLanes) {
-      const Floats x = lanes < splat(count - i) ? load(values + i) : splat(values[0]);
-      greatest = max(x, greatest);
-      negated_least = max(-x, negated_least);
-      any_nan |= x != x;
+  template <class Group>
+  KVX_INLINE static Header store_header(Group group) {
+    Floats greatest = splat(-INFINITY);
+    Floats negated_least = splat(-INFINITY);
+    Ints has_nan = Ints();
+    for (int i = 0; i < group.count; i += kLanes) {
+      const Floats x = group.values(i);
+      has_nan |= x != x;
+      // greater_of ignores NaN, and so the lanes past the group's end.
+      const Floats in_group = group.lane_numbers() < float(group.count - i) ? x : splat(NAN);
+      greatest = greater_of(in_group, greatest);
+      negated_least = greater_of(-in_group, negated_least);
     }
     // Adding 0 makes -0 into 0, whichever of the two came first.
-    const Floats least = any(any_nan) ? splat(NAN) : -fold_max(negated_least) + 0.0f;
-    const Floats step = int4_step(least, fold_max(greatest) + 0.0f);
-    store(group, to_float16(step == step ? step : splat(NAN))[0]);
-    store(group + 2, to_float16(float16_value(least))[0]);
-    const Floats rounded_step = factor(group), rounded_least = offset(group);
-    for (int i = 0; i < count; i += 2 * kLanes) {
-      const auto codes = [&](int at) {
-        const Ints code = int4_code(load(values + at), rounded_step, rounded_least);
-        return (Floats)(code & (lanes < splat(count - at)));
-      };
-      const Floats a = codes(i), b = codes(i + kLanes);
-      const Ints pairs = (Ints)shuffle<EveryOther<0>>(a, b) | (Ints)shuffle<EveryOther<1>>(a, b)
-                                                                  << 4;
-      const Bytes bytes = __builtin_convertvector(pairs, Bytes);
-      std::memcpy(group + kHeader + i / 2, &bytes, std::min(kLanes, (count - i + 3) / 4 * 2));
+    const Floats top = within_float16(group.fold_max(greatest) + 0.0f);
+    const Floats least = group.any(has_nan) ? splat(NAN) : -group.fold_max(negated_least) + 0.0f;
+    const Floats bottom = within_float16(least);
+    const Floats exact_step = (top - bottom) / 15.0f;
+    // Processors differ in the sign that they give a new NaN.
+    const Halves step_bits = to_float16(exact_step == exact_step ? exact_step : splat(NAN));
+    const Halves offset_bits = to_float16(bottom);
+    group.store(kStepAt, step_bits, 1);
+    group.store(kOffsetAt, offset_bits, 1);
+    return Header{from_float16(step_bits), from_float16(offset_bits)};
+  }
+
+  // The codes from `first` on. Those past the group's end are 0.
+  template <class Group>
+  KVX_INLINE static Ints codes(Group group, int first, Header header) {
+    const Floats steps = (within_float16(group.values(first)) - header.offset) / header.step;
+    const Ints code = round_to_even(confine(steps, 0.0f, 15.0f));
+    return group.lane_numbers() < float(group.count - first) ? code : Ints();
+  }
+
+  template <class Group>
+  KVX_INLINE static void encode(Group group) {
+    const Header header = store_header(group);
+    const int end = row_bytes<Int4>(group.count);
+    for (int i = 0; i < group.count; i += 2 * kLanes) {
+      const Ints earlier = codes(group, i, header);
+      const Ints later = codes(group, i + kLanes, header);
+      const Ints pairs = group.evens(earlier, later) | group.odds(earlier, later) << 4;
+      group.store(byte_of(i), to_bytes(pairs), end - byte_of(i));
     }
   }
 };
 
-}  // namespace kvx::KVX_ISA
+}  // namespace KVX_CODEC_NAMESPACE

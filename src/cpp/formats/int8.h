@@ -1,29 +1,32 @@
+// int8: symmetric codes from -127 to 127, times the row's scale. Ties round to even.
 #pragma once
 
 #include "formats/codec.h"
 
-namespace kvx::KVX_ISA {
+namespace KVX_CODEC_NAMESPACE {
 
-// Symmetric codes from -127 to 127. Ties round to even.
-struct Int8 : ElementCodec<1> {
-  static constexpr Format kFormat = Format::kInt8;
-  static constexpr bool kHasShorts = true;
-  static constexpr float kGreatestCode = 127;
+struct Int8 {
+  KVX_FORMAT_NAMES("int8", "i8")
+  KVX_CONSTANT Element kCodeType = kI8;
+  KVX_CONSTANT RowShape kRowShape = RowShape::kAnySize;
+  KVX_CONSTANT int kHeaderBytes = 0;
+  KVX_CONSTANT int kGroupBytes = kGroupValues;
+  KVX_CONSTANT Scaling kScaling = Scaling::kPerToken;
+  KVX_CONSTANT int kGreatestCode = 127;
+  KVX_CONSTANT bool kRotates = true;
+  KVX_CONSTANT bool kKeepsExactTokens = false;
 
-  KVX_INLINE static Floats decode(const std::byte* group, int part) {
-    return to_floats(load_int8(group + part * kLanes));
+  KVX_INLINE static float decode(KVX_GLOBAL const uint8_t* group, int i) {
+    return float(int8_t(group[i]));
   }
-  KVX_INLINE static Shorts shorts(const std::byte* group, int part) {
-    return load_int8_as_shorts(group + part * 2 * kLanes);
-  }
-  KVX_INLINE static Octets octets(const std::byte* group, int part) {
-    return load<Octets>(group + part * 16);
-  }
-  KVX_INLINE static void encode(const float* values, std::byte* group) {
-    for (int i = 0; i < kValues; i += kLanes) {
-      store(group + i, __builtin_convertvector(int8_code(load(values + i)), Bytes));
+
+  template <class Group>
+  KVX_INLINE static void encode(Group group) {
+    for (int i = 0; i < group.count; i += kLanes) {
+      const Floats x = confine(group.values(i), float(-kGreatestCode), float(kGreatestCode));
+      group.store(i, to_bytes(round_to_even(x)), group.count - i);
     }
   }
 };
 
-}  // namespace kvx::KVX_ISA
+}  // namespace KVX_CODEC_NAMESPACE

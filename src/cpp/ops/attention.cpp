@@ -21,7 +21,7 @@ class CallerPool {
     checks.resident(name, codes);
     checks.axes(name, codes, 4, "(blocks, block_size, heads, dim)");
     const auto format = std::ranges::find_if(kFormats, [&](const FormatInfo& row) {
-      return row.code_type == codes.dtype && row.block_values == 1;
+      return row.code_type == codes.dtype && row.row_shape == RowShape::kAnySize;
     });
     if (format == std::end(kFormats)) {
       fail<TypeError>(

@@ -48,7 +48,7 @@ KVX_KERNEL(make_anchors, SummarizeArguments, 1) {
       least[i] = fminf(key[i], least[i]);
     }
   }
-  const int item = byte_of(summaries.type, 1);
+  const int item = element_bytes(summaries.type);
   for (int i = 0; i < summaries.count; ++i) {
     uint8_t* const to = summaries.anchors + block * summaries.block_bytes +
                         (head * summaries.count + i) * summaries.width * item;
@@ -79,7 +79,7 @@ KVX_KERNEL(make_weights, SelectArguments, 4) {
 KVX_KERNEL(score_blocks, SelectArguments, 8) {
   if (warp_of_grid() >= job.size) return;
   const SummaryArgument& summaries = job.summaries;
-  const int list = static_cast<int>(blockIdx.y), item = byte_of(summaries.type, 1);
+  const int list = static_cast<int>(blockIdx.y), item = element_bytes(summaries.type);
   const int head_values = summaries.count * summaries.width;
   const int values = job.lists == 1 ? job.heads * head_values : head_values;
   const uint8_t* const anchors = summaries.anchors +

@@ -3,23 +3,9 @@
 
 #include <cstdint>
 
-namespace kvx::cuda {
+#include "formats/traits.h"
 
-// The first eight are the values of kvx::Format. kI4Row is int4 with one group for a whole row.
-enum Element : int32_t {
-  kF32,
-  kF16,
-  kBF16,
-  kI8,
-  kE4M3,
-  kQ8,
-  kQ4,
-  kI4,
-  kI4Row,
-  kBoolean,
-  kF64,
-  kAbsent
-};
+namespace kvx::cuda {
 
 enum : int32_t {
   kWarp = 32,
@@ -101,17 +87,6 @@ KVX_SHARED_FUNCTION int padded(int dim) { return (dim + 31) / 32 * 32; }
 // In floats. The 4 more spread the rows over the banks of shared memory.
 KVX_SHARED_FUNCTION int query_stride(int dim) { return padded(dim) + 4; }
 KVX_SHARED_FUNCTION int partial_stride(int dim) { return padded(dim) + kPartialTail; }
-
-// Where the value `index`, a multiple of 32, starts in a row.
-KVX_SHARED_FUNCTION int byte_of(int format, int index) {
-  return format == kQ8      ? index / 32 * 34
-         : format == kQ4    ? index / 32 * 18
-         : format == kI4    ? index / 32 * 20
-         : format == kI4Row ? 4 + index / 2
-         : format == kF32   ? index * 4
-         : format <= kBF16  ? index * 2
-                            : index;
-}
 
 // How rows go to shared memory, a piece of `values` at a time.
 struct PieceArgument {

@@ -98,8 +98,8 @@ class Attention {
 
   KVX_INLINE void multiply_keys(const Piece& piece, int first,
                                 float (&products)[Groups][Tiles][4]) const {
-    with_format(job_.keys.format, [&](auto format) {
-      add_key_products<decltype(format)::kValue>(
+    with_loads(job_.keys, [&](auto loads) {
+      add_key_products<decltype(loads)>(
           piece, query(first_row()) + first, query_stride(job_.keys.dim),
           lesser(job_.keys.dim - first, job_.key_piece.values), products);
     });
@@ -166,8 +166,8 @@ class Attention {
     for (int done = 0; done < count; done += 64) {
       // The tensor cores round towards 0, which would add up over a long sequence.
       float fresh[Groups][4][4] = {};
-      with_format(job_.values.format, [&](auto format) {
-        add_value_products<decltype(format)::kValue>(piece, done, weights, fresh);
+      with_loads(job_.values, [&](auto loads) {
+        add_value_products<decltype(loads)>(piece, done, weights, fresh);
       });
       KVX_UNROLL
       for (int slab = 0; slab < Slabs; ++slab) {

@@ -19,13 +19,13 @@ KVX_INLINE uint8_t* shared_memory() {
   return bytes;
 }
 
-KVX_INLINE float from_float16(uint32_t bits) {
+KVX_INLINE float widen_float16(uint16_t bits) {
   float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(bits)));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
 
-KVX_INLINE uint16_t to_float16(float value) {
+KVX_INLINE uint16_t narrow_to_float16(float value) {
   uint16_t bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;

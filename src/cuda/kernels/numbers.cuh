@@ -2,32 +2,20 @@
 #pragma once
 
 #include "cuda/kernels/arguments.h"
+#include "formats/floats.h"
+#include "formats/warp.h"
 
-namespace kvx::cuda {
-
-// What formats/rounding.h builds on.
-using Floats = float;
-using Ints = int32_t;
-using Bits = uint32_t;
+// What formats/lanes.h leaves to each GPU.
+namespace kvx {
 
 KVX_INLINE uint32_t as_bits(float x) { return __float_as_uint(x); }
-KVX_INLINE int32_t as_ints(float x) { return static_cast<int32_t>(as_bits(x)); }
 KVX_INLINE float as_float(uint32_t bits) { return __uint_as_float(bits); }
-KVX_INLINE float splat(float x) { return x; }
-KVX_INLINE float to_floats(int32_t x) { return static_cast<float>(x); }
-KVX_INLINE int32_t truncate(float x) { return static_cast<int32_t>(x); }
-KVX_INLINE int32_t round_to_even(float x) { return truncate(rintf(x)); }
-KVX_INLINE float magnitude(float x) { return fabsf(x); }
-// Brings finite values within the limit, and leaves infinities and NaN.
-KVX_INLINE float saturate(float x, float limit) {
-  return fabsf(x) > limit && fabsf(x) <= FLT_MAX ? copysignf(limit, x) : x;
-}
-// NaN becomes 0.
-KVX_INLINE float confine(float x, float low, float high) {
-  return x == x ? fminf(fmaxf(x, low), high) : 0.0f;
-}
+KVX_INLINE uint16_t to_float16(float x) { return cuda::narrow_to_float16(x); }
+KVX_INLINE float from_float16(uint16_t bits) { return cuda::widen_float16(bits); }
 
-#include "formats/rounding.h"
+}  // namespace kvx
+
+namespace kvx::cuda {
 
 template <class T>
 KVX_INLINE T lesser(T a, T b) {
@@ -47,18 +35,18 @@ KVX_INLINE void store(void* at, T value) {
   *static_cast<T*>(at) = value;
 }
 
-// A boolean is the term to add to a score.
+// Loads a float or a boolean. A boolean becomes the term that a mask adds to a score.
 KVX_INLINE float load_number(const uint8_t* at, int type) {
-  if (type == kF32) return load<float>(at);
-  if (type == kF16) return from_float16(load<uint16_t>(at));
-  if (type == kBF16) return as_float(uint32_t{load<uint16_t>(at)} << 16);
+  if (type == kF32) return Float32::decode(at, 0);
+  if (type == kF16) return Float16::decode(at, 0);
+  if (type == kBF16) return BFloat16::decode(at, 0);
   if (type == kBoolean) return *at ? 0.0f : -INFINITY;
   return static_cast<float>(load<double>(at));
 }
 
 KVX_INLINE void store_number(uint8_t* at, int type, float x) {
   if (type == kF32) return store(at, x);
-  store(at, type == kF16 ? to_float16(float16_value(x)) : static_cast<uint16_t>(bfloat16_code(x)));
+  store(at, type == kF16 ? Float16::code(x) : BFloat16::code(x));
 }
 
 // Copies 1, 2, 4, 8 or 16 aligned bytes.
@@ -95,15 +83,27 @@ KVX_INLINE T sum_of_lanes(T x) {
   return fold_lanes<First, End>(x, [](T a, T b) { return a + b; });
 }
 
-// It leaves NaN out.
+// The greatest of the first `End` lanes' values that is not NaN.
 template <int End = kWarp>
 KVX_INLINE float max_of_lanes(float x) {
   return fold_lanes<1, End>(x, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// The greatest magnitude, or NaN: as integers, NaNs are greater than infinity.
-KVX_INLINE float greatest_of_lanes(uint32_t bits) {
-  return as_float(__reduce_max_sync(kAllLanes, bits & 0x7fffffffu));
-}
+// What formats/warp.h needs of a warp whose row is in shared memory.
+struct Warp {
+  static constexpr int kChunkStride = kWarp;
+
+  template <class T>
+  KVX_INLINE static T shuffle(T x, int lane) {
+    return __shfl_sync(kAllLanes, x, lane);
+  }
+  KVX_INLINE static float shuffle_xor(float x, int mask) {
+    return __shfl_xor_sync(kAllLanes, x, mask);
+  }
+  KVX_INLINE static float fold_max(float x) { return max_of_lanes(x); }
+  KVX_INLINE static uint32_t fold_max(uint32_t x) { return __reduce_max_sync(kAllLanes, x); }
+  KVX_INLINE static bool any(bool condition) { return __any_sync(kAllLanes, condition); }
+  KVX_INLINE static float square_root(float x) { return sqrtf(x); }
+};
 
 }  // namespace kvx::cuda

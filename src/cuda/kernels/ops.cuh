@@ -178,7 +178,7 @@ KVX_KERNEL(describe_sequences, DescribeArguments, 4) {
 // In place, on contiguous rows.
 KVX_KERNEL(rotate_rows, RotateArguments, 4) {
   if (warp_of_grid() >= job.rows) return;
-  const int item = byte_of(job.type, 1);
+  const int item = element_bytes(job.type);
   uint8_t* const at = job.data + warp_of_grid() * job.dim * item;
   float* const row = warp_rows(job.dim);
   read_row(at, item, job.type, job.dim, row);

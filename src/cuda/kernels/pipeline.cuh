@@ -117,8 +117,7 @@ class Pipeline {
         for (int i = piece.unit * member; i < bytes; i += 8 * piece.unit) {
           piece.unit == 4 ? start_copy<4>(to + i, row + begin + i) : store(to + i, row[begin + i]);
         }
-        if (pool.format == kI4Row && member < 4)
-          stage[4 * (pass * kTokensAtOnce + token) + member] = row[member];
+        if (member < piece.start) stage[4 * (pass * kTokensAtOnce + token) + member] = row[member];
       }
     }
     if (pool.scales && member < kPasses) {

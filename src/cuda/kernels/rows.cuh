@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/kernels/numbers.cuh"
+#include "formats/list.h"
 
 namespace kvx::cuda {
 
@@ -30,26 +31,8 @@ KVX_INLINE void write_row(uint8_t* at, int64_t stride, int type, int dim, const 
   for (int i = lane_index(); i < dim; i += kWarp) store_number(at + i * stride, type, row[i]);
 }
 
-// The Walsh-Hadamard transform, in the same steps as formats/rotation.h.
 KVX_CALLED void rotate_row(float* row, int dim) {
-  const int size = dim & -dim, lane = lane_index();
-  const float norm = 1.0f / sqrtf(to_floats(size));
-  for (int i = lane; i < padded(dim); i += kWarp) {
-    float x = saturate(row[i], FLT_MAX / 2 * norm) * norm;
-    for (int apart = 1; apart < size && apart < kWarp; apart *= 2) {
-      const float other = __shfl_xor_sync(kAllLanes, x, apart);
-      x = lane & apart ? other - x : x + other;
-    }
-    row[i] = x;
-  }
-  for (int apart = kWarp; apart < size; apart *= 2) {
-    for (int i = lane; i < dim; i += kWarp) {
-      if (i & apart) continue;
-      const float a = row[i], b = row[i + apart];
-      row[i] = a + b;
-      row[i + apart] = a - b;
-    }
-  }
+  rotate_chunks<Warp>(row + lane_index(), dim, lane_index());
 }
 
 struct Slot {
@@ -79,34 +62,46 @@ KVX_INLINE float* scale_at(const PoolArgument& pool, Slot slot, int head) {
 
 KVX_INLINE bool has_token_scales(const PoolArgument& pool) { return pool.scale_slot_stride != 0; }
 
-// The bits become a float16's, as in formats/floats.h.
-KVX_INLINE float from_fp8(int8_t code) {
-  const int bits = code * 128;
-  return from_float16(bits ^ ((bits + 0x80) & 0x4000)) * 256.0f;
+// The values of kvx::Format, whose header is not for nvcc.
+#define KVX_FORMAT_NUMBER(Codec) k##Codec,
+enum class FormatNumber : int32_t { KVX_FORMATS(KVX_FORMAT_NUMBER) };
+
+// Returns body(codec) for the format's codec. The format is the same for all threads, so one kernel
+// serves all formats at no cost.
+template <class Body>
+KVX_INLINE auto with_codec(int format, const Body& body) {
+#define KVX_CODEC_CASE(Codec)  \
+  case FormatNumber::k##Codec: \
+    return body(Codec{});
+  switch (static_cast<FormatNumber>(format)) { KVX_FORMATS(KVX_CODEC_CASE) }
+  __builtin_unreachable();
 }
 
-// One value of a stored row, without the row's scale.
-KVX_INLINE float decode_value(int format, const uint8_t* row, int i) {
-  if (format <= kBF16) return load_number(row + byte_of(format, i), format);
-  if (format == kI8) return to_floats(load<int8_t>(row + i));
-  if (format == kE4M3) return from_fp8(load<int8_t>(row + i));
-  const uint8_t* const group = format == kI4Row ? row : row + byte_of(format, i / 32 * 32);
-  const int within = format == kI4Row ? i : i % 32;
-  const float factor = load_number(group, kF16);
-  if (format == kQ8) return to_floats(load<int8_t>(group + 2 + within)) * factor;
-  if (format == kQ4)
-    return to_floats((group[2 + within % 16] >> within / 16 * 4 & 15) - 8) * factor;
-  return to_floats(group[4 + within / 2] >> within % 2 * 4 & 15) * factor +
-         load_number(group + 2, kF16);
+KVX_INLINE int code_type_of(int format) {
+  return with_codec(format, [](auto codec) { return int{decltype(codec)::kCodeType}; });
 }
 
-// It stays rotated, if the pool is.
+// The row stays rotated, if it was stored so.
 KVX_CALLED void decode_row(const PoolArgument& pool, Slot slot, int head, float* row) {
   const uint8_t* const codes = codes_at(pool, slot, head);
   const float scale = pool.scales ? *scale_at(pool, slot, head) : 1.0f;
+  const auto value = [&](int i) {
+    return with_codec(
+        pool.format, [&](auto codec) { return decode_value<decltype(codec)>(codes, pool.dim, i); });
+  };
   for (int i = lane_index(); i < padded(pool.dim); i += kWarp) {
-    row[i] = i < pool.dim ? decode_value(pool.format, codes, i) * scale : 0.0f;
+    row[i] = i < pool.dim ? value(i) * scale : 0.0f;
   }
+}
+
+// Changes `row`, which is already rotated if need be.
+KVX_INLINE void encode_row(const PoolArgument& pool, Slot slot, int head, float* row) {
+  uint8_t* const codes = codes_at(pool, slot, head);
+  float* const scale = scale_at(pool, slot, head);
+  with_codec(pool.format, [&](auto codec) {
+    encode_chunks<decltype(codec), Warp>(row + lane_index(), pool.dim, lane_index(), codes, scale,
+                                         has_token_scales(pool));
+  });
 }
 
 }  // namespace kvx::cuda

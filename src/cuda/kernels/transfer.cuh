@@ -5,81 +5,6 @@
 
 namespace kvx::cuda {
 
-// Stores the lanes' values as one ggml block.
-KVX_INLINE void encode_ggml(int format, float x, uint8_t* block) {
-  const int lane = lane_index();
-  const float greatest = greatest_of_lanes(as_bits(x));
-  float factor = greatest / 127.0f;
-  if (format == kQ4) {
-    // The first value of that magnitude gives the sign.
-    const int first = __reduce_min_sync(kAllLanes, fabsf(x) == greatest ? lane : kWarp - 1);
-    const float extreme = __shfl_sync(kAllLanes, x, first);
-    factor = (greatest == greatest ? extreme : greatest) / -8.0f;
-  }
-  if (lane == 0) store_number(block, kF16, factor);
-  const float scaled = x * ggml_reciprocal(factor);
-  if (format == kQ8) {
-    block[2 + lane] = static_cast<uint8_t>(q8_0_code(scaled));
-    return;
-  }
-  const int code = q4_0_code(scaled), high = __shfl_xor_sync(kAllLanes, code, 16);
-  if (lane < 16) block[2 + lane] = static_cast<uint8_t>(code | high << 4);
-}
-
-// Stores `count` values as one group of int4.
-KVX_INLINE void encode_int4(const float* values, int count, uint8_t* group) {
-  const int lane = lane_index();
-  float negated_least = -INFINITY, greatest = -INFINITY;
-  bool any_nan = false;
-  for (int i = lane; i < count; i += kWarp) {
-    negated_least = fmaxf(negated_least, -values[i]);
-    greatest = fmaxf(greatest, values[i]);
-    any_nan |= values[i] != values[i];
-  }
-  // Adding 0 makes -0 into 0.
-  float least = -max_of_lanes(negated_least) + 0.0f;
-  if (__any_sync(kAllLanes, any_nan)) least = NAN;
-  const uint16_t step = to_float16(int4_step(least, max_of_lanes(greatest) + 0.0f));
-  const uint16_t offset = to_float16(float16_value(least));
-  if (lane < 2) store(group + 2 * lane, lane ? offset : step);
-  for (int i = lane; i < padded(count); i += kWarp) {
-    const int code = i < count ? int4_code(values[i], from_float16(step), from_float16(offset)) : 0;
-    const int high = __shfl_xor_sync(kAllLanes, code, 1);
-    if (lane % 2 == 0 && i < (count + 3) / 4 * 4) {
-      group[4 + i / 2] = static_cast<uint8_t>(code | high << 4);
-    }
-  }
-}
-
-KVX_INLINE void encode_row(const PoolArgument& pool, Slot slot, int head, const float* row) {
-  const int format = pool.format, lane = lane_index();
-  uint8_t* const codes = codes_at(pool, slot, head);
-  if (format <= kBF16) return write_row(codes, byte_of(format, 1), format, pool.dim, row);
-  if (format == kI4Row) return encode_int4(row, pool.dim, codes);
-  if (format >= kQ8) {
-    for (int i = 0; i < pool.dim; i += 32) {
-      format == kI4 ? encode_int4(row + i, 32, codes + byte_of(format, i))
-                    : encode_ggml(format, row[i + lane], codes + byte_of(format, i));
-    }
-    return;
-  }
-  float scale;
-  if (has_token_scales(pool)) {
-    uint32_t greatest = 0;
-    for (int i = lane; i < pool.dim; i += kWarp) {
-      greatest = greater(greatest, as_bits(row[i]) & 0x7fffffffu);
-    }
-    scale = token_scale(greatest_of_lanes(greatest), 127.0f);
-    if (lane == 0) *scale_at(pool, slot, head) = scale;
-  } else {
-    scale = *scale_at(pool, slot, head);
-  }
-  for (int i = lane; i < pool.dim; i += kWarp) {
-    const float x = row[i] / scale;
-    codes[i] = static_cast<uint8_t>(format == kI8 ? int8_code(x) : fp8_code(x));
-  }
-}
-
 // The segment that holds this one of all the segments' tokens.
 KVX_INLINE const SegmentArgument& segment_with(const Tables& tables, int64_t token) {
   int low = 0;
@@ -104,12 +29,13 @@ KVX_INLINE void transfer(const TransferArguments& job) {
       slot_of(job.tables, segment.first_block, static_cast<int>(segment.end - segment.count + own));
   uint8_t* const outside = row_at(rows, segment.batch, segment.first + own, head);
 
-  if (job.raw || (rows.type == pool.format && !pool.rotated)) {
+  const int code_type = code_type_of(pool.format);
+  if (job.raw || (rows.type == code_type && !pool.rotated)) {
     const auto copy = [](uint8_t* stored, uint8_t* given, int unit) {
       copy_unit(Stores ? stored : given, Stores ? given : stored, unit);
     };
     uint8_t* const codes = codes_at(pool, slot, head);
-    int unit = pool.format <= kBF16 ? byte_of(pool.format, 1) : 1;
+    int unit = element_bytes(code_type);
     int64_t stride = rows.dim_stride;
     const auto places = reinterpret_cast<uintptr_t>(codes) | reinterpret_cast<uintptr_t>(outside);
     if (stride == unit && (places | pool.row_bytes) % 16 == 0) stride = unit = 16;

@@ -1,9 +1,6 @@
 // What the host passes to the kernels. It is compiled as C++ and as Metal.
 #pragma once
 
-// The values of kvx::Format, which also name the three float types of tensors.
-enum Element : int32_t { kF32, kF16, kBF16, kI8, kE4M3, kQ8, kQ4, kI4, kBoolean, kF64, kAbsent };
-
 // A caller's tensor as [batch, tokens, heads, dim] in its buffer. All but `type` are in bytes.
 struct TensorArgument {
   int64_t offset;

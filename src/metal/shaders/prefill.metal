@@ -14,7 +14,7 @@ enum : int32_t {
 };
 
 // Four threads decode the values [first, first + Width) of one token's row. No row gives zeros.
-template <int Format, int Dim, int Width>
+template <typename Format, int Dim, int Width>
 KVX_INLINE void decode_piece(device const uchar* row, bool present, float scale, int first,
                              int member, threadgroup float4* piece) {
   KVX_UNROLL

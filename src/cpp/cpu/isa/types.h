@@ -1,17 +1,13 @@
 // The vector types, of KVX_LANES lanes. Their operators are the compiler's.
 #pragma once
 
+#include "formats/lanes.h"
+
 namespace kvx::KVX_ISA {
 
-inline constexpr int kLanes = KVX_LANES;
-
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+// Floats, Ints, Bits, Halves and Bytes come from formats/lanes.h.
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));  // twice as many lanes
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Octets = int8_t __attribute__((vector_size(16)));
-using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 // Unlike memcpy, this keeps a vector's type, and so keeps it in its kind of register.
 template <class Vector>
@@ -36,5 +32,7 @@ KVX_INLINE Floats splat(float value) { return value - Floats{}; }
 KVX_INLINE Bits as_bits(Floats values) { return (Bits)values; }
 KVX_INLINE Ints as_ints(Floats values) { return (Ints)values; }
 KVX_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+KVX_INLINE Halves to_halves(Bits values) { return __builtin_convertvector(values, Halves); }
+KVX_INLINE Bytes to_bytes(Ints values) { return __builtin_convertvector(values, Bytes); }
 
 }  // namespace kvx::KVX_ISA

@@ -1,8 +1,6 @@
 // Compiles every kernel for the instruction set KVX_ISA, whose vector functions come first.
 #pragma once
 
-#include "cpu/kernels/math.h"
-// The others build on math.h.
 #include "cpu/kernels/anchors.h"
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/finish.h"
@@ -41,9 +39,17 @@ inline int64_t weigh_tokens(const AttendJob& job, const cpu::Task& task, const T
 // With kOctetDots, integer keys meet their queries in octet_dot_add.
 template <bool kOctetDots = false>
 consteval cpu::Kernels make_kernels(std::string_view name) {
-  return {name,        has_codec,      transfer_rows<true>, transfer_rows<false>,
-          rotate_rows, scratch_floats, attend<kOctetDots>,  finish,
-          merge,       summarize,      score_blocks,        shortlist,
+  return {name,
+          transfer_rows<true>,
+          transfer_rows<false>,
+          rotate_rows,
+          scratch_floats,
+          attend<kOctetDots>,
+          finish,
+          merge,
+          summarize,
+          score_blocks,
+          shortlist,
           weigh_tokens};
 }
 

@@ -50,11 +50,11 @@ inline void summarize(const StoredRows& keys, const Summaries& summaries, int32_
   }
 }
 
-template <class C>
+template <class L>
 void score_blocks_as(const cpu::ScoreTask& task) {
-  constexpr int kValueBytes = C::kBytes / C::kValues;
+  constexpr int kValueBytes = L::kBytes / kGroupValues;
   const Summaries& summaries = task.summaries;
-  const int values = summaries.count * summaries.width;  // a multiple of kRowUnit
+  const int values = summaries.count * summaries.width;  // a multiple of kGroupValues
   const int64_t blocks = std::ssize(task.blocks), ahead = ceil_div(4096, summaries.block_bytes);
   for (int64_t b = 0; b < blocks; ++b) {
     const std::byte* row = summaries.anchors + task.blocks[b] * summaries.block_bytes;
@@ -65,10 +65,10 @@ void score_blocks_as(const cpu::ScoreTask& task) {
     for (int head = 0; head < task.heads; ++head) {
       prefetch(next, values * kValueBytes);
       for (int own = 0; own < task.rows; ++own, weights += values) {
-        for (int i = 0; i < values; i += C::kValues) {
+        for (int i = 0; i < values; i += kGroupValues) {
           KVX_UNROLL
-          for (int part = 0; part < C::kValues / kLanes; ++part) {
-            sums[part % 2] = mul_add(C::decode(row + i * kValueBytes, part),
+          for (int part = 0; part < kGroupValues / kLanes; ++part) {
+            sums[part % 2] = mul_add(L::decode(row + i * kValueBytes, part),
                                      load(weights + i + part * kLanes), sums[part % 2]);
           }
         }
@@ -84,8 +84,8 @@ void score_blocks_as(const cpu::ScoreTask& task) {
 }
 
 inline void score_blocks(const cpu::ScoreTask& task) {
-  task.summaries.format == Format::kFloat16 ? score_blocks_as<Float16>(task)
-                                            : score_blocks_as<Float32>(task);
+  task.summaries.format == Format::kFloat16 ? score_blocks_as<Loads<Float16>>(task)
+                                            : score_blocks_as<Loads<Float32>>(task);
 }
 
 // Lists the places of the scores that may be among the `count` greatest, and returns how many.

@@ -12,8 +12,8 @@ class DecodeKernel : TaskView {
   static constexpr int kMostRows = 12;
 
   static bool suits(const AttendJob& job, const Segment& segment) {
-    return job.rows(segment) <= kMostRows && job.keys.dim >= tile_codec(job.keys).values &&
-           job.values.dim >= tile_codec(job.values).values;
+    return job.rows(segment) <= kMostRows && tile_codec(job.keys).reads(job.keys.dim) &&
+           tile_codec(job.values).reads(job.values.dim);
   }
 
   DecodeKernel(const AttendJob& job_, const cpu::Task& task_, const TileCodec& key_codec,
@@ -158,10 +158,10 @@ class DecodeKernel : TaskView {
         rows.state.query_scale[lane] = scale * head_scale(job.keys, key_codec_, rows.head);
       }
       for (int group = 0; group < key_groups_.count; ++group) {
-        float reordered[kRowUnit];
+        float reordered[kGroupValues];
         const float* own = query + group * size;
         if (key_codec_.interleaves) {
-          for (int i = 0; i < kRowUnit; ++i) reordered[i] = own[value_at(key_codec_, i)];
+          for (int i = 0; i < kGroupValues; ++i) reordered[i] = own[value_at(key_codec_, i)];
           own = reordered;
         }
         Floats sum{};
@@ -265,7 +265,7 @@ class DecodeKernel : TaskView {
           const float* const offsets = rows.sums + value_groups_.count * rows.count * size;
           const float offset =
               value_codec_.sums_offsets ? of_row(load(offsets + group * kLanes)) : 0;
-          for (int i = 0; i < kRowUnit; ++i) to[value_at(value_codec_, i)] = sums[i] + offset;
+          for (int i = 0; i < kGroupValues; ++i) to[value_at(value_codec_, i)] = sums[i] + offset;
         } else {
           for (int i = 0; i < size; i += kLanes) store(to + i, load(sums + i) * scale);
         }

@@ -15,10 +15,10 @@ struct Groups {
         last_byte(static_cast<int>(info(pool.format).row_bytes(pool.dim)) - bytes),
         step(bytes),
         header_step(bytes) {
-    const int header = info(pool.format).row_header_bytes;
-    if (!header || pool.dim % values == 0) return;
+    const FormatInfo& format = info(pool.format);
+    if (!is_one_group(format.row_shape, pool.dim)) return;
     last_value = 2 * last_byte;
-    step -= header;
+    step -= format.header_bytes;
     header_step = 0;
   }
 
@@ -34,7 +34,7 @@ class Headers {
  public:
   KVX_INLINE Headers(const Tile& tile, int64_t offset, const Groups& groups) {
     const int count = groups.count, step = groups.header_step;
-    uint32_t words[kMaxDim / kRowUnit * kTile];
+    uint32_t words[kMaxDim / kGroupValues * kTile];
     for (int group = 0; group < count; ++group, offset += step) {
       volatile uint32_t* const to = words + group * kTile;
       KVX_UNROLL
@@ -70,18 +70,18 @@ class Headers {
     static constexpr int of(int lane) { return kFirst + lane / kCopies * 2; }
   };
 
-  alignas(64) float numbers_[kMaxDim / kRowUnit][2 * kTile];
+  alignas(64) float numbers_[kMaxDim / kGroupValues][2 * kTile];
 };
 
 // The same numbers for a codec whose 4-bit codes are looked up in a vector of their 16 values.
-template <class C>
+template <class L>
 class Tables {
  public:
   KVX_INLINE Tables(const Tile& tile, int64_t offset, const Groups& groups) {
     const int count = groups.count, step = groups.header_step;
     for (int first = 0; first < count; first += 4, offset += 4 * step) {
       float* const numbers = numbers_[first / 4];
-      if (step == 20 && first + 4 <= count) {
+      if (L::kBytes % 4 == 0 && step == L::kBytes && first + 4 <= count) {
         // One vector reaches the headers of four groups.
         KVX_UNROLL
         for (int t = 0; t < kTile; t += 2) {
@@ -107,18 +107,18 @@ class Tables {
   KVX_INLINE Floats decode(const std::byte* codes, int part, uint64_t group, int token) const {
     const float* const header = numbers_[group / 4] + group % 4 * 2 + 8 * token;
     Floats table;
-    for (int code = 0; code < kLanes; ++code) table[code] = code + C::kLeastCode;
-    table = C::kHasOffset ? mul_add(table, splat(header[0]), splat(header[1])) : table * header[0];
-    const auto pairs = load_uint8(codes + C::kNibblesAt);
+    for (int code = 0; code < kLanes; ++code) table[code] = code + L::kLeastCode;
+    table = L::kHasOffset ? mul_add(table, splat(header[0]), splat(header[1])) : table * header[0];
+    const auto pairs = load_uint8(codes + L::kNibblesAt);
     return look_up(table, part == 0 ? pairs : pairs >> 4);
   }
 
  private:
   struct FourHeaders {
-    static constexpr int of(int lane) { return lane / 4 % 2 * kLanes + lane % 4 * 5; }
+    static constexpr int of(int lane) { return lane / 4 % 2 * kLanes + lane % 4 * (L::kBytes / 4); }
   };
 
-  alignas(64) float numbers_[kMaxDim / kRowUnit / 4][8 * kTile];
+  alignas(64) float numbers_[kMaxDim / kGroupValues / 4][8 * kTile];
 };
 
 struct NoHeaders {

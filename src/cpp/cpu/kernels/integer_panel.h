@@ -11,7 +11,7 @@ namespace kvx::KVX_ISA {
 struct IntegerRow {
   explicit IntegerRow(int dim)
       : pairs(dim / 2),
-        groups(dim / kRowUnit),
+        groups(dim / kGroupValues),
         scale(pairs),
         offsets(scale + 1),
         factors(offsets + groups) {}
@@ -22,58 +22,57 @@ struct IntegerRow {
   const int factors;  // of a key's groups
 };
 
-template <class C>
+template <class L>
 void unpack_key(const std::byte* group, int dim, float scale, float* row) {
-  static_assert(C::kValues == kRowUnit);
   const IntegerRow layout(dim);
-  row[layout.scale] = scale * C::kUnit;
-  for (int i = 0; i < layout.groups; ++i, group += C::kBytes) {
+  row[layout.scale] = scale * L::kUnit;
+  for (int i = 0; i < layout.groups; ++i, group += L::kBytes) {
     KVX_UNROLL
-    for (int part = 0; part < kRowUnit / 2 / kLanes; ++part) {
-      store(row + i * kRowUnit / 2 + part * kLanes, C::shorts(group, part));
+    for (int part = 0; part < kGroupValues / 2 / kLanes; ++part) {
+      store(row + i * kGroupValues / 2 + part * kLanes, L::shorts(group, part));
     }
-    if constexpr (C::kHasFactor) row[layout.factors + i] = C::factor(group)[0];
-    if constexpr (C::kHasOffset) row[layout.offsets + i] = C::offset(group)[0];
+    if constexpr (L::kHasFactor) row[layout.factors + i] = L::factor(group)[0];
+    if constexpr (L::kHasOffset) row[layout.offsets + i] = L::offset(group)[0];
   }
 }
 
 // In place. Keys with offsets hold a group's even values first, so their queries do too.
-template <class C>
+template <class L>
 void round_query(float* row, int dim) {
   const IntegerRow layout(dim);
   const float scale = greatest_magnitude(row, dim) / INT16_MAX;
-  [[maybe_unused]] float sums[kMaxDim / kRowUnit];
+  [[maybe_unused]] float sums[kMaxDim / kGroupValues];
   for (int group = 0; group < layout.groups; ++group) {
-    constexpr int kParts = kRowUnit / kLanes;
+    constexpr int kParts = kGroupValues / kLanes;
     Floats parts[kParts], sum{};
     KVX_UNROLL
-    for (int i = 0; i < kParts; ++i) parts[i] = load(row + group * kRowUnit + i * kLanes);
+    for (int i = 0; i < kParts; ++i) parts[i] = load(row + group * kGroupValues + i * kLanes);
     KVX_UNROLL
     for (int i = 0; i < kParts; ++i) {
       Floats x = parts[i];
-      if constexpr (C::kHasOffset) {
+      if constexpr (L::kHasOffset) {
         const Floats a = parts[2 * i % kParts], b = parts[2 * i % kParts + 1];
         x = 2 * i < kParts ? shuffle<EverySecond<0>>(a, b) : shuffle<EverySecond<1>>(a, b);
       }
       const Ints codes = round_to_even(confine(x / scale, -INT16_MAX, INT16_MAX));
-      store(row + (group * kRowUnit + i * kLanes) / 2, __builtin_convertvector(codes, Halves));
+      store(row + (group * kGroupValues + i * kLanes) / 2, __builtin_convertvector(codes, Halves));
       sum += to_floats(codes);
     }
     sums[group] = fold_sum(sum)[0];
   }
   row[layout.scale] = scale;
-  if constexpr (C::kHasOffset) std::copy_n(sums, layout.groups, row + layout.offsets);
+  if constexpr (L::kHasOffset) std::copy_n(sums, layout.groups, row + layout.offsets);
 }
 
 // The scores of kCount keys, which lie `stride` apart.
-template <class C, int kCount>
+template <class L, int kCount>
 KVX_INLINE void score_block(const float* keys, int64_t stride, const float* panel,
                             const IntegerRow& layout, float* scores) {
   // In pairs of codes. The sum of 512 products fits in 32 bits.
-  constexpr int kSpan = C::kHasFactor ? kRowUnit / 2 : 256;
+  constexpr int kSpan = L::kHasFactor ? kGroupValues / 2 : 256;
   for (int first = 0; first < layout.pairs; first += kSpan) {
     Ints sums[kCount][kPanelVectors] = {};
-    const int pairs = C::kHasFactor ? kSpan : std::min(kSpan, layout.pairs - first);
+    const int pairs = L::kHasFactor ? kSpan : std::min(kSpan, layout.pairs - first);
     const float* key = keys + first;
     const float* queries = panel + first * kPanel;
     KVX_PRAGMA(GCC unroll 2)
@@ -99,8 +98,8 @@ KVX_INLINE void score_block(const float* keys, int64_t stride, const float* pane
       const Floats dots = to_floats(sums[i / kPanelVectors][i % kPanelVectors]);
       Floats score = first ? load(scores + i * kLanes) : Floats{};
       score =
-          C::kHasFactor ? mul_add(dots, splat(own[layout.factors + group]), score) : score + dots;
-      if constexpr (C::kHasOffset) {
+          L::kHasFactor ? mul_add(dots, splat(own[layout.factors + group]), score) : score + dots;
+      if constexpr (L::kHasOffset) {
         const int at = layout.offsets + group;
         score = mul_add(load(rows + at * kPanel), splat(own[at]), score);
       }
@@ -111,38 +110,39 @@ KVX_INLINE void score_block(const float* keys, int64_t stride, const float* pane
 }
 
 // `count` is even. Its work is count * dim.
-template <class C>
+template <class L>
 void score_integers(const float* keys, int64_t stride, int count, const float* panel, int dim,
                     float* scores, RowLookahead& lookahead) {
   const IntegerRow layout(dim);
   int i = 0;
   for (; i + 4 <= count; i += 4) {
     lookahead.pace(4 * dim);
-    score_block<C, 4>(keys + i * stride, stride, panel, layout, scores + i * kPanel);
+    score_block<L, 4>(keys + i * stride, stride, panel, layout, scores + i * kPanel);
   }
-  if (i < count) score_block<C, 2>(keys + i * stride, stride, panel, layout, scores + i * kPanel);
+  if (i < count) score_block<L, 2>(keys + i * stride, stride, panel, layout, scores + i * kPanel);
 }
 
 // All null for keys that are scored as floats.
 struct IntegerScorer {
-  decltype(&unpack_key<Int8>) unpack;
-  decltype(&round_query<Int8>) round;
-  decltype(&score_integers<Int8>) score;
+  decltype(&unpack_key<Loads<Int8>>) unpack;
+  decltype(&round_query<Loads<Int8>>) round;
+  decltype(&score_integers<Loads<Int8>>) score;
 };
 
-template <class C>
+template <class Codec>
 struct IntegerScorerOf {
-  static constexpr IntegerScorer kValue = [] {
-    if constexpr (kIntegerPanels && C::kHasShorts) {
-      return IntegerScorer{unpack_key<C>, round_query<C>, score_integers<C>};
-    } else {
-      return IntegerScorer{};
-    }
-  }();
+  static constexpr IntegerScorer kValue{};
+};
+
+template <class Codec>
+  requires(kIntegerPanels && Loads<Codec>::kHasShorts)
+struct IntegerScorerOf<Codec> {
+  using L = Loads<Codec>;
+  static constexpr IntegerScorer kValue{unpack_key<L>, round_query<L>, score_integers<L>};
 };
 
 inline IntegerScorer integer_scorer(const StoredRows& keys) {
-  return keys.dim % kRowUnit == 0 ? for_format<IntegerScorerOf>(keys.format) : IntegerScorer{};
+  return keys.dim % kGroupValues == 0 ? for_format<IntegerScorerOf>(keys.format) : IntegerScorer{};
 }
 
 }  // namespace kvx::KVX_ISA

@@ -1,4 +1,5 @@
-// Vector arithmetic that is the same for every instruction set.
+// Vector arithmetic that is the same for every instruction set. It builds on the types and
+// functions of the instruction set's file, and defines the rest of what formats/lanes.h declares.
 #pragma once
 
 namespace kvx::KVX_ISA {
@@ -36,6 +37,12 @@ struct Unzip {
 template <int Odd>
 struct EverySecond {
   static constexpr int of(int lane) { return 2 * lane + Odd; }
+};
+
+// The first (or second) halves of `a` and `b`, lane by lane in turns.
+template <int Half>
+struct Zip {
+  static constexpr int of(int lane) { return lane % 2 * kLanes + Half * kLanes / 2 + lane / 2; }
 };
 
 // Lane i of the result is the sum of all lanes of vectors[i].
@@ -95,18 +102,17 @@ KVX_INLINE Floats fold_max(Floats x) {
   }
 }
 
+KVX_INLINE Floats greater_of(Floats a, Floats b) { return max(a, b); }
 KVX_INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
 KVX_INLINE Floats with_sign_of(Floats sign, Floats positive) {
   return (Floats)((Bits)positive | ((Bits)sign & 0x80000000));
 }
 
-// Brings finite values within ±limit, and leaves infinities and NaN.
 KVX_INLINE Floats saturate(Floats x, float limit) {
   const Floats size = magnitude(x);
   return ((size > limit) & (size < INFINITY)) ? with_sign_of(x, splat(limit)) : x;
 }
 
-// Brings all values within [low, high]. NaN becomes 0.
 KVX_INLINE Floats confine(Floats x, float low, float high) {
   return x == x ? -max(-max(x, splat(low)), splat(-high)) : Floats{};
 }
@@ -116,6 +122,11 @@ inline constexpr float kRounder = 0x1.8p23f;
 
 KVX_INLINE Ints round_to_even(Floats x) { return (Ints)(x + kRounder) - (Ints)splat(kRounder); }
 KVX_INLINE Ints truncate(Floats x) { return __builtin_convertvector(x, Ints); }
+
+KVX_INLINE uint16_t load_uint16(const uint8_t* at) { return load<uint16_t>(at); }
+KVX_INLINE uint32_t load_uint32(const uint8_t* at) { return load<uint32_t>(at); }
+KVX_INLINE float as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+KVX_INLINE float half_as_float(uint16_t bits) { return from_float16(bits - Halves{})[0]; }
 
 // The greatest magnitude among `count` values, a multiple of kLanes; NaN if one is NaN.
 KVX_INLINE float greatest_magnitude(const float* values, int count) {

@@ -1,77 +1,14 @@
 // Whole rows between floats, a pool and a caller's tensor: the store and gather kernels.
 #pragma once
 
-#include "formats/codecs.h"
-#include "formats/rotation.h"
+#include "cpu/kernels/codecs.h"
+#include "cpu/kernels/rotation.h"
 
 namespace kvx::KVX_ISA {
-
-// Rows of floats are padded with zeros to a multiple of this, the largest group of any codec.
-inline constexpr int kRowUnit = 32;
-constexpr int padded(int dim) { return (dim + kRowUnit - 1) / kRowUnit * kRowUnit; }
 
 struct alignas(64) RowBuffer {
   float values[kMaxDim];
 };
-
-template <class C>
-KVX_INLINE void decode_group(const std::byte* group, float scale, float* values) {
-  Floats factor = splat(scale * C::kUnit);
-  if constexpr (C::kHasFactor) factor *= C::factor(group);
-  KVX_UNROLL
-  for (int part = 0; part < C::kValues / kLanes; ++part) {
-    store(values + part * kLanes, C::decode(group, part) * factor);
-  }
-}
-
-template <class C>
-void decode_row(const std::byte* codes, int dim, [[maybe_unused]] float scale, float* values) {
-  if constexpr (C::kHasOffset) {
-    C::decode_row(codes, dim, values);
-  } else {
-    int done = 0;
-    for (; done + C::kValues <= dim; done += C::kValues, codes += C::kBytes) {
-      decode_group<C>(codes, scale, values + done);
-    }
-    if (done < dim) {
-      std::byte tail[C::kBytes] = {};
-      std::memcpy(tail, codes, (dim - done) * C::kBytes / C::kValues);
-      decode_group<C>(tail, scale, values + done);
-    }
-  }
-  if (dim % kRowUnit != 0) std::fill(values + dim, values + padded(dim), 0.0f);
-}
-
-template <class C>
-void encode_row(const float* values, int dim, std::byte* codes) {
-  if constexpr (C::kHasOffset) {
-    C::encode_row(values, dim, codes);
-  } else {
-    int done = 0;
-    for (; done + C::kValues <= dim; done += C::kValues, codes += C::kBytes) {
-      C::encode(values + done, codes);
-    }
-    if (done < dim) {
-      std::byte tail[C::kBytes];
-      C::encode(values + done, tail);
-      std::memcpy(codes, tail, (dim - done) * C::kBytes / C::kValues);
-    }
-  }
-}
-
-struct RowCodec {
-  void (*decode)(const std::byte* codes, int dim, float scale, float* values);
-  void (*encode)(const float* values, int dim, std::byte* codes);
-  float greatest_code;
-};
-
-template <class C>
-struct RowCodecOf {
-  static constexpr RowCodec kValue{decode_row<C>, encode_row<C>, C::kGreatestCode};
-};
-
-inline const RowCodec& row_codec(Format format) { return for_format<RowCodecOf>(format); }
-inline bool has_codec(Format format) { return row_codec(format).decode != nullptr; }
 
 // Reads and writes the rows of a caller's tensor, whatever their type and stride.
 class RowConverter {

@@ -11,23 +11,23 @@ inline constexpr int kBundle = 4;
 constexpr int padded_rows(int rows) { return rows == 3 ? 4 : rows; }
 
 // A vector that holds all 16 values of a group's codes decodes them in one step.
-template <class C>
-inline constexpr bool kLooksUp = C::kNibblesAt > 0 && kLanes == 16;
-template <class C>
-inline constexpr bool kUsesShorts = C::kHasShorts && kIntegerDots && !kLooksUp<C>;
+template <class L>
+inline constexpr bool kLooksUp = L::kNibblesAt > 0 && kLanes == 16;
+template <class L>
+inline constexpr bool kUsesShorts = L::kHasShorts && kIntegerDots && !kLooksUp<L>;
 // Otherwise the offsets are summed apart from the codes.
-template <class C>
-inline constexpr bool kSumsOffsets = C::kHasOffset && !kLooksUp<C>;
+template <class L>
+inline constexpr bool kSumsOffsets = L::kHasOffset && !kLooksUp<L>;
 
-template <class C>
+template <class L>
 KVX_INLINE int64_t group_offset(int64_t group, int64_t step, int64_t last_byte) {
-  if constexpr (C::kHasOffset) return std::min(group * step, last_byte);
-  return C::kHasFactor ? group * C::kBytes : std::min(group * C::kBytes, last_byte);
+  if constexpr (L::kHasOffset) return std::min(group * step, last_byte);
+  return L::kHasFactor ? group * L::kBytes : std::min(group * L::kBytes, last_byte);
 }
 
-template <class C>
-using HeadersOf = std::conditional_t<kLooksUp<C>, Tables<C>,
-                                     std::conditional_t<C::kHasFactor, Headers, NoHeaders>>;
+template <class L>
+using HeadersOf = std::conditional_t<kLooksUp<L>, Tables<L>,
+                                     std::conditional_t<L::kHasFactor, Headers, NoHeaders>>;
 
 template <class Factor, class Sum>
 KVX_INLINE Sum add_products(Factor a, Factor b, Sum sums) {
@@ -46,12 +46,12 @@ KVX_INLINE Vector in_register(Vector vector) {
 }
 
 // A group's integer keys, ready to meet several rows of queries.
-template <class C, bool kOctets>
+template <class L, bool kOctets>
 class IntegerKey {
  public:
   KVX_INLINE explicit IntegerKey(const std::byte* group) {
     KVX_UNROLL
-    for (int part = 0; part < kParts; ++part) parts_[part] = C::shorts(group, part);
+    for (int part = 0; part < kParts; ++part) parts_[part] = L::shorts(group, part);
   }
   KVX_INLINE Ints dot(const Shorts* query) const {
     Ints sums{};
@@ -61,16 +61,16 @@ class IntegerKey {
   }
 
  private:
-  static constexpr int kParts = C::kValues / (2 * kLanes);
+  static constexpr int kParts = kGroupValues / (2 * kLanes);
   Shorts parts_[kParts];
 };
 
 // The queries are their 32 high bytes and then their 32 low ones, so the result is the same.
-template <class C>
-class IntegerKey<C, true> {
+template <class L>
+class IntegerKey<L, true> {
  public:
   KVX_INLINE explicit IntegerKey(const std::byte* group)
-      : first_(C::octets(group, 0)), second_(C::octets(group, 1)) {}
+      : first_(L::octets(group, 0)), second_(L::octets(group, 1)) {}
   KVX_INLINE Ints dot(const Shorts* query) const {
     return add(query + 2, add(query, Ints{}) * 256);
   }
@@ -103,33 +103,33 @@ KVX_INLINE void add_key_offsets(const Headers& headers, int groups, const float*
 }
 
 // `queries` is [group][row][value], in floats or, for kUsesShorts, in shorts. Their sums follow.
-template <class C, int kRows, bool kOctets>
+template <class L, int kRows, bool kOctets>
 void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const void* queries,
                 float* scores, Lookahead& lookahead) {
   constexpr int kPadded = padded_rows(kRows), kTokens = kAccumulators / kPadded;
-  constexpr int kStep = kUsesShorts<C> ? 2 * kLanes : kLanes, kParts = C::kValues / kStep;
-  using Query = std::conditional_t<kUsesShorts<C>, Shorts, Floats>;
-  using Sum = std::conditional_t<kUsesShorts<C> && !C::kHasFactor, Ints, Floats>;
+  constexpr int kStep = kUsesShorts<L> ? 2 * kLanes : kLanes, kParts = kGroupValues / kStep;
+  using Query = std::conditional_t<kUsesShorts<L>, Shorts, Floats>;
+  using Sum = std::conditional_t<kUsesShorts<L> && !L::kHasFactor, Ints, Floats>;
   const int count = groups.count, last_byte = groups.last_byte;
   const int step = groups.step;
-  [[maybe_unused]] const HeadersOf<C> headers(tile, offset, groups);
+  [[maybe_unused]] const HeadersOf<L> headers(tile, offset, groups);
 
   for (int first = 0; first < kTile; first += kTokens) {
     const std::byte* keys[kTokens];
     KVX_UNROLL
     for (int t = 0; t < kTokens; ++t) keys[t] = tile.slots[first + t] + offset;
     // Compact rows need so few lines that fewer, larger turns are cheaper.
-    constexpr int kTurn = std::min(C::kBytes < 64 ? 2 * kTokens : kTokens, kTile);
+    constexpr int kTurn = std::min(L::kBytes < 64 ? 2 * kTokens : kTokens, kTile);
     if (first % kTurn == 0) lookahead.pace(kTurn * count);
     Sum sums[kTokens][kPadded] = {};
     const Query* query = static_cast<const Query*>(queries);
     for (int64_t group = 0; group < count; ++group, query += kRows * kParts) {
-      const int64_t at = group_offset<C>(group, step, last_byte);
-      if constexpr (kOctets || (kUsesShorts<C> && C::kHasFactor)) {
+      const int64_t at = group_offset<L>(group, step, last_byte);
+      if constexpr (kOctets || (kUsesShorts<L> && L::kHasFactor)) {
         KVX_UNROLL
         for (int t = 0; t < kTokens; ++t) {
-          const IntegerKey<C, kOctets> key(keys[t] + at);
-          if constexpr (C::kHasFactor) {
+          const IntegerKey<L, kOctets> key(keys[t] + at);
+          if constexpr (L::kHasFactor) {
             const Floats factor = headers.factor(group, first + t);
             KVX_UNROLL
             for (int row = 0; row < kRows; ++row) {
@@ -147,14 +147,14 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
         KVX_UNROLL
         for (int part = 0; part < kParts; ++part) {
           const auto key = [&](int t) __attribute__((always_inline)) -> Query {
-            if constexpr (kUsesShorts<C>) {
-              return C::shorts(keys[t] + at, part);
-            } else if constexpr (kLooksUp<C>) {
+            if constexpr (kUsesShorts<L>) {
+              return L::shorts(keys[t] + at, part);
+            } else if constexpr (kLooksUp<L>) {
               return headers.decode(keys[t] + at, part, group, first + t);
-            } else if constexpr (C::kHasFactor) {
-              return C::decode(keys[t] + at, part) * headers.factor(group, first + t);
+            } else if constexpr (L::kHasFactor) {
+              return L::decode(keys[t] + at, part) * headers.factor(group, first + t);
             } else {
-              return C::decode(keys[t] + at, part);
+              return L::decode(keys[t] + at, part);
             }
           };
           // The fewer of the two stay in registers, and each of the others is loaded once.
@@ -195,21 +195,22 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
       store(scores + first * kPadded + i, sum_each(dots + i));
     }
   }
-  if constexpr (kSumsOffsets<C>) {
-    const float* const query_sums = static_cast<const float*>(queries) + count * kRows * C::kValues;
+  if constexpr (kSumsOffsets<L>) {
+    const float* const query_sums =
+        static_cast<const float*>(queries) + count * kRows * kGroupValues;
     add_key_offsets<kPadded>(headers, count, query_sums, scores);
   }
 }
 
 // Adds the parts [first, first + kCount) of kGroups groups' weighted values to their sums.
 // decode(token, group, part) counts from the first of those groups.
-template <class C, int kRows, int kTokens, int kGroups, int kCount, class Decode>
+template <class L, int kRows, int kTokens, int kGroups, int kCount, class Decode>
 KVX_INLINE void accumulate_parts(int first, const float* weights, float* sums,
                                  const Decode& decode) {
   constexpr int kWidth = kGroups * kCount;
   const auto place = [&](int row, int i) {
-    return sums + (i / kCount * kRows + row) * C::kValues +
-           C::part_in_order(first + i % kCount) * kLanes;
+    return sums + (i / kCount * kRows + row) * kGroupValues +
+           L::part_in_order(first + i % kCount) * kLanes;
   };
   Floats totals[kRows][kWidth];
   KVX_UNROLL
@@ -220,7 +221,7 @@ KVX_INLINE void accumulate_parts(int first, const float* weights, float* sums,
     Floats value[kWidth];
     KVX_UNROLL
     for (int i = 0; i < kWidth; ++i)
-      value[i] = decode(t, i / kCount, C::part_in_order(first + i % kCount));
+      value[i] = decode(t, i / kCount, L::part_in_order(first + i % kCount));
     KVX_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Floats factor = splat(weights[t * padded_rows(kRows) + row]);
@@ -234,97 +235,110 @@ KVX_INLINE void accumulate_parts(int first, const float* weights, float* sums,
 }
 
 // Scaling a few weights by a group's factor is cheaper than scaling its values.
-template <class C, int kPadded>
+template <class L, int kPadded>
 KVX_INLINE void scale_weights(const Headers& headers, int group, const float* weights,
                               float* scaled, float* offset_sums) {
-  Floats total = C::kHasOffset ? load(offset_sums) : Floats{};
+  Floats total = L::kHasOffset ? load(offset_sums) : Floats{};
   KVX_UNROLL
   for (int i = 0; i < kTile * kPadded / kLanes; ++i) {
     const Floats weight = load(weights + i * kLanes);
     store(scaled + i * kLanes, weight * headers.spread<kPadded, 0>(group, i));
-    if (C::kHasOffset) total = mul_add(weight, headers.spread<kPadded, 1>(group, i), total);
+    if (L::kHasOffset) total = mul_add(weight, headers.spread<kPadded, 1>(group, i), total);
   }
-  if (C::kHasOffset) store(offset_sums, total);
+  if (L::kHasOffset) store(offset_sums, total);
 }
 
 // Adds the weighted values to `sums`, which is [group][row][value]. The weighted offsets follow,
 // as [group][lane of a row].
-template <class C, int kRows>
+template <class L, int kRows>
 void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, const float* weights,
                      float* all_sums, Lookahead& lookahead) {
-  constexpr int kPadded = padded_rows(kRows), kParts = C::kValues / kLanes;
+  constexpr int kPadded = padded_rows(kRows), kParts = kGroupValues / kLanes;
   constexpr int kPassParts = std::min(kParts, kAccumulators / kPadded);
-  constexpr bool kScalesWeights = C::kHasFactor && !kLooksUp<C>;
+  constexpr bool kScalesWeights = L::kHasFactor && !kLooksUp<L>;
   // Wide slots are often a multiple of 2 KiB apart, and then 16 overflow a set of the L1 cache.
-  constexpr int kTokens = C::kBytes < 64 ? kTile : kTile / 2;
-  [[maybe_unused]] const HeadersOf<C> headers(tile, offset, groups);
-  [[maybe_unused]] float* const offset_sums = all_sums + groups.count * kRows * C::kValues;
+  constexpr int kTokens = L::kBytes < 64 ? kTile : kTile / 2;
+  [[maybe_unused]] const HeadersOf<L> headers(tile, offset, groups);
+  [[maybe_unused]] float* const offset_sums = all_sums + groups.count * kRows * kGroupValues;
   const int count = groups.count, step = groups.step, last_byte = groups.last_byte;
 
   KVX_PRAGMA(GCC unroll 1)
   for (int start = 0; start < kTile; start += kTokens, weights += kTokens * kPadded) {
     const std::byte* const* const slots = tile.slots + start;
     float* sums = all_sums;
-    for (int group = 0; group < count; ++group, sums += kRows * C::kValues) {
-      const int64_t at[] = {offset + group_offset<C>(group, step, last_byte),
-                            offset + group_offset<C>(group + 1, step, last_byte)};
+    for (int group = 0; group < count; ++group, sums += kRows * kGroupValues) {
+      const int64_t at[] = {offset + group_offset<L>(group, step, last_byte),
+                            offset + group_offset<L>(group + 1, step, last_byte)};
       const auto decode = [&](int t, int next, int part) __attribute__((always_inline)) {
-        if constexpr (kLooksUp<C>) {
+        if constexpr (kLooksUp<L>) {
           return headers.decode(slots[t] + at[next], part, group + next, t);
         } else {
-          return C::decode(slots[t] + at[next], part);
+          return L::decode(slots[t] + at[next], part);
         }
       };
       // With the registers for it, two compact groups share each weight's load.
-      if constexpr (!kScalesWeights && C::kBytes < 64 && 2 * kParts * kPadded <= kAccumulators &&
+      if constexpr (!kScalesWeights && L::kBytes < 64 && 2 * kParts * kPadded <= kAccumulators &&
                     kRows > 2) {
         if (group + 1 < count) {
           lookahead.pace(2 * kTokens);
-          accumulate_parts<C, kRows, kTokens, 2, kParts>(0, weights, sums, decode);
+          accumulate_parts<L, kRows, kTokens, 2, kParts>(0, weights, sums, decode);
           ++group;
-          sums += kRows * C::kValues;
+          sums += kRows * kGroupValues;
           continue;
         }
       }
       [[maybe_unused]] float scaled[kTile * kPadded];
       if constexpr (kScalesWeights) {
-        scale_weights<C, kPadded>(headers, group, weights, scaled, offset_sums + group * kLanes);
+        scale_weights<L, kPadded>(headers, group, weights, scaled, offset_sums + group * kLanes);
       }
       lookahead.pace(kTokens);
       KVX_UNROLL
       for (int first = 0; first < kParts; first += kPassParts) {
-        accumulate_parts<C, kRows, kTokens, 1, kPassParts>(first, kScalesWeights ? scaled : weights,
+        accumulate_parts<L, kRows, kTokens, 1, kPassParts>(first, kScalesWeights ? scaled : weights,
                                                            sums, decode);
       }
     }
   }
 }
 
-// A codec's loops, for bundles of 1 to 4 rows.
+// A format's loops, for bundles of 1 to 4 rows. All are null for a format without tuned loads.
 struct TileCodec {
-  int values, bytes;
+  // Whether the loops can read rows of this size.
+  bool reads(int dim) const { return score[0] && dim >= kGroupValues; }
+
+  int values, bytes;  // of a group
   float unit;
   bool uses_shorts, uses_octets, sums_offsets, interleaves;
-  decltype(&score_tile<Float32, 1, false>) score[kBundle];
-  decltype(&accumulate_tile<Float32, 1>) accumulate[kBundle];
+  decltype(&score_tile<Loads<Float32>, 1, false>) score[kBundle];
+  decltype(&accumulate_tile<Loads<Float32>, 1>) accumulate[kBundle];
 };
+
+template <class Codec, bool kOctetDots>
+constexpr TileCodec make_tile_codec() {
+  if constexpr (kHasLoads<Codec>) {
+    using L = Loads<Codec>;
+    constexpr bool kOctets = kOctetDots && kUsesShorts<L>;
+    return {.values = kGroupValues,
+            .bytes = L::kBytes,
+            .unit = L::kUnit,
+            .uses_shorts = kUsesShorts<L>,
+            .uses_octets = kOctets,
+            .sums_offsets = kSumsOffsets<L>,
+            .interleaves = L::kHasOffset,
+            .score = {score_tile<L, 1, kOctets>, score_tile<L, 2, kOctets>,
+                      score_tile<L, 3, kOctets>, score_tile<L, 4, kOctets>},
+            .accumulate = {accumulate_tile<L, 1>, accumulate_tile<L, 2>, accumulate_tile<L, 3>,
+                           accumulate_tile<L, 4>}};
+  } else {
+    return {};
+  }
+}
 
 template <bool kOctetDots>
 struct TileCodecs {
-  template <class C>
+  template <class Codec>
   struct Of {
-    static constexpr bool kOctets = kOctetDots && kUsesShorts<C>;
-    static constexpr TileCodec kValue{C::kValues,
-                                      C::kBytes,
-                                      C::kUnit,
-                                      kUsesShorts<C>,
-                                      kOctets,
-                                      kSumsOffsets<C>,
-                                      C::kHasOffset,
-                                      {score_tile<C, 1, kOctets>, score_tile<C, 2, kOctets>,
-                                       score_tile<C, 3, kOctets>, score_tile<C, 4, kOctets>},
-                                      {accumulate_tile<C, 1>, accumulate_tile<C, 2>,
-                                       accumulate_tile<C, 3>, accumulate_tile<C, 4>}};
+    static constexpr TileCodec kValue = make_tile_codec<Codec, kOctetDots>();
   };
 };
 

@@ -1,5 +1,6 @@
 // The shipped kernels as C++: CUDA's built-in functions, and a stand-in for kernels/hardware.cuh.
 #include <immintrin.h>
+#include <math.h>  // As in CUDA, its global functions have overloads for float.
 
 #include <bit>
 #include <cfloat>
@@ -25,6 +26,9 @@
       #name, sizeof(Arguments), blocks,                                                    \
       [](const void* arguments) { name(*static_cast<const Arguments*>(arguments)); }});    \
   void name(const Arguments& job)
+
+static uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
+static float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 
 namespace kvx::cuda {
 namespace {
@@ -116,10 +120,6 @@ template <class T>
 T __reduce_max_sync(unsigned mask, T value, Place place = Place::current()) {
   return reduce(mask, value, place, [](T a, T b) { return std::max(a, b); });
 }
-template <class T>
-T __reduce_min_sync(unsigned mask, T value, Place place = Place::current()) {
-  return reduce(mask, value, place, [](T a, T b) { return std::min(a, b); });
-}
 int __any_sync(unsigned mask, int vote, Place place = Place::current()) {
   return __reduce_max_sync(mask, int{vote != 0}, place);
 }
@@ -141,8 +141,6 @@ int atomicCAS(int* at, int expected, int value) {
   return earlier;
 }
 
-uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
-float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 // As the hardware does it, with a rounded product.
 float __expf(float x) { return std::exp2(x * 1.44269504f); }
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
@@ -154,8 +152,8 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 }
 
 uint8_t* shared_memory() { return reinterpret_cast<uint8_t*>(running.shared); }
-float from_float16(uint32_t bits) { return _cvtsh_ss(static_cast<uint16_t>(bits)); }
-uint16_t to_float16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+float widen_float16(uint16_t bits) { return _cvtsh_ss(bits); }
+uint16_t narrow_to_float16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 
 // The fragments are those of the PTX manual for mma.m16n8k8 with .tf32. The products are exact, and
 // their sum is cut off towards 0, as measurements of tensor cores show.

@@ -1,6 +1,8 @@
 // The orthonormal Walsh-Hadamard transform, which spreads outlier channels over a row.
 #pragma once
 
+#include "cpu/kernels/math.h"
+
 namespace kvx::KVX_ISA {
 
 template <int Distance = 1>

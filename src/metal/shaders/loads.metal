@@ -1,0 +1,93 @@
+// How attention reads stored values, four at a time. decode_four has a tuned overload for some
+// formats, and goes through the codec's own decode for the others.
+#pragma once
+
+#include "formats/list.h"
+#include "metal/shaders/numbers.metal"
+
+// Gives the values [i, i + 4) of a stored row of `Dim` values, without the row's scale. `i` is a
+// multiple of 4, and values past the row's end are 0.
+template <int Dim, typename Codec>
+KVX_INLINE float4 decode_four(Codec, device const uchar* row, int i) {
+  float4 x = float4(0.0f);
+  KVX_UNROLL
+  for (int j = 0; j < 4; ++j) {
+    if (Dim % 4 == 0 || i + j < Dim) x[j] = decode_value<Codec>(row, Dim, i + j);
+  }
+  return x;
+}
+
+// For the formats in which each value has its own bytes.
+template <typename Four, typename One, int Dim>
+KVX_INLINE Four load_codes(device const uchar* row, int i) {
+  if (Dim % 4 == 0) return reinterpret_cast<device const Four*>(row)[i / 4];
+  Four codes = One(0);
+  KVX_UNROLL
+  for (int j = 0; j < 4; ++j) {
+    if (i + j < Dim) codes[j] = reinterpret_cast<device const One*>(row)[i + j];
+  }
+  return codes;
+}
+
+template <int Dim>
+KVX_INLINE float4 decode_four(Float32, device const uchar* row, int i) {
+  return load_codes<float4, float, Dim>(row, i);
+}
+
+template <int Dim>
+KVX_INLINE float4 decode_four(Float16, device const uchar* row, int i) {
+  return float4(load_codes<half4, half, Dim>(row, i));
+}
+
+template <int Dim>
+KVX_INLINE float4 decode_four(BFloat16, device const uchar* row, int i) {
+  return as_type<float4>(uint4(load_codes<ushort4, ushort, Dim>(row, i)) << 16u);
+}
+
+template <int Dim>
+KVX_INLINE float4 decode_four(Int8, device const uchar* row, int i) {
+  return float4(load_codes<char4, char, Dim>(row, i));
+}
+
+template <int Dim>
+KVX_INLINE float4 decode_four(Fp8, device const uchar* row, int i) {
+  const short4 bits = Fp8::float16_bits(short4(load_codes<char4, char, Dim>(row, i)));
+  return float4(as_type<half4>(bits)) * float(Fp8::kFloat16Factor);
+}
+
+template <int Dim>
+KVX_INLINE float4 decode_four(Q8_0, device const uchar* row, int i) {
+  device const uchar* group = row + i / kGroupValues * Q8_0::kGroupBytes;
+  device const uchar* at = group + Q8_0::kHeaderBytes + i % kGroupValues;
+  const char4 codes = *reinterpret_cast<device const packed_char4*>(at);
+  return float4(codes) * load_float16(group + Q8_0::kFactorAt);
+}
+
+template <int Dim>
+KVX_INLINE float4 decode_four(Q4_0, device const uchar* row, int i) {
+  device const uchar* group = row + i / kGroupValues * Q4_0::kGroupBytes;
+  const uchar4 pairs = *reinterpret_cast<device const packed_uchar4*>(group + Q4_0::byte_of(i));
+  const uchar4 codes = (pairs >> uchar(Q4_0::shift_of(i % kGroupValues))) & uchar(15);
+  const float factor = load_float16(group + Q4_0::kFactorAt);
+  return (float4(codes) - float(Q4_0::kZeroCode)) * factor;
+}
+
+template <int Dim>
+KVX_INLINE float4 decode_four(Int4, device const uchar* row, int i) {
+  constexpr bool kOneGroup = is_one_group(Int4::kRowShape, Dim);
+  device const uchar* group = kOneGroup ? row : row + i / kGroupValues * Int4::kGroupBytes;
+  const uint four = load_uint16(group + Int4::byte_of(kOneGroup ? i : i % kGroupValues));
+  const uint4 codes = uint4(four, four >> 4, four >> 8, four >> 12) & 15u;
+  float4 x = float4(codes) * load_float16(group + Int4::kStepAt);
+  x += load_float16(group + Int4::kOffsetAt);
+  KVX_UNROLL
+  for (int j = 1; j < 4; ++j) {
+    if (Dim % 4 != 0 && i + j >= Dim) x[j] = 0.0f;
+  }
+  return x;
+}
+
+template <typename Codec, int Dim>
+KVX_INLINE float4 decode4(device const uchar* row, int i) {
+  return decode_four<Dim>(Codec(), row, i);
+}
