@@ -1,3 +1,4 @@
+// Integer division that rounds up, for counts that are not negative.
 #pragma once
 
 #include <cstdint>

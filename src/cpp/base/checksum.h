@@ -1,5 +1,8 @@
+// The checksum of stored bytes, which is XXH64. It is written here since no package on PyPI ships
+// xxhash.h, and `pip install .` must need nothing else.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -8,7 +11,7 @@ namespace kvx {
 
 static_assert(std::endian::native == std::endian::little, "stored formats are little-endian");
 
-// XXH64, of bytes that may come in pieces.
+// The value depends only on the seed and the bytes, not on how `add` gets them cut into pieces.
 class Checksum {
  public:
   explicit Checksum(uint64_t seed = 0);
@@ -19,9 +22,9 @@ class Checksum {
   static constexpr size_t kStripe = 32;
   void add_stripes(const std::byte* data, size_t count);
 
-  uint64_t lanes_[4];
-  std::byte pending_[kStripe];
-  uint64_t total_ = 0;
+  std::array<uint64_t, 4> lanes_;
+  std::byte pending_[kStripe];  // the start of an unfinished stripe
+  uint64_t total_bytes_ = 0;
 };
 
 }  // namespace kvx

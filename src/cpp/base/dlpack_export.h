@@ -1,4 +1,4 @@
-// Tensors on their way out through DLPack.
+// Handing a tensor to another library through DLPack.
 #pragma once
 
 #include <type_traits>
@@ -7,37 +7,39 @@
 
 namespace kvx {
 
-// A DLManagedTensor or a DLManagedTensorVersioned that shares the tensor's owner.
+// Returns a new DLManagedTensor or DLManagedTensorVersioned that shares the tensor's owner.
 template <class Managed>
 Managed* export_managed(const Tensor& source, [[maybe_unused]] bool copied) {
   struct Exported {
     Managed managed;
     Tensor tensor;
   };
-  auto* const loan = new Exported{{}, source};
-  Tensor& tensor = loan->tensor;
+  auto* const exported = new Exported{.managed = {}, .tensor = source};
+  Tensor& tensor = exported->tensor;
   if (!has_buffer_handles(tensor.device)) {
     // Some consumers ignore byte_offset, and some refuse a null pointer even with no elements.
-    alignas(64) static std::byte nothing[1];
-    tensor.data = tensor.data                           ? tensor.bytes()
-                  : tensor.device.device_type == kDLCPU ? nothing
-                                                        : nullptr;
+    alignas(64) static std::byte placeholder[1];
+    if (tensor.data) {
+      tensor.data = tensor.bytes();
+    } else if (is_host(tensor.device)) {
+      tensor.data = placeholder;
+    }
     tensor.byte_offset = 0;
   }
-  Managed& managed = loan->managed;
-  managed.dl_tensor = {tensor.data,
-                       tensor.device,
-                       tensor.ndim,
-                       {tensor.dtype.code, tensor.dtype.bits, 1},
-                       tensor.shape.data(),
-                       tensor.strides.data(),
-                       static_cast<uint64_t>(tensor.byte_offset)};
-  managed.manager_ctx = loan;
+  Managed& managed = exported->managed;
+  managed.dl_tensor = {.data = tensor.data,
+                       .device = tensor.device,
+                       .ndim = tensor.ndim,
+                       .dtype = {.code = tensor.dtype.code, .bits = tensor.dtype.bits, .lanes = 1},
+                       .shape = tensor.shape.data(),
+                       .strides = tensor.strides.data(),
+                       .byte_offset = static_cast<uint64_t>(tensor.byte_offset)};
+  managed.manager_ctx = exported;
   managed.deleter = [](Managed* self) { delete static_cast<Exported*>(self->manager_ctx); };
   if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) {
     managed.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
-    managed.flags = (tensor.read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0) |
-                    (copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0);
+    if (tensor.read_only) managed.flags |= DLPACK_FLAG_BITMASK_READ_ONLY;
+    if (copied) managed.flags |= DLPACK_FLAG_BITMASK_IS_COPIED;
   }
   return &managed;
 }

@@ -23,14 +23,16 @@ void unlock_all() {
   registry().mutex.unlock();
 }
 
-// Never destroyed: caches may outlive static destructors.
+void start_child() {
+  ++registry().forks;
+  unlock_all();
+}
+
+// The registry is never destroyed, as a mutex may outlive the static destructors.
 Registry& registry() {
   static Registry* const instance = [] {
     auto* made = new Registry;
-    pthread_atfork(lock_all, unlock_all, [] {
-      ++registry().forks;
-      unlock_all();
-    });
+    pthread_atfork(lock_all, unlock_all, start_child);
     return made;
   }();
   return *instance;

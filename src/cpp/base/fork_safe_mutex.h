@@ -1,3 +1,4 @@
+// Surviving fork(): a mutex that a child can use, and a way to notice that one is in a child.
 #pragma once
 
 #include <cstdint>
@@ -6,8 +7,8 @@
 
 namespace kvx {
 
-// A mutex that fork() waits for, so that a child process inherits it unlocked and finds whole what
-// it guards. Whoever holds one must not take, make or destroy another.
+// A mutex that fork() waits for, so that a child process inherits it unlocked, and what it guards
+// in a consistent state. Whoever holds one must not take, make or destroy another.
 class ForkSafeMutex : public std::mutex {
  public:
   ForkSafeMutex();
@@ -17,7 +18,17 @@ class ForkSafeMutex : public std::mutex {
   std::list<std::mutex*>::iterator entry_;
 };
 
-// How many fork() calls lie between the first use of this file and this process.
+// Counts the fork() calls that lie between the first use of this file and this process.
 int64_t forks_so_far();
+
+// Remembers which process made it. Threads, drivers and files stay with that process, so their
+// owner keeps one of these beside them.
+class ForkDetector {
+ public:
+  bool is_in_child() const { return forks_ != forks_so_far(); }
+
+ private:
+  int64_t forks_ = forks_so_far();
+};
 
 }  // namespace kvx

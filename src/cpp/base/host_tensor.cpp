@@ -7,7 +7,7 @@
 namespace kvx {
 namespace {
 
-// JAX shares memory only at this alignment.
+// JAX takes memory without a copy only at this alignment.
 constexpr size_t kAlignment = 64;
 
 void copy_axis(const Tensor& to, const Tensor& from, int axis, std::byte* target,
@@ -28,10 +28,15 @@ void copy_axis(const Tensor& to, const Tensor& from, int axis, std::byte* target
 }  // namespace
 
 std::pair<int64_t, int64_t> byte_range(const Tensor& tensor) {
-  int64_t low = tensor.byte_offset, high = low + tensor.dtype.bytes();
+  int64_t low = tensor.byte_offset;
+  int64_t high = low + tensor.dtype.bytes();
   for (int axis = 0; axis < tensor.ndim; ++axis) {
     const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * tensor.dtype.bytes();
-    (reach < 0 ? low : high) += reach;
+    if (reach < 0) {
+      low += reach;
+    } else {
+      high += reach;
+    }
   }
   return {low, high};
 }
@@ -47,10 +52,8 @@ Tensor row_major_like(const Tensor& like) {
 
 int64_t row_major_bytes(const Tensor& tensor) {
   int64_t bytes = 0;
-  if (__builtin_mul_overflow(tensor.size(), tensor.dtype.bytes(), &bytes) ||
-      bytes > INT64_MAX / 2) {
-    throw std::bad_alloc();
-  }
+  const bool overflows = __builtin_mul_overflow(tensor.size(), tensor.dtype.bytes(), &bytes);
+  if (overflows || bytes > INT64_MAX / 2) throw std::bad_alloc();
   return bytes;
 }
 
@@ -84,9 +87,9 @@ Tensor clone_host(const Tensor& tensor) {
 bool may_overlap(const Tensor& tensor, const void* start, size_t bytes) {
   if (bytes == 0 || tensor.size() == 0) return false;
   const auto [low, high] = byte_range(tensor);
-  const auto own = reinterpret_cast<uintptr_t>(tensor.data);
+  const auto data = reinterpret_cast<uintptr_t>(tensor.data);
   const auto other = reinterpret_cast<uintptr_t>(start);
-  return own + low < other + bytes && other < own + high;
+  return data + low < other + bytes && other < data + high;
 }
 
 bool may_overlap(const Tensor& a, const Tensor& b) {

@@ -17,17 +17,19 @@ inline bool has_buffer_handles(DLDevice device) {
   return type == kDLMetal || type == kDLOpenCL || type == kDLVulkan || type == kDLWebGPU;
 }
 
-// The bytes [low, high), counted from `data`, that a tensor with elements covers.
+// Returns the bytes [low, high), counted from `data`, that a tensor with elements covers.
 std::pair<int64_t, int64_t> byte_range(const Tensor& tensor);
-// A row-major tensor with the shape and dtype of `like`, and no memory.
+// Returns a row-major tensor with the shape and dtype of `like`, and no memory.
 Tensor row_major_like(const Tensor& like);
+// Throws std::bad_alloc for a size that no memory could have.
 int64_t row_major_bytes(const Tensor& tensor);
 bool is_row_major(const Tensor& tensor);
 
-// Fresh row-major memory with the shape and dtype of `like`.
+// Returns fresh row-major memory with the shape and dtype of `like`.
 Tensor allocate_host(const Tensor& like);
-// The two have one shape and dtype, and do not overlap.
+// Both tensors must have the same shape and dtype, and must not overlap.
 void copy_host(const Tensor& to, const Tensor& from);
+// Returns a writable, row-major copy.
 Tensor clone_host(const Tensor& tensor);
 // Whether the two tensors' address ranges meet.
 bool may_overlap(const Tensor& a, const Tensor& b);

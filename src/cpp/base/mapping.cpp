@@ -7,6 +7,7 @@
 #endif
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -16,7 +17,6 @@ namespace kvx {
 namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
-[[maybe_unused]] constexpr int64_t kLeastPopulated = 128 << 10;
 
 int64_t page_size() {
   static const int64_t size = sysconf(_SC_PAGESIZE);
@@ -25,13 +25,16 @@ int64_t page_size() {
 
 // Linux aligns mappings of whole huge pages, and then keeps those pages whole when they move.
 int64_t mapped_size(int64_t bytes) {
-  return round_up(std::max<int64_t>(bytes, 1), bytes >= kHugePage ? kHugePage : page_size());
+  const int64_t unit = bytes >= kHugePage ? kHugePage : page_size();
+  return round_up(std::max<int64_t>(bytes, 1), unit);
 }
 
-// The part of [start, start + bytes) that is made of whole aligned units. Its size may be negative.
-std::pair<std::byte*, int64_t> whole_units(std::byte* start, int64_t bytes, int64_t unit) {
-  const int64_t skipped = -reinterpret_cast<uintptr_t>(start) & (unit - 1);
-  return {start + skipped, (bytes - skipped) / unit * unit};
+// Returns the part of [start, start + bytes) that is made of whole, aligned pages of that size.
+std::span<std::byte> whole_pages(std::byte* start, int64_t bytes, int64_t page_bytes) {
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(start) & (page_bytes - 1);
+  const int64_t pages = (bytes - skipped) / page_bytes;
+  if (pages <= 0) return {};
+  return {start + skipped, static_cast<size_t>(pages * page_bytes)};
 }
 
 }  // namespace
@@ -48,7 +51,7 @@ void Mapping::map(int flags, int descriptor) {
 Mapping::Mapping(int64_t bytes) : size_(mapped_size(bytes)) {
   map(MAP_PRIVATE | MAP_ANONYMOUS, -1);
 #ifdef __linux__
-  // A huge page behind the last token of every plane would waste 2 MiB on each.
+  // A huge page at the end of the written part would waste up to 2 MiB in every mapping.
   madvise(data_, size_, MADV_NOHUGEPAGE);
 #endif
 }
@@ -77,36 +80,44 @@ bool Mapping::remap([[maybe_unused]] int64_t bytes) {
 
 void Mapping::shrink(int64_t bytes) noexcept {
   const int64_t size = mapped_size(bytes);
-  if (size >= size_ || munmap(data_ + size, size_ - size) != 0) return;
+  if (size >= size_) return;
+  if (munmap(data_ + size, size_ - size) != 0) return;
   size_ = size;
-  // Only the plane and this know the file, so no exported mapping loses its pages.
-  if (file_.use_count() == 2 && ftruncate(file_->descriptor(), size) != 0) return;
+  // The file's two owners are this mapping and its maker. A third is a mapping that needs the
+  // pages.
+  if (file_.use_count() != 2) return;
+  // A failure only leaves the file larger than it has to be.
+  [[maybe_unused]] const int result = ftruncate(file_->descriptor(), size);
 }
 
 void Mapping::populate([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t bytes) noexcept {
 #ifdef __linux__
-  constexpr int kPopulateWrite = 23;  // since Linux 5.14: one call instead of a fault a page
-  const auto [first, size] = whole_units(data_ + offset, bytes, kHugePage);
-  // Advice on a part would split the mapping, and mremap moves only whole ones.
-  if (size > 0 && madvise(data_, size_, MADV_HUGEPAGE) == 0) {
-    for (int64_t at = 0; at < size; at += kHugePage) {
-      *static_cast<volatile std::byte*>(first + at) = {};
+  const std::span<std::byte> huge_pages = whole_pages(data_ + offset, bytes, kHugePage);
+  // The advice covers the whole mapping, since advice on a part would split it and stop mremap.
+  if (!huge_pages.empty() && madvise(data_, size_, MADV_HUGEPAGE) == 0) {
+    for (size_t at = 0; at < huge_pages.size(); at += kHugePage) {
+      *static_cast<volatile std::byte*>(&huge_pages[at]) = {};
     }
     madvise(data_, size_, MADV_NOHUGEPAGE);
   }
-  if (bytes < kLeastPopulated) return;
-  const auto [first_page, page_bytes] = whole_units(data_ + offset, bytes, page_size());
-  if (page_bytes > 0) madvise(first_page, page_bytes, kPopulateWrite);
+  // MADV_POPULATE_WRITE, from Linux 5.14 on, takes one call instead of a fault for each page.
+  constexpr int kPopulateWrite = 23;
+  constexpr int64_t kLeastPopulatedBytes = 128 << 10;
+  if (bytes < kLeastPopulatedBytes) return;
+  const std::span<std::byte> pages = whole_pages(data_ + offset, bytes, page_size());
+  if (!pages.empty()) madvise(pages.data(), pages.size(), kPopulateWrite);
 #endif
 }
 
 void Mapping::discard(int64_t offset, int64_t bytes) noexcept {
-  if (file_) return;  // a hole in it might find the disk full later
-  const auto [first, size] = whole_units(data_ + offset, bytes, page_size());
+  // A file keeps its pages, as the disk might be full by the time that a hole is written again.
+  if (file_) return;
+  const std::span<std::byte> pages = whole_pages(data_ + offset, bytes, page_size());
+  if (pages.empty()) return;
 #ifdef __APPLE__
-  if (size > 0) madvise(first, size, MADV_FREE);
+  madvise(pages.data(), pages.size(), MADV_FREE);
 #else
-  if (size > 0) madvise(first, size, MADV_DONTNEED);
+  madvise(pages.data(), pages.size(), MADV_DONTNEED);
 #endif
 }
 
@@ -116,25 +127,30 @@ bool Mapping::is_resident(int64_t offset) const noexcept {
 #else
   unsigned char state = 0;
 #endif
-  return mincore(data_ + offset / page_size() * page_size(), 1, &state) != 0 || state & 1;
+  std::byte* const page = data_ + (offset - offset % page_size());
+  const bool is_unknown = mincore(page, 1, &state) != 0;
+  return is_unknown || (state & 1);
 }
 
 void Mapping::expect_random_reads(bool on) noexcept {
-  if (std::exchange(expects_random_reads_, on) == on) return;
+  if (expects_random_reads_ == on) return;
+  expects_random_reads_ = on;
   madvise(data_, size_, on ? MADV_RANDOM : MADV_NORMAL);
 }
 
 void Mapping::read_ahead(int64_t offset, int64_t bytes) noexcept {
-  madvise(data_ + offset - offset % page_size(), bytes + offset % page_size(), MADV_WILLNEED);
+  const int64_t into_page = offset % page_size();
+  madvise(data_ + offset - into_page, bytes + into_page, MADV_WILLNEED);
 }
 
 int64_t system_memory() {
 #ifdef __linux__
-  if (struct sysinfo info; sysinfo(&info) == 0) {
+  struct sysinfo info;
+  if (sysinfo(&info) == 0) {
     return (static_cast<int64_t>(info.totalram) + info.totalswap) * info.mem_unit;
   }
 #endif
-  // Apple's swap grows on demand, and the system kills the process that drives it far.
+  // Apple's swap grows on demand, and the system kills a process that uses much of it.
   const int64_t pages = sysconf(_SC_PHYS_PAGES);
   return pages > 0 ? 2 * pages * page_size() : INT64_MAX;
 }

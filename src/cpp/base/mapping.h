@@ -1,3 +1,4 @@
+// Large, growable ranges of mapped memory.
 #pragma once
 
 #include <cstddef>
@@ -11,9 +12,9 @@ namespace kvx {
 // Address space whose pages take memory once they are written.
 class Mapping {
  public:
-  // Throws CacheFullError if the system refuses.
+  // Maps anonymous memory. Throws CacheFullError if the system refuses.
   explicit Mapping(int64_t bytes);
-  // Of a file, which this grows to fit. It also throws what File does.
+  // Maps a file, and grows the file to fit. Throws CacheFullError, or what File throws.
   Mapping(int64_t bytes, std::shared_ptr<File> file);
   ~Mapping();
   Mapping(const Mapping&) = delete;
@@ -22,8 +23,8 @@ class Mapping {
   std::byte* data() const { return data_; }
   int64_t size() const { return size_; }
 
-  // Grows by moving pages, which may change data(). False, and no change, where that cannot be
-  // done.
+  // Grows by moving pages, which may change data(). Returns false, with the mapping as it was, on a
+  // system that cannot do that.
   bool remap(int64_t bytes);
   void shrink(int64_t bytes) noexcept;
   // Readies a range that is about to be written, with huge pages where it can.
@@ -31,7 +32,7 @@ class Mapping {
   // Returns the whole pages of a range to the system. They stay readable.
   void discard(int64_t offset, int64_t bytes) noexcept;
 
-  // For a file's pages.
+  // The mapping of a file uses these to have the disk read the right pages.
   bool is_resident(int64_t offset) const noexcept;
   void expect_random_reads(bool on) noexcept;
   void read_ahead(int64_t offset, int64_t bytes) noexcept;
@@ -45,7 +46,7 @@ class Mapping {
   bool expects_random_reads_ = false;
 };
 
-// Main memory and swap together, in bytes. Swap of no fixed size counts as much as main memory.
+// Returns the bytes of main memory and swap. Swap of no fixed size counts as much as main memory.
 int64_t system_memory();
 
 }  // namespace kvx

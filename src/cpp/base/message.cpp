@@ -14,15 +14,22 @@ std::string shape_text(const Tensor& tensor) {
 
 std::string bytes_text(double bytes) {
   if (bytes < 10240) return text(static_cast<int64_t>(bytes), " bytes");
-  const char* prefix = "KMGTPE";
-  for (bytes /= 1024; bytes >= 1024 && prefix[1]; bytes /= 1024) ++prefix;
-  return text(std::setprecision(4), bytes, " ", *prefix, "iB");
+  constexpr std::string_view kPrefixes = "KMGTPE";
+  size_t prefix = 0;
+  double amount = bytes / 1024;
+  while (amount >= 1024 && prefix + 1 < kPrefixes.size()) {
+    amount /= 1024;
+    ++prefix;
+  }
+  return text(std::setprecision(4), amount, " ", kPrefixes[prefix], "iB");
 }
 
 std::string lowercase_trimmed(std::string_view name) {
-  const size_t first = name.find_first_not_of(" \t\r\n");
+  constexpr std::string_view kSpaces = " \t\r\n";
+  const size_t first = name.find_first_not_of(kSpaces);
   if (first == name.npos) return "";
-  std::string result(name.substr(first, name.find_last_not_of(" \t\r\n") - first + 1));
+  const size_t last = name.find_last_not_of(kSpaces);
+  std::string result(name.substr(first, last - first + 1));
   for (char& letter : result) {
     if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
   }

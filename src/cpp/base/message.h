@@ -1,3 +1,4 @@
+// Writing error messages, and throwing them.
 #pragma once
 
 #include <cstdint>
@@ -10,20 +11,24 @@
 
 namespace kvx {
 
+// Joins the parts as a stream prints them, whatever the program's locale is.
 template <class... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream stream;
-  stream.exceptions(std::ios::badbit);  // or it would swallow std::bad_alloc, and cut the text
+  // By default, a stream would swallow std::bad_alloc and cut the text short.
+  stream.exceptions(std::ios::badbit);
   stream.imbue(std::locale::classic());
   (stream << ... << parts);
   return stream.str();
 }
 
+// Throws an Error whose message is the joined parts.
 template <class Error = std::invalid_argument, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
   throw Error(text(parts...));
 }
 
+// Throws std::invalid_argument unless least <= value <= most.
 inline void check_within(const char* operation, const char* name, int64_t value, int64_t least,
                          int64_t most) {
   if (value >= least && value <= most) return;

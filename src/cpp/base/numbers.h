@@ -19,12 +19,15 @@ T load_unaligned(const std::byte* at) {
 }
 
 inline float load_float16(const std::byte* at) {
+  constexpr uint32_t kLeastNormal = 0x400;
+  constexpr uint32_t kInfinity = 0x7c00;
   const uint32_t bits = load_unaligned<uint16_t>(at);
   const uint32_t magnitude = bits & 0x7fff;
-  const uint32_t bias = magnitude >= 0x7c00 ? 224 : 112;
-  const float value = magnitude < 0x400 ? magnitude * 0x1p-24f
-                                        : std::bit_cast<float>((magnitude << 13) + (bias << 23));
-  return bits & 0x8000 ? -value : value;
+  // The exponent's bias grows from 15 to 127, but that of infinity and NaN goes from 31 to 255.
+  const uint32_t exponent_shift = magnitude >= kInfinity ? 255 - 31 : 127 - 15;
+  const float normal = std::bit_cast<float>((magnitude << 13) + (exponent_shift << 23));
+  const float value = magnitude < kLeastNormal ? magnitude * 0x1p-24f : normal;
+  return (bits & 0x8000) ? -value : value;
 }
 
 inline float load_bfloat16(const std::byte* at) {

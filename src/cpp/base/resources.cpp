@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <fstream>
 #include <thread>
+#include <vector>
 
 #include "base/arithmetic.h"
 #include "base/threads.h"
@@ -15,9 +16,13 @@
 namespace kvx {
 namespace {
 
-std::optional<int> quota_of(const std::string& folder) {
-  int64_t quota = 0, period = 0;
-  // "max" and -1 both mean no quota.
+constexpr const char* kCgroupMembership = "/proc/self/cgroup";
+constexpr const char* kCgroupRoot = "/sys/fs/cgroup";
+
+// Both readers try the files of version 2 first, where "max" means no limit and reads as no number.
+std::optional<int> read_cpu_quota(const std::string& folder) {
+  int64_t quota = 0;
+  int64_t period = 0;
   if (!(std::ifstream(folder + "/cpu.max") >> quota >> period)) {
     std::ifstream(folder + "/cpu.cfs_quota_us") >> quota;
     std::ifstream(folder + "/cpu.cfs_period_us") >> period;
@@ -26,57 +31,75 @@ std::optional<int> quota_of(const std::string& folder) {
   return static_cast<int>(std::min(ceil_div(quota, period), kMaxThreads));
 }
 
-std::optional<int64_t> memory_of(const std::string& folder) {
+std::optional<int64_t> read_memory_limit(const std::string& folder) {
   int64_t bytes = 0;
   if (!(std::ifstream(folder + "/memory.max") >> bytes)) {
     std::ifstream(folder + "/memory.limit_in_bytes") >> bytes;
   }
-  return bytes > 0 ? std::optional(bytes) : std::nullopt;
+  if (bytes <= 0) return std::nullopt;
+  return bytes;
+}
+
+// Returns the folders of the process's cgroups that have that controller, and of their ancestors.
+std::vector<std::string> cgroup_folders(const std::string& membership, const std::string& root,
+                                        const std::string& controller) {
+  std::vector<std::string> folders;
+  std::ifstream lines(membership);
+  // Each line is "id:controllers:path". Version 2 lists no controllers.
+  for (std::string line; std::getline(lines, line);) {
+    const size_t first_colon = line.find(':');
+    const size_t second_colon = line.find(':', first_colon + 1);
+    if (second_colon == line.npos) continue;
+    const std::string controllers = line.substr(first_colon + 1, second_colon - first_colon - 1);
+    std::string mount = root;
+    if (!controllers.empty()) {
+      if (("," + controllers + ",").find("," + controller + ",") == line.npos) continue;
+      mount += "/" + controller;
+    }
+    std::string path = line.substr(second_colon + 1);
+    folders.push_back(mount + path);
+    while (path.find('/') != path.npos) {
+      path.resize(path.rfind('/'));
+      folders.push_back(mount + path);
+    }
+  }
+  return folders;
 }
 
 template <class Number>
-std::optional<Number> tightest(const std::string& membership, const std::string& root,
-                               const std::string& controller,
-                               std::optional<Number> (*limit_of)(const std::string&)) {
-  std::optional<Number> least;
-  std::ifstream groups(membership);
-  for (std::string line; std::getline(groups, line);) {  // id:controllers:path
-    const size_t first = line.find(':'), second = line.find(':', first + 1);
-    if (second == line.npos) continue;
-    const std::string controllers = line.substr(first + 1, second - first - 1);
-    if (!controllers.empty() && ("," + controllers + ",").find("," + controller + ",") == line.npos)
-      continue;
-    const std::string mount = controllers.empty() ? root : root + "/" + controller;
-    for (std::string path = line.substr(second + 1);; path.resize(path.rfind('/'))) {
-      if (const auto own = limit_of(mount + path)) least = std::min(*own, least.value_or(*own));
-      if (path.find('/') == path.npos) break;
-    }
+std::optional<Number> tightest_limit(const std::vector<std::string>& folders,
+                                     std::optional<Number> (*read_limit)(const std::string&)) {
+  std::optional<Number> tightest;
+  for (const std::string& folder : folders) {
+    const std::optional<Number> limit = read_limit(folder);
+    if (limit) tightest = std::min(*limit, tightest.value_or(*limit));
   }
-  return least;
+  return tightest;
 }
 
 }  // namespace
 
 std::optional<int> cgroup_cpus(const std::string& membership, const std::string& root) {
-  return tightest(membership, root, "cpu", quota_of);
+  return tightest_limit(cgroup_folders(membership, root, "cpu"), read_cpu_quota);
 }
 
 std::optional<int64_t> cgroup_memory(const std::string& membership, const std::string& root) {
-  return tightest(membership, root, "memory", memory_of);
+  return tightest_limit(cgroup_folders(membership, root, "memory"), read_memory_limit);
 }
 
 int64_t usable_memory() {
   static const int64_t bytes =
       std::min(int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE),
-               cgroup_memory("/proc/self/cgroup", "/sys/fs/cgroup").value_or(INT64_MAX));
+               cgroup_memory(kCgroupMembership, kCgroupRoot).value_or(INT64_MAX));
   return bytes;
 }
 
 int usable_cpus() {
   int cpus = static_cast<int>(std::thread::hardware_concurrency());
 #ifdef __linux__
-  if (cpu_set_t set; sched_getaffinity(0, sizeof set, &set) == 0) cpus = CPU_COUNT(&set);
-  cpus = std::min(cpus, cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup").value_or(cpus));
+  cpu_set_t set;
+  if (sched_getaffinity(0, sizeof set, &set) == 0) cpus = CPU_COUNT(&set);
+  cpus = std::min(cpus, cgroup_cpus(kCgroupMembership, kCgroupRoot).value_or(cpus));
 #endif
   return std::max(cpus, 1);
 }

@@ -7,15 +7,15 @@
 
 namespace kvx {
 
-// The CPUs that this process may run on, or its container's quota if that is less.
+// Counts the CPUs that this process may run on, or returns its container's quota if that is less.
 int usable_cpus();
-// Main memory without swap, or its container's limit if that is less.
+// Returns the bytes of main memory without swap, or its container's limit if that is less.
 int64_t usable_memory();
 
-// The tightest CPU quota, rounded up, of the groups in `membership` (a file such as
-// /proc/self/cgroup) and of their ancestors under `root`. Knows cgroup versions 1 and 2.
+// Returns the tightest CPU quota, rounded up, of the cgroups that `membership` lists (a file such
+// as /proc/self/cgroup) and of their ancestors under `root`. They may be of version 1 or 2.
 std::optional<int> cgroup_cpus(const std::string& membership, const std::string& root);
-// The same for bytes of memory.
+// Returns the tightest limit of those cgroups on bytes of memory.
 std::optional<int64_t> cgroup_memory(const std::string& membership, const std::string& root);
 
 }  // namespace kvx

@@ -16,8 +16,9 @@ void set_shape(Tensor& tensor, const int64_t* sizes, int64_t axes) {
   std::copy_n(sizes, axes, tensor.shape.begin());
   int64_t elements = 1;
   for (int axis = 0; axis < axes; ++axis) {
-    if (sizes[axis] < 0 ||
-        __builtin_mul_overflow(elements, std::max<int64_t>(sizes[axis], 1), &elements)) {
+    const int64_t factor = std::max<int64_t>(sizes[axis], 1);
+    const bool overflows = __builtin_mul_overflow(elements, factor, &elements);
+    if (sizes[axis] < 0 || overflows) {
       fail("a tensor has the impossible shape ", shape_text(tensor), ".");
     }
   }

@@ -8,7 +8,6 @@
 #include <new>
 #include <thread>
 
-#include "base/arithmetic.h"
 #include "base/message.h"
 #include "base/resources.h"
 
@@ -18,9 +17,10 @@ namespace {
 std::atomic<int> chosen_threads = 0;
 thread_local ThreadHost* thread_host = nullptr;
 
-// Long enough to bridge the gap between two layers, short enough that an idle cache is idle.
+// A thread spins for long enough to bridge the gap between two layers of a model, and then sleeps.
 constexpr std::chrono::microseconds kSpinTime{200};
 
+// Returns false if the condition is not met within kSpinTime.
 template <class Condition>
 bool spin_until(const Condition& met) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
@@ -37,77 +37,87 @@ bool spin_until(const Condition& met) {
   return false;
 }
 
-// Helpers join a job while it has open seats. The caller never waits for one that has not joined,
-// so a sleeping or missing helper costs only its help.
-class HelperPool {
+// kvx's own threads. A worker joins a job by taking one of its openings. The caller never waits for
+// a worker that has not joined, so one that is asleep or missing costs only its help.
+class WorkerThreads {
  public:
-  void run(int helpers, void (*work)(void*), void* argument) noexcept {
+  void run(int workers, void (*work)(void*), void* argument) noexcept {
     // A second caller works alone rather than wait: the cores are busy either way.
-    if (busy_.exchange(true)) return work(argument);
-    hire(helpers);
+    const bool was_busy = busy_.exchange(true);
+    if (was_busy) {
+      work(argument);
+      return;
+    }
+    start_threads(workers);
     work_ = work;
     argument_ = argument;
     finished_ = 0;
-    seats_ = helpers;
+    openings_ = workers;  // This comes last, as it lets the workers read the job.
     if (sleepers_ > 0) {
       const std::lock_guard lock(mutex_);
-      for (int i = 0; i < helpers; ++i) job_posted_.notify_one();
+      for (int i = 0; i < workers; ++i) job_posted_.notify_one();
     }
     work(argument);
-    const int joined = helpers - seats_.exchange(0);
+    const int unused_openings = openings_.exchange(0);
+    const int joined = workers - unused_openings;
     while (!spin_until([&] { return finished_ == joined; })) std::this_thread::yield();
     busy_ = false;
   }
 
  private:
-  void hire(int helpers) noexcept {
+  void start_threads(int wanted) noexcept {
     try {
-      for (; hired_ < helpers; ++hired_) std::thread([this] { help(); }).detach();
+      for (; started_ < wanted; ++started_) std::thread([this] { serve(); }).detach();
     } catch (const std::exception&) {
-      // The system has no more threads to give; those we have will do.
+      // The system has no more threads to give, and those that have started will do.
     }
   }
 
-  bool take_seat() {
-    for (int seats = seats_; seats > 0;) {
-      if (seats_.compare_exchange_weak(seats, seats - 1)) return true;
+  bool try_to_join() {
+    int openings = openings_;
+    while (openings > 0) {
+      if (openings_.compare_exchange_weak(openings, openings - 1)) return true;
     }
     return false;
   }
 
-  [[noreturn]] void help() {
+  void sleep_until_job() {
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    // Even a worker that wakes too late goes back to spinning, as another job tends to follow.
+    if (openings_ == 0) job_posted_.wait(lock);
+    --sleepers_;
+  }
+
+  [[noreturn]] void serve() {
     for (;;) {
-      if (!spin_until([this] { return take_seat(); })) {
-        std::unique_lock lock(mutex_);
-        ++sleepers_;
-        // Even a helper that wakes too late spins again: another job tends to follow.
-        if (seats_ == 0) job_posted_.wait(lock);
-        --sleepers_;
-        continue;
+      if (spin_until([this] { return try_to_join(); })) {
+        work_(argument_);
+        ++finished_;
+      } else {
+        sleep_until_job();
       }
-      work_(argument_);
-      ++finished_;
     }
   }
 
   std::atomic<bool> busy_ = false;
-  int hired_ = 0;
+  int started_ = 0;
   void (*work_)(void*) = nullptr;
   void* argument_ = nullptr;
-  std::atomic<int> seats_ = 0;
+  std::atomic<int> openings_ = 0;
   std::atomic<int> finished_ = 0;
   std::atomic<int> sleepers_ = 0;
   std::mutex mutex_;
   std::condition_variable job_posted_;
 };
 
-// Never destroyed, as its helpers never end. A forked child has none of them, and starts afresh.
-alignas(HelperPool) std::byte pool_storage[sizeof(HelperPool)];
-
-HelperPool& pool() {
-  static HelperPool* const instance = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (pool_storage) HelperPool; });
-    return new (pool_storage) HelperPool;
+// The object is never destroyed, as its threads never end. A forked child has none of them, so it
+// builds a new object over the old one before any thread of its own can look.
+WorkerThreads& worker_threads() {
+  alignas(WorkerThreads) static std::byte storage[sizeof(WorkerThreads)];
+  static WorkerThreads* const instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { new (storage) WorkerThreads; });
+    return new (storage) WorkerThreads;
   }();
   return *instance;
 }
@@ -115,14 +125,13 @@ HelperPool& pool() {
 }  // namespace
 
 void set_num_threads(int64_t count) {
-  if (count < 1 || count > kMaxThreads) {
-    fail("set_num_threads: the count is ", count, " but must be from 1 to ", kMaxThreads, ".");
-  }
+  check_within("set_num_threads", "the count", count, 1, kMaxThreads);
   chosen_threads = static_cast<int>(count);
 }
 
 int get_num_threads() {
-  if (const int chosen = chosen_threads) return chosen;
+  const int chosen = chosen_threads;
+  if (chosen != 0) return chosen;
   static const int usable = std::min<int>(usable_cpus(), kMaxThreads);
   return usable;
 }
@@ -137,7 +146,7 @@ bool threads_were_set() { return chosen_threads != 0; }
 
 void run_on_threads(int threads, void (*work)(void*), void* argument) noexcept {
   if (thread_host && thread_host->run(threads, work, argument)) return;
-  pool().run(threads - 1, work, argument);
+  worker_threads().run(threads - 1, work, argument);
 }
 
 }  // namespace kvx

@@ -1,3 +1,4 @@
+// Spreading a loop over threads: kvx's own, or those of a ThreadHost.
 #pragma once
 
 #include <algorithm>
@@ -13,9 +14,10 @@ inline constexpr int64_t kMaxThreads = 1024;
 // Copying this much pays for waking one more thread.
 inline constexpr int64_t kBytesPerThread = 1 << 17;
 
-// The threads to use for a job that could keep `useful` of them busy.
+// Returns how many threads to use for a job that could keep `useful` of them busy.
 inline int threads_for(int64_t useful) {
-  return useful > 1 ? static_cast<int>(std::min<int64_t>(useful, get_num_threads())) : 1;
+  if (useful <= 1) return 1;
+  return static_cast<int>(std::min<int64_t>(useful, get_num_threads()));
 }
 
 // Whether the user, rather than the default, chose the number of threads.
@@ -34,19 +36,22 @@ void parallel_for(int64_t tasks, int threads, const Body& body) noexcept {
   }
   std::atomic<int64_t> next_task = 0;
   std::atomic<int> next_worker = 0;
-  auto drain = [&] {
+  auto run_tasks = [&] {
     const int worker = next_worker.fetch_add(1, std::memory_order_relaxed);
+    // A ThreadHost may bring more threads than it was asked for.
     if (worker >= threads) return;
-    for (int64_t task; (task = next_task.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
+    for (;;) {
+      const int64_t task = next_task.fetch_add(1, std::memory_order_relaxed);
+      if (task >= tasks) return;
       body(task, worker);
     }
   };
-  run_on_threads(
-      static_cast<int>(std::min<int64_t>(threads, tasks)),
-      [](void* argument) { (*static_cast<decltype(drain)*>(argument))(); }, &drain);
+  const auto call = [](void* function) { (*static_cast<decltype(run_tasks)*>(function))(); };
+  run_on_threads(static_cast<int>(std::min<int64_t>(threads, tasks)), call, &run_tasks);
 }
 
-// The same for a body(task) that may throw. It stops at the first error, and throws that.
+// Like parallel_for, but calls body(task), which may throw. The first error ends the loop, and is
+// thrown here.
 template <class Body>
 void fallible_for(int64_t tasks, int threads, const Body& body) {
   std::atomic<bool> failed = false;
@@ -55,7 +60,8 @@ void fallible_for(int64_t tasks, int threads, const Body& body) {
     try {
       if (!failed) body(task);
     } catch (...) {
-      if (!failed.exchange(true)) error = std::current_exception();
+      const bool is_first = !failed.exchange(true);
+      if (is_first) error = std::current_exception();
     }
   });
   if (error) std::rethrow_exception(error);
