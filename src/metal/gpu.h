@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "base/fork_safe_mutex.h"
+
 namespace kvx::metal {
 
 // One reference to an Objective-C object. get() is its handle.
@@ -19,23 +21,27 @@ struct Gpu {
   std::string name;
   int64_t max_buffer_bytes;
   int64_t working_set_bytes;
+  ForkDetector fork_detector = {};
 };
 
-// Null without a GPU that shares the host's memory. All else here needs one.
+// Returns null if there is no GPU that shares the host's memory. The rest of this file needs one.
 const Gpu* find_gpu();
 
-// These three throw CacheFullError. The buffers are shared with the host.
+// Throws CacheFullError if the GPU cannot have so large a buffer.
 void check_buffer_size(int64_t bytes);
+// Returns a buffer that the host shares, or throws CacheFullError.
 Object make_buffer(int64_t bytes);
-// `pages` is aligned to a page, and `owner` keeps it mapped.
+// Like make_buffer, but over the host's own `pages`, which `owner` keeps mapped.
 Object wrap_pages(std::byte* pages, int64_t bytes, std::shared_ptr<const void> owner);
-// Null for a buffer that the host cannot address.
+// Returns the host's address of a buffer, or null for a private one.
 std::byte* contents(void* buffer);
 int64_t buffer_bytes(void* buffer);
 
+// Both compilation steps throw DeviceError.
 Object compile_library(const std::string& source);
 Object make_pipeline(const Object& library, const char* kernel, int threads);
 
+// A place in a buffer, as a kernel gets it.
 struct Binding {
   void* buffer = nullptr;
   int64_t offset = 0;
@@ -49,7 +55,7 @@ struct Launch {
   int threads;
 };
 
-// Work that runs in order. Nothing starts before `submit` or `wait`.
+// A list of launches and copies that run in order. Nothing starts before `submit` or `wait`.
 class Commands {
  public:
   Commands() = default;
@@ -57,11 +63,11 @@ class Commands {
   Commands& operator=(const Commands&) = delete;
   ~Commands() { finish(); }
 
-  // Takes the host's queue instead of one of its own.
+  // Commits to the host program's queue instead of a private one.
   void use_queue(void* queue);
-  bool is_shared() const { return is_shared_; }
-  // Makes sure that the next wait has a command buffer to wait for.
-  void touch();
+  bool is_in_host_queue() const { return is_in_host_queue_; }
+  // Gives the next wait a command buffer, so that it also waits for all that the queue had before.
+  void ensure_command_buffer();
 
   void launch(const Launch& launch);
   void copy(void* to, Binding from, int64_t bytes);
@@ -70,16 +76,17 @@ class Commands {
   void wait();
 
  private:
-  void* open_buffer();
+  void* open_command_buffer();
+  void begin_encoding();
   void end_encoding() noexcept;
   void finish() noexcept;
 
-  // By default its own, since a queue blocks once it has 64 open command buffers.
+  // Each list has a queue of its own by default, as a queue blocks at 64 open command buffers.
   Object queue_;
   Object encoder_;
-  std::vector<Object> buffers_;
-  bool last_is_open_ = false;
-  bool is_shared_ = false;
+  std::vector<Object> command_buffers_;
+  bool last_is_open_ = false;  // whether the last command buffer is still to be committed
+  bool is_in_host_queue_ = false;
 };
 
 }  // namespace kvx::metal

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/limits.h"
+#include "base/arithmetic.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
 
@@ -15,14 +15,32 @@ static_assert(int{kPlanes} == kPlanesPerLayer);
 // than waiting for the GPU.
 constexpr int64_t kMostCopiedBytes = 512 << 10;
 
+// Uploads the place of each of the job's tokens, in the planes and in the caller's tensors.
+Binding upload_token_places(Stream& stream, const TransferJob& job, int64_t tokens) {
+  const auto [binding, memory] = stream.take(tokens * sizeof(TokenPlace));
+  auto* places = reinterpret_cast<TokenPlace*>(memory);
+  const int64_t block_size = job.keys.block_size;
+  for (const Segment& segment : job.segments) {
+    for (int64_t i = 0; i < segment.count; ++i) {
+      const int64_t token = segment.end - segment.count + i;
+      const int64_t slot = segment.blocks[token / block_size] * block_size + token % block_size;
+      places[i] = {.slot = static_cast<int32_t>(slot),
+                   .batch = static_cast<int32_t>(segment.batch),
+                   .token = segment.first + i};
+    }
+    places += segment.count;
+  }
+  return binding;
+}
+
 }  // namespace
 
-const Object& MetalKVCacheManager::Layer::buffer(int index) {
-  const HostPlane& plane = host.planes[index];
-  if (!wrappers[index] && plane.data()) {
-    wrappers[index] = wrap_pages(plane.data(), plane.bytes(), plane.share());
+const Object& MetalKVCacheManager::Layer::buffer(int plane) {
+  const HostPlane& pages = host.plane(plane);
+  if (!buffers[plane] && pages.data()) {
+    buffers[plane] = wrap_pages(pages.data(), pages.bytes(), pages.share());
   }
-  return wrappers[index];
+  return buffers[plane];
 }
 
 // Metal may keep all of a buffer in memory, so unused room is not free here.
@@ -30,11 +48,32 @@ int64_t MetalKVCacheManager::spare_blocks(int64_t blocks) const {
   return std::max(blocks / 4, std::min<int64_t>(blocks, 16));
 }
 
+bool MetalKVCacheManager::use_queue(void* queue) {
+  stream_.use_queue(queue);
+  return true;
+}
+
 void MetalKVCacheManager::resize(const Layout& layout) {
   clear();
   layers_.clear();
-  for (const LayerLayout& layer : layout.layers) layers_.push_back({{layer, layout.block_size}});
-  move_kernel();  // `move` cannot report a failure
+  for (const LayerLayout& layer : layout.layers) {
+    layers_.push_back({.host = HostLayer(layer, layout.block_size)});
+  }
+  // The kernel is compiled here because `move` could not report a failure.
+  move_kernel();
+}
+
+void MetalKVCacheManager::Layer::realloc_plane(int plane, int64_t slots, int64_t live_slots) {
+  const int64_t old_slots = host.plane(plane).rows();
+  buffers[plane].reset();
+  host.realloc_plane(plane, slots, live_slots);
+  try {
+    buffer(plane);
+  } catch (...) {
+    // The plane shrinks again, or every later use would ask for the buffer that was just refused.
+    host.realloc_plane(plane, std::clamp<int64_t>(old_slots, 1, slots), live_slots);
+    throw;
+  }
 }
 
 void MetalKVCacheManager::realloc(int index, int64_t slots, int64_t live_slots) {
@@ -43,50 +82,42 @@ void MetalKVCacheManager::realloc(int index, int64_t slots, int64_t live_slots) 
     fail<CacheFullError>("the planes would have ", slots, " slots, but Metal's limit is ",
                          INT32_MAX, ". Hold fewer tokens in one cache.");
   }
-  for (const HostPlane& plane : layer.host.planes) check_buffer_size(slots * plane.slot_bytes());
-  layer.host.resize_summaries(slots, live_slots);
-  stream_.wait();
   for (int plane = 0; plane < kPlanes; ++plane) {
-    HostPlane& pages = layer.host.planes[plane];
-    const int64_t before = pages.slots();
-    layer.wrappers[plane].reset();
-    pages.resize(slots, live_slots);
-    try {
-      layer.buffer(plane);
-    } catch (...) {
-      // Else every later use would ask for the buffer that was just refused.
-      pages.resize(std::clamp<int64_t>(before, 1, slots), live_slots);
-      throw;
-    }
+    check_buffer_size(slots * layer.host.plane(plane).row_bytes());
   }
+  // The GPU never sees the summaries, so they need neither a wait nor a buffer.
+  for (const int plane : {kImportance, kAnchors})
+    layer.host.realloc_plane(plane, slots, live_slots);
+  stream_.wait();
+  for (int plane = 0; plane < kPlanes; ++plane) layer.realloc_plane(plane, slots, live_slots);
 }
 
 void MetalKVCacheManager::spill(int index, const std::string& folder, int64_t live_slots) {
   stream_.wait();
   layers_[index].host.spill(folder, live_slots);
-  layers_[index].wrappers = {};
+  layers_[index].buffers = {};
 }
 
-// Metal takes back all of a buffer's pages when it uses it, so only an empty plane gains.
 void MetalKVCacheManager::discard(int index, int64_t first_slot, int64_t slots) noexcept {
-  layers_[index].host.discard_summaries(first_slot, slots);
-  const HostPlane& keys = layers_[index].host.planes[kKeys];
-  if (slots < keys.slots()) return;
+  Layer& layer = layers_[index];
+  for (const int plane : {kImportance, kAnchors})
+    layer.host.discard_plane(plane, first_slot, slots);
+  // Metal takes back all of a buffer's pages when it uses it, so only an empty plane gains.
+  if (slots < layer.host.plane(kKeys).rows()) return;
   try {
     stream_.wait();
   } catch (...) {
     // The stream remembers a failure that cost any tokens.
   }
-  Layer& layer = layers_[index];
   for (int plane = 0; plane < kPlanes; ++plane) {
-    // Under a live buffer, the host and the GPU could be left with different pages.
-    if (layer.wrappers[plane].use_count() > 1) continue;
-    layer.wrappers[plane].reset();
-    if (!layer.host.planes[plane].exported()) layer.host.planes[plane].discard(first_slot, slots);
+    // Under a buffer that a caller holds, the host and the GPU could be left with different pages.
+    if (layer.buffers[plane].use_count() > 1) continue;
+    layer.buffers[plane].reset();
+    if (!layer.host.plane(plane).is_shared()) layer.host.discard_plane(plane, first_slot, slots);
   }
 }
 
-// Each attention has been waited for, so no kernel is using these.
+// Each attention has been waited for, so no kernel is using its workspace.
 void MetalKVCacheManager::release_workspace() noexcept {
   attention_ = {};
   host_->release_workspace();
@@ -95,9 +126,8 @@ void MetalKVCacheManager::release_workspace() noexcept {
 void MetalKVCacheManager::clear() noexcept {
   stream_.reset();
   for (Layer& layer : layers_) {
-    layer.wrappers = {};
-    for (HostPlane& plane : layer.host.planes) plane.clear();
-    layer.host.clear_summaries();
+    layer.buffers = {};
+    layer.host.clear();
   }
   release_workspace();
 }
@@ -105,80 +135,81 @@ void MetalKVCacheManager::clear() noexcept {
 LayerPlanes MetalKVCacheManager::planes(int index) {
   stream_.check_planes();
   Layer& layer = layers_[index];
-  LayerPlanes pools = layer.host.describe();
-  pools.keys.code_buffer = layer.buffer(kKeys).get();
-  pools.keys.scale_buffer = layer.buffer(kKeyScales).get();
-  pools.values.code_buffer = layer.buffer(kValues).get();
-  pools.values.scale_buffer = layer.buffer(kValueScales).get();
-  return pools;
+  LayerPlanes planes = layer.host.planes();
+  planes.keys.code_buffer = layer.buffer(kKeys).get();
+  planes.keys.scale_buffer = layer.buffer(kKeyScales).get();
+  planes.values.code_buffer = layer.buffer(kValues).get();
+  planes.values.scale_buffer = layer.buffer(kValueScales).get();
+  return planes;
 }
 
 Buffers MetalKVCacheManager::buffers(int index, int64_t slots) {
   Layer& layer = layers_[index];
-  const auto rebase = [&](Tensor& tensor, int plane) {
-    const Object buffer = layer.buffer(plane) ? layer.buffer(plane) : make_buffer(0);
+  const auto point_to_buffer = [&](Tensor& tensor, int plane) {
+    Object buffer = layer.buffer(plane);
+    // A Metal tensor needs a buffer even before its plane has any memory.
+    if (!buffer) buffer = make_buffer(0);
     tensor.data = buffer.get();
     tensor.device = kDevice;
     tensor.owner = buffer;
   };
   Buffers buffers = layer.host.buffers(slots);
-  rebase(buffers.keys.codes, kKeys);
-  rebase(buffers.values.codes, kValues);
-  if (buffers.keys.scales) rebase(*buffers.keys.scales, kKeyScales);
-  if (buffers.values.scales) rebase(*buffers.values.scales, kValueScales);
+  point_to_buffer(buffers.keys.codes, kKeys);
+  point_to_buffer(buffers.values.codes, kValues);
+  if (buffers.keys.scales) point_to_buffer(*buffers.keys.scales, kKeyScales);
+  if (buffers.values.scales) point_to_buffer(*buffers.values.scales, kValueScales);
   return buffers;
 }
 
-bool MetalKVCacheManager::transfer(const TransferJob& job, bool stores) {
-  int64_t tokens = 0;
-  for (const Segment& segment : job.segments) tokens += segment.count;
+bool MetalKVCacheManager::transfer(const TransferJob& job, Direction direction) {
+  const int64_t tokens = job.tokens();
   if (tokens == 0) return false;
-  const auto [places, memory] = stream_.take(tokens * sizeof(TokenPlace));
-  auto* place = reinterpret_cast<TokenPlace*>(memory);
-  const int64_t size = job.keys.block_size;
-  for (const Segment& segment : job.segments) {
-    for (int64_t i = 0, token = segment.end - segment.count; i < segment.count; ++i, ++token) {
-      *place++ = {static_cast<int32_t>(segment.blocks[token / size] * size + token % size),
-                  static_cast<int32_t>(segment.batch), segment.first + i};
-    }
-  }
+  const Binding places = upload_token_places(stream_, job, tokens);
 
-  struct Side {
-    void* kernel;
-    PoolOperand pool;
-    Operand rows, scales;
-  };
-  // In the host's queue, earlier work may still be making the tensors.
-  const int64_t copy_limit = job.awaited || stream_.is_shared() ? 0 : kMostCopiedBytes;
+  // An awaited store needs no copy. In the host's queue, earlier work may still be making the
+  // tensors, so it is too early for one.
+  const int64_t copy_limit = job.awaited || stream_.is_in_host_queue() ? 0 : kMostCopiedBytes;
+  const bool stores = direction == Direction::kStore;
   const auto operand = [&](const TensorRows& rows) {
     return stores ? stream_.input(rows, copy_limit) : stream_.output(rows);
   };
-  const auto side = [&](const StoredRows& pool, const TensorRows& rows,
-                        const TensorRows& scales) -> Side {
-    return {transfer_kernel(pool, stores, job.raw), stream_.pool(pool), operand(rows),
-            operand(scales)};
+  // The launch for the keys, or for the values.
+  struct Side {
+    void* kernel;
+    PoolOperand stored;
+    Operand rows;
+    Operand scales;
   };
-  // Both are made ready before either is launched, so that a bad tensor changes nothing.
-  const Side sides[] = {side(job.keys, job.k, job.k_scales), side(job.values, job.v, job.v_scales)};
-  bool borrows = false;
-  for (const auto& [kernel, pool, rows, scales] : sides) {
-    const Binding buffers[] = {places, pool.codes, pool.scales, rows.binding, scales.binding};
-    stream_.launch(kernel, TransferArguments{pool.argument, rows.argument, scales.argument},
-                   buffers, {tokens, job.keys.heads, 1}, kSimdWidth);
-    borrows |= rows.borrowed || scales.borrowed;
+  const auto make_side = [&](const StoredRows& stored, const TensorRows& rows,
+                             const TensorRows& scales) {
+    return Side{.kernel = transfer_kernel(stored, stores, job.raw),
+                .stored = stream_.pool(stored),
+                .rows = operand(rows),
+                .scales = operand(scales)};
+  };
+  // Both sides are made ready before either is launched, so that a bad tensor changes nothing.
+  const Side sides[] = {make_side(job.keys, job.k, job.k_scales),
+                        make_side(job.values, job.v, job.v_scales)};
+
+  bool uses_callers_memory = false;
+  for (const auto& [kernel, stored, rows, scales] : sides) {
+    const TransferArguments arguments{stored.argument, rows.argument, scales.argument};
+    const Binding buffers[] = {places, stored.codes, stored.scales, rows.binding, scales.binding};
+    stream_.launch(kernel, arguments, buffers, {tokens, job.keys.heads, 1}, kSimdWidth);
+    uses_callers_memory |= rows.is_callers_memory || scales.is_callers_memory;
   }
-  return borrows;
+  return uses_callers_memory;
 }
 
 void MetalKVCacheManager::store(const TransferJob& job) {
-  const bool borrows = transfer(job, true);
+  const bool uses_callers_memory = transfer(job, Direction::kStore);
   if (job.awaited) return;
-  stream_.trust_writes();
-  if (borrows || stream_.is_full()) stream_.wait();
+  stream_.note_unawaited_writes();
+  if (uses_callers_memory || stream_.is_full()) stream_.wait();
 }
 
 void MetalKVCacheManager::gather(const TransferJob& job) {
-  stream_.owing([&] { transfer(job, false); });
+  stream_.with_outputs([&] { transfer(job, Direction::kGather); });
 }
 
 void MetalKVCacheManager::launch_moves(std::span<const int> layers, MoveArguments& arguments) {
@@ -186,18 +217,20 @@ void MetalKVCacheManager::launch_moves(std::span<const int> layers, MoveArgument
   for (const int index : layers) {
     Layer& layer = layers_[index];
     Binding buffers[kPlanes];
+    // Each thread moves one column of the slots: 4 bytes if their size allows it, and else 1.
     int64_t columns = 0;
     for (int plane = 0; plane < kPlanes; ++plane) {
-      const int64_t bytes = layer.host.planes[plane].slot_bytes();
+      const int64_t bytes = layer.host.plane(plane).row_bytes();
       arguments.slot_bytes[plane] = static_cast<int32_t>(bytes);
-      buffers[plane] = {layer.buffer(bytes ? plane : kKeys).get()};
+      // An absent plane still needs some buffer, which the kernel does not touch.
+      buffers[plane] = {.buffer = layer.buffer(bytes ? plane : kKeys).get()};
       columns = std::max(columns, bytes % 4 == 0 ? bytes / 4 : bytes);
     }
     stream_.launch(move_kernel(), arguments, buffers, {ceil_div(columns, kSimdWidth), kPlanes, 1},
                    kSimdWidth);
   }
   arguments.count = 0;
-  stream_.trust_writes();
+  stream_.note_unawaited_writes();
   if (stream_.is_full()) stream_.wait();
 }
 
@@ -208,9 +241,10 @@ void MetalKVCacheManager::move(std::span<const int> layers,
     MoveArguments arguments{};
     for (const SlotMove& move : moves) {
       if (move.count == 0) continue;
-      arguments.moves[arguments.count++] = {static_cast<int32_t>(move.to),
-                                            static_cast<int32_t>(move.from),
-                                            static_cast<int32_t>(move.count)};
+      arguments.moves[arguments.count] = {.to = static_cast<int32_t>(move.to),
+                                          .from = static_cast<int32_t>(move.from),
+                                          .count = static_cast<int32_t>(move.count)};
+      ++arguments.count;
       if (arguments.count == kMovesPerLaunch) launch_moves(layers, arguments);
     }
     launch_moves(layers, arguments);
@@ -222,7 +256,7 @@ void MetalKVCacheManager::move(std::span<const int> layers,
 void MetalKVCacheManager::prepare(const AttendJob& job) { attention_.prepare(job); }
 
 void MetalKVCacheManager::attend(const AttendJob& job) {
-  stream_.owing([&] { attention_.run(job, stream_); });
+  stream_.with_outputs([&] { attention_.run(job, stream_); });
 }
 
 void MetalKVCacheManager::summarize(const SummarizeJob& job) {
@@ -231,18 +265,30 @@ void MetalKVCacheManager::summarize(const SummarizeJob& job) {
 }
 
 void MetalKVCacheManager::select(const SelectJob& job) {
-  stream_.catch_up();
-  SelectJob own = job;
-  const Tensor q = move_to_host(own.q);
-  host_->select(own);
+  stream_.wait_for_host_queue();
+  SelectJob on_host = job;
+  const Tensor kept_alive = point_to_host(on_host.q);
+  host_->select(on_host);
 }
 
 void MetalKVCacheManager::add_importance(const ImportanceJob& job) {
   AttendJob attention = job.attention;
-  ImportanceJob own{attention, job.lse, job.sequences, job.block_size, job.importance};
-  const Tensor held[] = {move_to_host(attention.q), move_to_host(attention.mask),
-                         move_to_host(own.lse)};
-  host_->add_importance(own);
+  TensorRows lse = job.lse;
+  const Tensor kept_alive[] = {point_to_host(attention.q), point_to_host(attention.mask),
+                               point_to_host(lse)};
+  host_->add_importance({.attention = attention,
+                         .lse = lse,
+                         .sequences = job.sequences,
+                         .block_size = job.block_size,
+                         .importance = job.importance});
+}
+
+void MetalKVCacheManager::synchronize() {
+  if (stream_.is_in_host_queue()) {
+    stream_.wait_for_host_queue();
+  } else {
+    stream_.wait();
+  }
 }
 
 }  // namespace kvx::metal

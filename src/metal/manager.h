@@ -1,3 +1,4 @@
+// The KVCacheManager of an Apple GPU.
 #pragma once
 
 #include <array>
@@ -11,13 +12,13 @@
 
 namespace kvx::metal {
 
-// The planes are the CPU's own mapped pages, which shared buffers wrap without a copy.
+// The planes are the host's mapped pages, which shared Metal buffers wrap without a copy.
 class MetalKVCacheManager final : public KVCacheManager {
  public:
   int64_t memory_size() const override { return find_gpu()->working_set_bytes; }
   int64_t spare_blocks(int64_t blocks) const override;
 
-  bool use_queue(void* queue) override { return stream_.use_queue(queue), true; }
+  bool use_queue(void* queue) override;
   void resize(const Layout& layout) override;
   void realloc(int layer, int64_t slots, int64_t live_slots) override;
   void spill(int layer, const std::string& folder, int64_t live_slots) override;
@@ -33,7 +34,7 @@ class MetalKVCacheManager final : public KVCacheManager {
   void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
   void prepare(const AttendJob& job) override;
   void attend(const AttendJob& job) override;
-  // Anchors and importance are the CPU's work: the host needs the chosen blocks for the next
+  // The CPU works on anchors and importance, as the host needs the chosen blocks for the next
   // launch.
   void summarize(const SummarizeJob& job) override;
   void select(const SelectJob& job) override;
@@ -41,26 +42,29 @@ class MetalKVCacheManager final : public KVCacheManager {
   void prefetch_spilled(int layer, const AttendJob& job) noexcept override {
     layers_[layer].host.prefetch_spilled(job);
   }
-  void synchronize() override { stream_.is_shared() ? stream_.catch_up() : stream_.wait(); }
+  void synchronize() override;
 
  private:
   struct Layer {
     HostLayer host;
-    std::array<Object, kPlanes> wrappers = {};  // made when they are needed
+    std::array<Object, kPlanes> buffers = {};
 
-    // Null for an absent plane.
+    // Returns the buffer that wraps a plane, which is made on first use. An absent plane has null.
     const Object& buffer(int plane);
+    void realloc_plane(int plane, int64_t slots, int64_t live_slots);
   };
 
-  // Returns whether the kernels use the caller's own memory.
-  bool transfer(const TransferJob& job, bool stores);
+  // Launches the job's kernels, and returns whether they use the caller's own memory.
+  bool transfer(const TransferJob& job, Direction direction);
+  // Launches the moves in `arguments` for each layer, and empties that list.
   void launch_moves(std::span<const int> layers, MoveArguments& arguments);
 
   std::vector<Layer> layers_;
   AttentionRunner attention_;
-  // The host runs the jobs on anchors and importance. This manager of its has no planes.
+  // A manager of the CPU, with no planes of its own, runs the jobs on anchors and importance.
   const std::unique_ptr<KVCacheManager> host_ = host_device().make_manager();
-  Stream stream_;  // last, as it waits for the work that uses the rest
+  // This member is last because its destructor waits for the work that uses the others.
+  Stream stream_;
 };
 
 }  // namespace kvx::metal

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/limits.h"
+#include "base/arithmetic.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
 
@@ -11,7 +11,7 @@ namespace {
 
 Tensor as_host(Tensor tensor, std::byte* start) {
   tensor.data = start;
-  tensor.device = {kDLCPU, 0};
+  tensor.device = kHost;
   return tensor;
 }
 
@@ -41,17 +41,18 @@ std::optional<Tensor> host_view(const Tensor& tensor) {
   if (tensor.size() == 0) return as_host(tensor, nullptr);
   check_within_buffer(tensor);
   std::byte* const start = contents(tensor.data);
-  return start ? std::optional(as_host(tensor, start)) : std::nullopt;
+  if (!start) return std::nullopt;
+  return as_host(tensor, start);
 }
 
 Tensor download(const Tensor& tensor) {
-  // Blits go by multiples of 4 bytes.
+  // Metal copies between buffers in multiples of 4 bytes.
   const auto [low, high] = byte_range(tensor);
   const int64_t first = low / 4 * 4;
   const int64_t bytes = std::min(round_up(high, 4), buffer_bytes(tensor.data)) - first;
   const Object shared = make_buffer(bytes);
   Commands commands;
-  commands.copy(shared.get(), {tensor.data, first}, bytes);
+  commands.copy(shared.get(), {.buffer = tensor.data, .offset = first}, bytes);
   commands.wait();
   Tensor copy = as_host(tensor, contents(shared.get()));
   copy.byte_offset -= first;
@@ -62,7 +63,7 @@ Tensor download(const Tensor& tensor) {
 
 Tensor readable_on_host(const Tensor& tensor) {
   if (is_host(tensor.device)) return tensor;
-  const std::optional<Tensor> view = host_view(tensor);
+  const std::optional<Tensor> view = metal::host_view(tensor);
   return view ? *view : download(tensor);
 }
 

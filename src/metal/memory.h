@@ -10,15 +10,15 @@ namespace kvx::metal {
 
 inline constexpr DLDevice kDevice{kDLMetal, 0};
 
-// Fresh row-major memory in a shared buffer, with the shape and dtype of `like`.
+// Returns fresh row-major memory in a shared buffer, with the shape and dtype of `like`.
 Tensor allocate(const Tensor& like);
 // Throws unless every element lies within the buffer, at a multiple of its size.
 void check_within_buffer(const Tensor& tensor);
-// The same memory as a host tensor, unless the buffer is private.
+// Returns the same memory as a host tensor, or nothing if the buffer is private.
 std::optional<Tensor> host_view(const Tensor& tensor);
-// A read-only host copy of a tensor in any buffer.
+// Waits for a read-only host copy, with the same strides, of a tensor in any buffer.
 Tensor download(const Tensor& tensor);
-// A host tensor itself, or the view of a Metal one, or else such a copy.
+// Returns a host tensor as it is, and a Metal one as its view, or else as its download.
 Tensor readable_on_host(const Tensor& tensor);
 
 }  // namespace kvx::metal

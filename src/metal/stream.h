@@ -1,3 +1,4 @@
+// One cache's pending work on the GPU, and the way of a caller's tensors into its kernels.
 #pragma once
 
 #include <cstring>
@@ -12,25 +13,28 @@
 
 namespace kvx::metal {
 
-// A caller's tensor, or a pool, as a kernel takes it.
+// A caller's tensor as a kernel takes it.
 struct Operand {
   Binding binding;
   TensorArgument argument;
-  bool borrowed = false;  // whether that is the caller's own memory
+  bool is_callers_memory = false;  // or else a staged copy
 };
 
+// A layer's stored keys, or values, as a kernel takes them.
 struct PoolOperand {
-  Binding codes, scales;
+  Binding codes;
+  Binding scales;
   PoolArgument argument;
 };
 
-// Makes the rows readable by the CPU. The result keeps a copy alive, if that took one.
-Tensor move_to_host(TensorRows& rows);
+// Points the rows at memory that the CPU can read. If that is a copy, the result keeps it alive.
+Tensor point_to_host(TensorRows& rows);
 
-// One cache's pending work, with the small buffers that it reads and the results that it owes.
+// Collects launches until a wait. It keeps the staging memory that they use, and knows which host
+// tensors are still to get their results.
 class Stream {
  public:
-  // Memory that lives until the next wait.
+  // Returns staging memory, for the GPU and for the host, that lives until the next wait.
   std::pair<Binding, std::byte*> take(int64_t bytes);
   template <class Item>
   Binding upload(std::span<const Item> items) {
@@ -39,47 +43,53 @@ class Stream {
     return binding;
   }
 
-  // Host tensors are copied, and so are shared Metal ones of up to `copy_limit` bytes.
+  // A host tensor is staged as a copy, and so is a shared Metal one of up to `copy_limit` bytes.
   Operand input(const TensorRows& rows, int64_t copy_limit = 0);
   // A host tensor is filled by the next wait that succeeds.
   Operand output(const TensorRows& rows);
-  PoolOperand pool(const StoredRows& pool);
+  PoolOperand pool(const StoredRows& stored);
 
   template <class Arguments>
   void launch(void* pipeline, const Arguments& arguments, std::span<const Binding> buffers,
               std::array<int64_t, 3> threadgroups, int threads) {
     ++launches_;
-    commands_.launch(
-        {pipeline, std::as_bytes(std::span(&arguments, 1)), buffers, threadgroups, threads});
+    commands_.launch({.pipeline = pipeline,
+                      .arguments = std::as_bytes(std::span(&arguments, 1)),
+                      .buffers = buffers,
+                      .threadgroups = threadgroups,
+                      .threads = threads});
   }
 
-  // Notes that the pending work holds writes that their caller takes as done. If that work fails,
-  // the planes are lost: every use throws until `reset`.
-  void trust_writes() { trusted_writes_ = true; }
-  void lose_planes(const char* reason) noexcept;
-  void check_planes() const;
-  void reset() noexcept;
-
-  // Runs work that has outputs. If it throws, those tensors may be gone before the next wait.
-  template <class Work>
-  void owing(const Work& work) {
+  // Calls encode(), which may use `output`. If it throws, the outputs are forgotten, as their
+  // tensors may be gone by the next wait.
+  template <class Encode>
+  void with_outputs(const Encode& encode) {
     try {
-      work();
+      encode();
     } catch (...) {
       outputs_.clear();
       throw;
     }
   }
-  void use_queue(void* queue) { commands_.use_queue(queue); }
-  bool is_shared() const { return commands_.is_shared(); }
-  // In the host's queue, waits for what the host has committed.
-  void catch_up() {
-    if (is_shared()) commands_.touch(), wait();
-  }
+
   void submit() noexcept { commands_.submit(); }
+  // Runs the pending work and fills its outputs. Throws DeviceError if the work fails.
   void wait();
   // Whether so much is pending that it should run before more is added.
   bool is_full() const;
+
+  void use_queue(void* queue) { commands_.use_queue(queue); }
+  bool is_in_host_queue() const { return commands_.is_in_host_queue(); }
+  // Waits for what the host program has committed to its queue, if the cache uses that queue.
+  void wait_for_host_queue();
+
+  // Notes that the pending work holds writes that their caller takes as done, so that the planes
+  // are lost if that work fails.
+  void note_unawaited_writes() { has_unawaited_writes_ = true; }
+  // Once the planes are lost, check_planes and wait throw until `reset`.
+  void lose_planes(const char* reason) noexcept;
+  void check_planes() const;
+  void reset() noexcept;
 
  private:
   struct Chunk {
@@ -87,21 +97,31 @@ class Stream {
     std::byte* memory;
     int64_t size;
   };
+  // Staging memory for a row-major copy of a tensor, as the GPU and as the host see it.
+  struct StagedTensor {
+    Operand operand;
+    Tensor on_host;
+  };
+  struct Output {
+    Tensor callers;
+    Tensor staged;
+  };
 
-  Operand absent();
-  // Room for a compact copy of the tensor, and that copy as a host tensor.
-  std::pair<Operand, Tensor> stand_in(const Tensor& tensor, int64_t type);
-  void recycle() noexcept;
+  Operand absent_operand();
+  StagedTensor stage(const Tensor& like);
+  void forget_finished_work() noexcept;
 
-  std::vector<Chunk> chunks_;
-  int64_t chunk_used_ = 0;  // of the last
-  int64_t taken_ = 0;
+  std::vector<Chunk> chunks_;  // of staging memory
+  int64_t last_chunk_used_ = 0;
+  int64_t staged_bytes_ = 0;
   int64_t launches_ = 0;
-  std::vector<std::pair<Tensor, Tensor>> outputs_;  // to, from
-  bool trusted_writes_ = false;
-  bool lost_ = false;
-  char loss_[400] = {};  // so that noting one cannot fail
-  Commands commands_;    // last, as it waits for the work that uses the rest
+  std::vector<Output> outputs_;
+  bool has_unawaited_writes_ = false;
+  bool are_planes_lost_ = false;
+  // A fixed array needs no allocation, so noting a loss cannot fail.
+  char loss_reason_[400] = {};
+  // This member is last because its destructor waits for the work that uses the others.
+  Commands commands_;
 };
 
 }  // namespace kvx::metal

@@ -10,51 +10,46 @@
 #include "formats/table.h"
 
 namespace kvx {
+namespace {
 
-TensorRows as_rows(const Tensor& tensor, Axis batch, Axis token, Axis head, Axis dim) {
-  return {
-      tensor.data,  tensor.byte_offset, tensor.dtype, batch.stride,
-      token.stride, head.stride,        dim.stride,   {batch.size, token.size, head.size, dim.size},
-      tensor.device};
-}
-
-TensorRows as_rows(const Tensor& tensor) {
-  return as_rows(tensor, axis_from_end(tensor, 4), axis_from_end(tensor, 3),
-                 axis_from_end(tensor, 2), axis_from_end(tensor, 1));
-}
-
-TensorRows as_head_numbers(const Tensor& tensor) {
-  return as_rows(tensor, axis_from_end(tensor, 3), axis_from_end(tensor, 2),
-                 axis_from_end(tensor, 1), {});
-}
-
-Tensor as_tensor(const TensorRows& rows) {
-  const int64_t strides[] = {rows.batch_stride, rows.token_stride, rows.head_stride,
-                             rows.dim_stride};
-  Tensor tensor;
-  tensor.data = rows.data;
-  tensor.byte_offset = rows.byte_offset;
-  tensor.device = rows.device;
-  tensor.dtype = rows.dtype;
-  tensor.ndim = 4;
-  for (int axis = 0; axis < 4; ++axis) {
-    tensor.shape[axis] = strides[axis] ? rows.sizes[axis] : std::min<int64_t>(rows.sizes[axis], 1);
-    tensor.strides[axis] = strides[axis] / rows.dtype.bytes();
+// Returns how many elements the other axes span together, of those with a stride no larger.
+int64_t reach_of_finer_axes(const Tensor& tensor, int axis) {
+  const int64_t step = std::abs(tensor.strides[axis]);
+  int64_t reach = 0;
+  for (int other = 0; other < tensor.ndim; ++other) {
+    const int64_t other_step = std::abs(tensor.strides[other]);
+    if (other != axis && other_step <= step) reach += (tensor.shape[other] - 1) * other_step;
   }
-  return tensor;
+  return reach;
 }
 
-void Checks::numbers(const char* name, const Tensor& tensor) const {
-  reachable(name, tensor);
-  if (!plain_format(tensor.dtype) && tensor.dtype != kFloat64) {
-    fail<TypeError>(operation, ": ", name, " is ", tensor.dtype.name(), " but must hold floats.");
+// Guesses why a tensor of tokens has the wrong shape.
+const char* shape_hint(const Tensor& tensor, bool has_batch, bool is_head_major) {
+  if (is_head_major) {
+    return has_batch ? " If it is (batch, heads, tokens, dim), swap the middle two axes."
+                     : " If it is (heads, tokens, dim), swap the first two axes.";
+  }
+  if (has_batch && tensor.ndim == 3) return " If it is packed, pass counts=.";
+  if (!has_batch && tensor.ndim == 4) {
+    return " A batch axis needs cache.batch(sequences), and no counts=.";
+  }
+  if (!has_batch && tensor.ndim == 2) return " One token still needs a token axis.";
+  return "";
+}
+
+// Appends the elements that start at `at` and lie along `axis` and the axes after it.
+void append_elements(const Tensor& tensor, int axis, const std::byte* at,
+                     std::vector<int64_t>& values) {
+  if (axis == tensor.ndim) {
+    values.push_back(load_integer(at, tensor.dtype));
+    return;
+  }
+  for (int64_t i = 0; i < tensor.shape[axis]; ++i) {
+    append_elements(tensor, axis + 1, at + i * tensor.strides[axis] * tensor.dtype.bytes(), values);
   }
 }
 
-void Checks::reachable(const char* name, const Tensor& tensor) const {
-  Checks{operation, tensor.device.device_type == kDLCPU ? tensor.device : device}.resident(name,
-                                                                                           tensor);
-}
+}  // namespace
 
 void Checks::resident(const char* name, const Tensor& tensor) const {
   if (!same_device(tensor.device, device)) {
@@ -66,11 +61,32 @@ void Checks::resident(const char* name, const Tensor& tensor) const {
   }
 }
 
+void Checks::reachable(const char* name, const Tensor& tensor) const {
+  const DLDevice expected = is_host(tensor.device) ? tensor.device : device;
+  Checks{operation, expected}.resident(name, tensor);
+}
+
 void Checks::floats(const char* name, const Tensor& tensor) const {
   reachable(name, tensor);
   if (!plain_format(tensor.dtype)) {
     fail<TypeError>(operation, ": ", name, " is ", tensor.dtype.name(),
                     " but must be float32, float16 or bfloat16. Cast it first.");
+  }
+}
+
+void Checks::numbers(const char* name, const Tensor& tensor) const {
+  reachable(name, tensor);
+  if (!plain_format(tensor.dtype) && tensor.dtype != kFloat64) {
+    fail<TypeError>(operation, ": ", name, " is ", tensor.dtype.name(), " but must hold floats.");
+  }
+}
+
+void Checks::integers(const char* name, const Tensor& tensor) const {
+  reachable(name, tensor);
+  // An empty tensor may have any type, as an empty Python list has none to go by.
+  if (tensor.dtype != kInt32 && tensor.dtype != kInt64 && tensor.size() > 0) {
+    fail<TypeError>(operation, ": ", name, " is ", tensor.dtype.name(),
+                    " but must be int32 or int64. Cast it first.");
   }
 }
 
@@ -80,57 +96,14 @@ void Checks::writable(const char* name, const Tensor& tensor) const {
          " Pass a writable numpy array or torch tensor.");
   }
   if (tensor.size() == 0) return;
-  // Each axis must step over all that the finer axes reach.
+  // No two elements share memory if each axis steps over all that the finer axes reach.
   for (int axis = 0; axis < tensor.ndim; ++axis) {
-    const int64_t step = std::abs(tensor.strides[axis]);
-    int64_t reach = 0;
-    for (int other = 0; other < tensor.ndim; ++other) {
-      const int64_t other_step = std::abs(tensor.strides[other]);
-      if (other != axis && other_step <= step) reach += (tensor.shape[other] - 1) * other_step;
-    }
-    if (tensor.shape[axis] > 1 && step <= reach) {
+    if (tensor.shape[axis] <= 1) continue;
+    if (std::abs(tensor.strides[axis]) <= reach_of_finer_axes(tensor, axis)) {
       fail(operation, ": elements of ", name, " share memory (axis ", axis, " has stride ",
            tensor.strides[axis], "). Pass a tensor that is not broadcast.");
     }
   }
-}
-
-void Checks::token_shape(const char* name, const Tensor& tensor, int layer,
-                         std::optional<int64_t> batch, int64_t heads, int64_t dim,
-                         bool any_group) const {
-  const auto fits_heads = [&](int64_t count) {
-    return any_group ? count > 0 && count % heads == 0 && count <= kMaxHeads : count == heads;
-  };
-  const int token_axis = batch ? 1 : 0;
-  const bool rest_fits = tensor.ndim == token_axis + 3 && tensor.shape[token_axis + 2] == dim &&
-                         (!batch || tensor.shape[0] == *batch);
-  if (rest_fits && fits_heads(tensor.shape[token_axis + 1])) {
-    if (tensor.shape[token_axis] <= kMaxTokens) return;
-    fail(operation, ": ", name, " has ", tensor.shape[token_axis], " tokens, but the limit is ",
-         kMaxTokens, ".");
-  }
-  const char* hint = "";
-  if (rest_fits && fits_heads(tensor.shape[token_axis])) {
-    hint = batch ? " If it is (batch, heads, tokens, dim), swap the middle two axes."
-                 : " If it is (heads, tokens, dim), swap the first two axes.";
-  } else if (batch && tensor.ndim == 3) {
-    hint = " If it is packed, pass counts=.";
-  } else if (!batch && tensor.ndim == 4) {
-    hint = " A batch axis needs cache.batch(sequences), and no counts=.";
-  } else if (tensor.ndim == token_axis + 2) {
-    hint = " One token still needs a token axis.";
-  }
-  fail(operation, ": ", name, " has shape ", shape_text(tensor), " but ",
-       layer < 0 ? "k_pool" : text("layer ", layer), " takes (", batch ? text(*batch, ", ") : "",
-       "tokens, ", any_group ? text("a multiple of ", heads, " up to ", kMaxHeads) : text(heads),
-       ", ", dim, ").", hint);
-}
-
-void Checks::range(int64_t start, int64_t stop, int layer, int64_t held, const char* unit) const {
-  if (start >= 0 && start <= stop && stop <= held) return;
-  fail<std::out_of_range>(operation, ": start is ", start, " and stop is ", stop, ", but layer ",
-                          layer, " holds ", held, " ", unit, ". Keep 0 <= start <= stop <= ", held,
-                          ".");
 }
 
 void Checks::same_shape(const char* name, const Tensor& tensor, const Tensor& wanted) const {
@@ -141,30 +114,49 @@ void Checks::same_shape(const char* name, const Tensor& tensor, const Tensor& wa
   }
 }
 
-void Checks::integers(const char* name, const Tensor& tensor) const {
-  reachable(name, tensor);
-  // An empty list has no type to go by.
-  if (tensor.dtype != kInt32 && tensor.dtype != kInt64 && tensor.size() > 0) {
-    fail<TypeError>(operation, ": ", name, " is ", tensor.dtype.name(),
-                    " but must be int32 or int64. Cast it first.");
+void Checks::token_shape(const char* name, const Tensor& tensor, int layer,
+                         std::optional<int64_t> batch, int64_t heads, int64_t dim,
+                         bool is_query) const {
+  const auto fits_heads = [&](int64_t count) {
+    if (!is_query) return count == heads;
+    return count > 0 && count % heads == 0 && count <= kMaxHeads;
+  };
+  const int token_axis = batch ? 1 : 0;
+  const bool other_axes_fit = tensor.ndim == token_axis + 3 &&
+                              tensor.shape[token_axis + 2] == dim &&
+                              (!batch || tensor.shape[0] == *batch);
+  if (other_axes_fit && fits_heads(tensor.shape[token_axis + 1])) {
+    if (tensor.shape[token_axis] <= kMaxTokens) return;
+    fail(operation, ": ", name, " has ", tensor.shape[token_axis], " tokens, but the limit is ",
+         kMaxTokens, ".");
   }
+
+  const std::string target = layer < 0 ? "k_pool" : text("layer ", layer);
+  const std::string batch_text = batch ? text(*batch, ", ") : "";
+  const std::string heads_text =
+      is_query ? text("a multiple of ", heads, " up to ", kMaxHeads) : text(heads);
+  const bool is_head_major = other_axes_fit && fits_heads(tensor.shape[token_axis]);
+  fail(operation, ": ", name, " has shape ", shape_text(tensor), " but ", target, " takes (",
+       batch_text, "tokens, ", heads_text, ", ", dim, ").",
+       shape_hint(tensor, batch.has_value(), is_head_major));
+}
+
+void Checks::range(int64_t start, int64_t stop, int layer, int64_t held, const char* unit) const {
+  if (start >= 0 && start <= stop && stop <= held) return;
+  fail<std::out_of_range>(operation, ": start is ", start, " and stop is ", stop, ", but layer ",
+                          layer, " holds ", held, " ", unit, ". Keep 0 <= start <= stop <= ", held,
+                          ".");
 }
 
 void Checks::append_integers(const char* name, const Tensor& tensor,
                              std::vector<int64_t>& values) const {
-  Checks{operation, {kDLCPU, 0}}.integers(name, tensor);
+  Checks{operation, kHost}.integers(name, tensor);
   if (tensor.size() > kMaxTokens) {
     fail(operation, ": ", name, " has ", tensor.size(), " entries, but the limit is ", kMaxTokens,
          ".");
   }
-  const auto append_axis = [&](const auto& self, int axis, const std::byte* at) -> void {
-    if (axis == tensor.ndim) return values.push_back(load_integer(at, tensor.dtype));
-    for (int64_t i = 0; i < tensor.shape[axis]; ++i) {
-      self(self, axis + 1, at + i * tensor.strides[axis] * tensor.dtype.bytes());
-    }
-  };
   values.reserve(values.size() + tensor.size());
-  if (tensor.size() > 0) append_axis(append_axis, 0, tensor.bytes());
+  if (tensor.size() > 0) append_elements(tensor, 0, tensor.bytes(), values);
 }
 
 }  // namespace kvx

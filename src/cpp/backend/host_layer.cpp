@@ -2,81 +2,110 @@
 
 #include <algorithm>
 
-#include "backend/limits.h"
+#include "base/arithmetic.h"
+#include "base/host_tensor.h"
 
 namespace kvx {
 
-HostLayer::HostLayer(const LayerLayout& layer, int64_t slots_per_block)
-    : layout(layer),
-      block_size(slots_per_block),
-      planes{HostPlane(layer.keys.code_bytes()), HostPlane(layer.values.code_bytes()),
-             HostPlane(layer.keys.scale_bytes()), HostPlane(layer.values.scale_bytes())},
-      importance(layer.importance_bytes()),
-      anchors(layer.summaries.block_bytes) {}
-
-void HostLayer::resize_summaries(int64_t slots, int64_t live_slots) {
-  importance.resize(slots, live_slots);
-  anchors.resize(slots / block_size, live_slots / block_size);
+HostLayer::HostLayer(const LayerLayout& layout, int64_t block_size)
+    : layout_(layout), block_size_(block_size) {
+  const std::array<int64_t, kAllPlanes> bytes = row_bytes(layout);
+  for (int index = 0; index < kAllPlanes; ++index) planes_[index] = HostPlane(bytes[index]);
 }
 
-void HostLayer::discard_summaries(int64_t first_slot, int64_t slots) noexcept {
-  importance.discard(first_slot, slots);
-  anchors.discard(first_slot / block_size, slots / block_size);
+LayerPlanes HostLayer::planes() const {
+  PlaneAddresses addresses;
+  for (int index = 0; index < kAllPlanes; ++index) addresses[index] = planes_[index].data();
+  return describe_planes(layout_, block_size_, kHost, addresses);
 }
 
-void HostLayer::move_summaries(std::span<const SlotMove> moves) noexcept {
-  if (layout.summaries.count == 0) return;
-  for (const SlotMove& move : moves) {
-    importance.move(move.to, move.from, move.count);
-    if (move.to % block_size != 0 || move.from % block_size != 0) continue;
-    anchors.move(move.to / block_size, move.from / block_size, move.count / block_size);
+Buffers HostLayer::buffers(int64_t slots) const {
+  PlaneMemory memory{.device = kHost};
+  for (int index = 0; index < kPlanes; ++index) {
+    memory.planes[index] = {.data = planes_[index].data(), .owner = planes_[index].share()};
   }
+  return describe_buffers(layout_, slots, memory);
 }
 
-void HostLayer::clear_summaries() noexcept {
-  importance.clear();
-  anchors.clear();
+void HostLayer::realloc(int64_t slots, int64_t live_slots) {
+  for (int index = 0; index < kAllPlanes; ++index) realloc_plane(index, slots, live_slots);
 }
 
-// Left to itself, the system reads far around each fault, and one fault at a time.
+void HostLayer::discard(int64_t first_slot, int64_t slots) noexcept {
+  for (int index = 0; index < kAllPlanes; ++index) discard_plane(index, first_slot, slots);
+}
+
+void HostLayer::spill(const std::string& folder, int64_t live_slots) {
+  // The first call spills the tokens, and the second their summaries.
+  const bool spills_summaries = planes_[kKeys].is_spilled();
+  const int first = spills_summaries ? kPlanes : 0;
+  const int end = spills_summaries ? kAllPlanes : kPlanes;
+  // No plane changes until all the files are written.
+  std::array<HostPlane, kAllPlanes> result = planes_;
+  for (int index = first; index < end; ++index) {
+    result[index] = planes_[index].spilled_copy(folder, rows(index, live_slots));
+  }
+  planes_ = std::move(result);
+}
+
+// Only two blocks are sampled. Asking about all would cost more than a step that needs no disk.
+bool HostLayer::is_on_disk(std::span<const int32_t> blocks) const {
+  if (blocks.empty()) return false;
+  for (const size_t sample : {blocks.size() / 4, blocks.size() / 2}) {
+    if (!planes_[kKeys].is_resident(blocks[sample] * block_size_)) return true;
+  }
+  return false;
+}
+
+// Left to itself, the system reads far around each fault, and serves one fault at a time. That
+// suits a dense step, but not a sparse one.
 void HostLayer::prefetch_spilled(const AttendJob& job) noexcept {
-  if (!planes[kKeys].is_spilled()) return;
-  const bool sparse = std::ranges::all_of(job.segments, &Segment::chosen);
-  for (HostPlane& plane : planes) plane.expect_random_reads(sparse);
+  if (!planes_[kKeys].is_spilled()) return;
+  const bool is_sparse = std::ranges::all_of(job.segments, &Segment::chosen);
+  for (HostPlane& plane : token_planes()) plane.expect_random_reads(is_sparse);
   for (const Segment& segment : job.segments) {
-    const std::span blocks(segment.blocks, segment.chosen ? ceil_div(segment.end, block_size) : 0);
-    // Asking for every block would cost more than the step, while they are all in memory.
-    const auto is_cold = [&](size_t i) {
-      return !planes[kKeys].is_resident(blocks[i] * block_size);
-    };
-    if (blocks.empty() || !(is_cold(blocks.size() / 4) || is_cold(blocks.size() / 2))) continue;
+    if (!segment.chosen) continue;
+    const std::span blocks(segment.blocks, ceil_div(segment.end, block_size_));
+    if (!is_on_disk(blocks)) continue;
     for (const int32_t block : blocks) {
-      for (HostPlane& plane : planes) plane.read_ahead(block * block_size, block_size);
+      for (HostPlane& plane : token_planes()) plane.read_ahead(block * block_size_, block_size_);
     }
   }
 }
 
-void HostLayer::spill(const std::string& folder, int64_t live_slots) {
-  if (planes[kKeys].is_spilled()) {
-    HostPlane moved = importance.spilled(folder, live_slots);
-    anchors = anchors.spilled(folder, live_slots / block_size);
-    importance = std::move(moved);
+void HostLayer::clear() noexcept {
+  for (HostPlane& plane : planes_) plane.clear();
+}
+
+void HostLayer::move_summaries(std::span<const SlotMove> moves) noexcept {
+  if (layout_.summaries.count == 0) return;
+  move_in_plane(kImportance, moves);
+  move_in_plane(kAnchors, moves);
+}
+
+void HostLayer::realloc_plane(int index, int64_t slots, int64_t live_slots) {
+  planes_[index].resize(rows(index, slots), rows(index, live_slots));
+}
+
+void HostLayer::populate_plane(int index, int64_t first_slot, int64_t slots) noexcept {
+  planes_[index].populate(rows(index, first_slot), rows(index, slots));
+}
+
+void HostLayer::discard_plane(int index, int64_t first_slot, int64_t slots) noexcept {
+  planes_[index].discard(rows(index, first_slot), rows(index, slots));
+}
+
+void HostLayer::move_in_plane(int index, std::span<const SlotMove> moves) noexcept {
+  HostPlane& plane = planes_[index];
+  if (index != kAnchors) {
+    for (const SlotMove& move : moves) plane.move(move.to, move.from, move.count);
     return;
   }
-  std::array<HostPlane, kPlanes> moved = planes;
-  for (HostPlane& plane : moved) plane = plane.spilled(folder, live_slots);
-  planes = std::move(moved);
-}
-
-PlaneAddresses HostLayer::addresses() const {
-  return {planes[kKeys].data(),        planes[kValues].data(), planes[kKeyScales].data(),
-          planes[kValueScales].data(), importance.data(),      anchors.data()};
-}
-
-Buffers HostLayer::buffers(int64_t slots) const {
-  PlaneMemory memory{{kDLCPU, 0}};
-  for (int i = 0; i < kPlanes; ++i) memory.planes[i] = {planes[i].data(), planes[i].share()};
-  return describe_buffers(layout, slots, memory);
+  // Anchors follow only whole blocks.
+  for (const SlotMove& move : moves) {
+    if (move.to % block_size_ != 0 || move.from % block_size_ != 0) continue;
+    plane.move(move.to / block_size_, move.from / block_size_, move.count / block_size_);
+  }
 }
 
 }  // namespace kvx

@@ -1,33 +1,47 @@
+// One layer's planes in the host's memory, for the back ends that compute there.
 #pragma once
 
 #include <array>
+#include <span>
+#include <string>
 
 #include "backend/host_plane.h"
 #include "backend/planes.h"
 
 namespace kvx {
 
-// One layer's planes in host memory.
-struct HostLayer {
-  HostLayer(const LayerLayout& layer, int64_t slots_per_block);
+// Each call does for one layer what the KVCacheManager's call of that name does. Those that take a
+// PlaneIndex act on that plane alone, for managers that treat planes differently or in parallel.
+class HostLayer {
+ public:
+  HostLayer(const LayerLayout& layout, int64_t block_size);
 
-  // See KVCacheManager. These four take only the summaries' planes.
-  void resize_summaries(int64_t slots, int64_t live_slots);
-  void discard_summaries(int64_t first_slot, int64_t slots) noexcept;
-  void move_summaries(std::span<const SlotMove> moves) noexcept;
-  void clear_summaries() noexcept;
-  void prefetch_spilled(const AttendJob& job) noexcept;
-  void spill(const std::string& folder, int64_t live_slots);
-  PlaneAddresses addresses() const;
-  LayerPlanes describe() const {
-    return describe_planes(layout, block_size, {kDLCPU, 0}, addresses());
-  }
+  const LayerLayout& layout() const { return layout_; }
+  const HostPlane& plane(int index) const { return planes_[index]; }
+  LayerPlanes planes() const;
   Buffers buffers(int64_t slots) const;
 
-  LayerLayout layout;
-  int64_t block_size;
-  std::array<HostPlane, kPlanes> planes;
-  HostPlane importance, anchors;  // the slots of `anchors` are blocks
+  void realloc(int64_t slots, int64_t live_slots);
+  void discard(int64_t first_slot, int64_t slots) noexcept;
+  void spill(const std::string& folder, int64_t live_slots);
+  void prefetch_spilled(const AttendJob& job) noexcept;
+  void clear() noexcept;
+  // Moves only importance and anchors. Codes and scales are left to the manager's own kernels.
+  void move_summaries(std::span<const SlotMove> moves) noexcept;
+
+  void realloc_plane(int index, int64_t slots, int64_t live_slots);
+  void populate_plane(int index, int64_t first_slot, int64_t slots) noexcept;
+  void discard_plane(int index, int64_t first_slot, int64_t slots) noexcept;
+  void move_in_plane(int index, std::span<const SlotMove> moves) noexcept;
+
+ private:
+  int64_t rows(int index, int64_t slots) const { return plane_rows(index, slots, block_size_); }
+  std::span<HostPlane, kPlanes> token_planes() { return std::span(planes_).first<kPlanes>(); }
+  bool is_on_disk(std::span<const int32_t> blocks) const;
+
+  LayerLayout layout_;
+  int64_t block_size_;
+  std::array<HostPlane, kAllPlanes> planes_;
 };
 
 }  // namespace kvx

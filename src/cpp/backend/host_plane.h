@@ -1,3 +1,4 @@
+// One plane in the host's memory or, once it has spilled, in a mapped file.
 #pragma once
 
 #include <cstddef>
@@ -10,76 +11,53 @@
 
 namespace kvx {
 
-// One growable buffer of slots. A plane of 0 bytes a slot is absent, and every call ignores it.
+// A growable array of rows. A plane whose rows have 0 bytes is absent, and ignores every change.
 class HostPlane {
  public:
-  explicit HostPlane(int64_t slot_bytes) : slot_bytes_(slot_bytes) {}
+  explicit HostPlane(int64_t row_bytes = 0) : row_bytes_(row_bytes) {}
 
   std::byte* data() const { return mapping_ ? mapping_->data() : nullptr; }
+  int64_t row_bytes() const { return row_bytes_; }
+  int64_t rows() const { return rows_; }
+  int64_t bytes() const { return rows_ * row_bytes_; }
+  // Returns an owner that keeps data() valid, even after the plane has grown or gone.
   std::shared_ptr<const void> share() const { return mapping_; }
-  bool exported() const { return mapping_.use_count() > 1; }
-  int64_t slot_bytes() const { return slot_bytes_; }
-  int64_t slots() const { return slots_; }
-  int64_t bytes() const { return slots_ * slot_bytes_; }
+  bool is_shared() const { return mapping_.use_count() > 1; }
 
-  void resize(int64_t slots, int64_t live_slots) {
-    remap(slots * slot_bytes_, live_slots * slot_bytes_);
-    slots_ = slots;
+  // The first `live_rows` rows keep their contents, also if this throws.
+  void resize(int64_t rows, int64_t live_rows);
+  void clear() noexcept;
+  void move(int64_t to, int64_t from, int64_t rows) noexcept {
+    if (!mapping_) return;
+    std::memmove(data() + to * row_bytes_, data() + from * row_bytes_, rows * row_bytes_);
   }
-  // The same slots in a file of their own, where they also grow.
-  HostPlane spilled(const std::string& folder, int64_t live_slots) const {
-    HostPlane plane(slot_bytes_);
-    if (slot_bytes_ > 0) plane.file_ = std::make_shared<File>(File::nameless(folder));
-    plane.resize(slots_, 0);
-    if (mapping_) plane.file_->write(0, data(), live_slots * slot_bytes_);
-    return plane;
-  }
-  void populate(int64_t first, int64_t slots) noexcept {
-    if (mapping_) mapping_->populate(first * slot_bytes_, slots * slot_bytes_);
-  }
-  void discard(int64_t first, int64_t slots) noexcept {
-    if (mapping_) mapping_->discard(first * slot_bytes_, slots * slot_bytes_);
-  }
+
+  // Returns a copy of the plane in a file of its own, in which the copy also grows.
+  HostPlane spilled_copy(const std::string& folder, int64_t live_rows) const;
   bool is_spilled() const { return file_ != nullptr; }
-  bool is_resident(int64_t slot) const { return mapping_->is_resident(slot * slot_bytes_); }
+
+  // The rest are Mapping's calls of the same names, counted in rows.
+  void populate(int64_t first, int64_t rows) noexcept {
+    if (mapping_) mapping_->populate(first * row_bytes_, rows * row_bytes_);
+  }
+  void discard(int64_t first, int64_t rows) noexcept {
+    if (mapping_) mapping_->discard(first * row_bytes_, rows * row_bytes_);
+  }
+  bool is_resident(int64_t row) const { return mapping_->is_resident(row * row_bytes_); }
   void expect_random_reads(bool on) noexcept {
     if (mapping_) mapping_->expect_random_reads(on);
   }
-  void read_ahead(int64_t first, int64_t slots) noexcept {
-    if (mapping_) mapping_->read_ahead(first * slot_bytes_, slots * slot_bytes_);
-  }
-  void move(int64_t to, int64_t from, int64_t slots) noexcept {
-    if (!mapping_) return;
-    std::memmove(data() + to * slot_bytes_, data() + from * slot_bytes_, slots * slot_bytes_);
-  }
-  void clear() noexcept {
-    mapping_.reset();
-    file_.reset();
-    slots_ = 0;
+  void read_ahead(int64_t first, int64_t rows) noexcept {
+    if (mapping_) mapping_->read_ahead(first * row_bytes_, rows * row_bytes_);
   }
 
  private:
-  void remap(int64_t bytes, int64_t live_bytes) {
-    if (bytes <= (mapping_ ? mapping_->size() : 0)) {
-      // A larger growth that failed in a later plane may have left this one too large.
-      if (mapping_ && !exported()) mapping_->shrink(bytes);
-      return;
-    }
-    if (mapping_ && !exported() && mapping_->remap(bytes)) return;
-    if (file_) {
-      mapping_ = std::make_shared<Mapping>(bytes, file_);
-      return;
-    }
-    auto larger = std::make_shared<Mapping>(bytes);
-    if (mapping_) {
-      larger->populate(0, live_bytes);
-      std::memcpy(larger->data(), data(), live_bytes);
-    }
-    mapping_ = std::move(larger);
-  }
+  void grow(int64_t bytes, int64_t live_bytes);
+  // A shared mapping must keep its address and its size.
+  bool can_change_mapping() const { return mapping_ && !is_shared(); }
 
-  int64_t slot_bytes_;
-  int64_t slots_ = 0;
+  int64_t row_bytes_;
+  int64_t rows_ = 0;
   std::shared_ptr<Mapping> mapping_;
   std::shared_ptr<File> file_;
 };

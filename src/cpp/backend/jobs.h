@@ -100,7 +100,16 @@ struct TransferJob {
   // Whether `deliver` follows before the caller has its tensors back, and a failure there
   // undoes the store. If not, a store is done with the tensors when it returns.
   bool awaited = false;
+
+  int64_t tokens() const {
+    int64_t sum = 0;
+    for (const Segment& segment : segments) sum += segment.count;
+    return sum;
+  }
 };
+
+// Which way a TransferJob copies.
+enum class Direction { kStore, kGather };
 
 struct QueryPlace {
   int64_t batch, token;

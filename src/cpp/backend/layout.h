@@ -1,4 +1,4 @@
-// A cache's options once they are checked and their defaults are filled in.
+// The geometry of a cache: its options once they are checked and their defaults are filled in.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 
 namespace kvx {
 
+// How one layer stores its keys, or its values.
 struct RowLayout {
   Format format;
   int heads;
@@ -20,27 +21,30 @@ struct RowLayout {
   bool has_scale_plane() const {
     return info(format).scaling == Scaling::kPerToken && static_scales.empty();
   }
+  // The format of the exact copies of these rows.
   Format exact_format() const {
     return plain_format(info(format).code_type).value_or(Format::kFloat16);
   }
-  int64_t code_bytes() const { return heads * info(format).row_bytes(dim); }  // per slot
+  // The bytes that one slot takes in the plane of codes, and in the plane of scales.
+  int64_t code_bytes() const { return heads * info(format).row_bytes(dim); }
   int64_t scale_bytes() const { return has_scale_plane() ? heads * sizeof(float) : 0; }
 };
 
 struct LayerLayout {
-  RowLayout keys, values;
-  int group = 0;
+  RowLayout keys;
+  RowLayout values;
+  int group = 0;  // an index into Layout::groups
   bool has_exact_copy = false;
   Summaries summaries = {};  // without their planes
 
+  // The bytes that one token takes as importance, as an exact copy, and as codes and scales.
   int64_t importance_bytes() const { return summaries.count ? keys.heads * sizeof(float) : 0; }
   int64_t exact_bytes() const {
-    const auto row = [](const RowLayout& pool) {
-      return info(pool.exact_format()).row_bytes(pool.dim);
-    };
-    return has_exact_copy ? keys.heads * (row(keys) + row(values)) : 0;
+    if (!has_exact_copy) return 0;
+    const int64_t key_bytes = info(keys.exact_format()).row_bytes(keys.dim);
+    const int64_t value_bytes = info(values.exact_format()).row_bytes(values.dim);
+    return keys.heads * (key_bytes + value_bytes);
   }
-  // Of a slot's codes and scales.
   int64_t slot_bytes() const {
     return keys.code_bytes() + keys.scale_bytes() + values.code_bytes() + values.scale_bytes();
   }
@@ -50,28 +54,28 @@ struct LayerLayout {
 struct LayerGroup {
   int64_t window;  // 0 for none
   std::vector<int> layers;
-  int64_t block_bytes;
+  int64_t block_bytes;  // of one block in all those layers, with their summaries
 };
 
 struct Layout {
   explicit Layout(const CacheOptions& options);
-  // What one sequence uses once it has decoded its way to this length.
+  // Returns the bytes that one sequence uses once it has decoded its way to this length.
   double steady_bytes(int64_t tokens) const;
 
   std::vector<LayerLayout> layers;
   std::vector<LayerGroup> groups;
   int64_t block_size;
   int64_t sink_tokens;
-  int64_t sink_blocks = 0;  // those that hold the sinks
+  int64_t sink_blocks = 0;  // the blocks that hold the sinks
   int64_t max_rollback;
   int64_t least_window = 0;  // 0 if no layer has one
   std::string model_id;
-  ExactTokens exact;  // zeros if no layer has a copy
-  int64_t exact_layers = 0;
+  ExactTokens exact;         // zeros if no layer has an exact copy
+  int64_t exact_layers = 0;  // how many have one
   std::optional<SparseOptions> sparse;
 };
 
-// Throws for a number that is out of range.
+// Throws if a number in the rule is out of range for a cache with so many layers.
 void check_rule(const char* operation, const SparseRule& rule, int64_t layers);
 
 }  // namespace kvx

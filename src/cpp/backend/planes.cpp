@@ -1,16 +1,11 @@
 #include "backend/planes.h"
 
 namespace kvx {
+namespace {
 
-std::array<int64_t, kAllPlanes> row_bytes(const LayerLayout& layer) {
-  return {layer.keys.code_bytes(),    layer.values.code_bytes(), layer.keys.scale_bytes(),
-          layer.values.scale_bytes(), layer.importance_bytes(),  layer.summaries.block_bytes};
-}
-
-LayerPlanes describe_planes(const LayerLayout& layer, int64_t block_size, DLDevice memory,
-                            const PlaneAddresses& planes) {
-  const auto describe = [&](const RowLayout& layout, std::byte* codes, std::byte* scales) {
-    StoredRows pool{.format = layout.format,
+StoredRows describe_rows(const RowLayout& layout, int64_t block_size, DLDevice memory,
+                         std::byte* codes, std::byte* scales) {
+  StoredRows stored{.format = layout.format,
                     .rotated = layout.rotated,
                     .heads = layout.heads,
                     .dim = layout.dim,
@@ -20,63 +15,95 @@ LayerPlanes describe_planes(const LayerLayout& layer, int64_t block_size, DLDevi
                     .slot_stride = layout.code_bytes(),
                     .head_stride = info(layout.format).row_bytes(layout.dim),
                     .memory = memory};
-    if (layout.has_scale_plane()) {
-      pool.scales = reinterpret_cast<float*>(scales);
-      pool.scale_block_stride = block_size * layout.heads;
-      pool.scale_slot_stride = layout.heads;
-    } else if (!layout.static_scales.empty()) {
-      pool.scales = const_cast<float*>(layout.static_scales.data());  // no kernel writes those
-    }
-    return pool;
-  };
-  Summaries summaries = layer.summaries;
-  summaries.anchors = planes[kAnchors];
-  summaries.importance = reinterpret_cast<float*>(planes[kImportance]);
-  return {describe(layer.keys, planes[kKeys], planes[kKeyScales]),
-          describe(layer.values, planes[kValues], planes[kValueScales]), summaries};
+  if (layout.has_scale_plane()) {
+    stored.scales = reinterpret_cast<float*>(scales);
+    stored.scale_block_stride = block_size * layout.heads;
+    stored.scale_slot_stride = layout.heads;
+  } else if (!layout.static_scales.empty()) {
+    // The cast is safe, as no kernel writes static scales.
+    stored.scales = const_cast<float*>(layout.static_scales.data());
+  }
+  return stored;
 }
 
-PlaneAddresses plane_addresses(const LayerLayout& layer, const LayerPlanes& planes) {
-  const auto scales = [](const RowLayout& layout, const StoredRows& stored) {
-    return layout.has_scale_plane() ? reinterpret_cast<std::byte*>(stored.scales) : nullptr;
-  };
-  return {planes.keys.codes,
-          planes.values.codes,
-          scales(layer.keys, planes.keys),
-          scales(layer.values, planes.values),
-          reinterpret_cast<std::byte*>(planes.summaries.importance),
-          planes.summaries.anchors};
+std::byte* scale_plane_address(const RowLayout& layout, const StoredRows& stored) {
+  return layout.has_scale_plane() ? reinterpret_cast<std::byte*>(stored.scales) : nullptr;
 }
 
-Codes code_shapes(const LayerLayout& layer, int64_t slots) {
-  const auto codes = [&](const RowLayout& pool) {
-    const FormatInfo& format = info(pool.format);
-    return Tensor(nullptr, format.code_type,
-                  {slots, pool.heads, format.row_bytes(pool.dim) / format.code_type.bytes()});
-  };
-  const auto scales = [&](const RowLayout& pool) -> std::optional<Tensor> {
-    if (!pool.has_scale_plane()) return std::nullopt;
-    return Tensor(nullptr, kFloat32, {slots, pool.heads});
-  };
-  return {codes(layer.keys), codes(layer.values), scales(layer.keys), scales(layer.values)};
+Tensor shape_of_codes(const RowLayout& layout, int64_t slots) {
+  const FormatInfo& format = info(layout.format);
+  const int64_t row_elements = format.row_bytes(layout.dim) / format.code_type.bytes();
+  return Tensor(nullptr, format.code_type, {slots, layout.heads, row_elements});
 }
 
-Buffers describe_buffers(const LayerLayout& layer, int64_t slots, const PlaneMemory& memory) {
-  const auto placed = [&](Tensor tensor, int plane) {
+std::optional<Tensor> shape_of_scales(const RowLayout& layout, int64_t slots) {
+  if (!layout.has_scale_plane()) return std::nullopt;
+  return Tensor(nullptr, kFloat32, {slots, layout.heads});
+}
+
+// Exports a layer's keys, or its values.
+Planes export_planes(const RowLayout& layout, int64_t slots, const PlaneMemory& memory,
+                     PlaneIndex code_plane, PlaneIndex scale_plane) {
+  const auto point_to_plane = [&](Tensor& tensor, PlaneIndex plane) {
     tensor.data = memory.planes[plane].data;
     tensor.device = memory.device;
     tensor.owner = memory.planes[plane].owner;
-    return tensor;
   };
-  const auto side = [&](const RowLayout& pool, const Tensor& codes,
-                        const std::optional<Tensor>& scales, int plane) {
-    return Planes{pool.format, pool.rotated, placed(codes, plane),
-                  scales ? std::optional(placed(*scales, plane + kKeyScales)) : std::nullopt,
-                  pool.static_scales};
-  };
-  const Codes shapes = code_shapes(layer, slots);
-  return {side(layer.keys, shapes.keys, shapes.key_scales, kKeys),
-          side(layer.values, shapes.values, shapes.value_scales, kValues)};
+  Planes planes{.format = layout.format,
+                .rotated = layout.rotated,
+                .codes = shape_of_codes(layout, slots),
+                .scales = shape_of_scales(layout, slots),
+                .static_scales = layout.static_scales};
+  point_to_plane(planes.codes, code_plane);
+  if (planes.scales) point_to_plane(*planes.scales, scale_plane);
+  return planes;
+}
+
+}  // namespace
+
+std::array<int64_t, kAllPlanes> row_bytes(const LayerLayout& layer) {
+  std::array<int64_t, kAllPlanes> bytes;
+  bytes[kKeys] = layer.keys.code_bytes();
+  bytes[kValues] = layer.values.code_bytes();
+  bytes[kKeyScales] = layer.keys.scale_bytes();
+  bytes[kValueScales] = layer.values.scale_bytes();
+  bytes[kImportance] = layer.importance_bytes();
+  bytes[kAnchors] = layer.summaries.block_bytes;
+  return bytes;
+}
+
+LayerPlanes describe_planes(const LayerLayout& layer, int64_t block_size, DLDevice memory,
+                            const PlaneAddresses& planes) {
+  Summaries summaries = layer.summaries;
+  summaries.anchors = planes[kAnchors];
+  summaries.importance = reinterpret_cast<float*>(planes[kImportance]);
+  return {.keys = describe_rows(layer.keys, block_size, memory, planes[kKeys], planes[kKeyScales]),
+          .values = describe_rows(layer.values, block_size, memory, planes[kValues],
+                                  planes[kValueScales]),
+          .summaries = summaries};
+}
+
+PlaneAddresses plane_addresses(const LayerLayout& layer, const LayerPlanes& planes) {
+  PlaneAddresses addresses;
+  addresses[kKeys] = planes.keys.codes;
+  addresses[kValues] = planes.values.codes;
+  addresses[kKeyScales] = scale_plane_address(layer.keys, planes.keys);
+  addresses[kValueScales] = scale_plane_address(layer.values, planes.values);
+  addresses[kImportance] = reinterpret_cast<std::byte*>(planes.summaries.importance);
+  addresses[kAnchors] = planes.summaries.anchors;
+  return addresses;
+}
+
+Codes code_shapes(const LayerLayout& layer, int64_t slots) {
+  return {.keys = shape_of_codes(layer.keys, slots),
+          .values = shape_of_codes(layer.values, slots),
+          .key_scales = shape_of_scales(layer.keys, slots),
+          .value_scales = shape_of_scales(layer.values, slots)};
+}
+
+Buffers describe_buffers(const LayerLayout& layer, int64_t slots, const PlaneMemory& memory) {
+  return {.keys = export_planes(layer.keys, slots, memory, kKeys, kKeyScales),
+          .values = export_planes(layer.values, slots, memory, kValues, kValueScales)};
 }
 
 }  // namespace kvx

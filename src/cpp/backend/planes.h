@@ -1,4 +1,4 @@
-// A layer's planes as kernels and callers see them, whichever back end has the memory.
+// Describing a layer's planes to kernels and to callers, whichever back end has the memory.
 #pragma once
 
 #include <array>
@@ -8,13 +8,14 @@
 
 namespace kvx {
 
-// The first kPlanes hold the tokens, and the others their summaries. The rows of anchors are
-// blocks.
+// The first kPlanes planes hold a layer's tokens, and the other two hold its summaries.
 enum PlaneIndex { kKeys, kValues, kKeyScales, kValueScales, kImportance, kAnchors, kAllPlanes };
 inline constexpr int kPlanes = kImportance;
 
+// A plane that a layer lacks has a null address.
 using PlaneAddresses = std::array<std::byte*, kAllPlanes>;
 
+// The addresses of a layer's planes, and what keeps each of them valid.
 struct PlaneMemory {
   struct Owned {
     std::byte* data;
@@ -25,15 +26,22 @@ struct PlaneMemory {
   std::array<Owned, kAllPlanes> planes = {};
 };
 
-// 0 for a plane that the layer lacks.
+// Counts a plane's rows for so many slots: anchors have one for each block, and the others one for
+// each slot.
+constexpr int64_t plane_rows(int plane, int64_t slots, int64_t block_size) {
+  return plane == kAnchors ? slots / block_size : slots;
+}
+// Returns the size of a row in each plane, which is 0 for a plane that the layer lacks.
 std::array<int64_t, kAllPlanes> row_bytes(const LayerLayout& layer);
-// Its static scales are those in `layer`.
+
+// Describes the planes for kernels. The result points to the static scales in `layer`.
 LayerPlanes describe_planes(const LayerLayout& layer, int64_t block_size, DLDevice memory,
                             const PlaneAddresses& planes);
-// The way back.
+// Returns the addresses that describe_planes was given.
 PlaneAddresses plane_addresses(const LayerLayout& layer, const LayerPlanes& planes);
-// The shapes and types of so many slots, without memory.
+// Returns the shapes and types of the codes and scales of so many slots, without memory.
 Codes code_shapes(const LayerLayout& layer, int64_t slots);
+// Describes the first `slots` slots for a caller, as tensors that keep the planes alive.
 Buffers describe_buffers(const LayerLayout& layer, int64_t slots, const PlaneMemory& memory);
 
 }  // namespace kvx

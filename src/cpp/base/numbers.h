@@ -1,4 +1,4 @@
-// Reads single elements of tensors in host memory as floats.
+// Reads single elements of tensors in host memory.
 #pragma once
 
 #include <bit>
@@ -49,6 +49,12 @@ auto with_number_reader(DType dtype, const Use& use) {
 // Reads one element of a bool, float16, bfloat16, float32 or float64 tensor.
 inline float load_number(const std::byte* at, DType dtype) {
   return with_number_reader(dtype, [at](auto read) { return read(at); });
+}
+
+// Reads one element of an int32 or int64 tensor.
+inline int64_t load_integer(const std::byte* at, DType dtype) {
+  if (dtype == kInt64) return load_unaligned<int64_t>(at);
+  return load_unaligned<int32_t>(at);
 }
 
 }  // namespace kvx

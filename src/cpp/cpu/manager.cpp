@@ -11,31 +11,31 @@ void CpuKVCacheManager::resize(const Layout& layout) {
   for (const LayerLayout& layer : layout.layers) layers_.emplace_back(layer, layout.block_size);
 }
 
-void CpuKVCacheManager::realloc(int layer, int64_t slots, int64_t live_slots) {
-  for (HostPlane& plane : layers_[layer].planes) plane.resize(slots, live_slots);
-  layers_[layer].resize_summaries(slots, live_slots);
+// Estimates the size of so many slots in all the layers, by the first of them.
+int64_t CpuKVCacheManager::bytes_of(std::span<const int> layers, int64_t slots) const {
+  return slots * layers_[layers[0]].layout().slot_bytes() * std::ssize(layers);
+}
+
+// Calls body(layer, plane) on the threads, for each plane of codes or scales in the layers.
+template <class Body>
+void CpuKVCacheManager::for_each_token_plane(std::span<const int> layers, int threads,
+                                             const Body& body) noexcept {
+  parallel_for(std::ssize(layers) * kPlanes, threads, [&](int64_t task, int) {
+    body(layers_[layers[task / kPlanes]], static_cast<int>(task % kPlanes));
+  });
 }
 
 void CpuKVCacheManager::populate(std::span<const int> layers, int64_t first_slot,
                                  int64_t slots) noexcept {
-  constexpr int64_t kPopulatedPerThread = 4 << 20;
-  const int64_t bytes = slots * layers_[layers[0]].layout.slot_bytes() * std::ssize(layers);
-  parallel_for(std::ssize(layers) * kPlanes, threads_for(bytes / kPopulatedPerThread),
-               [&](int64_t task, int) {
-                 layers_[layers[task / kPlanes]].planes[task % kPlanes].populate(first_slot, slots);
-               });
-}
-
-void CpuKVCacheManager::discard(int layer, int64_t first_slot, int64_t slots) noexcept {
-  for (HostPlane& plane : layers_[layer].planes) plane.discard(first_slot, slots);
-  layers_[layer].discard_summaries(first_slot, slots);
+  constexpr int64_t kPopulatedBytesPerThread = 4 << 20;
+  const int threads = threads_for(bytes_of(layers, slots) / kPopulatedBytesPerThread);
+  for_each_token_plane(layers, threads, [&](HostLayer& layer, int plane) {
+    layer.populate_plane(plane, first_slot, slots);
+  });
 }
 
 void CpuKVCacheManager::clear() noexcept {
-  for (HostLayer& layer : layers_) {
-    for (HostPlane& plane : layer.planes) plane.clear();
-    layer.clear_summaries();
-  }
+  for (HostLayer& layer : layers_) layer.clear();
   release_workspace();
 }
 
@@ -48,12 +48,9 @@ void CpuKVCacheManager::move(std::span<const int> layers,
   for (const int layer : layers) layers_[layer].move_summaries(moves);
   int64_t slots = 0;
   for (const SlotMove& move : moves) slots += move.count;
-  const int64_t bytes = slots * layers_[layers[0]].layout.slot_bytes() * std::ssize(layers);
-  parallel_for(std::ssize(layers) * kPlanes, threads_for(bytes / kBytesPerThread),
-               [&](int64_t task, int) {
-                 HostPlane& plane = layers_[layers[task / kPlanes]].planes[task % kPlanes];
-                 for (const SlotMove& move : moves) plane.move(move.to, move.from, move.count);
-               });
+  const int threads = threads_for(bytes_of(layers, slots) / kBytesPerThread);
+  for_each_token_plane(layers, threads,
+                       [&](HostLayer& layer, int plane) { layer.move_in_plane(plane, moves); });
 }
 
 }  // namespace kvx::cpu

@@ -1,3 +1,4 @@
+// The KVCacheManager of the CPU. Its kernels have finished when a call returns.
 #pragma once
 
 #include <vector>
@@ -14,23 +15,27 @@ class CpuKVCacheManager final : public KVCacheManager {
  public:
   int64_t memory_size() const override { return system_memory(); }
   int64_t fast_memory_size() const override { return usable_memory(); }
-  // Doubling reserves only address space.
+  // Planes double, since unwritten room takes only address space.
   int64_t spare_blocks(int64_t blocks) const override { return blocks; }
 
   void resize(const Layout& layout) override;
-  void realloc(int layer, int64_t slots, int64_t live_slots) override;
+  void realloc(int layer, int64_t slots, int64_t live_slots) override {
+    layers_[layer].realloc(slots, live_slots);
+  }
   void spill(int layer, const std::string& folder, int64_t live_slots) override {
     layers_[layer].spill(folder, live_slots);
   }
   void populate(std::span<const int> layers, int64_t first_slot, int64_t slots) noexcept override;
-  void discard(int layer, int64_t first_slot, int64_t slots) noexcept override;
+  void discard(int layer, int64_t first_slot, int64_t slots) noexcept override {
+    layers_[layer].discard(first_slot, slots);
+  }
   void release_workspace() noexcept override {
     attention_ = {};
     summaries_ = {};
   }
   void clear() noexcept override;
 
-  LayerPlanes planes(int layer) override { return layers_[layer].describe(); }
+  LayerPlanes planes(int layer) override { return layers_[layer].planes(); }
   Buffers buffers(int layer, int64_t slots) override { return layers_[layer].buffers(slots); }
 
   void store(const TransferJob& job) override;
@@ -46,9 +51,13 @@ class CpuKVCacheManager final : public KVCacheManager {
   void prefetch_spilled(int layer, const AttendJob& job) noexcept override {
     layers_[layer].prefetch_spilled(job);
   }
-  void synchronize() override {}  // the kernels finish before they return
+  void synchronize() override {}
 
  private:
+  int64_t bytes_of(std::span<const int> layers, int64_t slots) const;
+  template <class Body>
+  void for_each_token_plane(std::span<const int> layers, int threads, const Body& body) noexcept;
+
   const Kernels& kernels_ = chosen_kernels();
   std::vector<HostLayer> layers_;
   AttentionRunner attention_;

@@ -25,9 +25,10 @@ struct RowTensor {
   }
 };
 
-// Two such tensors, with rows of one shape and type.
+// The target and the source of a copy. Their rows have the same shape and type.
 struct RowPair {
-  RowTensor to, from;
+  RowTensor to;
+  RowTensor from;
 };
 
 // Makes all the moves in each pair, on the threads. No row may be written twice, or be both read

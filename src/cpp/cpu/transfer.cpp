@@ -9,52 +9,72 @@
 namespace kvx::cpu {
 namespace {
 
-void copy_codes(bool store, const StoredRows& pool, const TensorRows& codes,
+// Copies the codes and scales of a segment as they are, to or from a caller's tensors.
+void copy_codes(Direction direction, const StoredRows& stored, const TensorRows& codes,
                 const TensorRows& scales, const Segment& segment) {
-  const auto copy = [store](void* inside, void* outside, int64_t bytes) {
-    std::memmove(store ? inside : outside, store ? outside : inside, bytes);
+  const auto copy = [direction](void* in_plane, void* in_tensor, int64_t bytes) {
+    if (direction == Direction::kStore) {
+      std::memmove(in_plane, in_tensor, bytes);
+    } else {
+      std::memmove(in_tensor, in_plane, bytes);
+    }
   };
-  const int64_t row_bytes = info(pool.format).row_bytes(pool.dim), item = codes.dtype.bytes();
-  const int64_t run = codes.dim_stride == item ? row_bytes : item;
+  const int64_t row_bytes = info(stored.format).row_bytes(stored.dim);
+  const int64_t element_bytes = codes.dtype.bytes();
+  // A contiguous row is copied at once, and any other an element at a time.
+  const int64_t run_bytes = codes.dim_stride == element_bytes ? row_bytes : element_bytes;
   for (int64_t i = 0; i < segment.count; ++i) {
-    const int64_t token = segment.end - segment.count + i, offset = token % pool.block_size;
-    const int64_t block = segment.blocks[token / pool.block_size];
-    for (int head = 0; head < pool.heads; ++head) {
-      std::byte* const stored = pool.slot_codes(block, offset) + head * pool.head_stride;
-      std::byte* const row = codes.at(segment.batch, segment.first + i, head);
-      for (int64_t at = 0; at < row_bytes; at += run) {
-        copy(stored + at, row + at / item * codes.dim_stride, run);
+    const int64_t token = segment.end - segment.count + i;
+    const int64_t block = segment.blocks[token / stored.block_size];
+    const int64_t offset = token % stored.block_size;
+    for (int head = 0; head < stored.heads; ++head) {
+      std::byte* const plane_row = stored.slot_codes(block, offset) + head * stored.head_stride;
+      std::byte* const tensor_row = codes.at(segment.batch, segment.first + i, head);
+      for (int64_t at = 0; at < row_bytes; at += run_bytes) {
+        copy(plane_row + at, tensor_row + at / element_bytes * codes.dim_stride, run_bytes);
       }
-      if (!pool.has_token_scales()) continue;
-      copy(pool.slot_scales(block, offset) + head,
+      if (!stored.has_token_scales()) continue;
+      copy(stored.slot_scales(block, offset) + head,
            scales.at(segment.batch, segment.first + i, head), sizeof(float));
     }
   }
 }
 
-void run_transfer(bool store, TransferKernel kernel, const TransferJob& job) {
+// Returns the segment for the tokens [begin, end) of the `count` that this one has in the call.
+Segment part_of_segment(const Segment& segment, int64_t begin, int64_t end) {
+  return {.blocks = segment.blocks,
+          .end = segment.end - segment.count + end,
+          .count = end - begin,
+          .batch = segment.batch,
+          .first = segment.first + begin};
+}
+
+void run_transfer(Direction direction, TransferKernel kernel, const TransferJob& job) {
   constexpr int64_t kValuesPerThread = 1 << 15;
-  int64_t tokens = 0;
-  for (const Segment& segment : job.segments) tokens += segment.count;
+  const int64_t tokens = job.tokens();
   const int64_t values = tokens * job.keys.heads * (job.keys.dim + job.values.dim);
   const int threads = threads_for(values / kValuesPerThread);
   const int64_t tasks = threads > 1 ? std::min<int64_t>(tokens, 4 * threads) : 1;
 
+  const auto transfer = [&](const Segment& part) {
+    if (job.raw) {
+      copy_codes(direction, job.keys, job.k, job.k_scales, part);
+      copy_codes(direction, job.values, job.v, job.v_scales, part);
+    } else {
+      kernel(job.keys, job.k, part);
+      kernel(job.values, job.v, part);
+    }
+  };
   parallel_for(tasks, threads, [&](int64_t task, int) {
-    // This task's share of all the segments' tokens, counted from the current segment's first.
-    int64_t from = tokens * task / tasks, to = tokens * (task + 1) / tasks;
+    // Each task takes an equal share of the tokens, which are counted through all the segments.
+    const int64_t share_begin = tokens * task / tasks;
+    const int64_t share_end = tokens * (task + 1) / tasks;
+    int64_t tokens_before = 0;
     for (const Segment& segment : job.segments) {
-      const int64_t begin = std::max<int64_t>(from, 0), end = std::min(to, segment.count);
-      if (begin < end) {
-        const Segment part{segment.blocks, segment.end - segment.count + end, end - begin,
-                           segment.batch, segment.first + begin};
-        job.raw ? copy_codes(store, job.keys, job.k, job.k_scales, part)
-                : kernel(job.keys, job.k, part);
-        job.raw ? copy_codes(store, job.values, job.v, job.v_scales, part)
-                : kernel(job.values, job.v, part);
-      }
-      from -= segment.count;
-      to -= segment.count;
+      const int64_t begin = std::max<int64_t>(share_begin - tokens_before, 0);
+      const int64_t end = std::min(share_end - tokens_before, segment.count);
+      if (begin < end) transfer(part_of_segment(segment, begin, end));
+      tokens_before += segment.count;
     }
   });
 }
@@ -62,11 +82,11 @@ void run_transfer(bool store, TransferKernel kernel, const TransferJob& job) {
 }  // namespace
 
 void run_store(const Kernels& kernels, const TransferJob& job) {
-  run_transfer(true, kernels.store, job);
+  run_transfer(Direction::kStore, kernels.store, job);
 }
 
 void run_gather(const Kernels& kernels, const TransferJob& job) {
-  run_transfer(false, kernels.gather, job);
+  run_transfer(Direction::kGather, kernels.gather, job);
 }
 
 }  // namespace kvx::cpu

@@ -1,3 +1,4 @@
+// Storing and gathering tokens on the CPU, spread over the threads.
 #pragma once
 
 #include "backend/jobs.h"
@@ -5,7 +6,6 @@
 
 namespace kvx::cpu {
 
-// These spread the job over the threads.
 void run_store(const Kernels& kernels, const TransferJob& job);
 void run_gather(const Kernels& kernels, const TransferJob& job);
 

@@ -1,27 +1,30 @@
+// Scratch memory that the CPU's kernels keep between calls.
 #pragma once
 
 #include <cstdint>
 #include <memory>
 
-#include "backend/limits.h"
+#include "base/arithmetic.h"
 
 namespace kvx::cpu {
 
-// Aligned floats that only grow, and lose their contents when they do.
+// An array of floats that is aligned to a cache line. It only grows, and then loses its contents.
 class Workspace {
  public:
   void reserve(int64_t floats) {
     if (floats <= capacity_) return;
-    lines_.reset(new Line[ceil_div(floats, 16)]);
+    lines_.reset(new CacheLine[ceil_div(floats, kFloatsPerLine)]);
     capacity_ = floats;
   }
   float* data() const { return reinterpret_cast<float*>(lines_.get()); }
 
  private:
-  struct alignas(64) Line {
-    float floats[16];
+  static constexpr int kFloatsPerLine = 16;
+  struct alignas(64) CacheLine {
+    float floats[kFloatsPerLine];
   };
-  std::unique_ptr<Line[]> lines_;
+
+  std::unique_ptr<CacheLine[]> lines_;
   int64_t capacity_ = 0;
 };
 

@@ -1,0 +1,46 @@
+#include "backend/host_plane.h"
+
+namespace kvx {
+
+void HostPlane::resize(int64_t rows, int64_t live_rows) {
+  const int64_t bytes = rows * row_bytes_;
+  const int64_t mapped_bytes = mapping_ ? mapping_->size() : 0;
+  if (bytes > mapped_bytes) {
+    grow(bytes, live_rows * row_bytes_);
+  } else if (can_change_mapping()) {
+    // A larger growth that failed in a later plane may have left this one too large.
+    mapping_->shrink(bytes);
+  }
+  rows_ = rows;
+}
+
+void HostPlane::grow(int64_t bytes, int64_t live_bytes) {
+  if (can_change_mapping() && mapping_->remap(bytes)) return;
+  if (file_) {
+    // The file holds the rows, so a new mapping of it needs no copy.
+    mapping_ = std::make_shared<Mapping>(bytes, file_);
+    return;
+  }
+  auto larger = std::make_shared<Mapping>(bytes);
+  if (mapping_) {
+    larger->populate(0, live_bytes);
+    std::memcpy(larger->data(), data(), live_bytes);
+  }
+  mapping_ = std::move(larger);
+}
+
+void HostPlane::clear() noexcept {
+  mapping_.reset();
+  file_.reset();
+  rows_ = 0;
+}
+
+HostPlane HostPlane::spilled_copy(const std::string& folder, int64_t live_rows) const {
+  HostPlane copy(row_bytes_);
+  if (row_bytes_ > 0) copy.file_ = std::make_shared<File>(File::nameless(folder));
+  copy.resize(rows_, 0);
+  if (mapping_) copy.file_->write(0, data(), live_rows * row_bytes_);
+  return copy;
+}
+
+}  // namespace kvx
