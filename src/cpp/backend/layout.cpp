@@ -9,20 +9,26 @@
 namespace kvx {
 namespace {
 
-// What the options of keys, or of values, are called in messages.
-struct Names {
-  const char *dim, *format, *scale;
+// What messages call the options of keys, or of values.
+struct OptionNames {
+  const char* dim;
+  const char* format;
+  const char* scale;
 };
 
-void check_size(const char* name, int64_t value, int64_t limit, int64_t least = 1) {
-  check_within("Cache", name, value, least, limit);
-}
+constexpr OptionNames kKeyNames{.dim = "head_dim", .format = "key_format", .scale = "key_scale"};
+constexpr OptionNames kValueNames{
+    .dim = "value_dim", .format = "value_format", .scale = "value_scale"};
+constexpr ExactTokens kDefaultExactTokens{.first = 4, .last = 32};
 
 std::vector<float> scales_per_head(const Encoding& encoding, int64_t heads, size_t layer,
-                                   const Names& names) {
+                                   const OptionNames& names) {
   const FormatInfo& format = info(encoding.format);
   std::vector<float> scales = encoding.static_scales;
-  if (scales.empty()) return std::vector<float>(format.scaling == Scaling::kOne ? heads : 0, 1.0f);
+  if (scales.empty()) {
+    if (format.scaling == Scaling::kOne) scales.assign(heads, 1.0f);
+    return scales;
+  }
   if (format.scaling == Scaling::kNone) {
     fail("Cache: ", names.scale, " is given, but layer ", layer, "'s ", names.format, " is ",
          format.name, ", which takes no static scale. Use int8 or fp8, or give no scale there.");
@@ -38,42 +44,95 @@ std::vector<float> scales_per_head(const Encoding& encoding, int64_t heads, size
            " but must be a positive number from 1e-30 to 1e30.");
     }
   }
-  scales.resize(heads, float{scales[0]});
+  const float first_scale = scales[0];
+  scales.resize(heads, first_scale);
   return scales;
 }
 
-RowLayout resolve(const Encoding& encoding, int64_t heads, size_t layer, const Names& names) {
-  check_size(names.dim, encoding.dim, kMaxDim);
+RowLayout row_layout(const Encoding& encoding, int64_t heads, size_t layer,
+                     const OptionNames& names) {
+  check_within("Cache", names.dim, encoding.dim, 1, kMaxDim);
   const std::string_view name = format_name(encoding.format);
   const FormatInfo& format = info(encoding.format);
   if (!format.takes_size(encoding.dim)) {
     fail("Cache: ", name, " needs a multiple of ", kGroupValues, " values in a head, but layer ",
          layer, "'s ", names.dim, " is ", encoding.dim, ". Use int8 or int4, which take any size.");
   }
-  RowLayout pool{encoding.format, static_cast<int>(heads), static_cast<int>(encoding.dim), false,
-                 scales_per_head(encoding, heads, layer, names)};
-  pool.rotated = encoding.rotate.value_or(format.rotates && pool.static_scales.empty());
-  return pool;
+  RowLayout rows{.format = encoding.format,
+                 .heads = static_cast<int>(heads),
+                 .dim = static_cast<int>(encoding.dim),
+                 .rotated = false,
+                 .static_scales = scales_per_head(encoding, heads, layer, names)};
+  rows.rotated = encoding.rotate.value_or(format.rotates && rows.static_scales.empty());
+  return rows;
 }
 
-bool needs_exact_copy(const LayerLayout& layer, const std::optional<ExactTokens>& asked) {
-  const auto applies = [&](const RowLayout& pool) {
-    const FormatInfo& format = info(pool.format);
-    return asked ? !plain_format(format.code_type) : format.keeps_exact_tokens;
-  };
-  return (!asked || asked->first + asked->last > 0) &&
-         (applies(layer.keys) || applies(layer.values));
+// Exact tokens that the user asks for apply to every format that quantizes.
+bool needs_exact_copy(const RowLayout& rows, const std::optional<ExactTokens>& asked) {
+  const FormatInfo& format = info(rows.format);
+  if (!asked) return format.keeps_exact_tokens;
+  const bool quantizes = !plain_format(format.code_type);
+  return quantizes && asked->first + asked->last > 0;
 }
 
 Summaries summaries_of(const RowLayout& keys, const SparseOptions& sparse, int64_t block_size) {
-  const bool pair = sparse.anchor == Anchor::kQuest;
+  const int count = sparse.anchor == Anchor::kQuest ? 2 : 1;
+  const int width = static_cast<int>(round_up(keys.dim, 32 / count));
   // Two anchors take 16 bits each, as reading them is most of a sparse step.
-  const Format format =
-      pair && keys.format != Format::kFloat32 ? Format::kFloat16 : Format::kFloat32;
-  const int count = pair ? 2 : 1, width = static_cast<int>(round_up(keys.dim, 32 / count));
-  return {sparse.anchor, static_cast<int>(std::min(sparse.anchor_samples, block_size)),
-          count,         width,
-          format,        keys.heads * count * info(format).row_bytes(width)};
+  const bool is_narrow = count == 2 && keys.format != Format::kFloat32;
+  const Format format = is_narrow ? Format::kFloat16 : Format::kFloat32;
+  return {.kind = sparse.anchor,
+          .samples = static_cast<int>(std::min(sparse.anchor_samples, block_size)),
+          .count = count,
+          .width = width,
+          .format = format,
+          .block_bytes = keys.heads * count * info(format).row_bytes(width)};
+}
+
+// Checks the options that belong to no one layer.
+void check_cache_options(const CacheOptions& options) {
+  const int64_t layers = std::ssize(options.layers);
+  const int64_t id_bytes = std::ssize(options.model_id);
+  check_within("Cache", "model_id's length in bytes", id_bytes, 0, kMaxModelIdBytes);
+  check_within("Cache", "layers", layers, 1, kMaxLayers);
+  check_within("Cache", "block_size", options.block_size, 1, kMaxBlockSize);
+  check_within("Cache", "sink_tokens", options.sink_tokens, 0, kMaxTokens);
+  check_within("Cache", "max_rollback", options.max_rollback, 0, kMaxTokens);
+  if (options.exact_tokens) {
+    check_within("Cache", "exact_tokens[0]", options.exact_tokens->first, 0, kMaxExactTokens);
+    check_within("Cache", "exact_tokens[1]", options.exact_tokens->last, 0, kMaxExactTokens);
+  }
+  if (options.sparse) {
+    const SparseOptions& sparse = *options.sparse;
+    constexpr int kLastAnchor = static_cast<int>(Anchor::kDynamic);
+    check_within("Cache", "anchor", static_cast<int>(sparse.anchor), 0, kLastAnchor);
+    check_within("Cache", "anchor_samples", sparse.anchor_samples, 1, kMaxAnchorSamples);
+    check_rule("Cache", sparse.rule, layers);
+  }
+}
+
+// Checks one layer's options, and returns all of its layout but its layer group.
+LayerLayout layer_layout(const CacheOptions& options, size_t index) {
+  const LayerOptions& given = options.layers[index];
+  check_within("Cache", "kv_heads", given.kv_heads, 1, kMaxHeads);
+  LayerLayout layer;
+  layer.keys = row_layout(given.keys, given.kv_heads, index, kKeyNames);
+  layer.values = row_layout(given.values, given.kv_heads, index, kValueNames);
+  if (given.window) check_within("Cache", "window", *given.window, 1, kMaxTokens);
+  layer.has_exact_copy = needs_exact_copy(layer.keys, options.exact_tokens) ||
+                         needs_exact_copy(layer.values, options.exact_tokens);
+  if (options.sparse && !given.window) {
+    layer.summaries = summaries_of(layer.keys, *options.sparse, options.block_size);
+  }
+  return layer;
+}
+
+// Returns the index of the layer group with that window, which is added if there is none.
+int find_or_add_group(std::vector<LayerGroup>& groups, int64_t window) {
+  const auto found = std::ranges::find(groups, window, &LayerGroup::window);
+  const int index = static_cast<int>(found - groups.begin());
+  if (found == groups.end()) groups.push_back({.window = window, .layers = {}, .block_bytes = 0});
+  return index;
 }
 
 }  // namespace
@@ -84,45 +143,23 @@ Layout::Layout(const CacheOptions& options)
       max_rollback(options.max_rollback),
       model_id(options.model_id),
       sparse(options.sparse) {
-  check_size("model_id's length in bytes", std::ssize(model_id), kMaxModelIdBytes, 0);
-  check_size("layers", std::ssize(options.layers), kMaxLayers);
-  check_size("block_size", block_size, kMaxBlockSize);
-  check_size("sink_tokens", sink_tokens, kMaxTokens, 0);
-  check_size("max_rollback", max_rollback, kMaxTokens, 0);
-  const ExactTokens asked = options.exact_tokens.value_or(ExactTokens{4, 32});
-  check_size("exact_tokens[0]", asked.first, kMaxExactTokens, 0);
-  check_size("exact_tokens[1]", asked.last, kMaxExactTokens, 0);
-  if (sparse) {
-    check_size("anchor", static_cast<int>(sparse->anchor), static_cast<int>(Anchor::kDynamic), 0);
-    check_size("anchor_samples", sparse->anchor_samples, kMaxAnchorSamples);
-    check_rule("Cache", sparse->rule, std::ssize(options.layers));
-  }
+  check_cache_options(options);
   sink_blocks = ceil_div(sink_tokens, block_size);
-  for (const LayerOptions& layer : options.layers) {
-    check_size("kv_heads", layer.kv_heads, kMaxHeads);
-    const size_t index = layers.size();
-    RowLayout keys =
-        resolve(layer.keys, layer.kv_heads, index, {"head_dim", "key_format", "key_scale"});
-    RowLayout values =
-        resolve(layer.values, layer.kv_heads, index, {"value_dim", "value_format", "value_scale"});
-    layers.push_back({std::move(keys), std::move(values)});
-
-    if (layer.window) check_size("window", *layer.window, kMaxTokens);
-    const int64_t window = layer.window.value_or(0);
+  for (size_t index = 0; index < options.layers.size(); ++index) {
+    LayerLayout layer = layer_layout(options, index);
+    const int64_t window = options.layers[index].window.value_or(0);
     if (window && (!least_window || window < least_window)) least_window = window;
-    auto group = std::find_if(groups.begin(), groups.end(),
-                              [window](const LayerGroup& known) { return known.window == window; });
-    if (group == groups.end()) group = groups.insert(group, {window, {}, 0});
-    group->layers.push_back(static_cast<int>(index));
-    LayerLayout& own = layers.back();
-    own.group = static_cast<int>(group - groups.begin());
-    own.has_exact_copy = needs_exact_copy(own, options.exact_tokens);
-    if (own.has_exact_copy) exact = asked;
-    exact_layers += own.has_exact_copy;
-    if (sparse && !window) own.summaries = summaries_of(own.keys, *sparse, block_size);
-    group->block_bytes +=
-        (own.slot_bytes() + own.importance_bytes()) * block_size + own.summaries.block_bytes;
+    if (layer.has_exact_copy) ++exact_layers;
+
+    layer.group = find_or_add_group(groups, window);
+    LayerGroup& group = groups[layer.group];
+    group.layers.push_back(static_cast<int>(index));
+    group.block_bytes += (layer.slot_bytes() + layer.importance_bytes()) * block_size;
+    group.block_bytes += layer.summaries.block_bytes;
+    layers.push_back(std::move(layer));
   }
+  if (exact_layers > 0) exact = options.exact_tokens.value_or(kDefaultExactTokens);
+
   if (sparse && std::ranges::all_of(groups, &LayerGroup::window)) {
     fail("Cache: sparse is given, but it is for layers without a window, and there is none.");
   }
@@ -132,14 +169,15 @@ Layout::Layout(const CacheOptions& options)
 }
 
 void check_rule(const char* operation, const SparseRule& rule, int64_t layers) {
-  const auto check = [&](auto... range) { check_within(operation, range...); };
-  check("retrieval", static_cast<int>(rule.retrieval), 0, static_cast<int>(Retrieval::kQueryHead));
-  check("pick_tokens", rule.pick_tokens, 0, kMaxTokens);
-  check("init_tokens", rule.init_tokens, 0, kMaxTokens);
-  check("local_tokens", rule.local_tokens, 0, kMaxTokens);
-  check("layer_step", rule.layer_step, 1, kMaxLayers);
-  check("token_step", rule.token_step, 1, kMaxTokens);
-  check("layer_offset", rule.layer_offset, 0, std::min(rule.layer_step, layers) - 1);
+  constexpr int kLastRetrieval = static_cast<int>(Retrieval::kQueryHead);
+  check_within(operation, "retrieval", static_cast<int>(rule.retrieval), 0, kLastRetrieval);
+  check_within(operation, "pick_tokens", rule.pick_tokens, 0, kMaxTokens);
+  check_within(operation, "init_tokens", rule.init_tokens, 0, kMaxTokens);
+  check_within(operation, "local_tokens", rule.local_tokens, 0, kMaxTokens);
+  check_within(operation, "layer_step", rule.layer_step, 1, kMaxLayers);
+  check_within(operation, "token_step", rule.token_step, 1, kMaxTokens);
+  const int64_t last_offset = std::min(rule.layer_step, layers) - 1;
+  check_within(operation, "layer_offset", rule.layer_offset, 0, last_offset);
   if (rule.pick_tokens + rule.init_tokens + rule.local_tokens == 0) {
     fail(operation, ": pick_tokens, init_tokens and local_tokens are all 0. Raise one of them.");
   }
@@ -149,12 +187,12 @@ double Layout::steady_bytes(int64_t tokens) const {
   double bytes = 0;
   for (const LayerGroup& group : groups) {
     const int64_t first_needed = group.window ? tokens - 1 - max_rollback - group.window : 0;
-    const int64_t freed = std::max<int64_t>(first_needed / block_size - sink_blocks, 0);
-    bytes += 1.0 * (ceil_div(tokens, block_size) - freed) * group.block_bytes;
+    const int64_t freed_blocks = std::max<int64_t>(first_needed / block_size - sink_blocks, 0);
+    const int64_t held_blocks = ceil_div(tokens, block_size) - freed_blocks;
+    bytes += static_cast<double>(held_blocks) * group.block_bytes;
   }
-  for (const LayerLayout& layer : layers) {
-    bytes += std::min(tokens, exact.first + exact.last + 1) * layer.exact_bytes();
-  }
+  const int64_t exact_tokens = std::min(tokens, exact.first + exact.last + 1);
+  for (const LayerLayout& layer : layers) bytes += exact_tokens * layer.exact_bytes();
   return bytes;
 }
 
