@@ -3,20 +3,21 @@
 #include <bit>
 #include <cstring>
 #include <utility>
-#include <vector>
 
-#include "backend/limits.h"
+#include "base/arithmetic.h"
 #include "cuda/gpu.h"
 
 namespace kvx::cuda {
 namespace {
 
 constexpr int64_t kMostIdleBytes = 256 << 20;
-constexpr int64_t kMostPinnedBytes = 1 << 20;  // in one copy
+// Pinned buffers have sizes that are powers of two, between these limits.
+constexpr int64_t kLeastPinnedBytes = 16 << 10;
+constexpr int64_t kMostPinnedBytes = 1 << 20;
 constexpr int64_t kPinnedBytesOfEachSize = 8 << 20;
 
-// Eight sizes for each power of two.
-int64_t block_bytes(int64_t bytes) {
+// Rounds up to one of eight sizes for each power of two, so that similar requests reuse memory.
+int64_t allocation_size(int64_t bytes) {
   const auto step = static_cast<int64_t>(std::bit_floor<uint64_t>(bytes) / 8);
   return round_up(std::max<int64_t>(bytes, 1), std::max<int64_t>(step, 512));
 }
@@ -24,98 +25,129 @@ int64_t block_bytes(int64_t bytes) {
 }  // namespace
 
 Memory Allocator::allocate(int64_t wanted, StreamId stream) {
-  const int64_t bytes = block_bytes(wanted);
-  std::unique_lock<std::mutex> lock(mutex_);
-  Block*& first = idle_[{stream, bytes}];
-  Block* block = first;
-  if (block) {
-    first = block->next_idle;
-    idle_bytes_ -= bytes;
-  } else {
-    const bool is_wasteful = idle_bytes_ + buried_bytes_ > kMostIdleBytes;
-    lock.unlock();
-    if (is_wasteful) collect();
-    CUdeviceptr address = 0;
-    insist("allocate", [&] { return driver().cuMemAlloc(&address, bytes); });
-    lock.lock();
-    block = &(blocks_[address] = {bytes, stream, nullptr, address});
-  }
-  lock.unlock();
-  return {reinterpret_cast<uint8_t*>(block->address), [this, block](uint8_t*) { release(*block); }};
+  const int64_t bytes = allocation_size(wanted);
+  Allocation* allocation = take_idle(bytes, stream);
+  if (!allocation) allocation = allocate_from_driver(bytes, stream);
+  return {reinterpret_cast<uint8_t*>(allocation->address),
+          [this, allocation](uint8_t*) { make_idle(*allocation); }};
 }
 
-void Allocator::release(Block& block) noexcept {
-  if (is_forked_child()) return;  // the mutex may be held for good
+Allocator::Allocation* Allocator::take_idle(int64_t bytes, StreamId stream) {
   const std::lock_guard lock(mutex_);
-  const auto list = idle_.find({block.stream, block.bytes});
-  block.next_idle = std::exchange(list == idle_.end() ? shared_idle_ : list->second, &block);
-  idle_bytes_ += block.bytes;
+  // Looking the list up also makes it, which make_idle could not do without allocating.
+  Allocation*& list = idle_[{stream, bytes}];
+  Allocation* const allocation = list;
+  if (allocation) {
+    list = allocation->next_idle;
+    idle_bytes_ -= bytes;
+  }
+  return allocation;
+}
+
+Allocator::Allocation* Allocator::allocate_from_driver(int64_t bytes, StreamId stream) {
+  std::unique_lock lock(mutex_);
+  const bool holds_too_much = idle_bytes_ + deferred_bytes_ > kMostIdleBytes;
+  lock.unlock();
+  if (holds_too_much) collect();
+  CUdeviceptr address = 0;
+  allocate_with_retry("allocate", [&] { return driver().cuMemAlloc(&address, bytes); });
+  lock.lock();
+  Allocation& allocation = allocations_[address];
+  allocation = {.address = address, .bytes = bytes, .stream = stream};
+  return &allocation;
+}
+
+void Allocator::make_idle(Allocation& allocation) noexcept {
+  // In a forked child, the mutex may be held by a thread that does not exist.
+  if (is_forked_child()) return;
+  const std::lock_guard lock(mutex_);
+  const auto found = idle_.find({allocation.stream, allocation.bytes});
+  Allocation*& list = found == idle_.end() ? idle_of_many_streams_ : found->second;
+  allocation.next_idle = list;
+  list = &allocation;
+  idle_bytes_ += allocation.bytes;
 }
 
 void Allocator::note_use(const void* pointer, StreamId stream) noexcept {
   const std::lock_guard lock(mutex_);
-  auto after = blocks_.upper_bound(address_of(pointer));
-  if (after == blocks_.begin()) return;
-  Block& block = (--after)->second;
-  if (address_of(pointer) < block.address + block.bytes && block.stream != stream) {
-    block.stream = kAnyStream;
-  }
+  const auto next = allocations_.upper_bound(address_of(pointer));
+  if (next == allocations_.begin()) return;
+  Allocation& allocation = std::prev(next)->second;
+  const bool contains_pointer = address_of(pointer) < allocation.address + allocation.bytes;
+  if (contains_pointer && allocation.stream != stream) allocation.stream = kAnyStream;
 }
 
-void Allocator::bury(Remains* dead) noexcept {
-  if (dead->is_unused) return delete dead;
-  buried_bytes_ += dead->bytes;
-  dead->next = remains_;
-  while (!remains_.compare_exchange_weak(dead->next, dead)) continue;
+void Allocator::free_or_defer(DeferredMemory* memory) noexcept {
+  if (memory->can_free_now) {
+    delete memory;
+    return;
+  }
+  deferred_bytes_ += memory->bytes;
+  memory->next = deferred_;
+  while (!deferred_.compare_exchange_weak(memory->next, memory)) continue;
+}
+
+std::vector<Allocator::Allocation*> Allocator::take_all_idle() {
+  const std::lock_guard lock(mutex_);
+  std::vector<Allocation*> taken;
+  taken.reserve(allocations_.size());
+  const auto take_list = [&](Allocation*& list) {
+    for (; list; list = list->next_idle) taken.push_back(list);
+  };
+  for (auto& [key, list] : idle_) take_list(list);
+  take_list(idle_of_many_streams_);
+  idle_bytes_ = 0;
+  return taken;
+}
+
+void Allocator::free_to_driver(const Allocation& allocation) {
+  const CUdeviceptr address = allocation.address;
+  {
+    const std::lock_guard lock(mutex_);
+    allocations_.erase(address);
+  }
+  driver().cuMemFree(address);
 }
 
 void Allocator::collect() {
-  std::vector<Block*> unused;
-  {
-    const std::lock_guard lock(mutex_);
-    unused.reserve(blocks_.size());
-    const auto drain = [&](Block*& first) {
-      while (first) unused.push_back(std::exchange(first, first->next_idle));
-    };
-    for (auto& [_, first] : idle_) drain(first);
-    drain(shared_idle_);
-    idle_bytes_ = 0;
-  }
-  buried_bytes_ = 0;
-  Remains* dead = remains_.exchange(nullptr);
-  const CUresult waited = driver().cuCtxSynchronize();
-  for (Block* block : unused) {
-    if (waited != CUDA_SUCCESS) {
-      release(*block);
-      continue;
+  // Only what was dropped before the wait is sure to be unused after it.
+  const std::vector<Allocation*> idle = take_all_idle();
+  deferred_bytes_ = 0;
+  DeferredMemory* deferred = deferred_.exchange(nullptr);
+  const CUresult result = driver().cuCtxSynchronize();
+
+  // If the wait has failed, everything goes back on its list.
+  const bool is_unused = result == CUDA_SUCCESS;
+  for (Allocation* allocation : idle) {
+    if (is_unused) {
+      free_to_driver(*allocation);
+    } else {
+      make_idle(*allocation);
     }
-    const CUdeviceptr address = block->address;
-    std::unique_lock lock(mutex_);
-    blocks_.erase(address);
-    lock.unlock();
-    driver().cuMemFree(address);
   }
-  while (Remains* const own = dead) {
-    dead = own->next;
-    own->is_unused = waited == CUDA_SUCCESS;
-    bury(own);
+  while (deferred) {
+    DeferredMemory* const next = deferred->next;
+    deferred->can_free_now = is_unused;
+    free_or_defer(deferred);
+    deferred = next;
   }
-  check(waited, "run earlier work");
+  check(result, "run earlier work");
 }
 
-Allocator::Pinned Allocator::take_pinned(int64_t bytes) {
-  std::unique_lock<std::mutex> lock(mutex_);
-  std::deque<Pinned>& ring = pinned_[bytes];
-  const bool is_free = !ring.empty() && ring.front().copied->is_reached();
-  if (is_free || std::ssize(ring) * bytes >= kPinnedBytesOfEachSize) {
-    Pinned oldest = std::move(ring.front());
-    ring.pop_front();
+// Reuses the oldest buffer of that size if its copy is done, or if there are too many to add one.
+Allocator::PinnedBuffer Allocator::take_pinned(int64_t bytes) {
+  std::unique_lock lock(mutex_);
+  std::deque<PinnedBuffer>& buffers = pinned_[bytes];
+  const bool oldest_is_free = !buffers.empty() && buffers.front().copied->is_reached();
+  if (oldest_is_free || std::ssize(buffers) * bytes >= kPinnedBytesOfEachSize) {
+    PinnedBuffer oldest = std::move(buffers.front());
+    buffers.pop_front();
     lock.unlock();
-    if (!is_free) oldest.copied->wait();
+    if (!oldest_is_free) oldest.copied->wait();
     return oldest;
   }
   lock.unlock();
-  Pinned fresh{nullptr, bytes, std::make_unique<Event>(gpu_)};
+  PinnedBuffer fresh{.data = nullptr, .bytes = bytes, .copied = std::make_unique<Event>(gpu_)};
   check(driver().cuMemHostAlloc(&fresh.data, bytes, 0), "pin memory");
   return fresh;
 }
@@ -124,9 +156,10 @@ void Allocator::upload(void* to, const void* from, int64_t bytes, CUstream strea
   if (bytes == 0) return;
   if (bytes > kMostPinnedBytes) {
     check(driver().cuMemcpyHtoDAsync(address_of(to), from, bytes, stream), "copy to the GPU");
-    return check(driver().cuStreamSynchronize(stream), "copy to the GPU");
+    check(driver().cuStreamSynchronize(stream), "copy to the GPU");
+    return;
   }
-  Pinned pinned = take_pinned(std::bit_ceil<uint64_t>(std::max<int64_t>(bytes, 16 << 10)));
+  PinnedBuffer pinned = take_pinned(std::bit_ceil<uint64_t>(std::max(bytes, kLeastPinnedBytes)));
   std::memcpy(pinned.data, from, bytes);
   check(driver().cuMemcpyHtoDAsync(address_of(to), pinned.data, bytes, stream), "copy to the GPU");
   pinned.copied->record(stream);

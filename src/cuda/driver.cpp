@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include "base/fork_safe_mutex.h"
 #include "base/message.h"
 
 namespace kvx::cuda {
@@ -10,23 +9,30 @@ namespace {
 
 const char* error_text(const Driver& api, CUresult result) {
   const char* words = nullptr;
-  return api.cuGetErrorString(result, &words) == CUDA_SUCCESS ? words : "an unknown error";
+  if (api.cuGetErrorString(result, &words) != CUDA_SUCCESS) return "an unknown error";
+  return words;
 }
 
-// Returns why it failed.
-std::string connect(Driver& api) {
+template <class Function>
+bool find_function(void* library, const char* name, Function& function) {
+  function = reinterpret_cast<Function>(dlsym(library, name));
+  return function != nullptr;
+}
+
+// Fills in the functions and counts the GPUs. Returns why there are none, or an empty string.
+std::string load_driver(Driver& api) {
   void* const library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library) return "this machine has no NVIDIA driver.";
-  bool is_whole = true;
+  bool has_all_functions = true;
+  // Going through two macros lets cuda.h rename a function before its name becomes a string.
 #define KVX_TEXT(name) #name
-#define KVX_FIND(name) \
-  is_whole &= !!(api.name = reinterpret_cast<decltype(api.name)>(dlsym(library, KVX_TEXT(name))));
+#define KVX_FIND(name) has_all_functions &= find_function(library, KVX_TEXT(name), api.name);
   KVX_DRIVER_FUNCTIONS(KVX_FIND)
 #undef KVX_FIND
 #undef KVX_TEXT
   int version = 0;
   if (api.cuDriverGetVersion) api.cuDriverGetVersion(&version);
-  if (!is_whole || version / 1000 < CUDA_VERSION / 1000) {
+  if (!has_all_functions || version / 1000 < CUDA_VERSION / 1000) {
     return text("the NVIDIA driver is for CUDA ", version / 1000, ", and kvx was built with CUDA ",
                 CUDA_VERSION / 1000, ". Update the driver, or build with an older nvcc.");
   }
@@ -39,17 +45,16 @@ std::string connect(Driver& api) {
 }  // namespace
 
 const Driver& driver() {
-  // Never destroyed: tensors may outlive static destructors.
+  // The driver is never destroyed, as tensors may outlive the static destructors.
   static const Driver* const instance = [] {
     auto* made = new Driver;
-    made->forks = forks_so_far();
-    made->absence = connect(*made);
+    made->why_no_gpus = load_driver(*made);
     return made;
   }();
   return *instance;
 }
 
-bool is_forked_child() { return driver().forks != forks_so_far(); }
+bool is_forked_child() { return driver().fork_detector.is_in_child(); }
 
 void check(CUresult result, const char* action) {
   if (result == CUDA_SUCCESS) return;

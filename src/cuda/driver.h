@@ -1,14 +1,17 @@
-// NVIDIA's driver, which is loaded on first use. kvx links no CUDA library, so it also runs
-// without.
+// NVIDIA's driver, which is loaded on first use. kvx links no CUDA library, so that the same build
+// runs on a machine without one.
 #pragma once
 
 #include <cuda.h>
 
 #include <string>
 
+#include "base/fork_safe_mutex.h"
+
 namespace kvx::cuda {
 
-// cuda.h renames some of these to their current versions, here and at each use.
+// The functions that kvx calls. The macros of cuda.h rename some to their current versions, here
+// and at each use.
 // clang-format off
 #define KVX_DRIVER_FUNCTIONS(X)                                                                  \
   X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGet)         \
@@ -30,15 +33,15 @@ struct Driver {
 #undef KVX_DECLARE
 
   int gpus = 0;
-  std::string absence;  // why there are none
-  int64_t forks = 0;    // before it was loaded
+  std::string why_no_gpus;  // empty if there are any
+  ForkDetector fork_detector;
 };
 
 const Driver& driver();
-// A child process cannot use its parent's driver.
+// Whether this process was forked after the driver was loaded, and so cannot use it.
 bool is_forked_child();
 
-// Throws CacheFullError or DeviceError. `action` follows "could not".
+// Throws CacheFullError or DeviceError for a failure, saying that CUDA "could not `action`".
 void check(CUresult result, const char* action);
 
 inline CUdeviceptr address_of(const void* pointer) {

@@ -1,13 +1,13 @@
 #include "cuda/gpu.h"
 
+#include <atomic>
 #include <cstdlib>
-#include <vector>
 
 #include "base/message.h"
 #include "cuda/backend.h"
 #include "cuda/plane.h"
 
-// What nvcc made of kernels/module.cu.
+// The assembler embeds the binary that nvcc made of kernels/module.cu.
 extern "C" const unsigned char kvx_cuda_module[];
 asm(".pushsection .rodata\n"
     ".balign 64\n"
@@ -33,16 +33,39 @@ CUdevice device_at(int index) {
   return device;
 }
 
-// Every call on a GPU looks its device up, so the driver is asked for these only once.
-const std::vector<int>& major_capabilities() {
-  static const std::vector<int>* const all = [] {
-    std::vector<int> majors;
-    for (int index = 0; index < driver().gpus; ++index) {
-      majors.push_back(attribute(device_at(index), CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR));
-    }
-    return new std::vector<int>(std::move(majors));
-  }();
-  return *all;
+// Every call on a GPU looks its device up, so the driver's answer is kept. Each GPU is asked on its
+// own, so that a broken one does not take the others with it.
+int major_capability(int index) {
+  static std::atomic<int>* const known = new std::atomic<int>[driver().gpus]();
+  if (known[index] == 0) {
+    known[index] = attribute(device_at(index), CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  }
+  return known[index];
+}
+
+std::string name_of(CUdevice device) {
+  char name[256] = {};
+  check(driver().cuDeviceGetName(name, sizeof name - 1, device), "describe the GPU");
+  return name;
+}
+
+int64_t memory_of(CUdevice device) {
+  size_t bytes = 0;
+  check(driver().cuDeviceTotalMem(&bytes, device), "describe the GPU");
+  return static_cast<int64_t>(bytes);
+}
+
+// Returns 0 if the GPU has no virtual memory, or the user has turned it off.
+int64_t virtual_page_size(const Gpu& gpu) {
+  const char* const setting = std::getenv("KVX_CUDA_VIRTUAL_MEMORY");
+  if (setting && lowercase_trimmed(setting) == "0") return 0;
+  if (!attribute(gpu.handle, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)) return 0;
+  const CUmemAllocationProp properties = memory_properties(gpu);
+  size_t bytes = 0;
+  check(driver().cuMemGetAllocationGranularity(&bytes, &properties,
+                                               CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+        "describe the GPU");
+  return static_cast<int64_t>(bytes);
 }
 
 Kernels load_kernels(int shared_bytes) {
@@ -64,45 +87,35 @@ Kernels load_kernels(int shared_bytes) {
 }  // namespace
 
 std::string why_unusable(int index) {
-  if (!driver().absence.empty()) return driver().absence;
+  if (!driver().why_no_gpus.empty()) return driver().why_no_gpus;
   if (is_forked_child()) {
     return "this process was forked after its parent began to use CUDA. Start it with 'spawn'.";
   }
   if (index < 0 || index >= driver().gpus) {
     return text("the GPUs here are numbered 0 to ", driver().gpus - 1, ".");
   }
-  const int major = major_capabilities()[index];
+  const int major = major_capability(index);
   if (major >= 8) return {};
   return text("its compute capability is ", major, ".x, and kvx needs 8.0 (Ampere) or later.");
 }
 
 Gpu::Gpu(int number) : index(number), handle(device_at(number)) {
-  const Driver& api = driver();
-  char words[256] = {};
-  size_t bytes = 0;
-  check(api.cuDeviceGetName(words, sizeof words - 1, handle), "describe the GPU");
-  check(api.cuDeviceTotalMem(&bytes, handle), "describe the GPU");
-  name = words;
-  memory_bytes = static_cast<int64_t>(bytes);
+  name = name_of(handle);
+  memory_bytes = memory_of(handle);
   multiprocessors = attribute(handle, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   shared_bytes = attribute(handle, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  check(api.cuDevicePrimaryCtxRetain(&context, handle), "open the GPU");
+  check(driver().cuDevicePrimaryCtxRetain(&context, handle), "open the GPU");
+
   const InContext current(*this);
-  const BesideCapture relaxed;  // the first call may be a captured ops.store
+  // The first call on a GPU may be an ops.store that is being captured.
+  const BesideCapture relaxed;
   kernels = load_kernels(shared_bytes);
-  check(api.cuStreamCreate(&copies, CU_STREAM_NON_BLOCKING), "make a stream");
-  void* record;
-  check(api.cuMemHostAlloc(&record, sizeof(Fault), CU_MEMHOSTALLOC_DEVICEMAP), "pin memory");
-  fault = new (record) Fault{};
-  const char* const wish = std::getenv("KVX_CUDA_VIRTUAL_MEMORY");
-  if ((!wish || lowercase_trimmed(wish) != "0") &&
-      attribute(handle, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)) {
-    const CUmemAllocationProp properties = memory_properties(*this);
-    check(api.cuMemGetAllocationGranularity(&bytes, &properties,
-                                            CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
-          "describe the GPU");
-    granularity = static_cast<int64_t>(bytes);
-  }
+  check(driver().cuStreamCreate(&copies, CU_STREAM_NON_BLOCKING), "make a stream");
+  void* fault_memory;
+  check(driver().cuMemHostAlloc(&fault_memory, sizeof(Fault), CU_MEMHOSTALLOC_DEVICEMAP),
+        "pin memory");
+  fault = new (fault_memory) Fault{};
+  granularity = virtual_page_size(*this);
 }
 
 InContext::InContext(const Gpu& gpu) {
@@ -111,8 +124,8 @@ InContext::InContext(const Gpu& gpu) {
 }
 
 InContext::~InContext() {
-  CUcontext own;
-  driver().cuCtxPopCurrent(&own);
+  CUcontext popped;
+  driver().cuCtxPopCurrent(&popped);
 }
 
 }  // namespace kvx::cuda

@@ -1,5 +1,4 @@
-// One GPU: its context, which is the one that the CUDA runtime uses too, its limits and its
-// kernels.
+// One GPU: its limits, its kernels, and its context, which is the one that the CUDA runtime uses.
 #pragma once
 
 #include <array>
@@ -27,7 +26,7 @@ struct Kernels {
 #undef KVX_DECLARE
 };
 
-// It is never destroyed.
+// A Gpu is never destroyed, as tensors may outlive the static destructors.
 struct Gpu {
   explicit Gpu(int number);
   DLDevice device() const { return {kDLCUDA, index}; }
@@ -37,17 +36,17 @@ struct Gpu {
   CUcontext context = nullptr;
   std::string name;
   int multiprocessors = 0;
-  int shared_bytes = 0;  // the most for one block
+  int shared_bytes = 0;  // the most shared memory that one thread block can have
   int64_t memory_bytes = 0;
-  int64_t granularity = 0;  // of virtual memory; 0 if that is not to be used
+  int64_t granularity = 0;  // the page size of virtual memory, or 0 if that is not to be used
   Kernels kernels;
   CUstream copies = nullptr;  // for transfers that belong to no caller's stream
-  Fault* fault = nullptr;
+  Fault* fault = nullptr;     // in host memory that kernels can write
   Events events;
   Allocator allocator{*this};
 };
 
-// Makes the GPU's context current, and then the caller's again.
+// While it lives, the GPU's context is this thread's current one. It throws in a forked child.
 class InContext {
  public:
   explicit InContext(const Gpu& gpu);
@@ -56,7 +55,8 @@ class InContext {
   InContext& operator=(const InContext&) = delete;
 };
 
-// Lets this thread allocate, free and wait for events while some stream is being captured.
+// While it lives, this thread may allocate, free and wait for events although a stream is being
+// captured into a graph.
 class BesideCapture {
  public:
   BesideCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }

@@ -1,6 +1,21 @@
 #include "cuda/layer.h"
 
 namespace kvx::cuda {
+namespace {
+
+// Returns the geometry of a cache that has only that layer.
+Layout layout_of_one_layer(Layout cache, LayerLayout layer) {
+  const int64_t window = cache.groups[layer.group].window;
+  const int64_t block_bytes = layer.block_bytes(cache.block_size);
+  layer.group = 0;
+  // New vectors replace the copied ones, whose capacity each spilled layer would otherwise keep.
+  cache.layers = std::vector<LayerLayout>{layer};
+  cache.groups = std::vector<LayerGroup>{
+      {.window = window, .layers = {Layer::kHostLayer}, .block_bytes = block_bytes}};
+  return cache;
+}
+
+}  // namespace
 
 Layer::Layer(Work& work, const LayerLayout& layer, int64_t block_size)
     : layout(layer), device_(work.gpu.device()), block_size_(block_size) {
@@ -8,9 +23,10 @@ Layer::Layer(Work& work, const LayerLayout& layer, int64_t block_size)
   std::vector<float> scales = layer.keys.static_scales;
   scales.insert(scales.end(), layer.values.static_scales.begin(), layer.values.static_scales.end());
   if (scales.empty()) return;
-  static_scales_ = work.allocate(scales.size() * sizeof(float));
+  const int64_t bytes = scales.size() * sizeof(float);
+  static_scales_ = work.allocate(bytes);
   work.gpu.allocator.note_use(static_scales_.get(), kAnyStream);
-  work.write(static_scales_.get(), scales.data(), scales.size() * sizeof(float));
+  work.write(static_scales_.get(), scales.data(), bytes);
 }
 
 void Layer::grow(Work& work, int64_t slots, int64_t live_slots) {
@@ -20,37 +36,39 @@ void Layer::grow(Work& work, int64_t slots, int64_t live_slots) {
   slots_ = slots;
 }
 
-void Layer::spill(Work& work, const Layout& all, const std::string& folder, int64_t live_slots) {
-  host_layout_ = std::make_unique<Layout>(all);
-  host_layout_->layers = {layout};
-  auto host = host_device().make_manager();
+void Layer::spill(Work& work, const Layout& cache_layout, const std::string& folder,
+                  int64_t live_slots) {
+  host_layout_ = std::make_unique<Layout>(layout_of_one_layer(cache_layout, layout));
+  std::unique_ptr<KVCacheManager> host = host_device().make_manager();
   host->resize(*host_layout_);
-  if (!folder.empty()) host->spill(0, folder, 0);
-  host->alloc(0, slots_);
-  const PlaneAddresses targets = plane_addresses(layout, host->planes(0));
+  // Spilling the host's planes while they are empty makes them grow in files from the start.
+  if (!folder.empty()) host->spill(kHostLayer, folder, 0);
+  host->alloc(kHostLayer, slots_);
+  const PlaneAddresses targets = plane_addresses(layout, host->planes(kHostLayer));
   for (int plane = 0; plane < kAllPlanes; ++plane) {
-    work.read(targets[plane], planes_[plane].data(),
-              rows(plane, live_slots) * planes_[plane].slot_bytes());
+    const int64_t live_bytes = rows(plane, live_slots) * planes_[plane].row_bytes();
+    work.read(targets[plane], planes_[plane].data(), live_bytes);
   }
-  clear(true);
+  // Reading has waited for the stream.
+  clear(PendingWork::kNone);
   host_ = std::move(host);
 }
 
-void Layer::clear(bool is_done) noexcept {
-  for (Plane& plane : planes_) plane.clear(is_done);
+void Layer::clear(PendingWork pending) noexcept {
+  for (Plane& plane : planes_) plane.clear(pending);
   slots_ = 0;
   host_.reset();
 }
 
 PlaneMemory Layer::memory() const {
-  PlaneMemory memory{device_};
+  PlaneMemory memory{.device = device_};
   for (int plane = 0; plane < kAllPlanes; ++plane) {
-    memory.planes[plane] = {planes_[plane].data(), planes_[plane].share()};
+    memory.planes[plane] = {.data = planes_[plane].data(), .owner = planes_[plane].share()};
   }
   return memory;
 }
 
-bool Layer::has(const PlaneMemory& earlier) const {
+bool Layer::is_still_at(const PlaneMemory& earlier) const {
   for (int plane = 0; plane < kAllPlanes; ++plane) {
     if (planes_[plane].data() != earlier.planes[plane].data) return false;
   }
@@ -60,21 +78,22 @@ bool Layer::has(const PlaneMemory& earlier) const {
 LayerPlanes Layer::planes() {
   PlaneAddresses addresses;
   for (int plane = 0; plane < kAllPlanes; ++plane) addresses[plane] = planes_[plane].data();
-  LayerPlanes pools = describe_planes(layout, block_size_, device_, addresses);
+  LayerPlanes planes = describe_planes(layout, block_size_, device_, addresses);
+  // Kernels read the static scales from their copy on the GPU.
   auto* const scales = reinterpret_cast<float*>(static_scales_.get());
-  if (!layout.keys.static_scales.empty()) pools.keys.scales = scales;
+  if (!layout.keys.static_scales.empty()) planes.keys.scales = scales;
   if (!layout.values.static_scales.empty()) {
-    pools.values.scales = scales + layout.keys.static_scales.size();
+    planes.values.scales = scales + layout.keys.static_scales.size();
   }
-  return pools;
+  return planes;
 }
 
 void Layer::list_planes(std::vector<MovedPlane>& planes) const {
   for (int plane = 0; plane < kAllPlanes; ++plane) {
     if (!planes_[plane].data()) continue;
-    planes.push_back({reinterpret_cast<uint8_t*>(planes_[plane].data()),
-                      static_cast<int32_t>(planes_[plane].slot_bytes()),
-                      static_cast<int32_t>(plane == kAnchors ? block_size_ : 1)});
+    planes.push_back({.data = reinterpret_cast<uint8_t*>(planes_[plane].data()),
+                      .row_bytes = static_cast<int32_t>(planes_[plane].row_bytes()),
+                      .row_slots = static_cast<int32_t>(plane == kAnchors ? block_size_ : 1)});
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "backend/limits.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
 #include "cuda/spilled.h"
@@ -22,17 +21,20 @@ bool CudaKVCacheManager::supports(const LayerLayout& layer, std::string& reason)
   return reason.empty();
 }
 
-// Spare room takes memory here. Without virtual memory, more of it makes up for the copies.
+// Spare room takes memory on a GPU. Without virtual memory there is more of it, to make copies
+// rare.
 int64_t CudaKVCacheManager::spare_blocks(int64_t blocks) const {
-  return std::max(blocks / (gpu_.granularity ? 16 : 4), std::min<int64_t>(blocks, 16));
+  const int64_t share = gpu_.granularity ? blocks / 16 : blocks / 4;
+  return std::max(share, std::min<int64_t>(blocks, 16));
 }
 
+// Starting a Work throws in a capture, and in a forked child.
 void CudaKVCacheManager::check_ready() { const Work work(gpu_); }
 
-void CudaKVCacheManager::begin(Work& work) {
-  if (!loss_.empty()) {
-    fail<DeviceError>("an earlier edit failed on the GPU, so the cache's tokens are lost: ", loss_,
-                      " Call cache.clear().");
+void CudaKVCacheManager::order_after_earlier_work(Work& work) {
+  if (!loss_reason_.empty()) {
+    fail<DeviceError>("an earlier edit failed on the GPU, so the cache's tokens are lost: ",
+                      loss_reason_, " Call cache.clear().");
   }
   if (latest_stream_ == work.stream_id()) return;
   if (was_captured_) check(driver().cuCtxSynchronize(), "run earlier work");
@@ -42,42 +44,50 @@ void CudaKVCacheManager::begin(Work& work) {
 
 void CudaKVCacheManager::synchronize() {
   Work work(gpu_);
-  begin(work);
-  was_captured_ ? work.wait() : latest_->wait();
+  order_after_earlier_work(work);
+  if (was_captured_) {
+    work.wait();
+  } else {
+    latest_->wait();
+  }
 }
 
 void CudaKVCacheManager::resize(const Layout& layout) {
   layout_ = &layout;
   layers_.clear();
   in_order([&](Work& work) {
-    for (const LayerLayout& layer : layout.layers)
+    for (const LayerLayout& layer : layout.layers) {
       layers_.emplace_back(work, layer, layout.block_size);
+    }
   });
 }
 
 void CudaKVCacheManager::realloc(int layer, int64_t slots, int64_t live_slots) {
-  if (auto* const host = layers_[layer].host()) return host->realloc(0, slots, live_slots);
-  in_order([&](Work& work) { layers_[layer].grow(work, slots, live_slots); });
+  if (auto* const host = layers_[layer].host()) {
+    host->realloc(Layer::kHostLayer, slots, live_slots);
+  } else {
+    in_order([&](Work& work) { layers_[layer].grow(work, slots, live_slots); });
+  }
 }
 
 void CudaKVCacheManager::spill(int layer, const std::string& folder, int64_t live_slots) {
   if (auto* const host = layers_[layer].host()) {
-    if (!folder.empty()) host->spill(0, folder, live_slots);
-    return;
+    if (!folder.empty()) host->spill(Layer::kHostLayer, folder, live_slots);
+  } else {
+    in_order([&](Work& work) { layers_[layer].spill(work, *layout_, folder, live_slots); });
   }
-  in_order([&](Work& work) { layers_[layer].spill(work, *layout_, folder, live_slots); });
 }
 
 void CudaKVCacheManager::populate(std::span<const int> layers, int64_t first_slot,
                                   int64_t slots) noexcept {
-  constexpr int kOnly[] = {0};
   for (const int layer : layers) {
-    if (auto* const host = layers_[layer].host()) host->populate(kOnly, first_slot, slots);
+    auto* const host = layers_[layer].host();
+    if (host) host->populate({&Layer::kHostLayer, 1}, first_slot, slots);
   }
 }
 
 void CudaKVCacheManager::discard(int layer, int64_t first_slot, int64_t slots) noexcept {
-  if (auto* const host = layers_[layer].host()) host->discard(0, first_slot, slots);
+  if (auto* const host = layers_[layer].host()) host->discard(Layer::kHostLayer, first_slot, slots);
 }
 
 void CudaKVCacheManager::release_workspace() noexcept {
@@ -87,63 +97,71 @@ void CudaKVCacheManager::release_workspace() noexcept {
     const Work work(gpu_);
     gpu_.allocator.collect();
   } catch (const std::exception&) {
-    // In a capture, or a forked child. The next allocation collects.
+    // Nothing can be freed in a capture or in a forked child. A later allocation collects it.
   }
 }
 
-// A garbage collector may come here at any time, so it must not disturb a capture.
+// A garbage collector may clear a cache at any time, so this must not disturb a capture.
 void CudaKVCacheManager::clear() noexcept {
-  loss_.clear();
+  loss_reason_.clear();
   try {
     const InContext current(gpu_);
     const BesideCapture relaxed;
     latest_->wait();
-    for (Layer& layer : layers_) layer.clear(true);
+    for (Layer& layer : layers_) layer.clear(PendingWork::kNone);
   } catch (const std::exception&) {
-    for (Layer& layer : layers_) layer.clear(false);  // in a forked child, or on a failed GPU
+    // This is a forked child, or the GPU has failed.
+    for (Layer& layer : layers_) layer.clear(PendingWork::kUnknown);
   }
 }
 
 LayerPlanes CudaKVCacheManager::planes(int layer) {
-  auto* const host = layers_[layer].host();
-  return host ? host->planes(0) : layers_[layer].planes();
+  if (auto* const host = layers_[layer].host()) return host->planes(Layer::kHostLayer);
+  return layers_[layer].planes();
 }
 
 Buffers CudaKVCacheManager::buffers(int index, int64_t slots) {
   const Layer& layer = layers_[index];
-  return layer.host() ? layer.host()->buffers(0, slots)
-                      : describe_buffers(layer.layout, slots, layer.memory());
+  if (auto* const host = layer.host()) return host->buffers(Layer::kHostLayer, slots);
+  return describe_buffers(layer.layout, slots, layer.memory());
 }
 
-void CudaKVCacheManager::transfer(const TransferJob& job, bool stores) {
-  int64_t tokens = 0;
-  for (const Segment& segment : job.segments) tokens += segment.count;
+void CudaKVCacheManager::transfer(const TransferJob& job, Direction direction) {
+  const int64_t tokens = job.tokens();
   if (tokens == 0) return;
   in_order([&](Work& work) {
-    if (is_host(job.keys.memory)) return transfer_on_host(work, *host_, job, stores);
-    launch_transfer(work, job, stores, uploads_.send(work, job.segments, job.keys.block_size),
-                    tokens);
+    if (is_host(job.keys.memory)) {
+      transfer_on_host(work, *host_, job, direction);
+    } else {
+      const Tables tables = uploads_.send(work, job.segments, job.keys.block_size);
+      launch_transfer(work, job, direction, tables, tokens);
+    }
   });
 }
 
 void CudaKVCacheManager::move(std::span<const int> layers,
                               std::span<const SlotMove> moves) noexcept {
-  constexpr int kOnly[] = {0};
   try {
     std::vector<MovedPlane> planes;
     for (const int layer : layers) {
-      auto* const host = layers_[layer].host();
-      host ? host->move(kOnly, moves) : layers_[layer].list_planes(planes);
+      if (auto* const host = layers_[layer].host()) {
+        host->move({&Layer::kHostLayer, 1}, moves);
+      } else {
+        layers_[layer].list_planes(planes);
+      }
     }
     if (!planes.empty()) in_order([&](Work& work) { launch_moves(work, planes, moves); });
   } catch (const std::exception& error) {
-    if (loss_.empty()) loss_ = error.what();
+    if (loss_reason_.empty()) loss_reason_ = error.what();
   }
 }
 
 void CudaKVCacheManager::attend(const AttendJob& job) {
   in_order([&](Work& work) {
-    if (is_host(job.keys.memory)) return attend_on_host(work, *host_, job);
+    if (is_host(job.keys.memory)) {
+      attend_on_host(work, *host_, job);
+      return;
+    }
     AttendArguments arguments = attend_arguments(work, job);
     arguments.tables = uploads_.send(work, job.segments, job.keys.block_size);
     schedule_.make(gpu_, job);
@@ -152,24 +170,41 @@ void CudaKVCacheManager::attend(const AttendJob& job) {
 }
 
 void CudaKVCacheManager::summarize(const SummarizeJob& job) {
-  if (is_host(job.keys.memory)) return host_->summarize(job);
-  in_order([&](Work& work) { launch_summarize(work, job); });
+  if (is_host(job.keys.memory)) {
+    host_->summarize(job);
+  } else {
+    in_order([&](Work& work) { launch_summarize(work, job); });
+  }
 }
 
 void CudaKVCacheManager::select(const SelectJob& job) {
   in_order([&](Work& work) {
-    !is_host(job.keys.memory) ? run_select(work, job) : select_on_host(work, *host_, job);
+    if (is_host(job.keys.memory)) {
+      select_on_host(work, *host_, job);
+    } else {
+      run_select(work, job);
+    }
   });
 }
 
 void CudaKVCacheManager::add_importance(const ImportanceJob& given) {
   in_order([&](Work& work) {
+    // Weighing needs no results, and any that were named would be copied or overwritten.
     AttendJob attention = given.attention;
-    attention.out = attention.lse = attention.prior_out = attention.prior_lse = {};
-    const Tensor keys = bring_keys(work, attention, given.memory);
-    const ImportanceJob job{attention, given.lse, given.sequences, given.block_size,
-                            given.importance};
-    if (is_host(given.memory)) return weigh_on_host(work, *host_, job);
+    attention.out = {};
+    attention.lse = {};
+    attention.prior_out = {};
+    attention.prior_lse = {};
+    const Tensor kept_alive = point_keys_to(given.memory, work, attention);
+    const ImportanceJob job{.attention = attention,
+                            .lse = given.lse,
+                            .sequences = given.sequences,
+                            .block_size = given.block_size,
+                            .importance = given.importance};
+    if (is_host(given.memory)) {
+      add_importance_on_host(work, *host_, job);
+      return;
+    }
     AttendArguments arguments = attend_arguments(work, attention);
     arguments.lse = work.input(job.lse);
     arguments.importance = job.importance;
@@ -181,18 +216,21 @@ void CudaKVCacheManager::add_importance(const ImportanceJob& given) {
 }
 
 void CudaKVCacheManager::zero_importance(int layer, int64_t first_slot, int64_t slots) {
-  if (auto* const host = layers_[layer].host()) return host->zero_importance(0, first_slot, slots);
+  if (auto* const host = layers_[layer].host()) {
+    host->zero_importance(Layer::kHostLayer, first_slot, slots);
+    return;
+  }
   const int64_t heads = layers_[layer].layout.keys.heads;
   const float* const first = layers_[layer].planes().summaries.importance + first_slot * heads;
+  const int64_t bytes = slots * heads * sizeof(float);
   in_order([&](Work& work) {
-    check(
-        driver().cuMemsetD8Async(address_of(first), 0, slots * heads * sizeof(float), work.stream),
-        "clear the importance");
+    check(driver().cuMemsetD8Async(address_of(first), 0, bytes, work.stream),
+          "clear the importance");
   });
 }
 
 void CudaKVCacheManager::prefetch_spilled(int layer, const AttendJob& job) noexcept {
-  if (auto* const host = layers_[layer].host()) host->prefetch_spilled(0, job);
+  if (auto* const host = layers_[layer].host()) host->prefetch_spilled(Layer::kHostLayer, job);
 }
 
 }  // namespace kvx::cuda

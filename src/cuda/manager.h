@@ -1,3 +1,4 @@
+// The KVCacheManager of an NVIDIA GPU.
 #pragma once
 
 #include <optional>
@@ -32,17 +33,18 @@ class CudaKVCacheManager final : public KVCacheManager {
   LayerPlanes planes(int layer) override;
   Buffers buffers(int layer, int64_t slots) override;
 
-  void store(const TransferJob& job) override { transfer(job, true); }
-  void gather(const TransferJob& job) override { transfer(job, false); }
+  void store(const TransferJob& job) override { transfer(job, Direction::kStore); }
+  void gather(const TransferJob& job) override { transfer(job, Direction::kGather); }
   void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
-  // Nothing is prepared ahead, as a failure here undoes the store too.
+  // There is no `prepare`, as a failure in `attend` undoes the step's store too.
   void attend(const AttendJob& job) override;
   void summarize(const SummarizeJob& job) override;
   void select(const SelectJob& job) override;
   void add_importance(const ImportanceJob& job) override;
   void zero_importance(int layer, int64_t first_slot, int64_t slots) override;
   void prefetch_spilled(int layer, const AttendJob& job) noexcept override;
-  void deliver() override {}  // the stream orders results, and host tensors were waited for
+  // The stream orders results on the GPU, and each call has already waited for those on the host.
+  void deliver() override {}
   void synchronize() override;
   std::unique_ptr<DevicePlan> plan(const PlanShape& shape, std::string& reason) override;
 
@@ -53,7 +55,7 @@ class CudaKVCacheManager final : public KVCacheManager {
   template <class Body>
   void in_order(const Body& body) {
     Work work(gpu_);
-    begin(work);
+    order_after_earlier_work(work);
     try {
       body(work);
     } catch (...) {
@@ -63,21 +65,24 @@ class CudaKVCacheManager final : public KVCacheManager {
     latest_->record(work.stream);
     work.deliver();
   }
-  void begin(Work& work);
-  void transfer(const TransferJob& job, bool stores);
+  // Throws if the planes are lost.
+  void order_after_earlier_work(Work& work);
+  void transfer(const TransferJob& job, Direction direction);
 
   Gpu& gpu_;
   const Layout* layout_ = nullptr;
   std::vector<Layer> layers_;
-  // The host runs the jobs of spilled layers. This manager of its has no planes.
+  // A manager of the CPU, with no planes of its own, runs the jobs of spilled layers.
   const std::unique_ptr<KVCacheManager> host_ = host_device().make_manager();
   Uploads uploads_;
   Schedule schedule_;
+  // The end of the cache's latest work, and the stream that it is in.
   std::optional<Event> latest_;
   StreamId latest_stream_ = kAnyStream;
   // A graph's replays come after `latest_`, in its stream, and kvx does not see them.
   bool was_captured_ = false;
-  std::string loss_;  // why the planes no longer hold what the tables say
+  // If not empty, the planes do not hold what the block tables say, and this is why.
+  std::string loss_reason_;
 };
 
 }  // namespace kvx::cuda

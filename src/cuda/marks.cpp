@@ -18,7 +18,8 @@ Event::Event(Gpu& gpu) : gpu_(gpu) {
 }
 
 Event::~Event() {
-  if (is_forked_child()) return;  // the mutex may be held for good
+  // In a forked child, the mutex may be held by a thread that does not exist.
+  if (is_forked_child()) return;
   const std::lock_guard lock(gpu_.events.mutex);
   gpu_.events.idle.push_back(handle_);
 }
@@ -47,16 +48,19 @@ void Event::wait() const {
 }
 
 std::shared_ptr<const Signal> Signal::after(CUstream stream) {
-  using Held = std::shared_ptr<Signal>;
-  const Held signal = std::make_shared<Signal>();
-  auto held = std::make_unique<Held>(signal);
-  const auto set = [](CUstream, CUresult result, void* argument) {
-    const std::unique_ptr<Held> own(static_cast<Held*>(argument));
-    (*own)->result_ = result;
-    (*own)->result_.notify_all();
+  using Owner = std::shared_ptr<Signal>;
+  const Owner signal = std::make_shared<Signal>();
+  // The callback gets an owner of its own, as the caller may drop the signal before it runs.
+  auto callbacks_owner = std::make_unique<Owner>(signal);
+  const auto callback = [](CUstream, CUresult result, void* argument) {
+    const std::unique_ptr<Owner> owner(static_cast<Owner*>(argument));
+    Signal& reached = **owner;
+    reached.result_ = result;
+    reached.result_.notify_all();
   };
-  check(driver().cuStreamAddCallback(stream, set, held.get(), 0), "mark the stream");
-  held.release();
+  check(driver().cuStreamAddCallback(stream, callback, callbacks_owner.get(), 0),
+        "mark the stream");
+  callbacks_owner.release();
   return signal;
 }
 

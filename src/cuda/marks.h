@@ -1,3 +1,4 @@
+// The two kinds of Mark on a CUDA stream.
 #pragma once
 
 #include <atomic>
@@ -12,19 +13,21 @@ namespace kvx::cuda {
 
 struct Gpu;
 
-// A GPU's unused events. They are never destroyed, so dropping one calls no driver.
+// The driver's events that no Event is using. They are reused and never destroyed, so that dropping
+// an Event does not call the driver.
 struct Events {
   std::mutex mutex;
-  std::vector<CUevent> idle;  // with room for all
+  std::vector<CUevent> idle;  // has room for all, so that dropping an Event cannot fail
   size_t made = 0;
 };
 
-// Until it is recorded, it counts as reached.
+// A mark that the host or another stream can wait for. It counts as reached until it is recorded.
 class Event final : public Mark {
  public:
-  // These three need the GPU's context.
+  // The constructor, `record` and `hold_back` need the GPU's context.
   explicit Event(Gpu& gpu);
   void record(CUstream stream);
+  // Makes the stream's later work wait for the event.
   void hold_back(CUstream stream) const;
 
   ~Event() override;
@@ -40,10 +43,11 @@ class Event final : public Mark {
   bool is_recorded_ = false;
 };
 
-// A mark that the driver sets from a thread of its own, also if the GPU fails.
+// A mark that the host waits for without calling the driver. The driver sets it from a thread of
+// its own, also if the GPU fails.
 class Signal final : public Mark {
  public:
-  // It needs the GPU's context.
+  // Marks the stream's work so far. This needs the GPU's context.
   static std::shared_ptr<const Signal> after(CUstream stream);
 
   bool is_reached() const override { return result_ != CUDA_ERROR_NOT_READY; }

@@ -2,86 +2,39 @@
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
-#include <cstring>
 #include <vector>
 
 #include "backend/devices.h"
-#include "backend/limits.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
 #include "cuda/attention.h"
+#include "cuda/pool_rows.h"
 
 namespace kvx::cuda {
 namespace {
 
 IndexArgument index_argument(Work& work, const Tensor* given) {
   if (!given) return {};
-  const Tensor list = work.here(*given);
-  const int last = list.ndim - 1;
-  static constexpr int64_t kNothing = 0;  // an empty list is not an absent one, and is never read
-  return {list.size() ? static_cast<const void*>(list.bytes()) : &kNothing, list.shape[last],
-          last ? list.strides[0] : 0, list.strides[last], list.dtype == kInt64};
+  const Tensor indices = work.to_gpu(*given);
+  // Kernels take a null address for an absent list, so an empty one gets this, which is never read.
+  static constexpr int64_t kPlaceholder = 0;
+  const int last_axis = indices.ndim - 1;
+  return {.data = indices.size() ? static_cast<const void*>(indices.bytes()) : &kPlaceholder,
+          .size = indices.shape[last_axis],
+          .row_stride = last_axis > 0 ? indices.strides[0] : 0,
+          .stride = indices.strides[last_axis],
+          .is_wide = indices.dtype == kInt64};
 }
 
-// Two tensors with rows of one shape, whose first `axes` axes number them. The rows' own axes are
-// merged where both allow it, and then cut into the widest units that are aligned in both.
-std::array<RowsArgument, 2> rows_arguments(const std::array<Tensor, 2>& tensors,
-                                           std::array<int, 2> axes) {
-  struct Axis {
-    int64_t size;
-    std::array<int64_t, 2> strides;
-  };
-  const int64_t item = tensors[0].dtype.bytes();
-  std::vector<Axis> merged{{item, {1, 1}}};  // innermost first, and in bytes
-  for (int back = 1; back <= tensors[0].ndim - axes[0]; ++back) {
-    Axis axis{tensors[0].shape[tensors[0].ndim - back], {}};
-    for (int i = 0; i < 2; ++i) axis.strides[i] = tensors[i].strides[tensors[i].ndim - back] * item;
-    const Axis& inner = merged.back();
-    const auto continues = [&](int i) { return axis.strides[i] == inner.size * inner.strides[i]; };
-    if (axis.size == 1 || (continues(0) && continues(1))) {
-      merged.back().size *= axis.size;
-    } else {
-      merged.push_back(axis);
-    }
-  }
-  std::array<RowsArgument, 2> both{};
-  int64_t offsets = 16 | merged[0].size;
-  for (int i = 0; i < 2; ++i) {
-    const Tensor& own = tensors[i];
-    const bool has_inner = axes[i] == 2 && own.shape[1] > 1;
-    both[i] = {reinterpret_cast<uint8_t*>(own.bytes()), has_inner ? own.shape[1] : 1,
-               own.strides[0] * item, has_inner ? own.strides[1] * item : 0};
-    offsets |= address_of(both[i].data) | both[i].outer_stride | both[i].inner_stride;
-    for (const Axis& axis : std::span(merged).subspan(1)) offsets |= axis.strides[i];
-  }
-  const int64_t unit = offsets & -offsets;
-  merged[0] = {merged[0].size / unit, {unit, unit}};
-  if (merged[0].size == 1) merged.erase(merged.begin());
-  if (merged.size() > 3) {
-    fail("the rows of a pool of shape ", shape_text(tensors[0]), " are scattered along ",
-         merged.size(), " axes, but kvx takes 3 on a GPU. Make the pool contiguous.");
-  }
-  merged.resize(3, {1, {}});
-  for (int i = 0; i < 2; ++i) {
-    both[i].unit = static_cast<int32_t>(unit);
-    for (int axis = 0; axis < 3; ++axis) {
-      both[i].sizes[2 - axis] = merged[axis].size;
-      both[i].strides[2 - axis] = merged[axis].strides[i];
-    }
-  }
-  return both;
-}
-
-// Two blocks that move the same bytes would race.
-std::vector<Tensor> distinct(Work& work, std::span<const Tensor> pools) {
+// Leaves out the pools that are empty or repeated. Two thread blocks would race on a repeated one.
+std::vector<Tensor> distinct_pools(Work& work, std::span<const Tensor> pools) {
   std::vector<Tensor> kept;
   for (const Tensor& pool : pools) {
     const auto is_same = [&](const Tensor& other) {
       return other.bytes() == pool.bytes() && other.dtype == pool.dtype &&
              other.ndim == pool.ndim && other.shape == pool.shape && other.strides == pool.strides;
     };
-    if (pool.size() > 0 && std::ranges::none_of(kept, is_same)) kept.push_back(work.here(pool));
+    if (pool.size() > 0 && std::ranges::none_of(kept, is_same)) kept.push_back(work.to_gpu(pool));
   }
   return kept;
 }
@@ -92,12 +45,12 @@ void launch_store_rows(Work& work, const StoreRowsJob& job, const Tensor& slots)
   Tensor sources[2];
   for (int i = 0; i < 2; ++i) {
     const Tensor& rows = job.rows[i];
-    const Tensor& pool = job.pools[i];
     const bool overlaps = may_overlap(rows, job.pools[0]) || may_overlap(rows, job.pools[1]);
-    sources[i] = overlaps ? work.copy_here(rows) : work.here(rows);
-    const auto both = rows_arguments({work.here(pool), sources[i]}, {pool.ndim - 2, 1});
-    arguments.to[i] = both[0];
-    arguments.from[i] = both[1];
+    sources[i] = overlaps ? work.copy_here(rows) : work.to_gpu(rows);
+    const Tensor pool = work.to_gpu(job.pools[i]);
+    const auto [to, from] = describe_row_pair({pool, pool.ndim - 2}, {sources[i], 1});
+    arguments.to[i] = to;
+    arguments.from[i] = from;
   }
   work.launch(work.gpu.kernels.store_rows, arguments, {slots.size(), 2, 1});
 }
@@ -106,28 +59,43 @@ void launch_store_rows(Work& work, const StoreRowsJob& job, const Tensor& slots)
 void launch_copy_rows(Work& work, const CopyRowsJob& job, const Tensor& dst, const Tensor& src) {
   std::vector<Tensor> saved;
   std::vector<RowsArgument> rows;
-  for (const Tensor& pool : distinct(work, job.pools)) {
+  for (const Tensor& pool : distinct_pools(work, job.pools)) {
     Tensor like = pool;
     like.shape[0] = dst.size();
     saved.push_back(work.allocate(like));
-    const auto both = rows_arguments({pool, saved.back()}, {1, 1});
-    rows.insert(rows.end(), both.begin(), both.end());
+    const auto [pool_rows, saved_rows] = describe_row_pair({pool, 1}, {saved.back(), 1});
+    rows.push_back(pool_rows);
+    rows.push_back(saved_rows);
   }
-  CopySlotsArguments arguments{work.upload<RowsArgument>(rows),
-                               index_argument(work, &dst),
-                               index_argument(work, &src),
-                               job.pool_slots,
-                               false,
-                               work.gpu.fault};
+  CopySlotsArguments arguments{.pools = work.upload<RowsArgument>(rows),
+                               .to = index_argument(work, &dst),
+                               .from = index_argument(work, &src),
+                               .limit = job.pool_slots,
+                               .fault = work.gpu.fault};
   for (const bool restores : {false, true}) {
     arguments.restores = restores;
     work.launch(work.gpu.kernels.copy_rows, arguments, {dst.size(), std::ssize(saved), 1});
   }
 }
 
+// Has a kernel check a caller's block table and lengths, and write them into `attention.tables`.
+void launch_describe_sequences(Work& work, const AttendArguments& attention,
+                               const DeviceTables& given, int64_t sequences) {
+  const DescribeArguments arguments{
+      .attention = attention,
+      .segments = const_cast<SegmentArgument*>(attention.tables.segments),
+      .blocks = const_cast<int32_t*>(attention.tables.blocks),
+      .table = index_argument(work, &given.block_table),
+      .lengths = index_argument(work, &given.lengths),
+      .pool_blocks = given.pool_blocks,
+      .fault = work.gpu.fault};
+  work.launch(work.gpu.kernels.describe_sequences, arguments, {sequences, 1, 1});
+}
+
 }  // namespace
 
 void raise_fault(Gpu& gpu) {
+  // For each FaultKind, these are the words before and after the place of the bad index.
   constexpr const char* kPlaces[][2] = {{},
                                         {"store: slots[", "]"},
                                         {"copy_slots: dst[", "]"},
@@ -146,12 +114,16 @@ void raise_fault(Gpu& gpu) {
   const int kind = std::atomic_ref(gpu.fault->kind).exchange(kNoFault);
   if (kind == kNoFault) return;
   const Fault fault = *gpu.fault;
+  // From here on, a kernel may record the next bad index.
   std::atomic_ref(gpu.fault->claimed).store(0);
-  fail<std::out_of_range>(kPlaces[kind][0], fault.place, kPlaces[kind][1], " was ", fault.value,
+  const auto [before_place, after_place] = kPlaces[kind];
+  const bool was_attention = kind >= kBadLength;
+  const char* const outcome =
+      was_attention ? "gave NaN for that sequence" : "skipped what had a bad index";
+  fail<std::out_of_range>(before_place, fault.place, after_place, " was ", fault.value,
                           " but must be from ", fault.least, " to ", fault.most,
-                          ". That earlier call ran on ", device_text(gpu.device()),
-                          kind >= kBadLength ? ", and gave NaN for that sequence."
-                                             : ", and skipped what had a bad index.");
+                          ". That earlier call ran on ", device_text(gpu.device()), ", and ",
+                          outcome, ".");
 }
 
 Work CudaOperations::begin(Work::Capture capture) {
@@ -161,18 +133,25 @@ Work CudaOperations::begin(Work::Capture capture) {
 
 void CudaOperations::store_rows(StoreRowsJob job) {
   Work work = begin(Work::kAllowCapture);
-  if (!job.moves) return launch_store_rows(work, job, job.slots);
+  if (!job.moves) {
+    launch_store_rows(work, job, job.slots);
+    return;
+  }
   // Two rows for one slot would race, and the checked moves keep only the last.
   std::vector<int64_t> slots(job.slots.size(), -1);
   for (const RowMove move : *job.moves) slots[move.from] = move.to;
-  launch_store_rows(work, job, {slots.data(), kInt64, {std::ssize(slots)}});
+  launch_store_rows(work, job, Tensor(slots.data(), kInt64, {std::ssize(slots)}));
 }
 
 void CudaOperations::copy_rows(CopyRowsJob job) {
   Work work = begin();
-  if (!job.moves) return launch_copy_rows(work, job, job.dst, job.src);
+  if (!job.moves) {
+    launch_copy_rows(work, job, job.dst, job.src);
+    return;
+  }
   std::vector<RowMove>& moves = *job.moves;
   keep_last_moves(moves);
+  // The two fields of the moves become two strided tensors.
   Tensor dst(moves.data(), kInt64, {std::ssize(moves)});
   dst.strides[0] = sizeof(RowMove) / sizeof(int64_t);
   Tensor src = dst;
@@ -183,52 +162,44 @@ void CudaOperations::copy_rows(CopyRowsJob job) {
 void CudaOperations::accept_drafts(DraftJob job) {
   Work work = begin();
   std::vector<RowsArgument> rows;
-  for (const Tensor& pool : distinct(work, job.pools)) {
-    rows.push_back(rows_arguments({pool, pool}, {2, 2})[0]);
+  for (const Tensor& pool : distinct_pools(work, job.pools)) {
+    rows.push_back(describe_row_pair({pool, 2}, {pool, 2})[0]);
   }
-  const DraftArguments arguments{work.upload<RowsArgument>(rows),
-                                 index_argument(work, &job.offsets),
-                                 index_argument(work, &job.indices),
-                                 index_argument(work, &job.lengths),
-                                 index_argument(work, job.options.rewinds),
-                                 index_argument(work, job.options.slot_remap),
-                                 index_argument(work, job.options.batch_slots),
-                                 index_argument(work, job.options.block_table),
-                                 job.options.rewind,
-                                 job.sequences,
-                                 job.pools[0].shape[0],
-                                 job.pools[0].shape[1],
-                                 work.gpu.fault};
-  work.launch(work.gpu.kernels.accept_drafts, arguments,
-              {job.offsets.size() - 1, std::ssize(rows), 1}, kDraftBytes);
+  const DraftArguments arguments{.pools = work.upload<RowsArgument>(rows),
+                                 .offsets = index_argument(work, &job.offsets),
+                                 .indices = index_argument(work, &job.indices),
+                                 .lengths = index_argument(work, &job.lengths),
+                                 .rewinds = index_argument(work, job.options.rewinds),
+                                 .remap = index_argument(work, job.options.slot_remap),
+                                 .batch_slots = index_argument(work, job.options.batch_slots),
+                                 .table = index_argument(work, job.options.block_table),
+                                 .rewind = job.options.rewind,
+                                 .sequences = job.sequences,
+                                 .blocks = job.pools[0].shape[0],
+                                 .block_size = job.pools[0].shape[1],
+                                 .fault = work.gpu.fault};
+  const int64_t requests = job.offsets.size() - 1;
+  work.launch(work.gpu.kernels.accept_drafts, arguments, {requests, std::ssize(rows), 1},
+              kDraftBytes);
 }
 
 void CudaOperations::attend(const AttendJob& job, const DeviceTables* tables) {
   Work work = begin();
-  if (const std::string reason = why_no_attention(work.gpu, job.keys, job.values);
-      !reason.empty()) {
-    fail("paged_attention: ", reason);
-  }
+  const std::string reason = why_no_attention(work.gpu, job.keys, job.values);
+  if (!reason.empty()) fail("paged_attention: ", reason);
   for (const StoredRows* pool : {&job.keys, &job.values}) {
-    work.use(pool->codes, info(pool->format).code_type.bytes());
-    work.use(pool->scales, sizeof(float));
+    work.note_callers_memory(pool->codes, info(pool->format).code_type.bytes());
+    work.note_callers_memory(pool->scales, sizeof(float));
   }
+
   AttendArguments arguments = attend_arguments(work, job);
   PackedTables packed;
   packed.pack(job.segments, job.keys.block_size);
   std::byte* const copy = work.scratch<std::byte>(packed.device_bytes());
   work.write(copy, packed.bytes().data(), std::ssize(packed.bytes()));
   arguments.tables = packed.at(copy);
-  if (tables) {
-    const DescribeArguments description{arguments,
-                                        const_cast<SegmentArgument*>(arguments.tables.segments),
-                                        const_cast<int32_t*>(arguments.tables.blocks),
-                                        index_argument(work, &tables->block_table),
-                                        index_argument(work, &tables->lengths),
-                                        tables->pool_blocks,
-                                        work.gpu.fault};
-    work.launch(work.gpu.kernels.describe_sequences, description, {std::ssize(job.segments), 1, 1});
-  }
+  if (tables) launch_describe_sequences(work, arguments, *tables, std::ssize(job.segments));
+
   Schedule schedule;
   schedule.make(work.gpu, job);
   schedule.run(work, arguments, work.upload(schedule.bytes()),
@@ -243,23 +214,25 @@ void CudaOperations::merge(const MergeJob& job) {
     parts.push_back(work.input(job.outs[i]));
     parts.push_back(work.input(job.lses[i]));
   }
-  const auto [batch, tokens, heads, _] = job.out.sizes;
-  const MergeArguments arguments{work.upload<TensorArgument>(parts),
-                                 work.output(job.out),
-                                 work.output(job.lse),
-                                 batch * tokens * heads,
-                                 tokens,
-                                 heads,
-                                 static_cast<int32_t>(job.outs.size()),
-                                 job.dim};
+  const auto [batch, tokens, heads, dim] = job.out.sizes;
+  const MergeArguments arguments{.parts = work.upload<TensorArgument>(parts),
+                                 .out = work.output(job.out),
+                                 .lse = work.output(job.lse),
+                                 .rows = batch * tokens * heads,
+                                 .tokens = tokens,
+                                 .heads = heads,
+                                 .count = static_cast<int32_t>(job.outs.size()),
+                                 .dim = job.dim};
   work.launch_rows(work.gpu.kernels.merge_results, arguments, arguments.rows, job.dim);
 }
 
 void CudaOperations::rotate(const Tensor& row_major) {
   Work work = begin();
   const auto dim = static_cast<int>(row_major.shape[row_major.ndim - 1]);
-  const RotateArguments arguments{reinterpret_cast<uint8_t*>(row_major.bytes()),
-                                  row_major.size() / dim, element_of(row_major.dtype), dim};
+  const RotateArguments arguments{.data = reinterpret_cast<uint8_t*>(row_major.bytes()),
+                                  .rows = row_major.size() / dim,
+                                  .type = element_of(row_major.dtype),
+                                  .dim = dim};
   work.launch_rows(gpu_.kernels.rotate_rows, arguments, arguments.rows, dim);
 }
 

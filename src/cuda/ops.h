@@ -1,3 +1,4 @@
+// kvx::ops on a GPU.
 #pragma once
 
 #include "backend/operations.h"
@@ -5,7 +6,7 @@
 
 namespace kvx::cuda {
 
-// Throws std::out_of_range, once, if a kernel has met a bad index.
+// Throws std::out_of_range if a kernel has met a bad index since the last call.
 void raise_fault(Gpu& gpu);
 
 class CudaOperations final : public Operations {
@@ -20,7 +21,8 @@ class CudaOperations final : public Operations {
   void rotate(const Tensor& row_major) override;
 
  private:
-  // First reports the bad index of an earlier operation, for callers that wait by other means.
+  // Starts an operation. It first reports any bad index of an earlier one, since a caller that
+  // waits for the GPU by its own means would not learn of it otherwise.
   Work begin(Work::Capture capture = Work::kRefuseCapture);
 
   Gpu& gpu_;

@@ -1,4 +1,6 @@
-// Plans: all that a step's kernels read and write besides the planes lies in one fixed workspace.
+// A GPU's part of a kvx::Plan. A graph replays fixed addresses, so all that a step's kernels use
+// besides the planes and the caller's tensors lies in one workspace: the tables of each layer
+// group, the tasks of each layer, and then the partial results.
 #include <algorithm>
 
 #include "backend/limits.h"
@@ -11,115 +13,133 @@ namespace kvx::cuda {
 class FixedPlan final : public DevicePlan {
  public:
   FixedPlan(CudaKVCacheManager& manager, const PlanShape& shape)
-      : manager_(manager), layout_(*manager.layout_), tokens_(shape.sequences * shape.queries) {
+      : manager_(manager),
+        layout_(*manager.layout_),
+        step_tokens_(shape.sequences * shape.queries) {
     const InContext current(manager.gpu_);
-    std::vector<std::vector<Segment>> longest;
+    // Everything is sized for the longest sequences that the plan allows.
+    std::vector<std::vector<Segment>> longest;  // by layer group
     for (const int64_t blocks : shape.blocks) {
-      const int64_t end = std::min(blocks * layout_.block_size, kMaxTokens);
-      groups_.emplace_back().packed.pack(
-          longest.emplace_back(shape.sequences, Segment{nullptr, end, shape.queries}),
-          layout_.block_size);
-      groups_.back().offset = take(groups_.back().packed.device_bytes());
+      const Segment segment{.blocks = nullptr,
+                            .end = std::min(blocks * layout_.block_size, kMaxTokens),
+                            .count = shape.queries};
+      longest.emplace_back(shape.sequences, segment);
+      GroupTables& tables = tables_.emplace_back();
+      tables.packed.pack(longest.back(), layout_.block_size);
+      tables.offset = add_to_workspace(tables.packed.device_bytes());
     }
     int64_t partial_bytes = 0;
     for (Layer& layer : manager.layers_) {
-      const LayerPlanes pools = layer.planes();
-      const int group = layer.layout.group;
-      const AttendJob job{.keys = pools.keys,
-                          .values = pools.values,
-                          .segments = longest[group],
-                          .query_heads = shape.query_heads,
-                          .rule = {.causal = true,
-                                   .window = static_cast<int32_t>(layout_.groups[group].window),
-                                   .sink_tokens = static_cast<int32_t>(layout_.sink_tokens)}};
-      Step& step = layers_.emplace_back();
-      step.schedule.make(manager.gpu_, job);
-      step.offset = take(std::ssize(step.schedule.bytes()));
-      step.planes = layer.memory();
-      partial_bytes = std::max(partial_bytes, step.schedule.partial_bytes());
+      const LayerPlanes planes = layer.planes();
+      const int layer_group = layer.layout.group;
+      const AttendJob job{
+          .keys = planes.keys,
+          .values = planes.values,
+          .segments = longest[layer_group],
+          .query_heads = shape.query_heads,
+          .rule = {.causal = true,
+                   .window = static_cast<int32_t>(layout_.groups[layer_group].window),
+                   .sink_tokens = static_cast<int32_t>(layout_.sink_tokens)}};
+      LayerTasks& tasks = layers_.emplace_back();
+      tasks.schedule.make(manager.gpu_, job);
+      tasks.offset = add_to_workspace(std::ssize(tasks.schedule.bytes()));
+      tasks.planes = layer.memory();
+      partial_bytes = std::max(partial_bytes, tasks.schedule.partial_bytes());
     }
-    partials_ = take(partial_bytes);
+    partials_offset_ = add_to_workspace(partial_bytes);
   }
 
-  // With room to align it.
-  int64_t workspace_bytes() const override { return bytes_ + kAlignment; }
+  // The size includes room to align a workspace that starts anywhere.
+  int64_t workspace_bytes() const override { return used_bytes_ + kAlignment; }
 
   void bind(const Tensor* given) override {
     manager_.in_order([&](Work& work) {
-      workspace_ =
-          given ? work.here(*given) : work.allocate({nullptr, kUInt8, {workspace_bytes()}});
+      if (given) {
+        workspace_ = work.to_gpu(*given);
+      } else {
+        workspace_ = work.allocate(Tensor(nullptr, kUInt8, {workspace_bytes()}));
+      }
       work.gpu.allocator.note_use(workspace_.bytes(), kAnyStream);
       start_ = reinterpret_cast<std::byte*>(round_up(address_of(workspace_.bytes()), kAlignment));
       // Until the first update, the segments have no tokens, and a replay does nothing.
-      check(driver().cuMemsetD8Async(address_of(start_), 0, partials_, work.stream),
+      check(driver().cuMemsetD8Async(address_of(start_), 0, partials_offset_, work.stream),
             "make the plan");
-      for (const Step& step : layers_) {
-        const std::span<const std::byte> tasks = step.schedule.bytes();
-        work.write(start_ + step.offset, tasks.data(), std::ssize(tasks));
+      for (const LayerTasks& tasks : layers_) {
+        const std::span<const std::byte> bytes = tasks.schedule.bytes();
+        work.write(start_ + tasks.offset, bytes.data(), std::ssize(bytes));
       }
     });
   }
 
   bool is_current() const override {
     for (size_t i = 0; i < layers_.size(); ++i) {
-      if (!manager_.layers_[i].has(layers_[i].planes)) return false;
+      if (!manager_.layers_[i].is_still_at(layers_[i].planes)) return false;
     }
     return true;
   }
 
-  void update(int group, std::span<const Segment> segments) override {
-    PackedTables& packed = groups_[group].packed;
-    packed.pack(segments, layout_.block_size);
-    manager_.in_order([&](Work& work) {
-      work.write(start_ + groups_[group].offset, packed.bytes().data(), std::ssize(packed.bytes()));
-    });
+  void update(int layer_group, std::span<const Segment> segments) override {
+    GroupTables& tables = tables_[layer_group];
+    tables.packed.pack(segments, layout_.block_size);
+    const std::span<const std::byte> bytes = tables.packed.bytes();
+    manager_.in_order(
+        [&](Work& work) { work.write(start_ + tables.offset, bytes.data(), std::ssize(bytes)); });
   }
 
   void run(int layer, const TransferJob* store, const AttendJob& job, bool is_in_step) override {
-    const auto launch = [&](Work& work) {
-      const Group& group = groups_[layout_.layers[layer].group];
-      AttendArguments arguments = attend_arguments(work, job);
-      arguments.tables = group.packed.at(start_ + group.offset);
-      if (store) launch_transfer(work, *store, true, arguments.tables, tokens_);
-      layers_[layer].schedule.run(work, arguments, start_ + layers_[layer].offset,
-                                  reinterpret_cast<float*>(start_ + partials_));
-    };
+    // A captured launch does not run yet, so it must not be ordered with the cache's other work.
     if (Work work(manager_.gpu_, Work::kAllowCapture); work.is_captured()) {
       manager_.was_captured_ = true;
-      return launch(work);
+      launch(work, layer, store, job);
+      return;
     }
     if (!is_in_step) {
       fail("run: the plan has not advanced since it was made, or since the sequences were edited.",
            " Call advance() before each step.");
     }
-    manager_.in_order(launch);
+    manager_.in_order([&](Work& work) { launch(work, layer, store, job); });
   }
 
  private:
   static constexpr int64_t kAlignment = 256;
 
-  struct Group {
+  struct GroupTables {
     PackedTables packed;
     int64_t offset = 0;
   };
-  struct Step {
+  struct LayerTasks {
     Schedule schedule;
     int64_t offset = 0;
-    PlaneMemory planes;  // held, so that even an outdated graph touches no freed memory
+    // The plan keeps the planes alive, so that even an outdated graph touches no freed memory.
+    PlaneMemory planes;
   };
 
-  int64_t take(int64_t bytes) {
-    return std::exchange(bytes_, bytes_ + round_up(bytes, kAlignment));
+  // Returns the offset of the added bytes.
+  int64_t add_to_workspace(int64_t bytes) {
+    const int64_t offset = used_bytes_;
+    used_bytes_ += round_up(bytes, kAlignment);
+    return offset;
+  }
+
+  void launch(Work& work, int layer, const TransferJob* store, const AttendJob& job) const {
+    const GroupTables& tables = tables_[layout_.layers[layer].group];
+    const LayerTasks& tasks = layers_[layer];
+    AttendArguments arguments = attend_arguments(work, job);
+    arguments.tables = tables.packed.at(start_ + tables.offset);
+    if (store) launch_transfer(work, *store, Direction::kStore, arguments.tables, step_tokens_);
+    auto* const partials = reinterpret_cast<float*>(start_ + partials_offset_);
+    tasks.schedule.run(work, arguments, start_ + tasks.offset, partials);
   }
 
   CudaKVCacheManager& manager_;
   const Layout& layout_;
-  const int64_t tokens_;
-  std::vector<Group> groups_;
-  std::vector<Step> layers_;
-  int64_t bytes_ = 0, partials_ = 0;
+  const int64_t step_tokens_;  // of all the sequences together
+  std::vector<GroupTables> tables_;
+  std::vector<LayerTasks> layers_;
+  int64_t used_bytes_ = 0;
+  int64_t partials_offset_ = 0;
   Tensor workspace_;
-  std::byte* start_ = nullptr;
+  std::byte* start_ = nullptr;  // the aligned address that offsets count from
 };
 
 std::unique_ptr<DevicePlan> CudaKVCacheManager::plan(const PlanShape& shape, std::string& reason) {

@@ -1,3 +1,4 @@
+// One plane in a GPU's memory.
 #pragma once
 
 #include <cstddef>
@@ -11,30 +12,35 @@ namespace kvx::cuda {
 struct Gpu;
 class Work;
 
+// Describes the GPU's ordinary memory to the driver's calls on virtual memory.
 CUmemAllocationProp memory_properties(const Gpu& gpu);
 
-// One growable buffer of slots in device memory. A plane of 0 bytes a slot is absent.
+// Whether the caller has waited for the cache's kernels, and is in the GPU's context.
+enum class PendingWork { kNone, kUnknown };
+
+// A growable array of rows. A plane whose rows have 0 bytes is absent.
 //
 // Once it is as large as a page of virtual memory, it grows by mapping more pages after its end. If
-// that range runs out, the same pages are mapped into a larger one. Until then, and on a GPU
-// without virtual memory, it grows by a copy.
+// its range of addresses runs out, the same pages are mapped into a larger one. Until then, and on
+// a GPU without virtual memory, it grows by a copy.
 class Plane {
  public:
-  explicit Plane(int64_t slot_bytes) : slot_bytes_(slot_bytes) {}
+  explicit Plane(int64_t row_bytes) : row_bytes_(row_bytes) {}
 
   std::byte* data() const;
+  // Returns an owner that keeps data() valid, even after the plane has moved or gone.
   std::shared_ptr<const void> share() const;
-  int64_t slot_bytes() const { return slot_bytes_; }
+  int64_t row_bytes() const { return row_bytes_; }
 
-  void grow(Work& work, int64_t slots, int64_t live_slots);
-  // If the cache's own work `is_done`, and nobody else has seen the plane, its memory goes at once.
-  // That needs the GPU's context.
-  void clear(bool is_done) noexcept;
+  // The first `live_rows` rows keep their contents, also if this throws.
+  void grow(Work& work, int64_t rows, int64_t live_rows);
+  // Frees the memory at once if no work is pending and it was never shared, and else later.
+  void clear(PendingWork pending) noexcept;
 
  private:
   struct Range;
 
-  int64_t slot_bytes_;
+  int64_t row_bytes_;
   std::shared_ptr<Range> range_;
 };
 

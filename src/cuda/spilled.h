@@ -1,5 +1,5 @@
-// Jobs for a layer that has spilled: the CPU runs them, on copies of the tensors that are on the
-// GPU.
+// The jobs of a layer that has spilled from the GPU. The CPU runs them, on host copies of those of
+// the caller's tensors that are on the GPU.
 #pragma once
 
 #include "backend/device.h"
@@ -7,13 +7,14 @@
 
 namespace kvx::cuda {
 
-void transfer_on_host(Work& work, KVCacheManager& host, TransferJob job, bool stores);
+void transfer_on_host(Work& work, KVCacheManager& host, TransferJob job, Direction direction);
 void attend_on_host(Work& work, KVCacheManager& host, AttendJob job);
 void select_on_host(Work& work, KVCacheManager& host, SelectJob job);
-void weigh_on_host(Work& work, KVCacheManager& host, const ImportanceJob& job);
+void add_importance_on_host(Work& work, KVCacheManager& host, const ImportanceJob& job);
 
-// Exact copies spill on their own, so they may be elsewhere than their tokens' importance. This
-// points the job at a copy of its keys in `memory`, and returns that.
-Tensor bring_keys(Work& work, AttendJob& job, DLDevice memory);
+// Exact copies spill on their own, so they may be elsewhere than their tokens' importance. If the
+// job's keys are not in `memory`, this points the job at a copy there, which the result keeps
+// alive.
+Tensor point_keys_to(DLDevice memory, Work& work, AttendJob& job);
 
 }  // namespace kvx::cuda

@@ -48,7 +48,7 @@ void CudaStreams::wait_for_counter(const std::atomic<uint32_t>& counter, uint32_
 
 void CudaStreams::synchronize() {
   const Work work(gpu_);
-  if (gpu_.allocator.has_remains()) {
+  if (gpu_.allocator.has_deferred_memory()) {
     gpu_.allocator.collect();  // this waits too
   } else {
     check(driver().cuCtxSynchronize(), "run earlier work");
@@ -63,7 +63,7 @@ void CudaStreams::note_foreign_use(const Tensor& tensor, bool on_any_stream) {
 
 void CudaStreams::read_all(const Tensor& row_major) {
   Work work(gpu_);
-  work.use(row_major.bytes(), 16);
+  work.note_callers_memory(row_major.bytes(), 16);
   const ReadArguments job{row_major.bytes(), row_major_bytes(row_major) / 16,
                           work.scratch<uint32_t>(1)};
   work.launch(gpu_.kernels.read_all, job, {16 * gpu_.multiprocessors, 1, 1});

@@ -21,36 +21,42 @@ SummaryArgument summary_argument(const Summaries& summaries) {
 
 void launch_summarize(Work& work, const SummarizeJob& job) {
   const StoredRows& keys = job.keys;
-  const SummarizeArguments arguments{pool_argument(keys), summary_argument(job.summaries),
-                                     work.upload(job.blocks), keys.heads,
-                                     static_cast<int32_t>(keys.block_size)};
+  const SummarizeArguments arguments{.keys = pool_argument(keys),
+                                     .summaries = summary_argument(job.summaries),
+                                     .blocks = work.upload(job.blocks),
+                                     .heads = keys.heads,
+                                     .block_size = static_cast<int32_t>(keys.block_size)};
   work.launch(work.gpu.kernels.make_anchors, arguments, {std::ssize(job.blocks), keys.heads, 1},
               3 * padded(keys.dim) * sizeof(float), kWarp);
 }
 
 void run_select(Work& work, const SelectJob& job) {
-  const int64_t size = std::ssize(job.candidates), rows = std::max(job.lists, job.keys.heads);
+  const int64_t candidates = std::ssize(job.candidates);
+  const int64_t weight_rows = std::max(job.lists, job.keys.heads);
+  // The kernels take the query of one token.
   TensorRows q = job.q;
   q.byte_offset += job.batch * q.batch_stride + job.token * q.token_stride;
-  q.sizes[0] = q.sizes[1] = 1;
+  q.sizes[0] = 1;
+  q.sizes[1] = 1;
   const SelectArguments arguments{
-      summary_argument(job.summaries),
-      work.input(q),
-      work.upload(job.candidates),
-      work.scratch<float>(rows * job.summaries.count * job.summaries.width),
-      work.scratch<uint32_t>(job.lists * size),
-      work.scratch<int32_t>(job.lists * job.count),
-      static_cast<int32_t>(size),
-      static_cast<int32_t>(job.count),
-      job.lists,
-      job.keys.heads,
-      job.query_heads,
-      job.keys.dim,
-      job.scale};
+      .summaries = summary_argument(job.summaries),
+      .q = work.input(q),
+      .candidates = work.upload(job.candidates),
+      .weights = work.scratch<float>(weight_rows * job.summaries.count * job.summaries.width),
+      .ranks = work.scratch<uint32_t>(job.lists * candidates),
+      .picks = work.scratch<int32_t>(job.lists * job.count),
+      .size = static_cast<int32_t>(candidates),
+      .count = static_cast<int32_t>(job.count),
+      .lists = job.lists,
+      .heads = job.keys.heads,
+      .query_heads = job.query_heads,
+      .dim = job.keys.dim,
+      .scale = job.scale};
   const Kernels& kernels = work.gpu.kernels;
-  work.launch(kernels.make_weights, arguments, {rows, 1, 1});
-  work.launch_rows(kernels.score_blocks, arguments, size, 0, job.lists);
+  work.launch(kernels.make_weights, arguments, {weight_rows, 1, 1});
+  work.launch_rows(kernels.score_blocks, arguments, candidates, /*dim=*/0, job.lists);
   work.launch(kernels.pick_blocks, arguments, {job.lists, 1, 1}, kThreads * sizeof(int));
+
   std::vector<int32_t> picks(job.lists * job.count);
   work.read(picks.data(), arguments.picks, picks.size() * sizeof(int32_t));
   for (int list = 0; list < job.lists; ++list) {

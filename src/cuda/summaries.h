@@ -1,4 +1,4 @@
-// Launching the kernels of anchors. See KVCacheManager.
+// Launching the kernels that make anchors and choose blocks by them.
 #pragma once
 
 #include "backend/manager.h"
@@ -7,7 +7,7 @@
 namespace kvx::cuda {
 
 void launch_summarize(Work& work, const SummarizeJob& job);
-// It waits for the picks.
+// Returns once the job's picks are on the host.
 void run_select(Work& work, const SelectJob& job);
 
 }  // namespace kvx::cuda

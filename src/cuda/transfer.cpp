@@ -2,34 +2,39 @@
 
 #include <algorithm>
 
-#include "backend/limits.h"
+#include "base/arithmetic.h"
 
 namespace kvx::cuda {
 
-void launch_transfer(Work& work, const TransferJob& job, bool stores, const Tables& tables,
+void launch_transfer(Work& work, const TransferJob& job, Direction direction, const Tables& tables,
                      int64_t tokens) {
-  const auto rows = [&](const TensorRows& own) {
-    return stores ? work.input(own) : work.output(own);
+  const bool stores = direction == Direction::kStore;
+  const auto argument = [&](const TensorRows& rows) {
+    return stores ? work.input(rows) : work.output(rows);
   };
-  const TransferArguments arguments{tables,
-                                    {pool_argument(job.keys), pool_argument(job.values)},
-                                    {rows(job.k), rows(job.v)},
-                                    {rows(job.k_scales), rows(job.v_scales)},
-                                    job.keys.heads,
-                                    job.raw};
-  work.launch_rows(stores ? work.gpu.kernels.store_tokens : work.gpu.kernels.gather_tokens,
-                   arguments, tokens * job.keys.heads, std::max(job.keys.dim, job.values.dim), 2);
+  const TransferArguments arguments{.tables = tables,
+                                    .pools = {pool_argument(job.keys), pool_argument(job.values)},
+                                    .rows = {argument(job.k), argument(job.v)},
+                                    .scales = {argument(job.k_scales), argument(job.v_scales)},
+                                    .heads = job.keys.heads,
+                                    .raw = job.raw};
+  const CUfunction kernel = stores ? work.gpu.kernels.store_tokens : work.gpu.kernels.gather_tokens;
+  const int widest_row = std::max(job.keys.dim, job.values.dim);
+  // The keys are one list of rows, and the values another.
+  work.launch_rows(kernel, arguments, tokens * job.keys.heads, widest_row, /*lists=*/2);
 }
 
 void launch_moves(Work& work, std::span<const MovedPlane> planes, std::span<const SlotMove> moves) {
   static_assert(sizeof(SlotMove) == sizeof(MoveArgument));
+  // Each thread moves one column of the rows: 16 bytes if their size allows it, and else 1.
   int64_t columns = 0;
   for (const MovedPlane& plane : planes) {
-    columns = std::max<int64_t>(columns, plane.row_bytes / (plane.row_bytes % 16 == 0 ? 16 : 1));
+    const int64_t column_bytes = plane.row_bytes % 16 == 0 ? 16 : 1;
+    columns = std::max(columns, plane.row_bytes / column_bytes);
   }
-  const MoveArguments arguments{work.upload(planes),
-                                reinterpret_cast<const MoveArgument*>(work.upload(moves)),
-                                std::ssize(moves)};
+  const MoveArguments arguments{.planes = work.upload(planes),
+                                .moves = reinterpret_cast<const MoveArgument*>(work.upload(moves)),
+                                .count = std::ssize(moves)};
   work.launch(work.gpu.kernels.move_slots, arguments,
               {ceil_div(columns, kThreads), std::ssize(planes), 1});
 }

@@ -6,11 +6,11 @@
 
 namespace kvx::cuda {
 
-// For `tokens` tokens in all.
-void launch_transfer(Work& work, const TransferJob& job, bool stores, const Tables& tables,
+// The kernel reads `tables`, which hold `tokens` tokens in all, and not the job's segments.
+void launch_transfer(Work& work, const TransferJob& job, Direction direction, const Tables& tables,
                      int64_t tokens);
 
-// One launch for all the planes.
+// Makes the moves in all the planes with one launch.
 void launch_moves(Work& work, std::span<const MovedPlane> planes, std::span<const SlotMove> moves);
 
 }  // namespace kvx::cuda

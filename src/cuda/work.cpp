@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/checks.h"
-#include "backend/limits.h"
+#include "backend/tensor_rows.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
 #include "formats/table.h"
@@ -13,12 +12,12 @@ namespace kvx::cuda {
 namespace {
 
 TensorArgument argument_of(const TensorRows& rows) {
-  return {reinterpret_cast<uint8_t*>(rows.at(0, 0, 0)),
-          rows.batch_stride,
-          rows.token_stride,
-          rows.head_stride,
-          rows.dim_stride,
-          element_of(rows.dtype)};
+  return {.data = reinterpret_cast<uint8_t*>(rows.at(0, 0, 0)),
+          .batch_stride = rows.batch_stride,
+          .token_stride = rows.token_stride,
+          .head_stride = rows.head_stride,
+          .dim_stride = rows.dim_stride,
+          .type = element_of(rows.dtype)};
 }
 
 }  // namespace
@@ -37,8 +36,10 @@ PoolArgument pool_argument(const StoredRows& pool) {
           pool.rotated};
 }
 
-Work::Work(Gpu& own, Capture capture)
-    : gpu(own), stream(static_cast<CUstream>(ScopedCudaStream::current(own.index))), context_(own) {
+Work::Work(Gpu& device, Capture capture)
+    : gpu(device),
+      stream(static_cast<CUstream>(ScopedCudaStream::current(device.index))),
+      context_(device) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   check(driver().cuStreamIsCapturing(stream, &status), "use the stream");
   if (status == CU_STREAM_CAPTURE_STATUS_NONE) {
@@ -84,75 +85,90 @@ Tensor Work::allocate(const Tensor& like) {
 }
 
 // A misaligned access would end all use of the GPU in this process.
-void Work::use(const void* first, int64_t item) {
-  if (address_of(first) % std::min<int64_t>(item, 16) != 0) {
-    fail("a CUDA tensor with elements of ", item, " bytes starts at ", first,
+void Work::note_callers_memory(const void* first, int64_t element_bytes) {
+  if (address_of(first) % std::min<int64_t>(element_bytes, 16) != 0) {
+    fail("a CUDA tensor with elements of ", element_bytes, " bytes starts at ", first,
          ", which is no multiple of that. Pass a copy.");
   }
   gpu.allocator.note_use(first, id_);
 }
 
-Tensor Work::here(const Tensor& tensor) {
-  if (is_host(tensor.device)) return copies_.emplace_back(copy_here(tensor));
-  if (tensor.size() > 0) use(tensor.bytes(), tensor.dtype.bytes());
+Tensor Work::to_gpu(const Tensor& tensor) {
+  if (is_host(tensor.device)) {
+    input_copies_.push_back(copy_here(tensor));
+    return input_copies_.back();
+  }
+  if (tensor.size() > 0) note_callers_memory(tensor.bytes(), tensor.dtype.bytes());
   return tensor;
 }
 
 void Work::read(void* to, const void* from, int64_t bytes) const {
-  if (bytes)
+  if (bytes > 0) {
     check(driver().cuMemcpyDtoHAsync(to, address_of(from), bytes, stream), "copy to the host");
+  }
   wait();
 }
 
 void Work::copy(const Tensor& to, const Tensor& from) {
   if (to.size() == 0) return;
-  const int64_t item = to.dtype.bytes();
-  CopyArguments job{reinterpret_cast<uint8_t*>(here(to).bytes()),
-                    reinterpret_cast<uint8_t*>(here(from).bytes()), to.size()};
-  job.axes = to.ndim;
-  job.unit = static_cast<int32_t>(item);
+  const int64_t element_bytes = to.dtype.bytes();
+  CopyArguments arguments{.to = reinterpret_cast<uint8_t*>(to_gpu(to).bytes()),
+                          .from = reinterpret_cast<uint8_t*>(to_gpu(from).bytes()),
+                          .count = to.size(),
+                          .axes = to.ndim,
+                          .unit = static_cast<int32_t>(element_bytes)};
   for (int axis = 0; axis < to.ndim; ++axis) {
-    job.sizes[axis] = to.shape[axis];
-    job.to_strides[axis] = to.strides[axis] * item;
-    job.from_strides[axis] = from.strides[axis] * item;
+    arguments.sizes[axis] = to.shape[axis];
+    arguments.to_strides[axis] = to.strides[axis] * element_bytes;
+    arguments.from_strides[axis] = from.strides[axis] * element_bytes;
   }
-  launch(gpu.kernels.copy_tensor, job, {ceil_div(job.count, kThreads), 1, 1});
+  launch(gpu.kernels.copy_tensor, arguments, {ceil_div(arguments.count, kThreads), 1, 1});
 }
 
 Tensor Work::copy_here(const Tensor& tensor) {
   const Tensor result = allocate(tensor);
-  if (!is_host(tensor.device)) return copy(result, tensor), result;
-  const Tensor compact = is_row_major(tensor) ? tensor : clone_host(tensor);
-  write(result.data, compact.bytes(), row_major_bytes(result));
+  if (is_host(tensor.device)) {
+    const Tensor row_major = is_row_major(tensor) ? tensor : clone_host(tensor);
+    write(result.data, row_major.bytes(), row_major_bytes(result));
+  } else {
+    copy(result, tensor);
+  }
   return result;
 }
 
 Tensor Work::copy_to_host(const Tensor& tensor) {
   const Tensor result = allocate_host(tensor);
-  const Tensor compact = is_row_major(tensor) ? tensor : copy_here(tensor);
-  read(result.data, compact.bytes(), row_major_bytes(result));
+  const Tensor row_major = is_row_major(tensor) ? tensor : copy_here(tensor);
+  read(result.data, row_major.bytes(), row_major_bytes(result));
   return result;
 }
 
 TensorArgument Work::input(const TensorRows& rows) {
   if (!rows.data) return {};
-  if (is_host(rows.device)) return argument_of(as_rows(here(as_tensor(rows))));
-  use(rows.at(0, 0, 0), rows.dtype.bytes());
+  if (is_host(rows.device)) {
+    const Tensor on_gpu = to_gpu(as_tensor(rows));
+    return argument_of(as_rows(on_gpu));
+  }
+  note_callers_memory(rows.at(0, 0, 0), rows.dtype.bytes());
   return argument_of(rows);
 }
 
 TensorArgument Work::output(const TensorRows& rows) {
   if (!rows.data || !is_host(rows.device)) return input(rows);
-  const Tensor wanted = as_tensor(rows);
-  return argument_of(as_rows(owed_.emplace_back(wanted, allocate(wanted)).second));
+  const Tensor callers = as_tensor(rows);
+  outputs_.push_back({.callers = callers, .on_gpu = allocate(callers)});
+  return argument_of(as_rows(outputs_.back().on_gpu));
 }
 
 void Work::deliver() {
-  for (const auto& [wanted, made] : owed_) {
-    is_row_major(wanted) ? read(wanted.bytes(), made.data, row_major_bytes(made))
-                         : copy_host(wanted, copy_to_host(made));
+  for (const auto& [callers, on_gpu] : outputs_) {
+    if (is_row_major(callers)) {
+      read(callers.bytes(), on_gpu.data, row_major_bytes(on_gpu));
+    } else {
+      copy_host(callers, copy_to_host(on_gpu));
+    }
   }
-  owed_.clear();
+  outputs_.clear();
 }
 
 }  // namespace kvx::cuda

@@ -154,8 +154,7 @@ Layout::Layout(const CacheOptions& options)
     layer.group = find_or_add_group(groups, window);
     LayerGroup& group = groups[layer.group];
     group.layers.push_back(static_cast<int>(index));
-    group.block_bytes += (layer.slot_bytes() + layer.importance_bytes()) * block_size;
-    group.block_bytes += layer.summaries.block_bytes;
+    group.block_bytes += layer.block_bytes(block_size);
     layers.push_back(std::move(layer));
   }
   if (exact_layers > 0) exact = options.exact_tokens.value_or(kDefaultExactTokens);

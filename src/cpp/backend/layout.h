@@ -48,6 +48,10 @@ struct LayerLayout {
   int64_t slot_bytes() const {
     return keys.code_bytes() + keys.scale_bytes() + values.code_bytes() + values.scale_bytes();
   }
+  // The bytes of one block in all the layer's planes.
+  int64_t block_bytes(int64_t block_size) const {
+    return (slot_bytes() + importance_bytes()) * block_size + summaries.block_bytes;
+  }
 };
 
 // The layers with the same window. They share block numbers, so a sequence has one table for each.
