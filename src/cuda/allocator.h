@@ -37,8 +37,7 @@ class Allocator {
   // Dropped memory serves the same stream again at once, as the stream orders its uses. Memory that
   // another stream has used waits for `collect`.
   Memory allocate(int64_t bytes, StreamId stream);
-  // Notes that a stream uses the memory at `pointer`. Memory that is not from `allocate` is
-  // ignored.
+  // Notes that a stream uses the memory at `pointer`, if that memory is from `allocate`.
   void note_use(const void* pointer, StreamId stream) noexcept;
 
   // Makes a DeferredMemory that outlives its last owner, until the next `collect` destroys it.

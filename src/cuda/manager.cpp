@@ -16,13 +16,12 @@ CudaKVCacheManager::CudaKVCacheManager(Gpu& gpu) : gpu_(gpu) {
 }
 
 bool CudaKVCacheManager::supports(const LayerLayout& layer, std::string& reason) const {
-  const LayerPlanes pools = describe_planes(layer, 1, gpu_.device(), {});
-  reason = why_no_attention(gpu_, pools.keys, pools.values);
+  const LayerPlanes planes = describe_planes(layer, 1, gpu_.device(), {});
+  reason = why_no_attention(gpu_, planes.keys, planes.values);
   return reason.empty();
 }
 
-// Spare room takes memory on a GPU. Without virtual memory there is more of it, to make copies
-// rare.
+// Spare room takes memory on a GPU. Planes that grow by a copy get more, to copy rarely.
 int64_t CudaKVCacheManager::spare_blocks(int64_t blocks) const {
   const int64_t share = gpu_.granularity ? blocks / 16 : blocks / 4;
   return std::max(share, std::min<int64_t>(blocks, 16));

@@ -13,8 +13,7 @@ void select_on_host(Work& work, KVCacheManager& host, SelectJob job);
 void add_importance_on_host(Work& work, KVCacheManager& host, const ImportanceJob& job);
 
 // Exact copies spill on their own, so they may be elsewhere than their tokens' importance. If the
-// job's keys are not in `memory`, this points the job at a copy there, which the result keeps
-// alive.
+// job's keys are not in `memory`, this points the job at a copy there, which the result owns.
 Tensor point_keys_to(DLDevice memory, Work& work, AttendJob& job);
 
 }  // namespace kvx::cuda

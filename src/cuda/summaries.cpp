@@ -7,14 +7,14 @@ namespace kvx::cuda {
 namespace {
 
 SummaryArgument summary_argument(const Summaries& summaries) {
-  return {reinterpret_cast<uint8_t*>(summaries.anchors),
-          summaries.importance,
-          summaries.block_bytes,
-          static_cast<int32_t>(summaries.kind),
-          summaries.samples,
-          summaries.count,
-          summaries.width,
-          element_of(info(summaries.format).code_type)};
+  return {.anchors = reinterpret_cast<uint8_t*>(summaries.anchors),
+          .importance = summaries.importance,
+          .block_bytes = summaries.block_bytes,
+          .kind = static_cast<int32_t>(summaries.kind),
+          .samples = summaries.samples,
+          .count = summaries.count,
+          .width = summaries.width,
+          .type = element_of(info(summaries.format).code_type)};
 }
 
 }  // namespace

@@ -22,18 +22,18 @@ TensorArgument argument_of(const TensorRows& rows) {
 
 }  // namespace
 
-PoolArgument pool_argument(const StoredRows& pool) {
-  return {reinterpret_cast<uint8_t*>(pool.codes),
-          pool.scales,
-          pool.block_stride,
-          pool.slot_stride,
-          pool.head_stride,
-          pool.scale_block_stride,
-          pool.scale_slot_stride,
-          static_cast<int32_t>(pool.format),
-          pool.dim,
-          static_cast<int32_t>(info(pool.format).row_bytes(pool.dim)),
-          pool.rotated};
+PoolArgument pool_argument(const StoredRows& stored) {
+  return {.codes = reinterpret_cast<uint8_t*>(stored.codes),
+          .scales = stored.scales,
+          .block_stride = stored.block_stride,
+          .slot_stride = stored.slot_stride,
+          .head_stride = stored.head_stride,
+          .scale_block_stride = stored.scale_block_stride,
+          .scale_slot_stride = stored.scale_slot_stride,
+          .format = static_cast<int32_t>(stored.format),
+          .dim = stored.dim,
+          .row_bytes = static_cast<int32_t>(info(stored.format).row_bytes(stored.dim)),
+          .rotated = stored.rotated};
 }
 
 Work::Work(Gpu& device, Capture capture)

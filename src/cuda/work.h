@@ -14,14 +14,13 @@ namespace kvx::cuda {
 // The number of thread blocks along each axis of a launch.
 using Grid = std::array<int64_t, 3>;
 
-PoolArgument pool_argument(const StoredRows& pool);
+PoolArgument pool_argument(const StoredRows& stored);
 
 // While it lives, the GPU's context is current. Memory that is said to last for the Work is dropped
 // with it, which is safe because the stream orders any reuse after the launches.
 class Work {
  public:
-  // Whether the call may be captured into a CUDA graph. If not, the constructor throws in a
-  // capture.
+  // Whether the call may be captured into a CUDA graph. If not, a capture is an error.
   enum Capture { kRefuseCapture, kAllowCapture };
   explicit Work(Gpu& device, Capture capture = kRefuseCapture);
 

@@ -83,8 +83,7 @@ void Mapping::shrink(int64_t bytes) noexcept {
   if (size >= size_) return;
   if (munmap(data_ + size, size_ - size) != 0) return;
   size_ = size;
-  // The file's two owners are this mapping and its maker. A third is a mapping that needs the
-  // pages.
+  // This mapping and its maker own the file. Any third owner is a mapping that needs the pages.
   if (file_.use_count() != 2) return;
   // A failure only leaves the file larger than it has to be.
   [[maybe_unused]] const int result = ftruncate(file_->descriptor(), size);
