@@ -10,11 +10,12 @@ from support.paths import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_CODE = [page for page in PAGES if "```python" in page.read_text()]
+GPU_MARKS = {"cuda.md": pytest.mark.cuda, "metal.md": pytest.mark.metal}
 
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(x, marks=[pytest.mark.cuda] * (x.name == "cuda.md")) for x in WITH_CODE],
+    [pytest.param(x, marks=GPU_MARKS.get(x.name, ())) for x in WITH_CODE],
     ids=lambda page: page.name,
 )
 def test_the_code_on_a_page_runs_from_top_to_bottom(page):
