@@ -41,7 +41,7 @@ struct ScoreTask {
   int64_t list_stride;
 };
 
-using TransferKernel = void (*)(const StoredRows& pool, const TensorRows& rows,
+using TransferKernel = void (*)(const StoredRows& stored, const TensorRows& rows,
                                 const Segment& segment);
 
 struct Kernels {

@@ -1,5 +1,5 @@
-// In a header so that the tests can also build it over software intrinsics.
-// portable.cpp says what each of these means.
+// The AVX-512 functions are in a header so that the tests can also build it over software
+// intrinsics. portable.cpp says what each of these means.
 #pragma once
 
 #define KVX_LANES 16

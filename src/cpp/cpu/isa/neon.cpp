@@ -7,7 +7,8 @@
 #define KVX_LANES 4
 #include "cpu/isa/types.h"
 
-// Only what every 64-bit Arm has, but for the last. portable.cpp says what each of these means.
+// These use only what every 64-bit Arm has, except for octet_dot_add. portable.cpp says what each
+// of these means.
 namespace kvx::neon {
 
 inline constexpr int kAccumulators = 16;
@@ -40,7 +41,7 @@ KVX_INLINE Ints dot_add(Shorts a, Shorts b, Ints sums) {
   return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(a), vget_low_s16(b)), a, b);
 }
 
-// In assembly, so that the compiler may use no newer instruction anywhere else.
+// This is in assembly, so that the compiler may use no newer instruction anywhere else.
 KVX_INLINE Ints octet_dot_add(Octets a, Octets b, Ints sums) {
 #if defined(__ARM_FEATURE_DOTPROD)
 #define KVX_ALLOW_DOTPROD ""

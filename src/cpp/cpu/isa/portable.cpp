@@ -16,18 +16,19 @@ namespace kvx::portable {
 
 // The vectors of sums that the decode kernel keeps in registers.
 inline constexpr int kAccumulators = 8;
-// Those of the prefill kernel: this many vectors of rows, by this many tokens or channels.
+// The prefill kernel's sums in registers are this many vectors of rows, by this many tokens or
+// channels.
 inline constexpr int kPanelVectors = 2;
 inline constexpr int kPanelDepth = 4;
 // Whether dot_add is faster than converting to floats.
 inline constexpr bool kIntegerDots = false;
-// Whether it is also faster than mul_add on floats at hand, and gives each lane its own two
-// products.
+// Whether dot_add is also faster than mul_add on floats that need no converting, and gives each
+// lane its own two products.
 inline constexpr bool kIntegerPanels = false;
 
-// Fused or not.
+// a * b + c, which may be fused.
 KVX_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
-// `b` where `a` is NaN.
+// The greater value, and `b` where `a` is NaN.
 KVX_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 // Whether a comparison holds in any lane.
 KVX_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
@@ -42,7 +43,8 @@ KVX_INLINE Shorts load_int8_as_shorts(const std::byte* at) {
   return __builtin_convertvector(load<Signed>(at), Shorts);
 }
 KVX_INLINE Ints load_uint8(const std::byte* at) { return load_int8(at) & 255; }
-// Of the low halves of 16 bytes followed by their high halves, the part-th vector.
+// Lists the low halves of 16 bytes and then their high halves, and returns the part-th vector of
+// that.
 Shorts load_nibbles(const std::byte* at, int part);  // not needed without kIntegerDots
 // The lanes of `table` that the low 4 bits of each index name. Needed only with 16 lanes, where it
 // replaces load_nibbles.
@@ -50,7 +52,8 @@ Floats look_up(Floats table, Ints indices);
 KVX_INLINE Bits widen(Halves values) { return __builtin_convertvector(values, Bits); }
 
 KVX_INLINE Floats from_float16(Halves halves) {
-  const Ints bits = (Ints)widen(halves), magnitude = bits & 0x7fff;
+  const Ints bits = (Ints)widen(halves);
+  const Ints magnitude = bits & 0x7fff;
   const Ints rebiased = (magnitude << 13) + (112 << 23);
   const Ints normal = rebiased + ((magnitude >= 0x7c00) & (112 << 23));
   const Ints value = magnitude < 0x400 ? (Ints)(to_floats(magnitude) * 0x1p-24f) : normal;
@@ -64,7 +67,8 @@ KVX_INLINE Halves to_float16(Floats values) {
   // Adding 0.5 leaves the multiples of 2^-24 in the low bits.
   const Bits subnormal = (Bits)((Floats)magnitude + 0.5f) - (Bits)splat(0.5f);
   Bits bits = magnitude < (113u << 23) ? subnormal : normal;
-  bits = magnitude >= 0x7f800000 ? ((Bits)(magnitude > 0x7f800000) & 0x200) | 0x7c00 : bits;
+  const Bits infinity_or_nan = ((Bits)(magnitude > 0x7f800000) & 0x200) | 0x7c00;
+  bits = magnitude >= 0x7f800000 ? infinity_or_nan : bits;
   return __builtin_convertvector(bits | ((Bits)values >> 16 & 0x8000), Halves);
 }
 

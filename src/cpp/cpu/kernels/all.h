@@ -8,6 +8,7 @@
 
 namespace kvx::KVX_ISA {
 
+// A kernel takes its scratch memory when it is constructed, so constructing one measures it.
 inline int64_t scratch_floats(const AttendJob& job, const cpu::Task& task) {
   Arena counter(nullptr);
   if (DecodeKernel::suits(job, *task.segment)) {
@@ -36,21 +37,21 @@ inline int64_t weigh_tokens(const AttendJob& job, const cpu::Task& task, const T
   return arena.used();
 }
 
-// With kOctetDots, integer keys meet their queries in octet_dot_add.
+// With kOctetDots, the decode kernel multiplies integer keys with octet_dot_add.
 template <bool kOctetDots = false>
 consteval cpu::Kernels make_kernels(std::string_view name) {
-  return {name,
-          transfer_rows<true>,
-          transfer_rows<false>,
-          rotate_rows,
-          scratch_floats,
-          attend<kOctetDots>,
-          finish,
-          merge,
-          summarize,
-          score_blocks,
-          shortlist,
-          weigh_tokens};
+  return {.name = name,
+          .store = transfer_rows<true>,
+          .gather = transfer_rows<false>,
+          .rotate = rotate_rows,
+          .scratch_floats = scratch_floats,
+          .attend = attend<kOctetDots>,
+          .finish = finish,
+          .merge = merge,
+          .summarize = summarize,
+          .score_blocks = score_blocks,
+          .shortlist = shortlist,
+          .weigh_tokens = weigh_tokens};
 }
 
 }  // namespace kvx::KVX_ISA

@@ -5,7 +5,8 @@
 
 namespace kvx::KVX_ISA {
 
-// The next most important of a block's tokens after `previous`, or the first. Ties go by order.
+// Returns the next most important of a block's tokens after `previous`, or for -1 the most
+// important. Ties go to the earlier token.
 inline int64_t next_important(const float* importance, int64_t stride, int64_t tokens,
                               int64_t previous) {
   const auto rank = [&](int64_t token) {
@@ -20,6 +21,7 @@ inline int64_t next_important(const float* importance, int64_t stride, int64_t t
   return best;
 }
 
+// Makes the anchors of one head of a full block.
 inline void summarize(const StoredRows& keys, const Summaries& summaries, int32_t block, int head) {
   const Anchor kind = summaries.kind;
   const bool extremes = kind == Anchor::kQuest || kind == Anchor::kMax;
@@ -27,8 +29,10 @@ inline void summarize(const StoredRows& keys, const Summaries& summaries, int32_
   const int64_t count = extremes || kind == Anchor::kMean ? size : summaries.samples;
   const float* const importance = summaries.importance + (block * size * keys.heads + head);
   const int width = summaries.width;
-  RowBuffer key, anchors[2];
-  float *const first = anchors[0].values, *const least = anchors[1].values;
+  RowBuffer key;
+  RowBuffer anchors[2];
+  float* const first = anchors[0].values;  // the maximum or the mean
+  float* const least = anchors[1].values;
   std::fill_n(first, padded(width), extremes ? -INFINITY : 0.0f);
   std::fill_n(least, padded(width), INFINITY);
   for (int64_t i = 0, token = -1; i < count; ++i) {
@@ -42,11 +46,11 @@ inline void summarize(const StoredRows& keys, const Summaries& summaries, int32_
       store(least + c, x < load(least + c) ? x : load(least + c));
     }
   }
-  const int64_t row_bytes = info(summaries.format).row_bytes(width);
+  const int64_t anchor_bytes = info(summaries.format).row_bytes(width);
   std::byte* const to = summaries.anchors + block * summaries.block_bytes;
   for (int i = 0; i < summaries.count; ++i) {
     row_codec(summaries.format)
-        .encode(anchors[i].values, width, to + (head * summaries.count + i) * row_bytes);
+        .encode(anchors[i].values, width, to + (head * summaries.count + i) * anchor_bytes);
   }
 }
 
@@ -55,50 +59,57 @@ void score_blocks_as(const cpu::ScoreTask& task) {
   constexpr int kValueBytes = L::kBytes / kGroupValues;
   const Summaries& summaries = task.summaries;
   const int values = summaries.count * summaries.width;  // a multiple of kGroupValues
-  const int64_t blocks = std::ssize(task.blocks), ahead = ceil_div(4096, summaries.block_bytes);
+  const int64_t blocks = std::ssize(task.blocks);
+  const int64_t ahead = ceil_div(4096, summaries.block_bytes);  // blocks to prefetch
   for (int64_t b = 0; b < blocks; ++b) {
-    const std::byte* row = summaries.anchors + task.blocks[b] * summaries.block_bytes;
+    const std::byte* anchors = summaries.anchors + task.blocks[b] * summaries.block_bytes;
     const std::byte* next =
         summaries.anchors + task.blocks[std::min(b + ahead, blocks - 1)] * summaries.block_bytes;
     const float* weights = task.weights;
     Floats sums[2] = {};
     for (int head = 0; head < task.heads; ++head) {
       prefetch(next, values * kValueBytes);
-      for (int own = 0; own < task.rows; ++own, weights += values) {
+      for (int row = 0; row < task.rows; ++row, weights += values) {
         for (int i = 0; i < values; i += kGroupValues) {
           KVX_UNROLL
           for (int part = 0; part < kGroupValues / kLanes; ++part) {
-            sums[part % 2] = mul_add(L::decode(row + i * kValueBytes, part),
+            sums[part % 2] = mul_add(L::decode(anchors + i * kValueBytes, part),
                                      load(weights + i + part * kLanes), sums[part % 2]);
           }
         }
         if (task.adds_heads && head + 1 < task.heads) continue;
-        const int list = task.adds_heads ? 0 : head * task.rows + own;
+        const int list = task.adds_heads ? 0 : head * task.rows + row;
         task.scores[list * task.list_stride + b] = fold_sum(sums[0] + sums[1])[0];
         sums[0] = sums[1] = Floats{};
       }
-      row += values * kValueBytes;
+      anchors += values * kValueBytes;
       next += values * kValueBytes;
     }
   }
 }
 
+// Anchors are float16 or float32, whatever the format of their keys.
 inline void score_blocks(const cpu::ScoreTask& task) {
-  task.summaries.format == Format::kFloat16 ? score_blocks_as<Loads<Float16>>(task)
-                                            : score_blocks_as<Loads<Float32>>(task);
+  if (task.summaries.format == Format::kFloat16) {
+    score_blocks_as<Loads<Float16>>(task);
+  } else {
+    score_blocks_as<Loads<Float32>>(task);
+  }
 }
 
 // Lists the places of the scores that may be among the `count` greatest, and returns how many.
 // NaN counts as greatest, and becomes infinity. `scores` is padded to whole vectors.
 inline int64_t shortlist(float* scores, int64_t size, int64_t count, int32_t* places) {
   std::fill(scores + size, scores + round_up(size, kLanes), -INFINITY);
-  // Each of `count` or more disjoint sets has a score of at least the least of their maxima.
+  // The scores are split into `count` or more sets, and the least of their maxima is the bar. Each
+  // set has a score that reaches it, so the `count` greatest scores do too.
   const int64_t sets = round_up(count, kLanes);
   Floats negated_bar = splat(-INFINITY);
   for (int64_t set = 0; set < sets; set += kLanes) {
     Floats greatest = splat(-INFINITY);
     for (int64_t i = set; i < size; i += sets) {
-      const Floats x = load(scores + i), clean = x == x ? x : splat(INFINITY);
+      const Floats x = load(scores + i);
+      const Floats clean = x == x ? x : splat(INFINITY);
       store(scores + i, clean);
       greatest = max(clean, greatest);
     }

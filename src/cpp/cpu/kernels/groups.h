@@ -8,24 +8,28 @@ namespace kvx::KVX_ISA {
 // A row that is no whole number of groups ends with one that overlaps the one before it, so that
 // no load leaves the row. Queries and sums have a place for each value of each group.
 struct Groups {
-  Groups(const StoredRows& pool, int values_, int bytes)
+  Groups(const StoredRows& stored, int values_, int bytes)
       : values(values_),
-        count(static_cast<int>(ceil_div(pool.dim, values))),
-        last_value(pool.dim - values),
-        last_byte(static_cast<int>(info(pool.format).row_bytes(pool.dim)) - bytes),
+        count(static_cast<int>(ceil_div(stored.dim, values))),
+        last_value(stored.dim - values),
+        last_byte(static_cast<int>(info(stored.format).row_bytes(stored.dim)) - bytes),
         step(bytes),
         header_step(bytes) {
-    const FormatInfo& format = info(pool.format);
-    if (!is_one_group(format.row_shape, pool.dim)) return;
-    last_value = 2 * last_byte;
+    const FormatInfo& format = info(stored.format);
+    if (!is_one_group(format.row_shape, stored.dim)) return;
+    last_value = 2 * last_byte;  // A byte has two codes.
     step -= format.header_bytes;
     header_step = 0;
   }
 
   int first_value(int group) const { return std::min(group * values, last_value); }
 
-  int values, count, last_value, last_byte;
-  int step, header_step;  // they differ from a group's bytes where a row has one header
+  int values;       // in a group
+  int count;        // of groups in a row
+  int last_value;   // the first value of the last group
+  int last_byte;    // where the last group starts
+  int step;         // the bytes from one group's codes to the next's
+  int header_step;  // the same for their headers; 0 where a whole row has one header
 };
 
 // The two float16 numbers that start each group of a tile, as floats: the factor, then the offset
@@ -33,7 +37,8 @@ struct Groups {
 class Headers {
  public:
   KVX_INLINE Headers(const Tile& tile, int64_t offset, const Groups& groups) {
-    const int count = groups.count, step = groups.header_step;
+    const int count = groups.count;
+    const int step = groups.header_step;
     uint32_t words[kMaxDim / kGroupValues * kTile];
     for (int group = 0; group < count; ++group, offset += step) {
       volatile uint32_t* const to = words + group * kTile;
@@ -52,10 +57,12 @@ class Headers {
     return splat(numbers_[group][2 * token]);
   }
 
-  // The index-th vector of [token][kCopies], of the factors or with kSecond of the offsets.
+  // Lays out a group's factors as [token][kCopies], and returns the index-th vector of that. With
+  // kSecond = 1 it takes the offsets.
   template <int kCopies, int kSecond, int kPart = 0>
   KVX_INLINE Floats spread(int group, int index) const {
-    constexpr int kParts = std::max(kCopies / 2, 1), kFloats = 2 * kLanes / kCopies;
+    constexpr int kParts = std::max(kCopies / 2, 1);
+    constexpr int kFloats = 2 * kLanes / kCopies;
     if constexpr (kPart + 1 < kParts) {
       if (index % kParts != kPart) return spread<kCopies, kSecond, kPart + 1>(group, index);
     }
@@ -73,12 +80,13 @@ class Headers {
   alignas(64) float numbers_[kMaxDim / kGroupValues][2 * kTile];
 };
 
-// The same numbers for a codec whose 4-bit codes are looked up in a vector of their 16 values.
+// Takes the place of Headers where 4-bit codes are looked up in a vector of their 16 values.
 template <class L>
 class Tables {
  public:
   KVX_INLINE Tables(const Tile& tile, int64_t offset, const Groups& groups) {
-    const int count = groups.count, step = groups.header_step;
+    const int count = groups.count;
+    const int step = groups.header_step;
     for (int first = 0; first < count; first += 4, offset += 4 * step) {
       float* const numbers = numbers_[first / 4];
       if (L::kBytes % 4 == 0 && step == L::kBytes && first + 4 <= count) {
@@ -95,12 +103,14 @@ class Tables {
       for (int group = 0; group < std::min(count - first, 4); ++group) {
         volatile uint32_t* const to = words + group;
         KVX_UNROLL
-        for (int t = 0; t < kTile; ++t)
+        for (int t = 0; t < kTile; ++t) {
           to[4 * t] = load<uint32_t>(tile.slots[t] + offset + group * step);
+        }
       }
       KVX_UNROLL
-      for (int t = 0; t < kTile; t += 2)
+      for (int t = 0; t < kTile; t += 2) {
         store(numbers + 8 * t, from_float16(load<Halves>(words + 4 * t)));
+      }
     }
   }
 
@@ -121,6 +131,7 @@ class Tables {
   alignas(64) float numbers_[kMaxDim / kGroupValues / 4][8 * kTile];
 };
 
+// Takes the place of Headers for a format whose groups have no factor.
 struct NoHeaders {
   KVX_INLINE NoHeaders(const Tile&, int64_t, const Groups&) {}
 };

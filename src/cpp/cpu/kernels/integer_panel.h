@@ -6,8 +6,8 @@
 
 namespace kvx::KVX_ISA {
 
-// A key or a query as integers, within the room of its floats: pairs of 16-bit codes, then floats
-// at these places.
+// The layout of a key or a query as integers, which fits in the room of its floats. Pairs of 16-bit
+// codes come first. Floats follow, at the indices that the last three fields give.
 struct IntegerRow {
   explicit IntegerRow(int dim)
       : pairs(dim / 2),
@@ -16,12 +16,14 @@ struct IntegerRow {
         offsets(scale + 1),
         factors(offsets + groups) {}
 
-  const int pairs, groups;
+  const int pairs;
+  const int groups;
   const int scale;    // of the whole row
   const int offsets;  // of a key's groups, and the sums of a query's codes in them
   const int factors;  // of a key's groups
 };
 
+// Writes a stored key to `row`, as an IntegerRow.
 template <class L>
 void unpack_key(const std::byte* group, int dim, float scale, float* row) {
   const IntegerRow layout(dim);
@@ -36,7 +38,8 @@ void unpack_key(const std::byte* group, int dim, float scale, float* row) {
   }
 }
 
-// In place. Keys with offsets hold a group's even values first, so their queries do too.
+// Turns a query into an IntegerRow in place. Keys with offsets hold a group's even values first, so
+// their queries do too.
 template <class L>
 void round_query(float* row, int dim) {
   const IntegerRow layout(dim);
@@ -44,18 +47,20 @@ void round_query(float* row, int dim) {
   [[maybe_unused]] float sums[kMaxDim / kGroupValues];
   for (int group = 0; group < layout.groups; ++group) {
     constexpr int kParts = kGroupValues / kLanes;
-    Floats parts[kParts], sum{};
+    Floats parts[kParts];
+    Floats sum{};
     KVX_UNROLL
     for (int i = 0; i < kParts; ++i) parts[i] = load(row + group * kGroupValues + i * kLanes);
     KVX_UNROLL
     for (int i = 0; i < kParts; ++i) {
       Floats x = parts[i];
       if constexpr (L::kHasOffset) {
-        const Floats a = parts[2 * i % kParts], b = parts[2 * i % kParts + 1];
+        const Floats a = parts[2 * i % kParts];
+        const Floats b = parts[2 * i % kParts + 1];
         x = 2 * i < kParts ? shuffle<EverySecond<0>>(a, b) : shuffle<EverySecond<1>>(a, b);
       }
       const Ints codes = round_to_even(confine(x / scale, -INT16_MAX, INT16_MAX));
-      store(row + (group * kGroupValues + i * kLanes) / 2, __builtin_convertvector(codes, Halves));
+      store(row + (group * kGroupValues + i * kLanes) / 2, to_halves((Bits)codes));
       sum += to_floats(codes);
     }
     sums[group] = fold_sum(sum)[0];
@@ -64,11 +69,11 @@ void round_query(float* row, int dim) {
   if constexpr (L::kHasOffset) std::copy_n(sums, layout.groups, row + layout.offsets);
 }
 
-// The scores of kCount keys, which lie `stride` apart.
+// Scores kCount keys, which lie `stride` apart, against a panel of queries.
 template <class L, int kCount>
-KVX_INLINE void score_block(const float* keys, int64_t stride, const float* panel,
-                            const IntegerRow& layout, float* scores) {
-  // In pairs of codes. The sum of 512 products fits in 32 bits.
+KVX_INLINE void score_keys(const float* keys, int64_t stride, const float* panel,
+                           const IntegerRow& layout, float* scores) {
+  // The pairs of codes that are summed as integers. The sum of 512 products fits in 32 bits.
   constexpr int kSpan = L::kHasFactor ? kGroupValues / 2 : 256;
   for (int first = 0; first < layout.pairs; first += kSpan) {
     Ints sums[kCount][kPanelVectors] = {};
@@ -93,23 +98,26 @@ KVX_INLINE void score_block(const float* keys, int64_t stride, const float* pane
     const bool last = first + kSpan >= layout.pairs;
     KVX_UNROLL
     for (int i = 0; i < kCount * kPanelVectors; ++i) {
-      const float* const own = keys + i / kPanelVectors * stride;
+      const float* const key_row = keys + i / kPanelVectors * stride;
       const float* const rows = panel + i % kPanelVectors * kLanes;
       const Floats dots = to_floats(sums[i / kPanelVectors][i % kPanelVectors]);
       Floats score = first ? load(scores + i * kLanes) : Floats{};
-      score =
-          L::kHasFactor ? mul_add(dots, splat(own[layout.factors + group]), score) : score + dots;
+      if constexpr (L::kHasFactor) {
+        score = mul_add(dots, splat(key_row[layout.factors + group]), score);
+      } else {
+        score += dots;
+      }
       if constexpr (L::kHasOffset) {
         const int at = layout.offsets + group;
-        score = mul_add(load(rows + at * kPanel), splat(own[at]), score);
+        score = mul_add(load(rows + at * kPanel), splat(key_row[at]), score);
       }
-      if (last) score = score * load(rows + layout.scale * kPanel) * own[layout.scale];
+      if (last) score = score * load(rows + layout.scale * kPanel) * key_row[layout.scale];
       store(scores + i * kLanes, score);
     }
   }
 }
 
-// `count` is even. Its work is count * dim.
+// Scores an even number of keys. It reports count * dim of work to the lookahead.
 template <class L>
 void score_integers(const float* keys, int64_t stride, int count, const float* panel, int dim,
                     float* scores, RowLookahead& lookahead) {
@@ -117,12 +125,12 @@ void score_integers(const float* keys, int64_t stride, int count, const float* p
   int i = 0;
   for (; i + 4 <= count; i += 4) {
     lookahead.pace(4 * dim);
-    score_block<L, 4>(keys + i * stride, stride, panel, layout, scores + i * kPanel);
+    score_keys<L, 4>(keys + i * stride, stride, panel, layout, scores + i * kPanel);
   }
-  if (i < count) score_block<L, 2>(keys + i * stride, stride, panel, layout, scores + i * kPanel);
+  if (i < count) score_keys<L, 2>(keys + i * stride, stride, panel, layout, scores + i * kPanel);
 }
 
-// All null for keys that are scored as floats.
+// A format's functions from above. All are null for keys that are scored as floats.
 struct IntegerScorer {
   decltype(&unpack_key<Loads<Int8>>) unpack;
   decltype(&round_query<Loads<Int8>>) round;

@@ -52,7 +52,8 @@ KVX_INLINE Floats sum_each(const Floats* vectors) {
     return vectors[0];
   } else {
     constexpr int kHalf = Count / 2;
-    const Floats a = sum_each<kHalf>(vectors), b = sum_each<kHalf>(vectors + kHalf);
+    const Floats a = sum_each<kHalf>(vectors);
+    const Floats b = sum_each<kHalf>(vectors + kHalf);
     if constexpr (Count <= 4) {
       return shuffle<Unzip<0>>(a, b) + shuffle<Unzip<1>>(a, b);
     } else {
@@ -75,7 +76,8 @@ KVX_INLINE void transpose(Floats (&square)[kLanes]) {
     KVX_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       if (i & Size) continue;
-      const Floats a = square[i], b = square[i | Size];
+      const Floats a = square[i];
+      const Floats b = square[i | Size];
       square[i] = shuffle<Exchange<Size, 0>>(a, b);
       square[i | Size] = shuffle<Exchange<Size, 1>>(a, b);
     }
@@ -154,7 +156,8 @@ KVX_INLINE Floats exp(Floats x) {
 }
 
 KVX_INLINE Floats tanh(Floats x) {
-  const Floats size = magnitude(x), square = x * x;
+  const Floats size = magnitude(x);
+  const Floats square = x * x;
   // Near 0 the quotient cancels, so Taylor's series takes over.
   Floats series = mul_add(square, splat(62.0f / 2835), splat(-17.0f / 315));
   series = mul_add(square, series, splat(2.0f / 15));

@@ -5,6 +5,7 @@
 
 namespace kvx::KVX_ISA {
 
+// The steps of the transform that pair lanes of one vector.
 template <int Distance = 1>
 KVX_INLINE Floats rotate_lanes(Floats x, int size) {
   if constexpr (Distance < kLanes) {
@@ -30,7 +31,7 @@ KVX_INLINE void store_rotated(float* at, int distance, Floats a, Floats b, Float
 inline void rotate_row(float* row, int dim) {
   const int size = dim & -dim;
   const float norm = 1 / std::sqrt(static_cast<float>(size));
-  // Finite values stay finite, also when they are rotated back.
+  // With this limit, finite values stay finite, also when they are rotated back.
   const float limit = FLT_MAX / 2 * norm;
   int distance = kLanes;
   if (size >= 4 * kLanes) {
@@ -48,6 +49,7 @@ inline void rotate_row(float* row, int dim) {
       store(row + i, rotate_lanes(saturate(load(row + i), limit) * norm, size));
     }
   }
+  // The steps between vectors go two at a time, and then one may be left.
   for (; 2 * distance < size; distance *= 4) {
     for (int start = 0; start < dim; start += 4 * distance) {
       for (float* at = row + start; at < row + start + distance; at += kLanes) {
@@ -58,7 +60,8 @@ inline void rotate_row(float* row, int dim) {
   }
   for (int start = 0; distance < size && start < dim; start += 2 * distance) {
     for (float* at = row + start; at < row + start + distance; at += kLanes) {
-      const Floats a = load(at), b = load(at + distance);
+      const Floats a = load(at);
+      const Floats b = load(at + distance);
       store(at, a + b);
       store(at + distance, a - b);
     }

@@ -1,4 +1,5 @@
-// Whole rows between floats, a pool and a caller's tensor: the store and gather kernels.
+// The store and gather kernels, which move whole rows between a caller's tensor and the planes by
+// way of floats.
 #pragma once
 
 #include "cpu/kernels/codecs.h"
@@ -16,32 +17,33 @@ class RowConverter {
   RowConverter(const TensorRows& rows, int dim)
       : codec_(row_codec(*plain_format(rows.dtype))),
         dim_(dim),
-        item_(rows.dtype.bytes()),
-        stride_(dim > 1 ? rows.dim_stride : item_) {}
+        item_bytes_(rows.dtype.bytes()),
+        stride_(dim > 1 ? rows.dim_stride : item_bytes_) {}
 
-  // Whether a pool stores these rows byte for byte.
-  bool same_bytes(const StoredRows& pool) const {
-    return &codec_ == &row_codec(pool.format) && !pool.rotated && stride_ == item_;
+  // Whether `stored` holds these rows byte for byte.
+  bool same_bytes(const StoredRows& stored) const {
+    return &codec_ == &row_codec(stored.format) && !stored.rotated && stride_ == item_bytes_;
   }
 
+  // Writes the row times `scale` to `values`, padded with zeros.
   void read(const std::byte* row, float scale, float* values) const {
-    if (stride_ == item_) return codec_.decode(row, dim_, scale, values);
+    if (stride_ == item_bytes_) return codec_.decode(row, dim_, scale, values);
     std::byte packed[sizeof(RowBuffer)];
-    copy_items(packed, item_, row, stride_);
+    copy_items(packed, item_bytes_, row, stride_);
     codec_.decode(packed, dim_, scale, values);
   }
 
   void write(const float* values, std::byte* row) const {
-    if (stride_ == item_) return codec_.encode(values, dim_, row);
+    if (stride_ == item_bytes_) return codec_.encode(values, dim_, row);
     std::byte packed[sizeof(RowBuffer)];
     codec_.encode(values, dim_, packed);
-    copy_items(row, stride_, packed, item_);
+    copy_items(row, stride_, packed, item_bytes_);
   }
 
  private:
   void copy_items(std::byte* to, int64_t to_step, const std::byte* from, int64_t from_step) const {
     for (int i = 0; i < dim_; ++i) {
-      if (item_ == 4) {
+      if (item_bytes_ == 4) {
         std::memcpy(to + i * to_step, from + i * from_step, 4);
       } else {
         std::memcpy(to + i * to_step, from + i * from_step, 2);
@@ -51,75 +53,87 @@ class RowConverter {
 
   const RowCodec& codec_;
   const int dim_;
-  const int64_t item_, stride_;
+  const int64_t item_bytes_;
+  const int64_t stride_;  // between a row's items, in bytes
 };
 
 // Walks a sequence's slots in token order. It reads no entry of the table before it is needed.
 class SlotWalk {
  public:
-  SlotWalk(const StoredRows& pool, const int32_t* blocks, int64_t token)
-      : pool_(pool), block_(blocks + token / pool.block_size), offset_(token % pool.block_size) {}
+  SlotWalk(const StoredRows& stored, const int32_t* blocks, int64_t token)
+      : stored_(stored),
+        block_(blocks + token / stored.block_size),
+        offset_(token % stored.block_size) {}
 
-  KVX_INLINE std::byte* codes() const { return pool_.slot_codes(*block_, offset_); }
-  KVX_INLINE float* scales() const { return pool_.slot_scales(*block_, offset_); }
+  KVX_INLINE std::byte* codes() const { return stored_.slot_codes(*block_, offset_); }
+  KVX_INLINE float* scales() const { return stored_.slot_scales(*block_, offset_); }
   KVX_INLINE void advance() {
-    if (++offset_ < pool_.block_size) return;
+    if (++offset_ < stored_.block_size) return;
     offset_ = 0;
     ++block_;
   }
 
+  // The row stays rotated, if it was stored so.
   void decode(int head, float* values) const {
-    const float scale = pool_.scales ? scales()[head] : 1;
-    row_codec(pool_.format).decode(codes() + head * pool_.head_stride, pool_.dim, scale, values);
+    const float scale = stored_.scales ? scales()[head] : 1;
+    row_codec(stored_.format)
+        .decode(codes() + head * stored_.head_stride, stored_.dim, scale, values);
   }
 
-  // Changes `values`.
+  // Stores a row that is already rotated if need be. It divides `values` by their scale in place.
   void encode(int head, float* values) const {
-    const RowCodec& codec = row_codec(pool_.format);
-    if (pool_.scales) {
+    const RowCodec& codec = row_codec(stored_.format);
+    if (stored_.scales) {
       float& scale = scales()[head];
-      if (pool_.has_token_scales()) {
-        const float greatest = greatest_magnitude(values, padded(pool_.dim));
+      if (stored_.has_token_scales()) {
+        const float greatest = greatest_magnitude(values, padded(stored_.dim));
         scale = token_scale(splat(greatest), codec.greatest_code)[0];
       }
       const Floats divisor = splat(scale);
-      for (int i = 0; i < pool_.dim; i += kLanes) store(values + i, load(values + i) / divisor);
+      for (int i = 0; i < stored_.dim; i += kLanes) store(values + i, load(values + i) / divisor);
     }
-    codec.encode(values, pool_.dim, codes() + head * pool_.head_stride);
+    codec.encode(values, stored_.dim, codes() + head * stored_.head_stride);
   }
 
  private:
-  const StoredRows& pool_;
+  const StoredRows& stored_;
   const int32_t* block_;
   int64_t offset_;
 };
 
+// Stores a segment's rows or, without kStore, gathers them.
 template <bool kStore>
-void transfer_rows(const StoredRows& pool, const TensorRows& rows, const Segment& segment) {
-  const RowConverter tensor(rows, pool.dim);
-  const bool same_bytes = tensor.same_bytes(pool);
-  const int64_t row_bytes = info(pool.format).row_bytes(pool.dim);
+void transfer_rows(const StoredRows& stored, const TensorRows& rows, const Segment& segment) {
+  const RowConverter tensor(rows, stored.dim);
+  const bool same_bytes = tensor.same_bytes(stored);
+  const int64_t row_size = info(stored.format).row_bytes(stored.dim);
   const bool whole_slots =
-      same_bytes && rows.head_stride == row_bytes && pool.head_stride == row_bytes;
-  const int heads_at_once = whole_slots ? pool.heads : 1;
+      same_bytes && rows.head_stride == row_size && stored.head_stride == row_size;
+  const int heads_at_once = whole_slots ? stored.heads : 1;
   RowBuffer buffer;
-  SlotWalk slot(pool, segment.blocks, segment.end - segment.count);
+  SlotWalk slot(stored, segment.blocks, segment.end - segment.count);
   for (int64_t token = 0; token < segment.count; ++token, slot.advance()) {
-    for (int head = 0; head < pool.heads; head += heads_at_once) {
+    for (int head = 0; head < stored.heads; head += heads_at_once) {
       std::byte* const row = rows.at(segment.batch, segment.first + token, head);
       if (same_bytes) {
-        std::byte* const codes = slot.codes() + head * pool.head_stride;
-        std::memmove(kStore ? codes : row, kStore ? row : codes, heads_at_once * row_bytes);
+        std::byte* const codes = slot.codes() + head * stored.head_stride;
+        std::memmove(kStore ? codes : row, kStore ? row : codes, heads_at_once * row_size);
         continue;
       }
-      kStore ? tensor.read(row, 1, buffer.values) : slot.decode(head, buffer.values);
-      if (pool.rotated) rotate_row(buffer.values, pool.dim);
-      kStore ? slot.encode(head, buffer.values) : tensor.write(buffer.values, row);
+      if constexpr (kStore) {
+        tensor.read(row, 1, buffer.values);
+        if (stored.rotated) rotate_row(buffer.values, stored.dim);
+        slot.encode(head, buffer.values);
+      } else {
+        slot.decode(head, buffer.values);
+        if (stored.rotated) rotate_row(buffer.values, stored.dim);
+        tensor.write(buffer.values, row);
+      }
     }
   }
 }
 
-// In place, on contiguous rows.
+// Rotates contiguous rows in place.
 inline void rotate_rows(std::byte* rows, DType dtype, int64_t count, int dim) {
   const RowCodec& codec = row_codec(*plain_format(dtype));
   RowBuffer buffer;

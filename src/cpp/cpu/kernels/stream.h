@@ -7,7 +7,7 @@ namespace kvx::KVX_ISA {
 
 inline constexpr int kTile = 16;
 
-// Where the task's first head is in each of a tile's slots. Past the tile's end, its last repeats.
+// Where the task's first head is in each of a tile's slots. A short tile repeats its last slot.
 struct Tile {
   const std::byte* slots[kTile];
   const float* scales[kTile];
@@ -25,11 +25,11 @@ struct Tile {
   }
 };
 
-// The tile of a pool that is in use, and the one ahead of it.
+// The tile of keys or values that is in use, and the one ahead of it.
 class TileStream {
  public:
-  TileStream(const StoredRows& pool, const cpu::Task& task, int64_t first_token)
-      : pool_(pool), task_(task), walk_(pool, task.segment->blocks, first_token) {}
+  TileStream(const StoredRows& stored, const cpu::Task& task, int64_t first_token)
+      : stored_(stored), task_(task), walk_(stored, task.segment->blocks, first_token) {}
 
   const Tile& current() const { return *current_; }
   const Tile& ahead() const { return *ahead_; }
@@ -39,8 +39,8 @@ class TileStream {
     std::swap(current_, ahead_);
     if (count == 0) return;
     for (int t = 0; t < count; ++t, walk_.advance()) {
-      ahead_->slots[t] = walk_.codes() + task_.first_head * pool_.head_stride;
-      if (!pool_.has_token_scales()) continue;
+      ahead_->slots[t] = walk_.codes() + task_.first_head * stored_.head_stride;
+      if (!stored_.has_token_scales()) continue;
       ahead_->scales[t] = walk_.scales() + task_.first_head;
       prefetch(reinterpret_cast<const std::byte*>(ahead_->scales[t]), task_.heads * sizeof(float));
     }
@@ -51,11 +51,12 @@ class TileStream {
   }
 
  private:
-  const StoredRows& pool_;
+  const StoredRows& stored_;
   const cpu::Task& task_;
   SlotWalk walk_;
   Tile tiles_[2] = {};
-  Tile *current_ = tiles_, *ahead_ = tiles_ + 1;
+  Tile* current_ = tiles_;
+  Tile* ahead_ = tiles_ + 1;
 };
 
 // Prefetches the tile ahead at the pace of the work on the current one. Without it, memory stands
@@ -70,6 +71,7 @@ class Lookahead {
         values_(job.values, heads, steps_per_token_),
         full_rate_(ceil_div(kTile / 2 * steps_per_token_ << kStepBits, work)) {}
 
+  // Starts on the tiles to prefetch next.
   void aim(const Tile& keys, const Tile& values) {
     keys_.aim(keys);
     values_.aim(values);
@@ -77,8 +79,12 @@ class Lookahead {
     rate_ = full_rate_;
     credit_ = 0;
   }
-  void stop() { rate_ = credit_ = 0; }
+  void stop() {
+    rate_ = 0;
+    credit_ = 0;
+  }
 
+  // Prefetches the share of the tile ahead that this much work has earned.
   KVX_INLINE void pace(int work) {
     credit_ += work * rate_;
     int64_t steps = credit_ >> kStepBits;
@@ -94,10 +100,13 @@ class Lookahead {
   }
 
  private:
-  static constexpr int kStepBits = 16;  // of the credit's fraction
+  // credit_ and the rates count steps in fixed point, with this many bits of fraction.
+  static constexpr int kStepBits = 16;
 
   KVX_INLINE void fetch(int64_t steps) {
-    Runs keys = keys_, values = values_;  // in registers
+    // The copies stay in registers.
+    Runs keys = keys_;
+    Runs values = values_;
     KVX_PRAGMA(GCC unroll 1)
     for (; steps > 0; --steps) {
       keys.step();
@@ -108,15 +117,18 @@ class Lookahead {
   }
 
   // The bytes of a slot that the task reads, and a line more where they may straddle one.
-  static int64_t reach(const StoredRows& pool, int heads) {
-    const int64_t bytes = (heads - 1) * pool.head_stride + info(pool.format).row_bytes(pool.dim);
-    return bytes == pool.slot_stride || bytes % 64 == 0 ? bytes : bytes + 64;
+  static int64_t reach(const StoredRows& stored, int heads) {
+    const int64_t bytes =
+        (heads - 1) * stored.head_stride + info(stored.format).row_bytes(stored.dim);
+    return bytes == stored.slot_stride || bytes % 64 == 0 ? bytes : bytes + 64;
   }
 
-  // Each half of a tile is taken to lie in one block. A wrong address only wastes a fetch.
+  // The two runs of addresses in a tile's keys or values. Each half of a tile is taken to lie in
+  // one block. A wrong address only wastes a fetch.
   struct Runs {
-    Runs(const StoredRows& pool, int heads, int64_t steps)
-        : stride(ceil_div(reach(pool, heads), steps)), skip(pool.slot_stride - steps * stride) {}
+    Runs(const StoredRows& stored, int heads, int64_t steps)
+        : stride(ceil_div(reach(stored, heads), steps)),
+          skip(stored.slot_stride - steps * stride) {}
 
     void aim(const Tile& tile) {
       at = reinterpret_cast<uintptr_t>(tile.slots[0]);
@@ -126,10 +138,12 @@ class Lookahead {
       prefetch(reinterpret_cast<const std::byte*>(at), 1);
       prefetch(reinterpret_cast<const std::byte*>(at + second_half), 1);
       at += stride;
-      asm("" : "+r"(at));  // or the compiler works out its last value with a multiplication
+      // Without this, the compiler works out the last value of `at` with a multiplication.
+      asm("" : "+r"(at));
     }
 
-    const int64_t stride, skip;
+    const int64_t stride;  // of one step
+    const int64_t skip;    // from the end of a slot's steps to the next slot
     uintptr_t at = 0;
     int64_t second_half = 0;
   };
@@ -137,7 +151,9 @@ class Lookahead {
   const int64_t steps_per_token_;
   Runs keys_, values_;
   const int64_t full_rate_;
-  int64_t rate_ = 0, credit_ = 0, steps_left_ = 0;
+  int64_t rate_ = 0;  // steps for each unit of work
+  int64_t credit_ = 0;
+  int64_t steps_left_ = 0;  // in the current slot
 };
 
 }  // namespace kvx::KVX_ISA

@@ -1,6 +1,7 @@
 // The decode kernel's inner loops: one head of a tile of tokens, straight from the stored bytes,
 // for a *bundle* of up to 4 rows. Scores and weights are laid out as [token][padded row].
-// `offset` is the head's in a slot, and the unit of work is one group of one token.
+// `offset` is where the head starts in a slot, and L is a format's Loads. For Lookahead::pace, the
+// unit of work is one group of one token.
 #pragma once
 
 #include "cpu/kernels/groups.h"
@@ -10,15 +11,17 @@ namespace kvx::KVX_ISA {
 inline constexpr int kBundle = 4;
 constexpr int padded_rows(int rows) { return rows == 3 ? 4 : rows; }
 
-// A vector that holds all 16 values of a group's codes decodes them in one step.
+// Whether codes are decoded by looking them up in a vector of the 16 values that they can have.
 template <class L>
 inline constexpr bool kLooksUp = L::kNibblesAt > 0 && kLanes == 16;
+// Whether keys are multiplied as 16-bit integers, with queries that are rounded to those.
 template <class L>
 inline constexpr bool kUsesShorts = L::kHasShorts && kIntegerDots && !kLooksUp<L>;
-// Otherwise the offsets are summed apart from the codes.
+// Whether the groups' offsets are summed apart from their codes.
 template <class L>
 inline constexpr bool kSumsOffsets = L::kHasOffset && !kLooksUp<L>;
 
+// Where a group starts in a row. Groups says why the last may start early.
 template <class L>
 KVX_INLINE int64_t group_offset(int64_t group, int64_t step, int64_t last_byte) {
   if constexpr (L::kHasOffset) return std::min(group * step, last_byte);
@@ -38,7 +41,8 @@ KVX_INLINE Sum add_products(Factor a, Factor b, Sum sums) {
   }
 }
 
-// With AVX2's few registers, the compiler would rather load a vector again for each use.
+// Keeps a vector in a register. AVX2 has so few that the compiler would rather load it for each
+// use.
 template <class Vector>
 KVX_INLINE Vector in_register(Vector vector) {
   if constexpr (sizeof(Vector) == 32) asm("" : "+x"(vector));
@@ -65,7 +69,8 @@ class IntegerKey {
   Shorts parts_[kParts];
 };
 
-// The queries are their 32 high bytes and then their 32 low ones, so the result is the same.
+// The same key for octet_dot_add. Its queries are laid out as their 32 high bytes and then their 32
+// low ones, which gives the same result.
 template <class L>
 class IntegerKey<L, true> {
  public:
@@ -102,15 +107,19 @@ KVX_INLINE void add_key_offsets(const Headers& headers, int groups, const float*
   for (int i = 0; i < kVectors; ++i) store(scores + i * kLanes, sums[i]);
 }
 
-// `queries` is [group][row][value], in floats or, for kUsesShorts, in shorts. Their sums follow.
+// Writes the dot products of a tile's keys with kRows queries. `queries` is [group][row][value], in
+// floats or, for kUsesShorts, in shorts. For kSumsOffsets, each group's sums of them follow.
 template <class L, int kRows, bool kOctets>
 void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const void* queries,
                 float* scores, Lookahead& lookahead) {
-  constexpr int kPadded = padded_rows(kRows), kTokens = kAccumulators / kPadded;
-  constexpr int kStep = kUsesShorts<L> ? 2 * kLanes : kLanes, kParts = kGroupValues / kStep;
+  constexpr int kPadded = padded_rows(kRows);
+  constexpr int kTokens = kAccumulators / kPadded;  // that are scored at once
+  constexpr int kStep = kUsesShorts<L> ? 2 * kLanes : kLanes;
+  constexpr int kParts = kGroupValues / kStep;
   using Query = std::conditional_t<kUsesShorts<L>, Shorts, Floats>;
   using Sum = std::conditional_t<kUsesShorts<L> && !L::kHasFactor, Ints, Floats>;
-  const int count = groups.count, last_byte = groups.last_byte;
+  const int count = groups.count;
+  const int last_byte = groups.last_byte;
   const int step = groups.step;
   [[maybe_unused]] const HeadersOf<L> headers(tile, offset, groups);
 
@@ -118,7 +127,7 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
     const std::byte* keys[kTokens];
     KVX_UNROLL
     for (int t = 0; t < kTokens; ++t) keys[t] = tile.slots[first + t] + offset;
-    // Compact rows need so few lines that fewer, larger turns are cheaper.
+    // Compact rows need so few cache lines that it is cheaper to prefetch for more tokens at once.
     constexpr int kTurn = std::min(L::kBytes < 64 ? 2 * kTokens : kTokens, kTile);
     if (first % kTurn == 0) lookahead.pace(kTurn * count);
     Sum sums[kTokens][kPadded] = {};
@@ -157,29 +166,33 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
               return L::decode(keys[t] + at, part);
             }
           };
-          // The fewer of the two stay in registers, and each of the others is loaded once.
+          // The keys or the queries, whichever are fewer, stay in registers. The others are loaded
+          // once.
           if constexpr (kTokens <= kRows) {
             Query held[kTokens];
             KVX_UNROLL
             for (int t = 0; t < kTokens; ++t) held[t] = in_register(key(t));
             KVX_UNROLL
             for (int row = 0; row < kRows; ++row) {
-              const Query own = in_register(query[row * kParts + part]);
+              const Query row_query = in_register(query[row * kParts + part]);
               KVX_UNROLL
-              for (int t = 0; t < kTokens; ++t)
-                sums[t][row] = add_products(held[t], own, sums[t][row]);
+              for (int t = 0; t < kTokens; ++t) {
+                sums[t][row] = add_products(held[t], row_query, sums[t][row]);
+              }
             }
           } else {
             Query held[kRows];
             KVX_UNROLL
-            for (int row = 0; row < kRows; ++row)
+            for (int row = 0; row < kRows; ++row) {
               held[row] = in_register(query[row * kParts + part]);
+            }
             KVX_UNROLL
             for (int t = 0; t < kTokens; ++t) {
-              const Query own = key(t);
+              const Query token_key = key(t);
               KVX_UNROLL
-              for (int row = 0; row < kRows; ++row)
-                sums[t][row] = add_products(own, held[row], sums[t][row]);
+              for (int row = 0; row < kRows; ++row) {
+                sums[t][row] = add_products(token_key, held[row], sums[t][row]);
+              }
             }
           }
         }
@@ -214,14 +227,16 @@ KVX_INLINE void accumulate_parts(int first, const float* weights, float* sums,
   };
   Floats totals[kRows][kWidth];
   KVX_UNROLL
-  for (int i = 0; i < kRows * kWidth; ++i)
+  for (int i = 0; i < kRows * kWidth; ++i) {
     totals[i / kWidth][i % kWidth] = load(place(i / kWidth, i % kWidth));
+  }
   KVX_PRAGMA(GCC unroll 8)
   for (int t = 0; t < kTokens; ++t) {
     Floats value[kWidth];
     KVX_UNROLL
-    for (int i = 0; i < kWidth; ++i)
+    for (int i = 0; i < kWidth; ++i) {
       value[i] = decode(t, i / kCount, L::part_in_order(first + i % kCount));
+    }
     KVX_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Floats factor = splat(weights[t * padded_rows(kRows) + row]);
@@ -230,11 +245,13 @@ KVX_INLINE void accumulate_parts(int first, const float* weights, float* sums,
     }
   }
   KVX_UNROLL
-  for (int i = 0; i < kRows * kWidth; ++i)
+  for (int i = 0; i < kRows * kWidth; ++i) {
     store(place(i / kWidth, i % kWidth), totals[i / kWidth][i % kWidth]);
+  }
 }
 
-// Scaling a few weights by a group's factor is cheaper than scaling its values.
+// Multiplies a tile's weights by a group's factors, which is cheaper than scaling its values. It
+// also adds the weighted offsets to `offset_sums`.
 template <class L, int kPadded>
 KVX_INLINE void scale_weights(const Headers& headers, int group, const float* weights,
                               float* scaled, float* offset_sums) {
@@ -243,24 +260,29 @@ KVX_INLINE void scale_weights(const Headers& headers, int group, const float* we
   for (int i = 0; i < kTile * kPadded / kLanes; ++i) {
     const Floats weight = load(weights + i * kLanes);
     store(scaled + i * kLanes, weight * headers.spread<kPadded, 0>(group, i));
-    if (L::kHasOffset) total = mul_add(weight, headers.spread<kPadded, 1>(group, i), total);
+    if constexpr (L::kHasOffset)
+      total = mul_add(weight, headers.spread<kPadded, 1>(group, i), total);
   }
-  if (L::kHasOffset) store(offset_sums, total);
+  if constexpr (L::kHasOffset) store(offset_sums, total);
 }
 
-// Adds the weighted values to `sums`, which is [group][row][value]. The weighted offsets follow,
-// as [group][lane of a row].
+// Adds the weighted values to `all_sums`, which is [group][row][value]. The weighted offsets
+// follow, as [group][lane of a row].
 template <class L, int kRows>
 void accumulate_tile(const Tile& tile, int64_t offset, const Groups& groups, const float* weights,
                      float* all_sums, Lookahead& lookahead) {
-  constexpr int kPadded = padded_rows(kRows), kParts = kGroupValues / kLanes;
+  constexpr int kPadded = padded_rows(kRows);
+  constexpr int kParts = kGroupValues / kLanes;
   constexpr int kPassParts = std::min(kParts, kAccumulators / kPadded);
   constexpr bool kScalesWeights = L::kHasFactor && !kLooksUp<L>;
-  // Wide slots are often a multiple of 2 KiB apart, and then 16 overflow a set of the L1 cache.
+  // Wide slots are often a multiple of 2 KiB apart, and then 16 of them overflow a set of the L1
+  // cache.
   constexpr int kTokens = L::kBytes < 64 ? kTile : kTile / 2;
   [[maybe_unused]] const HeadersOf<L> headers(tile, offset, groups);
   [[maybe_unused]] float* const offset_sums = all_sums + groups.count * kRows * kGroupValues;
-  const int count = groups.count, step = groups.step, last_byte = groups.last_byte;
+  const int count = groups.count;
+  const int step = groups.step;
+  const int last_byte = groups.last_byte;
 
   KVX_PRAGMA(GCC unroll 1)
   for (int start = 0; start < kTile; start += kTokens, weights += kTokens * kPadded) {
@@ -306,9 +328,13 @@ struct TileCodec {
   // Whether the loops can read rows of this size.
   bool reads(int dim) const { return score[0] && dim >= kGroupValues; }
 
-  int values, bytes;  // of a group
+  int values;  // in a group
+  int bytes;   // of a group
   float unit;
-  bool uses_shorts, uses_octets, sums_offsets, interleaves;
+  bool uses_shorts;
+  bool uses_octets;
+  bool sums_offsets;
+  bool interleaves;  // whether a group's even values come before its odd ones
   decltype(&score_tile<Loads<Float32>, 1, false>) score[kBundle];
   decltype(&accumulate_tile<Loads<Float32>, 1>) accumulate[kBundle];
 };
@@ -343,8 +369,8 @@ struct TileCodecs {
 };
 
 template <bool kOctetDots = false>
-const TileCodec& tile_codec(const StoredRows& pool) {
-  return for_format<TileCodecs<kOctetDots>::template Of>(pool.format);
+const TileCodec& tile_codec(const StoredRows& stored) {
+  return for_format<TileCodecs<kOctetDots>::template Of>(stored.format);
 }
 
 }  // namespace kvx::KVX_ISA
