@@ -15,30 +15,42 @@ Path = str | bytes | os.PathLike[str]
 Salt = str | bytes | None
 
 
+def as_python(value: Any) -> Any:
+    """Any framework's tensor, on any device, as nested lists. Other values stay as they are."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def token_ids(operation: str, tokens: Any) -> Array:
     """A row-major int64 copy of a list or of any framework's tensor, which may have one row."""
-    plain = (
-        tokens if isinstance(tokens, np.ndarray) else getattr(tokens, "tolist", lambda: tokens)()
-    )
+
+    def refusal() -> TypeError:
+        return TypeError(
+            f"{operation}: tokens is {brief(tokens)} but must be the integer ids of one sequence."
+        )
+
+    if not isinstance(tokens, np.ndarray):
+        tokens = as_python(tokens)
     try:
-        ids = np.array(plain)
-    except ValueError:  # rows of unequal length
-        ids = np.array(None)
+        ids = np.array(tokens)
+    except ValueError:  # its rows differ in length
+        raise refusal() from None
     if ids.ndim == 2 and len(ids) == 1:
         ids = ids[0]
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise TypeError(
-            f"{operation}: tokens is {brief(plain)} but must be the integer ids of one sequence."
-        )
+    # An empty list has no type to go by.
+    holds_integers = ids.size == 0 or ids.dtype.kind in "iu"
+    if ids.ndim != 1 or not holds_integers:
+        raise refusal()
     return from_dlpack(np.ascontiguousarray(ids, np.int64))
 
 
 def salt_bytes(operation: str, salt: Any) -> bytes:
+    if salt is None:
+        return b""
     if isinstance(salt, str):
         return salt.encode(errors="surrogatepass")
-    if not isinstance(salt, bytes | None):
-        raise TypeError(f"{operation}: salt is {brief(salt)} but must be text or bytes.")
-    return salt or b""
+    if isinstance(salt, bytes):
+        return salt
+    raise TypeError(f"{operation}: salt is {brief(salt)} but must be text or bytes.")
 
 
 def path_bytes(operation: str, name: str, path: Any) -> bytes:

@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 from functools import cache
 from typing import Any, cast
 
@@ -50,14 +49,18 @@ def from_dlpack(x: object) -> Array:
 
 @cache
 def _framework(kind: Any) -> str:
+    """The framework that a tensor's class or one of its bases is from, or "" if it is unknown."""
     packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
     if "jaxlib" in packages:
         return "jax"
-    return next((name for name in ("numpy", "torch", "mlx", "jax", "cupy") if name in packages), "")
+    for name in "numpy", "torch", "mlx", "jax", "cupy":
+        if name in packages:
+            return name
+    return ""
 
 
 def to_array(operation: str, name: str, x: Any) -> Array:
-    """The way in for all but plain numpy arrays and torch tensors, which the bindings take."""
+    """Wrap any tensor. The bindings call this for all but plain numpy arrays and torch tensors."""
     if type(x).__name__ == "PyCapsule":
         return _core.from_capsule(x, False, False)
     if not hasattr(x, "__dlpack__"):
@@ -70,24 +73,30 @@ def to_array(operation: str, name: str, x: Any) -> Array:
         if framework == "numpy":
             return _from_numpy(x)
         if framework == "torch":
-            torch_converter()
-            x = x.detach().resolve_conj().resolve_neg()
-            if x.is_mps:
-                _finish_mps()
-            if x.is_cuda:
-                _core.follow_torch_streams()
-        if framework == "mlx" and x.__dlpack_device__()[0] == _METAL_DEVICE:
-            _check_mlx_version()
-        on_torch_gpu = framework == "torch" and x.is_cuda  # torch exports only from its current one
-        with sys.modules["torch"].cuda.device(x.device) if on_torch_gpu else nullcontext():
+            capsule = _torch_capsule(x)
+        else:
+            if framework == "mlx" and x.__dlpack_device__()[0] == _METAL_DEVICE:
+                _check_mlx_version()
             capsule = _capsule(x)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(
             f"{operation}: {name} cannot be shared through DLPack: {str(error).rstrip('.')}. "
             "Pass a plain, dense array of numbers."
         ) from error
-    # Their legacy capsules cannot say that the arrays are immutable.
+    # The legacy capsules of MLX and JAX cannot say that their arrays are immutable.
     return _core.from_capsule(capsule, framework in _IMMUTABLE, framework == "torch")
+
+
+def _torch_capsule(x: Any) -> object:
+    torch_converter()  # this connects the bindings to torch, so that they take later tensors
+    x = x.detach().resolve_conj().resolve_neg()
+    if x.is_mps:
+        _finish_mps()
+    if not x.is_cuda:
+        return _capsule(x)
+    _core.follow_torch_streams()
+    with sys.modules["torch"].cuda.device(x.device):  # torch exports only from its current GPU
+        return _capsule(x)
 
 
 def _finish_mps() -> None:
@@ -106,13 +115,17 @@ def _check_mlx_version() -> None:
         raise TypeError(f"arrays on the GPU need MLX 0.32.5 or later, and this is {version}")
 
 
-def _place(x: Any) -> str:
-    kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (1, 0)
-    return f"cuda:{index}" if kind in _CUDA_DEVICES else "metal" if kind == _METAL_DEVICE else "cpu"
+def _device_of(x: Any) -> str:
+    if not hasattr(x, "__dlpack_device__"):
+        return "cpu"
+    kind, index = x.__dlpack_device__()
+    if kind in _CUDA_DEVICES:
+        return f"cuda:{index}"
+    return "metal" if kind == _METAL_DEVICE else "cpu"
 
 
 def _capsule(x: Any) -> object:
-    kind, _, index = _place(x).partition(":")
+    kind, _, index = _device_of(x).partition(":")
     # The producer makes the stream that kvx will work in wait for the tensor.
     stream = {"stream": _core.current_stream(int(index))} if kind == "cuda" else {}
     try:
@@ -131,7 +144,7 @@ def _from_numpy(x: npt.NDArray[Any]) -> Array:
         return _core.retyped(_from_numpy(x.view(f"u{x.itemsize}")), code)
     read_only = not x.flags.writeable
     if read_only and np.lib.NumpyVersion(np.__version__) < "2.1.0":
-        x = x.copy()  # it has no versioned capsule to export them in
+        x = x.copy()  # before 2.1, numpy cannot export a read-only array
     return _core.from_capsule(_capsule(x), read_only, False)
 
 
@@ -155,7 +168,7 @@ def to_numpy(array: Array) -> npt.NDArray[Any]:
 
 
 def as_numpy(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> npt.NDArray[Any]:
-    """Array.__array__."""
+    """The body of `Array.__array__`, which the bindings call."""
     values = to_numpy(array)
     if copy is None:
         return np.asarray(values, dtype)
@@ -164,7 +177,7 @@ def as_numpy(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> np
 
 @cache
 def torch_converter() -> Converter:
-    """Gives CPU tensors."""
+    """What turns a result into a torch tensor on the CPU."""
     torch = sys.modules["torch"]
     has_exchange_api = _core.connect_torch(torch.Tensor, os.fsencode(torch._C.__file__))
     return _core.to_torch if has_exchange_api else _importer(torch, "cpu")
@@ -190,7 +203,7 @@ def converter(like: Any, *, pending: bool = False) -> Converter:
             return lambda x: _core.to_torch_on_gpu(x if x.device == device else x.to(device))
         return _importer(sys.modules["torch"], device)
     if framework and not pending:
-        return _importer(sys.modules[_ARRAY_MODULES[framework]], _place(like))
+        return _importer(sys.modules[_ARRAY_MODULES[framework]], _device_of(like))
     return lambda array: array
 
 

@@ -1,8 +1,10 @@
-"""Cache options as people write them. The C++ library checks what they mean."""
+"""Cache options as people write them. The C++ library checks what they mean.
+
+Each parser takes the option's name, for its messages, and then the value.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import operator
 import os
@@ -15,51 +17,66 @@ from typing import Any, TypeVar
 import numpy as np
 
 from . import _core
-from ._arguments import path_bytes
+from ._arguments import as_python, path_bytes
 from ._frameworks import dtype_name
 
 _T = TypeVar("_T")
 
 _MAX_LAYERS = 4096  # as in C++, but needed before a list of that length is made
-_SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+)(e[+-]?\d\d?)?\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
+_SIZE = re.compile(
+    r"""
+    (?P<number> (?: \d[\d_]* \.? \d* | \.\d+ ) (?: e[+-]?\d\d? )? )
+    \s*
+    (?P<unit> (?: [kmgt] i? )? )
+    (?: b | bytes? )?
+    """,
+    re.VERBOSE,
+)
+_SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_SIZE_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_MAX_SIZE_CHARACTERS = 63
 
 
 def integer(name: str, value: Any, owner: str = "Cache") -> int:
+    message = f"{owner}: {name} is {{}} but must be an integer."
+    if isinstance(value, bool):
+        raise TypeError(message.format(value))
     try:
-        if isinstance(value, bool):
-            raise TypeError
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{owner}: {name} is {brief(value)} but must be an integer.") from None
+        raise TypeError(message.format(brief(value))) from None
     if abs(number) >= 2**63:
         raise ValueError(f"{owner}: {name} is {brief(number)}, far beyond any limit.")
     return number
 
 
-def byte_count(name: str, value: Any) -> int:
+def byte_count(name: str, value: Any, owner: str = "Cache") -> int:
     """Bytes from a number, or from text such as "2GiB" (binary) or "1.5 gb" (decimal)."""
     if isinstance(value, float) and math.isfinite(value):
         value = int(value)
-    if not isinstance(value, str):
-        return integer(name, value)
-    match = _SIZE.fullmatch(value.strip().lower()) if len(value) < 64 else None
-    if not match:
-        raise ValueError(
-            f"Cache: {name} is {brief(value)} but must be a size such as '2GiB', '1.5 GB' or a "
-            "number of bytes, with no commas."
-        )
-    digits, exponent, prefix, binary = match.groups()
-    unit = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
-    return integer(name, int(Fraction(digits.replace("_", "") + (exponent or "")) * unit))
+    elif isinstance(value, str):
+        size = len(value) <= _MAX_SIZE_CHARACTERS and _SIZE.fullmatch(value.strip().lower())
+        if not size:
+            raise ValueError(
+                f"{owner}: {name} is {brief(value)} but must be a size such as '2GiB', '1.5 GB' or "
+                "a number of bytes, with no commas."
+            )
+        value = int(Fraction(size["number"].replace("_", "")) * _SIZE_UNITS[size["unit"]])
+    return integer(name, value, owner)
+
+
+def _valid_unicode(text: str) -> str:
+    """C++ takes UTF-8, which cannot hold the lone surrogates that a Python string can."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def format_name(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        if "float" not in dtype_name(value) and "int8" not in dtype_name(value):
-            raise TypeError(f"Cache: {name} is {brief(value)} but must be a name such as 'int8'.")
-        value = dtype_name(value)
+    """A format's own name, from any of its spellings or from any framework's dtype."""
+    spelling = value if isinstance(value, str) else dtype_name(value)
+    if not isinstance(value, str) and not re.search("float|int8", spelling):
+        raise TypeError(f"Cache: {name} is {brief(value)} but must be a name such as 'int8'.")
     try:
-        return _core.format_name(value.encode(errors="backslashreplace").decode())
+        return _core.format_name(_valid_unicode(spelling))
     except ValueError as error:
         raise ValueError(f"Cache: {name}{str(error).removeprefix('format')}") from None
 
@@ -79,35 +96,44 @@ def per_layer(name: str, value: Any, layers: int, parse: Callable[[str, Any], _T
 
 
 def _head_scales(name: str, value: Any) -> list[float]:
+    """One layer's scales: none, one for all heads, or one for each."""
     if value is None:
         return []
-    plain = value.tolist() if hasattr(value, "tolist") else value
-    entries = plain if isinstance(plain, list | tuple) else [plain]
+    message = f"Cache: {name} is {brief(value)} but must be a number, or one for each head."
+    entries = as_python(value)
+    if not isinstance(entries, list | tuple):
+        entries = [entries]
+    # float() would take text and truth values too.
+    if not entries or any(isinstance(entry, str | bytes | bool) for entry in entries):
+        raise TypeError(message)
     try:
-        if not entries or any(isinstance(entry, str | bytes | bool) for entry in entries):
-            raise TypeError
         return [float(entry) for entry in entries]
     except (TypeError, OverflowError):
-        raise TypeError(
-            f"Cache: {name} is {brief(value)} but must be a number, or one for each head."
-        ) from None
+        raise TypeError(message) from None
+
+
+def _is_flat_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(x is not None and np.ndim(x) == 0 for x in value)
 
 
 def static_scales(name: str, value: Any, heads: list[int]) -> list[list[float]]:
     """Each layer's scales, from a number, one per head, or either of these for each layer."""
     layers = len(heads)
-    plain = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(plain, list | tuple) and all(np.ndim(x) == 0 and x is not None for x in plain):
-        fits_heads = set(heads) == {len(plain)}
-        is_tensor = plain is not value
-        if fits_heads and len(plain) == layers and not is_tensor and len(set(plain)) > 1:
+    scales = as_python(value)
+    if _is_flat_list(scales):
+        # Its length tells whether a flat list is for the heads or for the layers. If both fit, a
+        # tensor is for the heads, and a list is refused unless both readings are the same.
+        fits_heads = set(heads) == {len(scales)}
+        fits_layers = len(scales) == layers
+        is_tensor = scales is not value
+        if fits_heads and fits_layers and not is_tensor and len(set(scales)) > 1:
             raise ValueError(
                 f"Cache: {name} has {layers} numbers, and there are as many layers as heads. "
                 "Write [[a], [b], ...] for one per layer, or a numpy array for one per head."
             )
-        if fits_heads or len(plain) != layers:
-            return [_head_scales(name, plain)] * layers
-    return per_layer(name, plain, layers, _head_scales)
+        if fits_heads or not fits_layers:
+            return [_head_scales(name, scales)] * layers
+    return per_layer(name, scales, layers, _head_scales)
 
 
 def layer_count(value: Any) -> int:
@@ -118,37 +144,49 @@ def layer_count(value: Any) -> int:
 
 
 def optional_flag(name: str, value: Any) -> bool | None:
-    if value is not None and not (isinstance(value, int | np.bool_) and value in (0, 1)):
+    if value is None:
+        return None
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"Cache: {name} is {brief(value)} but must be True, False or None.")
-    return None if value is None else bool(value)
+    return bool(value)
 
 
 def or_default(
     name: str, value: Any, defaults: list[_T], parse: Callable[[str, Any], _T]
 ) -> list[_T]:
     """Like per_layer, but None, alone or in the list, takes the default."""
-    given = per_layer(name, value, len(defaults), lambda n, x: None if x is None else parse(n, x))
+
+    def parse_unless_none(entry_name: str, entry: Any) -> _T | None:
+        return None if entry is None else parse(entry_name, entry)
+
+    given = per_layer(name, value, len(defaults), parse_unless_none)
     return [default if x is None else x for x, default in zip(given, defaults, strict=True)]
 
 
 def model_id(value: Any) -> str:
     if not isinstance(value, str | None):
         raise TypeError(f"Cache: model_id is {brief(value)} but must be text.")
-    return (value or "").encode(errors="backslashreplace").decode()
+    return _valid_unicode(value or "")
 
 
 def folder(name: str, value: Any) -> bytes:
-    """It is made if need be. If that fails, the C++ library says why it is of no use."""
+    """A folder's path. The folder is made if need be."""
     path = path_bytes("Cache", name, value)
-    with contextlib.suppress(OSError):
-        os.makedirs(path, exist_ok=True)
+    if not os.path.lexists(path):  # C++ tells whether what exists is of use
+        try:
+            os.makedirs(path, exist_ok=True)
+        except OSError as error:
+            raise ValueError(
+                f"Cache: {name} is {os.fsdecode(path)!r}, where no file can be made: "
+                f"{error.strerror}. Name a folder that you may write to."
+            ) from None
     return path
 
 
 def exact_tokens(value: Any) -> tuple[int, int] | None:
     if value is None:
         return None
-    if value is False or (isinstance(value, int) and value == 0):
+    if isinstance(value, int) and value == 0:  # False too
         return 0, 0
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise TypeError(

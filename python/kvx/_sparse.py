@@ -1,4 +1,4 @@
-"""kvx.Sparse."""
+"""kvx.Sparse: the rule for which blocks a query sees, and its form for the C++ library."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from typing import Any
 
 from . import _core, _options
 
+# Both lists are in the order of the C++ enums.
 ANCHORS = ("quest", "mean", "max", "fixed", "dynamic")
 RETRIEVALS = ("layer", "kv_head", "q_head")
+CHOICES = {"anchor": ANCHORS, "retrieval": RETRIEVALS}
 DEFAULTS: dict[str, Any] = {
     "anchor": "quest",
     "retrieval": "kv_head",
@@ -20,17 +22,17 @@ DEFAULTS: dict[str, Any] = {
     "token_step": 1,
     "layer_offset": 0,
 }
-_RULE = "pick_tokens", "init_tokens", "local_tokens", "layer_step", "token_step", "layer_offset"
 
 
 def _parse(name: str, value: Any) -> Any:
-    choices = {"anchor": ANCHORS, "retrieval": RETRIEVALS}.get(name)
-    if choices is None:
+    if name not in CHOICES:
         return _options.integer(name, value, "Sparse")
-    word = value.strip().lower().replace("-", "_") if isinstance(value, str) else None
-    if word not in choices:
-        raise ValueError(f"Sparse: {name} is {brief(value)}. Choose one of {', '.join(choices)}.")
-    return word
+    choices = CHOICES[name]
+    if isinstance(value, str):
+        word = value.strip().lower().replace("-", "_")
+        if word in choices:
+            return word
+    raise ValueError(f"Sparse: {name} is {brief(value)}. Choose one of {', '.join(choices)}.")
 
 
 class Sparse:
@@ -87,8 +89,11 @@ class Sparse:
         token_step: int | None = None,
         layer_offset: int | None = None,
     ) -> None:
-        given = locals()
-        self._given = {x: _parse(x, given[x]) for x in DEFAULTS if given[x] is not None}
+        arguments = locals()
+        # Only what was given is kept, since a Sparse for one call changes only what it names.
+        self._given = {
+            name: _parse(name, arguments[name]) for name in DEFAULTS if arguments[name] is not None
+        }
 
     def __getattr__(self, name: str) -> Any:
         if name not in DEFAULTS:
@@ -107,18 +112,25 @@ class Sparse:
 
 def _rule(settings: dict[str, Any]) -> _core.SparseRule:
     return _core.SparseRule(
-        RETRIEVALS.index(settings["retrieval"]), *map(settings.__getitem__, _RULE)
+        RETRIEVALS.index(settings["retrieval"]),
+        settings["pick_tokens"],
+        settings["init_tokens"],
+        settings["local_tokens"],
+        settings["layer_step"],
+        settings["token_step"],
+        settings["layer_offset"],
     )
 
 
 def checked(operation: str, sparse: Any) -> Sparse | None:
+    """A `sparse=` argument as a Sparse, or as None for dense attention."""
     if sparse is None or sparse is False:
         return None
-    if sparse is not True and not isinstance(sparse, Sparse):
-        raise TypeError(
-            f"{operation}: sparse is {brief(sparse)} but must be a kvx.Sparse, or False."
-        )
-    return Sparse() if sparse is True else sparse
+    if sparse is True:
+        return Sparse()
+    if isinstance(sparse, Sparse):
+        return sparse
+    raise TypeError(f"{operation}: sparse is {brief(sparse)} but must be a kvx.Sparse, or False.")
 
 
 def native_options(sparse: Sparse) -> _core.SparseOptions:
@@ -126,16 +138,19 @@ def native_options(sparse: Sparse) -> _core.SparseOptions:
     return _core.SparseOptions(ANCHORS.index(sparse.anchor), sparse.anchor_samples, rule)
 
 
-def native_override(own: Sparse | None, given: Any) -> _core.SparseRule | bool:
-    """What `attend` takes for an argument that is not None."""
-    call = checked("attend", given)
-    if call is None:
+def native_override(of_cache: Sparse | None, argument: Any) -> _core.SparseRule | bool:
+    """The rule for one call of `attend`, from its `sparse=` argument. False means dense."""
+    of_call = checked("attend", argument)
+    if of_call is None:
         return False
-    settings = DEFAULTS | (own._given if own else {})
+    if of_cache is None:
+        return _rule(DEFAULTS | of_call._given)
+    settings = DEFAULTS | of_cache._given
     for name in "anchor", "anchor_samples":
-        if own and call._given.get(name, settings[name]) != settings[name]:
+        wanted = of_call._given.get(name, settings[name])
+        if wanted != settings[name]:
             raise ValueError(
-                f"attend: {name} is {call._given[name]!r}, but the cache's anchors were made with "
+                f"attend: {name} is {wanted!r}, but the cache's anchors were made with "
                 f"{settings[name]!r}. Leave it out, or build another cache."
             )
-    return _rule(settings | call._given)
+    return _rule(settings | of_call._given)

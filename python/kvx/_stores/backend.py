@@ -9,21 +9,24 @@ Chunks = Sequence[bytes | memoryview | None]  # None for one that is absent
 
 
 class Key(NamedTuple):
+    """A chunk's name in a store."""
+
     digest: bytes
-    # In nanoseconds: the time of the call, less the chunk's depth. A store that evicts by it drops
-    # a prefix from its end, so that what is left can be used.
+    # The time of the call in nanoseconds, a little earlier for each chunk further into the prefix.
+    # A store that evicts the oldest thus drops a prefix from its end, and what is left can be used.
     recency: int
 
 
 class Backend(Protocol):
-    """Its calls may raise anything, and may hang."""
+    """A place for chunks. Its calls may raise anything or hang: `PrefixStore` guards them."""
 
-    evicts_by_use: bool  # and `has` counts as a use
+    evicts_by_use: bool
+    """Whether it evicts the least recently used chunks. `has` then counts as a use."""
 
     def has(self, keys: list[Key]) -> list[bool]: ...
 
-    def get(self, keys: list[Key], most_bytes: int) -> Chunks:
-        """It may cut off a chunk that is longer than `most_bytes`."""
+    def get(self, keys: list[Key], max_bytes: int) -> Chunks:
+        """Read chunks. One that is longer than `max_bytes` may be cut off."""
 
     def put(self, chunks: list[tuple[Key, bytes]]) -> None: ...
 

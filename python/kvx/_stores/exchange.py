@@ -7,6 +7,8 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Iterator
+from operator import methodcaller
+from typing import NoReturn
 
 import numpy as np
 
@@ -16,115 +18,136 @@ from .._frameworks import from_dlpack
 from .backend import Chunks, Key
 from .store import PrefixStore, StoreFailure
 
-ChunkId = tuple[int, int]  # its index, and its group of layers
+ChunkId = tuple[int, int]  # the chunk's index in the prefix, and its group of layers
+KeyOf = Callable[[ChunkId], Key]
 
+# The most that one request carries.
 _BATCH_BYTES = 16 << 20
 _BATCH_CHUNKS = 256
-_FIRST_QUESTIONS = 16  # few, as a miss is common, and costs an object store a request for each
+# A match first asks about only a few chunks: a miss is common, and costs an object store a request
+# for each chunk.
+_FIRST_BATCH_CHUNKS = 16
 
 
 class Exchange:
+    """Writes a cache's published prefixes to its store, and reads them back for a match."""
+
     def __init__(self, cache: _core.Cache, store: PrefixStore) -> None:
         self._cache = cache
         self._store = store
 
-    def _keys(self, tokens: Array, salt: bytes) -> Callable[[ChunkId], Key]:
-        size = _core.chunk_tokens(self._cache)
-        root = json.dumps(["kvx-chunks-1", size, salt.hex(), _core.identity(self._cache)])
-        chain, ids = [hashlib.sha256(root.encode()).digest()], np.asarray(tokens)
-        for start in range(0, len(ids) - size + 1, size):
-            chain.append(hashlib.sha256(chain[-1] + ids[start : start + size].tobytes()).digest())
-        now = time.time_ns()
-
-        def key(chunk: ChunkId) -> Key:
-            index, group = chunk
-            digest = hashlib.sha256(chain[index + 1] + group.to_bytes(4, "little")).digest()
-            return Key(digest, now - 1000 * index)
-
-        return key
-
-    def _batches(self, chunks: list[ChunkId]) -> Iterator[list[ChunkId]]:
-        batch: list[ChunkId] = []
-        size = 0
-        for chunk in chunks:
-            own = _core.chunk_bytes(self._cache, *chunk)
-            if batch and (size + own > _BATCH_BYTES or len(batch) == _BATCH_CHUNKS):
-                yield batch
-                batch, size = [], 0
-            batch.append(chunk)
-            size += own
-        if batch:
-            yield batch
-
-    def _stored(
-        self, chunks: list[ChunkId], key: Callable[[ChunkId], Key], *, past_a_miss: bool
-    ) -> list[ChunkId]:
-        stored: list[ChunkId] = []
-        start, count = 0, _BATCH_CHUNKS if past_a_miss else _FIRST_QUESTIONS
-        while asked := chunks[start : start + count]:
-            answers = self._store._start(lambda store: store.has([key(x) for x in asked]))()
-            for chunk, found in zip(asked, answers, strict=True):
-                if found:
-                    stored.append(chunk)
-                elif not past_a_miss and _core.is_required(self._cache, *chunk):
-                    return stored
-            start, count = start + count, _BATCH_CHUNKS
-        return stored
-
-    def _guarded(self, operation: str, exchange: Callable[[], None]) -> None:
+    def publish(self, sequence: _core.Sequence, tokens: Array, salt: bytes) -> None:
+        """Write the chunks that the store lacks."""
+        frozen = sequence.fork()  # another thread may go on with the sequence
         try:
-            exchange()
-            failure = None
+            if held := _core.held_chunks(frozen, tokens):
+                self._warn_on_failure("publish", lambda: self._put(frozen, tokens, salt, held))
+        finally:
+            frozen.free()  # a failure's traceback would hold it until the next garbage collection
+
+    def fetch(self, tokens: Array, salt: bytes) -> None:
+        """Bring into memory the chunks that a match can use."""
+        if lacking := _core.lacking_chunks(self._cache, tokens, salt):
+            self._warn_on_failure("match", lambda: self._get(tokens, salt, lacking))
+
+    def _warn_on_failure(self, operation: str, work: Callable[[], None]) -> None:
+        failure = None
+        try:
+            work()
         except StoreFailure as error:
             failure = str(error)
         self._store._report(operation, failure)
 
-    def publish(self, sequence: _core.Sequence, tokens: Array, salt: bytes) -> None:
-        frozen = sequence.fork()  # another thread may go on with the sequence
-        try:
-            if held := _core.held_chunks(frozen, tokens):
-                self._guarded("publish", lambda: self._put(frozen, held, self._keys(tokens, salt)))
-        finally:
-            frozen.free()  # a failure's traceback would hold it until the next garbage collection
+    def _keys(self, tokens: Array, salt: bytes) -> KeyOf:
+        """A chain of hashes, so that a chunk's key depends on all the tokens up to its end."""
+        size = _core.chunk_tokens(self._cache)
+        root = json.dumps(["kvx-chunks-1", size, salt.hex(), _core.identity(self._cache)])
+        ids = np.asarray(tokens)
+        chain = [hashlib.sha256(root.encode()).digest()]
+        for start in range(0, len(ids) - size + 1, size):
+            chain.append(hashlib.sha256(chain[-1] + ids[start : start + size].tobytes()).digest())
+        now = time.time_ns()
+
+        def key_of(chunk: ChunkId) -> Key:
+            index, group = chunk
+            digest = hashlib.sha256(chain[index + 1] + group.to_bytes(4, "little")).digest()
+            return Key(digest, recency=now - 1000 * index)
+
+        return key_of
+
+    def _batches(self, chunks: list[ChunkId]) -> Iterator[list[ChunkId]]:
+        batch: list[ChunkId] = []
+        batch_bytes = 0
+        for chunk in chunks:
+            chunk_bytes = _core.chunk_bytes(self._cache, *chunk)
+            is_full = batch_bytes + chunk_bytes > _BATCH_BYTES or len(batch) == _BATCH_CHUNKS
+            if batch and is_full:
+                yield batch
+                batch = []
+                batch_bytes = 0
+            batch.append(chunk)
+            batch_bytes += chunk_bytes
+        if batch:
+            yield batch
+
+    def _find(self, chunks: list[ChunkId], key_of: KeyOf, *, stop_at_miss: bool) -> list[ChunkId]:
+        """The chunks that the store has. `stop_at_miss` ends at the first that a match needs."""
+        found: list[ChunkId] = []
+        start = 0
+        count = _FIRST_BATCH_CHUNKS if stop_at_miss else _BATCH_CHUNKS
+        while batch := chunks[start : start + count]:
+            answers = self._store._ask(methodcaller("has", [key_of(chunk) for chunk in batch]))
+            for chunk, is_stored in zip(batch, answers, strict=True):
+                if is_stored:
+                    found.append(chunk)
+                elif stop_at_miss and _core.is_required(self._cache, *chunk):
+                    return found
+            start += count
+            count = _BATCH_CHUNKS
+        return found
 
     def _put(
-        self, sequence: _core.Sequence, held: list[ChunkId], key: Callable[[ChunkId], Key]
+        self, sequence: _core.Sequence, tokens: Array, salt: bytes, held: list[ChunkId]
     ) -> None:
-        stored = set(self._stored(held, key, past_a_miss=True))
+        key_of = self._keys(tokens, salt)
+        stored = set(self._find(held, key_of, stop_at_miss=False))
         for batch in self._batches([chunk for chunk in held if chunk not in stored]):
-            chunks = [
-                (own := key(x), _core.export_chunk(self._cache, sequence, *x, own.digest))
-                for x in batch
-            ]
-            self._store._start(lambda store, chunks=chunks: store.put(chunks))()  # type: ignore[misc]
+            exported = []
+            for chunk in batch:
+                key = key_of(chunk)
+                exported.append(
+                    (key, _core.export_chunk(self._cache, sequence, *chunk, key.digest))
+                )
+            self._store._ask(methodcaller("put", exported))
 
-    def fetch(self, tokens: Array, salt: bytes) -> None:
-        """Brings into memory what a match can use."""
-        if lacking := _core.lacking_chunks(self._cache, tokens, salt):
-            self._guarded("match", lambda: self._get(tokens, salt, lacking))
-
-    def _request(self, batch: list[ChunkId], keys: list[Key]) -> Callable[[], Chunks]:
-        most = 1 + max(_core.chunk_bytes(self._cache, *chunk) for chunk in batch)
-        return self._store._start(lambda store: store.get(keys, most))
+    def _start_reading(self, batch: list[ChunkId], key_of: KeyOf) -> Callable[[], Chunks]:
+        keys = [key_of(chunk) for chunk in batch]
+        # One more byte is read than a chunk should have, so that one that is too long shows.
+        max_bytes = 1 + max(_core.chunk_bytes(self._cache, *chunk) for chunk in batch)
+        return self._store._start(lambda backend: backend.get(keys, max_bytes))
 
     def _get(self, tokens: Array, salt: bytes, lacking: list[ChunkId]) -> None:
-        key = self._keys(tokens, salt)
-        offered = self._stored(lacking, key, past_a_miss=False)
+        key_of = self._keys(tokens, salt)
+        offered = self._find(lacking, key_of, stop_at_miss=True)
         if offered and self._store._backend.evicts_by_use:
-            # Or the start, which is in memory, would be evicted before what follows it.
-            start = itertools.product(range(lacking[0][0]), {group for _, group in lacking})
-            self._stored(list(start), key, past_a_miss=True)
+            # The start of the prefix is in memory, and is not read. Asking about it counts as a
+            # use, without which the store would evict it before what follows it.
+            first_lacking_index = lacking[0][0]
+            groups = {group for _, group in lacking}
+            in_memory = list(itertools.product(range(first_lacking_index), groups))
+            self._find(in_memory, key_of, stop_at_miss=False)
+
         batches = list(self._batches(_core.wanted_chunks(self._cache, tokens, salt, offered)))
-        requests = (self._request(batch, [key(x) for x in batch]) for batch in batches)
-        pending = next(requests, None)
-        for batch in batches:
-            assert pending is not None
-            found = {
-                x: chunk for x, chunk in zip(batch, pending(), strict=True) if chunk is not None
-            }
-            pending = next(requests, None)  # it runs while this batch is copied
-            digests = [key(chunk).digest for chunk in found]
-            contents = [from_dlpack(np.frombuffer(chunk, np.uint8)) for chunk in found.values()]
+        if not batches:
+            return
+        wait_for_batch = self._start_reading(batches[0], key_of)
+        for batch, next_batch in zip(batches, [*batches[1:], None], strict=True):
+            received = zip(batch, wait_for_batch(), strict=True)
+            found = {chunk: data for chunk, data in received if data is not None}
+            if next_batch is not None:  # it is read while this batch is copied into the cache
+                wait_for_batch = self._start_reading(next_batch, key_of)
+            digests = [key_of(chunk).digest for chunk in found]
+            contents = [from_dlpack(np.frombuffer(data, np.uint8)) for data in found.values()]
             try:
                 damaged = _core.import_chunks(
                     self._cache, tokens, salt, list(found), digests, contents
@@ -132,14 +155,14 @@ class Exchange:
             except _core.CacheFullError:
                 return
             if damaged:
-                self._drop([key(chunk) for chunk in damaged])
-            if len(found) < len(batch):  # evicted meanwhile
+                self._remove_and_fail([key_of(chunk) for chunk in damaged])
+            if len(found) < len(batch):  # the store has evicted some meanwhile
                 return
 
-    def _drop(self, damaged: list[Key]) -> None:
-        """So that the next `publish` replaces them."""
+    def _remove_and_fail(self, damaged: list[Key]) -> NoReturn:
+        """Damaged chunks are removed, so that the next `publish` replaces them."""
         try:
-            self._store._start(lambda store: store.delete(damaged))()
+            self._store._ask(lambda backend: backend.delete(damaged))
             outcome = "were removed"
         except StoreFailure as error:
             outcome = f"cannot be removed: {error}"

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .backend import Key, missing_extra
+
+
+class _Connection(NamedTuple):
+    system: Any
+    root: str
 
 
 class FileSystem:
@@ -19,36 +24,36 @@ class FileSystem:
         except ModuleNotFoundError as error:
             raise missing_extra(error, extra) from None
         for protocol in scheme.split("::"):
-            fsspec.get_filesystem_class(protocol)
-        self._open = partial(fsspec.url_to_fs, url, **options)
+            fsspec.get_filesystem_class(protocol)  # raises if the protocol is unknown
+        self._connect = partial(fsspec.url_to_fs, url, **options)
 
     @cached_property
-    def _place(self) -> tuple[Any, str]:
+    def _connection(self) -> _Connection:
         """Some file systems connect when they are made, so this waits for a call with a timeout."""
-        system, root = self._open()
-        return system, f"{root.rstrip('/')}/kvx-chunks-1"
+        system, root = self._connect()
+        return _Connection(system, f"{root.rstrip('/')}/kvx-chunks-1")
 
     def _path(self, key: Key) -> str:
-        return f"{self._place[1]}/{key.digest.hex()}"
+        return f"{self._connection.root}/{key.digest.hex()}"
 
     def has(self, keys: list[Key]) -> list[bool]:
-        return [start is not None for start in self.get(keys, 1)]
+        return [first_byte is not None for first_byte in self.get(keys, max_bytes=1)]
 
-    def get(self, keys: list[Key], most_bytes: int) -> list[bytes | None]:
+    def get(self, keys: list[Key], max_bytes: int) -> list[bytes | None]:
         # Unlike `cat` and `exists`, this runs in parallel, and takes no path for a pattern.
         paths = [self._path(key) for key in keys]
-        results = self._place[0].cat_ranges(paths, 0, most_bytes, on_error="return")
+        results = self._connection.system.cat_ranges(paths, 0, max_bytes, on_error="return")
         for result in results:
             if isinstance(result, Exception) and not isinstance(result, FileNotFoundError):
                 raise result
         return [None if isinstance(result, Exception) else bytes(result) for result in results]
 
     def put(self, chunks: list[tuple[Key, bytes]]) -> None:
-        system, root = self._place
+        system, root = self._connection
         if not system.async_impl:  # object stores have no folders, and kvx makes no bucket
             system.makedirs(root, exist_ok=True)
         system.pipe({self._path(key): chunk for key, chunk in chunks})
 
     def delete(self, keys: list[Key]) -> None:
         for key in keys:
-            self._place[0].rm_file(self._path(key))
+            self._connection.system.rm_file(self._path(key))

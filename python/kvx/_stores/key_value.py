@@ -36,10 +36,10 @@ class KeyValueServer:
             pipeline.touch(_name(key))
         return [bool(found) for found in pipeline.execute()]
 
-    def get(self, keys: list[Key], most_bytes: int) -> list[bytes | None]:
+    def get(self, keys: list[Key], max_bytes: int) -> list[bytes | None]:
         pipeline = self._client.pipeline(transaction=False)
         for key in keys:
-            pipeline.getrange(_name(key), 0, most_bytes - 1)
+            pipeline.getrange(_name(key), 0, max_bytes - 1)
         return [chunk or None for chunk in pipeline.execute()]
 
     def put(self, chunks: list[tuple[Key, bytes]]) -> None:

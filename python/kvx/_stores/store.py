@@ -24,12 +24,14 @@ from .secrets import Secrets
 
 _T = TypeVar("_T")
 
+_URL = re.compile(r"\s*(?P<scheme>[a-zA-Z][\w+.:-]*)://(?P<rest>.*?)\s*", re.DOTALL)
+_SERVER_SCHEME = re.compile(rf"({'|'.join(SCHEMES)}|s3):", re.IGNORECASE)
 _DEFAULT_SIZE_LIMIT = 10 << 30
-_REST_TIMEOUTS = 6  # a store that hung is left alone for this many
+_REST_TIMEOUTS = 6  # a store that hung is left alone for this many times its timeout
 
 
 class StoreFailure(Exception):
-    """Its message may hold a password."""
+    """A request failed. The message may hold a password, so it must not be shown as it is."""
 
 
 class PrefixStore:
@@ -64,20 +66,20 @@ class PrefixStore:
         self._failing: set[str] = set()
         self._resting_until = 0.0
         text = os.fsdecode(path_bytes("PrefixStore", "location", location))
-        # Unlike its name, this tells apart two stores that differ only in their secrets.
+        # Unlike the name, the identity tells apart two stores that differ only in their secrets.
         described = repr([text, size_limit, timeout, options]).encode()
         self._identity = hashlib.sha256(described).hexdigest()
-        url = re.fullmatch(r"\s*([a-zA-Z][\w+.:-]*)://(.*?)\s*", text, re.DOTALL)
-        if url and url[1].lower() != "file":
-            text = f"{url[1].lower()}://{url[2]}"
+        url = _URL.fullmatch(text)
+        if url and url["scheme"].lower() != "file":
+            text = f"{url['scheme'].lower()}://{url['rest']}"
             self._secrets = Secrets(text, options)
             self._name = self._secrets.shown
             self._backend = self._remote(text, size_limit, options)
-        elif re.match(rf"({'|'.join(SCHEMES)}|s3):", text, re.I):
+        elif _SERVER_SCHEME.match(text):
             raise ValueError("PrefixStore: location looks like a URL, but lacks the // after its :")
         else:
             self._secrets = Secrets("", {})
-            self._name = unquote(url[2]) if url else text
+            self._name = unquote(url["rest"]) if url else text
             self._backend = self._folder(self._name, size_limit, options)
 
     def _folder(self, path: str, size_limit: Any, options: dict[str, Any]) -> Backend:
@@ -85,8 +87,9 @@ class PrefixStore:
             raise TypeError(f"PrefixStore: a folder takes no {', '.join(options)}.")
         if os.path.exists(path) and not os.path.isdir(path):
             raise ValueError(f"PrefixStore: {path} is a file. Name a folder.")
-        limit = _DEFAULT_SIZE_LIMIT if size_limit is None else size_limit
-        limit = _options.byte_count("size_limit", limit)
+        if size_limit is None:
+            return Folder(path, _DEFAULT_SIZE_LIMIT)
+        limit = _options.byte_count("size_limit", size_limit, "PrefixStore")
         if limit < 1:
             raise ValueError(f"PrefixStore: size_limit is {size_limit} but must be 1 or more.")
         return Folder(path, limit)
@@ -101,21 +104,22 @@ class PrefixStore:
                 return KeyValueServer(url, self._timeout, options)
             return FileSystem(url, options)
         except (TypeError, ValueError) as error:
-            # A parser may quote any piece of a login that it has misread.
-            unread = "@" in url and isinstance(error, ValueError)
-            reason = (
-                "it is no valid URL of a known kind"
-                if unread
-                else self._secrets.hide(str(error)).rstrip(".")
-            )
-        # Out here, so that the original error is not attached.
+            if "@" in url and isinstance(error, ValueError):
+                # A parser's own message may quote any piece of a login that it has misread.
+                reason = "it is no valid URL of a known kind"
+            else:
+                reason = self._secrets.hide(str(error)).rstrip(".")
+        # This is raised outside the handler, so that the original error is not attached to it.
         raise ValueError(
             f"PrefixStore: cannot use {self._name}: {reason}. Check the URL and the options, and "
             "percent-encode any @, /, ? or # in a password."
         )
 
     def _start(self, request: Callable[[Backend], _T]) -> Callable[[], _T]:
-        """Returns what waits for the result. A daemon runs it, as a hung call cannot be stopped."""
+        """Begin a request, and return a function that waits for its result.
+
+        It runs on a daemon thread, as a call that hangs cannot be stopped.
+        """
         if time.monotonic() < self._resting_until:
             raise StoreFailure("it did not answer a moment ago")
         future: futures.Future[_T] = futures.Future()
@@ -128,6 +132,7 @@ class PrefixStore:
 
         def wait() -> _T:
             done = futures.wait([future], max(deadline - time.monotonic(), 0)).done
+            # A client's own timeout shows as an error that comes at the deadline.
             if not done or (future.exception() and time.monotonic() >= deadline):
                 self._resting_until = time.monotonic() + _REST_TIMEOUTS * self._timeout
                 raise StoreFailure(f"it gave no answer within {self._timeout:g} s")
@@ -137,16 +142,24 @@ class PrefixStore:
         threading.Thread(target=work, name="kvx prefix store", daemon=True).start()
         return wait
 
+    def _ask(self, request: Callable[[Backend], _T]) -> _T:
+        """Run a request, and wait for its result."""
+        wait = self._start(request)
+        return wait()
+
     def _report(self, operation: str, failure: str | None) -> None:
-        """Warns once, until each operation that failed has worked again."""
+        """Note an outcome. There is one warning, until each failed operation has worked again."""
+        if failure is None:
+            self._failing.discard(operation)
+            return
         was_warned = bool(self._failing)
-        (self._failing.discard if failure is None else self._failing.add)(operation)
-        if failure is not None and not was_warned:
+        self._failing.add(operation)
+        if not was_warned:
             warnings.warn(
                 f"kvx goes on without the prefix store {self._name}: "
                 f"{self._secrets.hide(failure).rstrip('.')}.",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=5,  # the line that called `match` or `publish`
             )
 
     def __repr__(self) -> str:
