@@ -3,56 +3,64 @@
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Callable
-from functools import partial
 
 import kvx
-import numpy as np
 import peers
 import torch
-from harness import (
-    COLD_BYTES,
-    check_result,
-    describe_machine,
-    print_machine,
-    print_table,
-    race,
-    run_all,
-)
+from kvx._bench.case import Case, allowed_error
+from kvx._bench.contenders import Attend, filled_cache, with_kvx, with_torch
+from kvx._bench.formats import bits_per_value
+from kvx._bench.machine import describe_cpu
+from kvx._bench.tables import print_table
+from kvx._bench.timing import cold_copies, race_copies
 
-BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.25, "fp8": 8, "q8_0": 8.5}
-BITS |= {"q4_0": 4.5, "int4": 5}
+FORMATS = kvx._core.format_names()
+# ggml lacks these formats, and runs its nearest one against them.
 GGML_FORMATS = {"int8": "q8_0", "fp8": "q8_0", "int4": "q4_0"}
+# Each peer's function, and the formats that it has.
 PEERS = {
-    "torch": (peers.with_torch, ("float32", "float16", "bfloat16")),
+    "torch": (with_torch, ("float32", "float16", "bfloat16")),
     "ggml": (peers.with_ggml, ("float32", "float16", "q8_0", "q4_0")),
     "onnxruntime": (peers.with_onnxruntime, ("float32",)),
 }
+GGML_FLOAT16_ERROR = 0.1  # it sums float16 values in float16
+READ_STREAMS = 1, 4
 
 
-def measure(case: peers.Case, options: argparse.Namespace) -> dict[str, float]:
+def contenders(
+    case: Case, format: str, options: argparse.Namespace
+) -> dict[str, Callable[..., Attend]]:
+    # The peers' other prefills are several times slower, and would take most of the run.
+    slow_for_peers = not case.is_decode and format != "float32"
+    chosen = {"kvx": with_kvx}
+    if not options.no_peers and (options.all_peers or not slow_for_peers):
+        chosen |= {peer: prepare for peer, (prepare, formats) in PEERS.items() if format in formats}
+    return chosen
+
+
+def measure(case: Case, options: argparse.Namespace) -> dict[str, float]:
     """Milliseconds a call, by "contender format"."""
-    decoding, alive = len(case.q) == 1, []
-    makers = {"kvx": (peers.with_kvx, tuple(BITS)), **({} if options.no_peers else PEERS)}
-    calls: dict[str, list[Callable[[], object]]] = {}
+    calls: dict[str, list[Attend]] = {}
+    read_caches = []  # they own the memory that the plain reads go through
     for format in options.formats:
-        stored = 2 * case.k.size * BITS[format] / 8
-        copies = int(np.ceil(COLD_BYTES / stored)) if decoding else 1
-        for contender, (make, formats) in makers.items():
-            # Their other prefills are several times slower, and would take most of the run.
-            skipped = not decoding and contender != "kvx" and format != "float32"
-            if format not in formats or (skipped and not options.all_peers):
-                continue
+        bits = bits_per_value(format)
+        copies = cold_copies(case.stored_bytes(bits)) if case.is_decode else 1
+        for contender, prepare in contenders(case, format, options).items():
             name = f"{contender} {format}"
-            calls[name] = [make(case, format) for _ in range(copies)]
-            check_result(name, calls[name][0](), case)
-        for streams in (1, 4) if decoding else ():
-            alive += [peers.filled_cache(case, format) for _ in range(copies)]
-            reads = [peers.plain_read(cache, streams) for cache, _ in alive[-copies:]]
-            calls[f"read{streams} {format}"] = reads
-    rounds = options.rounds if decoding else -(-options.rounds // 3)
-    seconds = race({name: partial(run_all, each) for name, each in calls.items()}, rounds)
-    return {name: 1000 * seconds[name] / len(calls[name]) for name in calls}
+            calls[name] = [prepare(case, format) for _ in range(copies)]
+            allowed = GGML_FLOAT16_ERROR if name == "ggml float16" else allowed_error(bits)
+            case.check(name, calls[name][0](), allowed)
+        if case.is_decode:
+            for streams in READ_STREAMS:
+                caches = [filled_cache(case, format) for _ in range(copies)]
+                read_caches += caches
+                calls[f"read{streams} {format}"] = [
+                    peers.plain_read(cache, streams) for cache, _ in caches
+                ]
+    rounds = options.rounds if case.is_decode else math.ceil(options.rounds / 3)
+    return race_copies(calls, rounds)
 
 
 def report(title: str, times: dict[str, float], formats: list[str]) -> None:
@@ -60,16 +68,16 @@ def report(title: str, times: dict[str, float], formats: list[str]) -> None:
     fastest = min(others, key=others.__getitem__, default=None)
     rows = []
     for format in formats:
-        own = times[f"kvx {format}"]
-        read = min(times.get(f"read{streams} {format}", np.inf) for streams in (1, 4))
+        kvx_ms = times[f"kvx {format}"]
+        read = min(times.get(f"read{streams} {format}", math.inf) for streams in READ_STREAMS)
         ggml = times.get(f"ggml {GGML_FORMATS.get(format, format)}")
         rows.append(
             [
                 format,
-                f"{own:.3g}",
-                f"{others[fastest] / own:.2f}x" if fastest else "",
-                f"{ggml / own:.1f}x" if ggml else "",
-                f"{read / own:.0%}" if read < np.inf else "",
+                f"{kvx_ms:.3g}",
+                f"{others[fastest] / kvx_ms:.2f}x" if fastest else "",
+                f"{ggml / kvx_ms:.1f}x" if ggml else "",
+                f"{read / kvx_ms:.0%}" if read < math.inf else "",
             ]
         )
     header = "format", "kvx, ms", f"against {fastest}", "against ggml", "of read bandwidth"
@@ -89,7 +97,7 @@ def plot(path: str, tokens: int, shape: list[int], times: dict[str, float]) -> N
     axes.bar_label(bars, fmt="%.3g", padding=3, fontsize=8)
     sizes = "{} query and {} KV heads of size {}".format(*shape)
     axes.set_title(f"Milliseconds to decode one token at {tokens:,} tokens", loc="left")
-    axes.set_xlabel(f"One layer: {sizes}. {describe_machine()}", fontsize=8, loc="left")
+    axes.set_xlabel(f"One layer: {sizes}. {describe_cpu()}", fontsize=8, loc="left")
     axes.set_xticks([])
     axes.tick_params(length=0, labelsize=8)
     axes.margins(x=0.06, y=0.01)
@@ -102,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--decode", type=int, nargs="*", default=[4096, 32768], metavar="TOKENS")
     parser.add_argument("--prefill", type=int, nargs="*", default=[1024, 4096], metavar="TOKENS")
-    parser.add_argument("--formats", nargs="+", default=list(BITS), choices=BITS)
+    parser.add_argument("--formats", nargs="+", default=FORMATS, choices=FORMATS)
     parser.add_argument("--shape", type=int, nargs=3, default=[32, 8, 128], metavar="N",
                         help="query heads, KV heads and head size")  # fmt: skip
     parser.add_argument("--rounds", type=int, default=25, help="prefills get a third")
@@ -111,14 +119,14 @@ def main() -> None:
     parser.add_argument("--plot", metavar="FILE", help="draws the last decoding race")
     options = parser.parse_args()
     torch.set_num_threads(kvx.get_num_threads())
-    print_machine()
+    print(describe_cpu())
     for tokens in options.decode:
-        times = measure(peers.Case.random(1, tokens, *options.shape), options)
+        times = measure(Case.random(1, tokens, *options.shape), options)
         report(f"Decode at {tokens:,} tokens", times, options.formats)
         if options.plot:
             plot(options.plot, tokens, options.shape, times)
     for tokens in options.prefill:
-        times = measure(peers.Case.random(tokens, tokens, *options.shape), options)
+        times = measure(Case.random(tokens, tokens, *options.shape), options)
         report(f"Causal prefill of {tokens:,} tokens", times, options.formats)
 
 

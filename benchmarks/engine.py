@@ -12,28 +12,34 @@ import numpy as np
 import peers
 import torch
 import transformers
-from harness import print_machine, print_table, race
+from kvx._bench.case import Case
+from kvx._bench.contenders import filled_cache
+from kvx._bench.machine import describe_cpu
+from kvx._bench.tables import print_table
+from kvx._bench.timing import race, run_all
 
-HEADS, DIM, POOL_SLOTS = 8, 128, 1 << 17  # 256 MiB a pool
+HEADS = 8
+DIM = 128
+POOL_SLOTS = 1 << 17  # 256 MiB a pool
 rng = np.random.default_rng(0)
 
 
 def each(call: Callable[..., object], arguments: list[tuple[object, ...]]) -> None:
-    for own in arguments:
-        call(*own)
+    for row in arguments:
+        call(*row)
 
 
 def copies(rows: int) -> list[list[str]]:
     """Every call gets other slots, so none finds its rows in a CPU cache."""
     calls = max(8, 4096 // rows)
-    k_pool, v_pool = pools = [
-        torch.randn(POOL_SLOTS, HEADS, DIM, dtype=torch.float16) for _ in "kv"
-    ]
+    k_pool = torch.randn(POOL_SLOTS, HEADS, DIM, dtype=torch.float16)
+    v_pool = torch.randn_like(k_pool)
+    pools = [k_pool, v_pool]
     k, v = torch.randn(2, calls, rows, HEADS, DIM, dtype=torch.float16)
-    dst, src = torch.from_numpy(rng.permutation(POOL_SLOTS)[: 2 * calls * rows]).view(
-        2, calls, rows
-    )
-    stores, moves = list(zip(k, v, dst, strict=True)), list(zip(dst, src, strict=True))
+    distinct_slots = rng.permutation(POOL_SLOTS)[: 2 * calls * rows]
+    dst, src = torch.from_numpy(distinct_slots).view(2, calls, rows)
+    stores = list(zip(k, v, dst, strict=True))
+    moves = list(zip(dst, src, strict=True))
 
     def torch_store(k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
         k_pool[slots] = k
@@ -50,9 +56,10 @@ def copies(rows: int) -> list[list[str]]:
     each(partial(kvx.ops.copy_slots, pools), [move[::-1] for move in moves])
     assert torch.equal(k_pool[dst], k) and torch.equal(v_pool[src], v)
     spare = torch.zeros(2, *k.shape, dtype=k.dtype)
-    blocks = [(*map(torch.Tensor.data_ptr, pair), k[0].nbytes, kvx.get_num_threads())
-              for side, source in zip(spare, (k, v), strict=True)
-              for pair in zip(side, source, strict=True)]  # fmt: skip
+    blocks = [
+        (target.data_ptr(), source.data_ptr(), source.nbytes, kvx.get_num_threads())
+        for target, source in zip(spare.flatten(0, 1), [*k, *v], strict=True)
+    ]
     contenders = {
         "kvx store": partial(each, kvx_store, stores),
         "torch store": partial(each, torch_store, stores),
@@ -63,20 +70,21 @@ def copies(rows: int) -> list[list[str]]:
     times = {name: 1e6 * seconds / calls for name, seconds in race(contenders, 15).items()}
     table = []
     for name in "store", "copy_slots":
-        own = times[f"kvx {name}"]
-        share = f"{times['memcpy'] / own:.0%}" if rows > 1000 else ""
-        table.append(
-            [name, f"{rows:,}", f"{own:.1f}", f"{times[f'torch {name}'] / own:.1f}x", share]
-        )
+        kvx_time = times[f"kvx {name}"]
+        against_torch = f"{times[f'torch {name}'] / kvx_time:.1f}x"
+        of_memcpy = f"{times['memcpy'] / kvx_time:.0%}" if rows > 1000 else ""
+        table.append([name, f"{rows:,}", f"{kvx_time:.1f}", against_torch, of_memcpy])
     return table
 
 
 def edits() -> list[list[str]]:
-    layers, drafts = 4, rng.standard_normal((8, HEADS, DIM), np.float32)
+    layers = 4
+    drafts = rng.standard_normal((8, HEADS, DIM), np.float32)
     sequences = {length: kvx.Cache(layers, HEADS, DIM).sequence() for length in (1_000, 100_000)}
     for length, seq in sequences.items():
+        prompt = np.broadcast_to(drafts[:1], (length, HEADS, DIM))
         for layer in range(layers):
-            seq.append(layer, *[np.broadcast_to(drafts[:1], (length, HEADS, DIM))] * 2)
+            seq.append(layer, prompt, prompt)
     times: dict[tuple[str, int], list[float]] = {}
     for _ in range(2000):
         for length, seq in sequences.items():
@@ -96,46 +104,57 @@ def edits() -> list[list[str]]:
 
 def verification() -> list[list[str]]:
     """8 draft tokens under a tree mask, against multiply-adds that touch no memory."""
-    case, mask = peers.Case.random(8, 32768, 32, HEADS, DIM), np.tril(np.ones((8, 8), bool))
+    case = Case.random(8, 32768, 32, HEADS, DIM)
+    # Six drafts are siblings below the first. The last sees all, so that the case can check it.
+    mask = np.tril(np.ones((8, 8), bool))
     mask[1:-1, 1:-1] &= np.eye(6, dtype=bool)
-    work, contenders = 2 * case.q.size * len(case.k), {}
+    copies = 4
+    contenders = {}
     for format in "float16", "int8":
-        sequences = [peers.filled_cache(case, format)[1] for _ in range(4)]
-        error = sequences[0].attend(0, case.q, mask=mask)[-1] - case.last_row
-        assert np.linalg.norm(error) < 0.03 * np.linalg.norm(case.last_row)
-        attend = partial(kvx.Sequence.attend, layer=0, q=case.q, mask=mask)
-        contenders[format] = partial(each, attend, [(seq,) for seq in sequences])
-    contenders["peak"] = partial(
-        native_build.machine().multiply_add, 4 * work, kvx.get_num_threads()
-    )
+        sequences = [filled_cache(case, format)[1] for _ in range(copies)]
+        steps = [partial(seq.attend, 0, case.q, mask=mask) for seq in sequences]
+        case.check_kvx(format, steps[0]())
+        contenders[format] = partial(run_all, steps)
+    contenders["peak"] = peers.plain_arithmetic(copies * case.multiply_adds)
     times = race(contenders, 15)
-    return [[name, f"{250 * s:.1f}", f"{times['peak'] / s:.0%}"] for name, s in times.items()]
+    return [
+        [name, f"{1000 * seconds / copies:.1f}", f"{times['peak'] / seconds:.0%}"]
+        for name, seconds in times.items()
+    ]
 
 
 def ragged() -> list[list[str]]:
-    threads, cache = kvx.get_num_threads(), kvx.Cache(2, HEADS, DIM)
-    case = peers.Case.random(32, 32768, 32, HEADS, DIM)
+    threads = kvx.get_num_threads()
+    cache = kvx.Cache(2, HEADS, DIM)
+    case = Case.random(32, 32768, 32, HEADS, DIM)
     batch = cache.batch(cache.sequence() for _ in range(32))
     for layer in range(2):
         for seq, length in zip(batch, [100] * 31 + [32768], strict=True):
             seq.append(layer, case.k[:length], case.v[:length])
     np.testing.assert_allclose(batch.attend(0, case.q[:, None])[-1, 0], case.last_row, atol=1e-3)
 
+    layers_of_steps = (0, 1) * 4
+
     def run(count: int) -> None:
         kvx.set_num_threads(count)
-        for layer in (0, 1) * 4:
+        for layer in layers_of_steps:
             batch.attend(layer, case.q[:, None])
 
     times = race({str(count): partial(run, count) for count in (1, threads)}, 15)
-    return [[count, f"{125 * s:.1f}", f"{times['1'] / s:.2f}x"] for count, s in times.items()]
+    return [
+        [count, f"{1000 * seconds / len(layers_of_steps):.1f}", f"{times['1'] / seconds:.2f}x"]
+        for count, seconds in times.items()
+    ]
 
 
 def beams() -> list[list[str]]:
     """The least memory_limit that would have done: the peak of the used bytes."""
 
     def direct(count: int) -> int:
-        cache, x = kvx.Cache(1, HEADS, DIM), np.ones((4096, HEADS, DIM), "f")
-        (seq := cache.sequence()).append(0, x, x)
+        cache = kvx.Cache(1, HEADS, DIM)
+        x = np.ones((4096, HEADS, DIM), np.float32)
+        seq = cache.sequence()
+        seq.append(0, x, x)
         batch = cache.batch(seq.fork() for _ in range(count))
         for _ in range(32):
             batch.append(0, x[:count, None], x[:count, None])
@@ -146,7 +165,8 @@ def beams() -> list[list[str]]:
         config = transformers.LlamaConfig(
             **sizes, num_attention_heads=2, vocab_size=256, max_position_embeddings=8192
         )
-        model, peaks = transformers.LlamaForCausalLM(config).eval(), []
+        model = transformers.LlamaForCausalLM(config).eval()
+        peaks = []
         cache = kvx.transformers.Cache(config)
         for layer in model.model.layers:
             layer.register_forward_hook(lambda *_: peaks.append(cache.stats().used_bytes))
@@ -160,7 +180,7 @@ def beams() -> list[list[str]]:
 
 def main() -> None:
     torch.set_num_threads(kvx.get_num_threads())
-    print_machine()
+    print(describe_cpu())
     header = "operation", "rows", "microseconds", "against torch", "of memcpy"
     print_table("Copies of K and V", header, [x for rows in (1, 64, 4096) for x in copies(rows)])
     print_table("Microseconds an edit", ["edit", "at 1K tokens", "at 100K", "ratio"], edits())

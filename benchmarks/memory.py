@@ -7,9 +7,12 @@ import time
 
 import kvx
 import numpy as np
-from harness import memory_status, print_machine, print_table, reset_peak_memory
+from kvx._bench.machine import describe_cpu
+from kvx._bench.tables import print_table
+from process_memory import memory_status, reset_peak_memory
 
-HEADS, DIM = 8, 128
+HEADS = 8
+DIM = 128
 
 
 def grow(format: str, layers: int, tokens: int, chunk: int, attend: bool) -> list[str]:
@@ -18,7 +21,8 @@ def grow(format: str, layers: int, tokens: int, chunk: int, attend: bool) -> lis
     q = np.tile(k, (1, 4, 1))
     out = q.copy()
     reset_peak_memory()
-    before, worst = memory_status("VmRSS"), 0.0
+    before = memory_status("VmRSS")
+    worst = 0.0
     cache = kvx.Cache(layers, HEADS, DIM, format=format)
     seq = cache.sequence()
     for _ in range(tokens // chunk):
@@ -26,7 +30,8 @@ def grow(format: str, layers: int, tokens: int, chunk: int, attend: bool) -> lis
             seq.append(layer, k, k)
             if attend:
                 seq.attend(layer, q, out=out)
-        stored, peak = cache.stats().used_bytes, memory_status("VmHWM") - before
+        stored = cache.stats().used_bytes
+        peak = memory_status("VmHWM") - before
         worst = max(worst, peak / (1.05 * stored + 16e6))
     work = f"{'prefill' if attend else 'append'} {len(seq):,} in chunks of {chunk:,}"
     return [work, format, str(layers), f"{stored / 1e6:.1f}", f"{peak / 1e6:.1f}", f"{worst:.0%}"]
@@ -34,14 +39,16 @@ def grow(format: str, layers: int, tokens: int, chunk: int, attend: bool) -> lis
 
 def append_cost(format: str) -> list[str]:
     """The mean over all appends of a range, so page faults and growth are counted in."""
-    layers, span = 4, 1000
+    layers = 4
+    span = 1000
     token = np.random.default_rng(0).standard_normal((1, HEADS, DIM), np.float32)
     times: dict[int, list[float]] = {1_000: [], 100_000: []}
     for _ in range(5):
         for length, seconds in times.items():
             seq = kvx.Cache(layers, HEADS, DIM, format=format).sequence()
+            prompt = np.broadcast_to(token, (length, HEADS, DIM))
             for layer in range(layers):
-                seq.append(layer, *[np.broadcast_to(token, (length, HEADS, DIM))] * 2)
+                seq.append(layer, prompt, prompt)
             start = time.perf_counter()
             for _ in range(span):
                 for layer in range(layers):
@@ -52,8 +59,8 @@ def append_cost(format: str) -> list[str]:
 
 
 def main() -> None:
-    print_machine()
-    jobs = [
+    print(describe_cpu())
+    jobs = [  # the arguments of `grow`
         ("float16", 32, 4096, 1, False),
         ("int8", 32, 32768, 512, False),
         ("q4_0", 4, 100_000, 1000, False),

@@ -6,19 +6,21 @@ import argparse
 import ctypes
 import gc
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import kvx
 import torch
 import transformers
-from harness import memory_status, print_machine, print_table, reset_peak_memory
+from kvx._bench.machine import describe_cpu
+from kvx._bench.tables import print_table
+from process_memory import memory_status, reset_peak_memory
 
 
 @dataclass
@@ -60,39 +62,53 @@ def contenders(model: Any, formats: list[str], longest: int) -> dict[str, Runner
         "DynamicCache": transformers.DynamicCache,
         "StaticCache": partial(transformers.StaticCache, max_cache_len=longest),
         "QuantizedCache": partial(transformers.QuantizedCache, "quanto", nbits=4),
-        **{f"kvx {own}": partial(kvx.transformers.Cache, format=own) for own in formats},
+        **{f"kvx {name}": partial(kvx.transformers.Cache, format=name) for name in formats},
     }
     return {
         name: Runner(model, partial(make, config=model.config)) for name, make in makers.items()
     }
 
 
+def trials_and_steps(length: int) -> tuple[int, int]:
+    """A long prompt takes long to read, so it gets fewer trials, with more steps in each."""
+    if length < 500:
+        return 25, 8
+    if length < 4000:
+        return 3, 16
+    return 1, 24
+
+
 def measure(
     model: Any, tokens: torch.Tensor, length: int, options: argparse.Namespace
 ) -> list[list[str]]:
-    trials, steps = (25, 8) if length < 500 else (3, 16) if length < 4000 else (1, 24)
+    trials, steps = trials_and_steps(length)
     trials = min(trials, options.trials)
     runners = contenders(model, options.formats, length + 1 + steps)
-    for trial in range(trials):
-        turns = list(runners.values())[:: -1 if trial % 2 else 1]
+    turns = list(runners.values())
+    for _ in range(trials):
         for runner in turns:
             runner.start(tokens[:, :length], tokens[:, length : length + 1])
         for at in range(length + 1, length + 1 + steps):
             for runner in turns:
                 runner.forward(tokens[:, at : at + 1], runner.step_seconds)
+        turns.reverse()  # no contender is always first
 
-    base, rows, median = runners["DynamicCache"], [], statistics.median
+    base = runners["DynamicCache"]
+    rows = []
     exact = base.logits.float().log_softmax(-1)
     for name, runner in runners.items():
         divergence = (exact.exp() * (exact - runner.logits.float().log_softmax(-1))).sum()
         assert divergence < (2 if name == "QuantizedCache" else 0.05), (name, divergence)
         assert getattr(runner.cache, "dense_fallbacks", 0) == 0
-        first, step = median(runner.first_seconds), median(runner.step_seconds)
+        first = median(runner.first_seconds)
+        step = median(runner.step_seconds)
         times = (
             f"{first:.3g} ({median(base.first_seconds) / first:.2f}x)",
             f"{1000 * step:.1f} ({median(base.step_seconds) / step:.2f}x)",
         )
-        sizes = (f"{median(own) / 1e6:.0f}" for own in (runner.peak_bytes, runner.held_bytes))
+        sizes = (
+            f"{median(samples) / 1e6:.0f}" for samples in (runner.peak_bytes, runner.held_bytes)
+        )
         rows.append([f"{length:,}", name, *times, *sizes])
     return rows
 
@@ -119,7 +135,7 @@ def main() -> None:
     options.formats = options.formats or [options.dtype, "int8"]
     for runner in contenders(model, options.formats, 3).values():  # loads the weights and the code
         runner.start(tokens[:, :2], tokens[:, 2:3])
-    print_machine()
+    print(describe_cpu())
     header = "tokens", "cache", "first token, s", "a token, ms", "peak, MB", "held, MB"
     for length in options.lengths:
         rows = measure(model, tokens, length, options)

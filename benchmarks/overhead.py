@@ -8,9 +8,12 @@ from typing import Any
 import kvx
 import numpy as np
 import torch
-from harness import print_machine, print_table, race
+from kvx._bench.machine import describe_cpu
+from kvx._bench.tables import print_table
+from kvx._bench.timing import race
 
-CALLS, LENGTH = 4000, 16
+CALLS = 4000
+LENGTH = 16
 
 
 def sdpa_calls(q: np.ndarray, k: np.ndarray) -> Callable[[], None]:
@@ -43,8 +46,9 @@ def kvx_calls(q: Any, k: Any, format: str) -> Callable[[], None]:
 
 def main() -> None:
     torch.set_num_threads(kvx.get_num_threads())
-    print_machine()
-    rng, rows = np.random.default_rng(0), []
+    print(describe_cpu())
+    rng = np.random.default_rng(0)
+    rows = []
     for query_heads, kv_heads, dim in (2, 1, 32), (9, 3, 64), (32, 8, 128):
         q = rng.standard_normal((1, query_heads, dim), np.float32)
         k = rng.standard_normal((LENGTH, kv_heads, dim), np.float32)

@@ -1,12 +1,10 @@
-"""kvx and its peers behind one interface, each in the layout that suits it best."""
+"""The contenders that only these scripts race. kvx._bench.contenders has the others."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Any
+from functools import cache, partial
 
 import kvx
 import native_build
@@ -14,69 +12,17 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-
-# Runs one attention call. The result is [queries, query heads, dim], in any framework.
-Attend = Callable[[], Any]
-
-
-@dataclass(frozen=True)
-class Case:
-    """Causal attention. All three are float32 and [tokens, heads, dim]."""
-
-    q: np.ndarray
-    k: np.ndarray
-    v: np.ndarray
-
-    @classmethod
-    def random(cls, queries: int, tokens: int, query_heads: int, kv_heads: int, dim: int) -> Case:
-        rng = np.random.default_rng(0)
-        shapes = (queries, query_heads, dim), (tokens, kv_heads, dim), (tokens, kv_heads, dim)
-        return cls(*(rng.standard_normal(shape, np.float32) for shape in shapes))
-
-    def head_major(self) -> list[np.ndarray]:
-        return [x.swapaxes(0, 1).copy() for x in (self.q, self.k, self.v)]
-
-    @cached_property
-    def last_row(self) -> np.ndarray:
-        """The last query's result in float64: [query heads, dim]."""
-        q = self.q[-1].astype(np.float64).reshape(self.k.shape[1], -1, self.q.shape[2])
-        scores = q @ self.k.transpose(1, 2, 0) / np.sqrt(q.shape[-1])
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        weights /= weights.sum(-1, keepdims=True)
-        return (weights @ self.v.swapaxes(0, 1)).reshape(self.q.shape[1], -1)
-
-
-def filled_cache(case: Case, format: str) -> tuple[kvx.Cache, kvx.Sequence]:
-    cache = kvx.Cache(1, case.k.shape[1], case.k.shape[2], format=format)
-    sequence = cache.sequence()
-    sequence.append(0, case.k, case.v)
-    return cache, sequence
-
-
-def with_kvx(case: Case, format: str) -> Attend:
-    _, sequence = filled_cache(case, format)
-    return lambda: sequence.attend(0, case.q)
-
-
-def with_torch(case: Case, format: str) -> Attend:
-    attention = torch.nn.functional.scaled_dot_product_attention
-    q, k, v = (torch.from_numpy(x)[None].to(getattr(torch, format)) for x in case.head_major())
-    _, query_heads, queries, dim = q.shape
-    if queries > 1:
-        return lambda: attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
-    # A KV head's query heads as rows: many times faster than enable_gqa.
-    rows = q.reshape(1, k.shape[1], -1, dim)
-    return lambda: attention(rows, k, v).reshape(1, query_heads, dim)
+from kvx._bench.case import Case
+from kvx._bench.contenders import Attend
 
 
 def with_ggml(case: Case, format: str) -> Attend:
     library = native_build.ggml()
-    q, k, v = case.head_major()
-    pointers = (x.ctypes.data for x in (q, k, v))
+    q, k, v = (x[0] for x in case.head_major())
+    pointers = q.ctypes.data, k.ctypes.data, v.ctypes.data
     sizes = *q.shape[:2], *k.shape
-    peer = library.peer_make(
-        format.encode(), *pointers, *sizes, len(case.q) > 1, kvx.get_num_threads()
-    )
+    causal = not case.is_decode
+    peer = library.peer_make(format.encode(), *pointers, *sizes, causal, kvx.get_num_threads())
 
     def attend() -> np.ndarray:
         return np.ctypeslib.as_array(library.peer_run(peer), case.q.shape)
@@ -88,7 +34,8 @@ def with_ggml(case: Case, format: str) -> Attend:
 @cache
 def _onnx_session(query_heads: int, kv_heads: int) -> onnxruntime.InferenceSession:
     floats = ["q", "k", "v", "past_k", "past_v"]
-    integers, outputs = ["last", "total"], ["out", "present_k", "present_v"]
+    integers = ["last", "total"]
+    outputs = ["out", "present_k", "present_v"]
     node = onnx.helper.make_node(
         "GroupQueryAttention",
         floats + integers,
@@ -116,7 +63,8 @@ def _onnx_session(query_heads: int, kv_heads: int) -> onnxruntime.InferenceSessi
 def with_onnxruntime(case: Case, format: str) -> Attend:
     """GroupQueryAttention with past and present in one buffer, so that it copies no cache."""
     assert format == "float32"
-    queries, tokens = len(case.q), len(case.k)
+    queries = len(case.q)
+    tokens = len(case.k)
     session = _onnx_session(case.q.shape[1], case.k.shape[1])
     _, past_k, past_v = case.head_major()
     out = np.empty_like(case.q)
@@ -124,15 +72,15 @@ def with_onnxruntime(case: Case, format: str) -> Attend:
         "q": case.q.reshape(1, queries, -1),
         "k": case.k[-queries:].reshape(1, queries, -1),
         "v": case.v[-queries:].reshape(1, queries, -1),
-        "past_k": past_k[None],
-        "past_v": past_v[None],
+        "past_k": past_k,
+        "past_v": past_v,
         "last": np.array([tokens - 1], np.int32),
         "total": np.array([tokens], np.int32),
         "out": out.reshape(1, queries, -1),
     }
     values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in arrays.items()}
     binding = session.io_binding()
-    for name in list(values)[:-1]:
+    for name in values.keys() - {"out"}:
         binding.bind_ortvalue_input(name, values[name])
     for name, buffer in ("out", "out"), ("present_k", "past_k"), ("present_v", "past_v"):
         binding.bind_ortvalue_output(name, values[buffer])
@@ -149,13 +97,20 @@ def plain_read(cache: kvx.Cache, streams: int) -> Callable[[], None]:
     buffers = cache.buffers(0)
     planes = buffers.keys, buffers.values, buffers.key_scales, buffers.value_scales
     flat = [torch.from_dlpack(x).view(torch.uint8).numpy().ravel() for x in planes if x is not None]
-    words = [int(np.bitwise_xor.reduce(plane.view(np.uint64))) for plane in flat]
-    threads, read_bytes = kvx.get_num_threads(), native_build.machine().read_bytes
-    whole = all(plane.size % (64 * threads * streams) == 0 for plane in flat)
+    checksums = [int(np.bitwise_xor.reduce(plane.view(np.uint64))) for plane in flat]
+    threads = kvx.get_num_threads()
+    read_bytes = native_build.machine().read_bytes
+    # The native loop skips a remainder that does not fill a cache line in each stream.
+    reads_all = all(plane.size % (64 * threads * streams) == 0 for plane in flat)
 
     def read() -> None:
-        for plane, expected in zip(flat, words, strict=True):
-            word = read_bytes(plane.ctypes.data, plane.size, threads, streams)
-            assert word == expected or not whole
+        for plane, expected in zip(flat, checksums, strict=True):
+            checksum = read_bytes(plane.ctypes.data, plane.size, threads, streams)
+            assert checksum == expected or not reads_all
 
     return read
+
+
+def plain_arithmetic(multiply_adds: int) -> Callable[[], object]:
+    """Does so many multiply-adds, and touches no memory."""
+    return partial(native_build.machine().multiply_add, multiply_adds, kvx.get_num_threads())

@@ -10,7 +10,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from harness import print_machine, print_table
+from kvx._bench.machine import describe_cpu
+from kvx._bench.tables import print_table
 
 
 def first_token(options: argparse.Namespace, store: str | None) -> tuple[float, int, list[int]]:
@@ -67,10 +68,10 @@ def main() -> None:
     assert len({tuple(answer) for turn in rounds for _, _, answer in turn.values()}) == 1
     seconds = {name: statistics.median(turn[name][0] for turn in rounds) for name in stores}
     rows = [
-        [name, f"{rounds[0][name][1]:,}", f"{own:.2f}", f"{seconds['none'] / own:.1f}x"]
-        for name, own in seconds.items()
+        [name, f"{rounds[0][name][1]:,}", f"{median:.2f}", f"{seconds['none'] / median:.1f}x"]
+        for name, median in seconds.items()
     ]
-    print_machine()
+    print(describe_cpu())
     header = "store", "tokens reused", "seconds", "sooner"
     print_table(f"{options.model}, {options.tokens:,} tokens", header, rows)
 

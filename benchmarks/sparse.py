@@ -11,9 +11,14 @@ from typing import Any
 
 import kvx
 import numpy as np
-from harness import print_machine, print_table, race
+from kvx._bench.machine import describe_cpu
+from kvx._bench.tables import print_table
+from kvx._bench.timing import race
 
-HEADS, KV_HEADS, DIM, CHUNK = 32, 8, 128, 8192
+HEADS = 32
+KV_HEADS = 8
+DIM = 128
+CHUNK = 8192
 RANDOM = np.random.default_rng(0)
 
 
@@ -23,14 +28,15 @@ def normal(*shape: int) -> Any:
 
 def fill(cache: kvx.Cache, tokens: int) -> kvx.Sequence:
     """Every chunk has other signs, so no two blocks have the same anchors."""
-    seq, (k, v) = cache.sequence(), normal(2, CHUNK, KV_HEADS, DIM)
+    seq = cache.sequence()
+    k, v = normal(2, CHUNK, KV_HEADS, DIM)
     for _, layer in itertools.product(range(tokens // CHUNK), range(cache.layers)):
         seq.append(layer, k * np.sign(normal(KV_HEADS, DIM)), v)
     return seq
 
 
 def plant(seq: kvx.Sequence, layers: int, depths: int) -> list[tuple[Any, Any]]:
-    """Queries, and the values that they must find."""
+    """Write large keys at so many depths. Returns a query for each, and the value it must find."""
     needles = []
     for depth in np.linspace(100, len(seq) - 2000, depths).astype(int):
         key, value = normal(2, 1, KV_HEADS, DIM)
@@ -66,7 +72,7 @@ def main() -> None:
     parser.add_argument("--folder", help="for the spilled cache (default: the temporary one)")
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
-    print_machine()
+    print(describe_cpu())
     header = "step", "ms", "against dense", "of 20 planted keys found"
     rules = {name: kvx.Sparse(retrieval=name) for name in ("kv_head", "layer", "q_head")}
 
@@ -77,7 +83,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         settings = {"block_size": 128, "memory_limit": "1GiB", "spill_dir": folder}
         cache = kvx.Cache(2, KV_HEADS, DIM, format="int8", sparse=kvx.Sparse(), **settings)
-        rows = compare(cache, seq := fill(cache, 1 << 20), rules, options.rounds)
+        seq = fill(cache, 1 << 20)
+        rows = compare(cache, seq, rules, options.rounds)
         stats = cache.stats()
         title = (
             f"{len(seq):,} tokens, 2 layers, int8, blocks of 128: "

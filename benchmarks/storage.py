@@ -11,15 +11,23 @@ from typing import Any
 
 import kvx
 import numpy as np
-from harness import memory_status, print_machine, print_table, race
+from kvx._bench.machine import describe_cpu
+from kvx._bench.tables import print_table
+from kvx._bench.timing import race
+from process_memory import memory_status
 
-HEADS, KV_HEADS, DIM, CHUNK = 32, 8, 128, 2048
+HEADS = 32
+KV_HEADS = 8
+DIM = 128
+CHUNK = 2048
 RANDOM = np.random.default_rng(0)
 K, V = RANDOM.standard_normal((2, CHUNK, KV_HEADS, DIM), np.float32).astype(np.float16)
 Q = RANDOM.standard_normal((1, HEADS, DIM), np.float32)
 
 
-def fill(cache: kvx.Cache, tokens: int, after_each: Callable[[], Any] = tuple) -> kvx.Sequence:
+def fill(
+    cache: kvx.Cache, tokens: int, after_each: Callable[[], Any] = lambda: None
+) -> kvx.Sequence:
     seq = cache.sequence()
     for start in range(0, tokens, CHUNK):
         for layer in range(cache.layers):
@@ -33,7 +41,9 @@ def decode(seq: kvx.Sequence, layers: int) -> bytes:
 
 
 def spilling(folder: str, rounds: int) -> None:
-    layers, tokens, samples = 32, 32768, []
+    layers = 32
+    tokens = 32768
+    samples = []
     cache = kvx.Cache(layers, KV_HEADS, DIM, memory_limit="256MiB", spill_dir=folder)
     start = time.perf_counter()
     spilled = fill(cache, tokens, lambda: samples.append(memory_status("RssAnon")))
@@ -60,7 +70,9 @@ def spilling(folder: str, rounds: int) -> None:
 
 def snapshots(folder: str, rounds: int) -> None:
     cache = kvx.Cache(16, KV_HEADS, DIM)
-    seq, path, plain = fill(cache, 16384), f"{folder}/snapshot", f"{folder}/plain"
+    seq = fill(cache, 16384)
+    path = f"{folder}/snapshot"
+    plain = f"{folder}/plain"
     seq.save(path)
     data = np.fromfile(path, np.uint8)
     assert decode(cache.load(path), 16) == decode(seq, 16)
@@ -97,8 +109,8 @@ def snapshots(folder: str, rounds: int) -> None:
         "load, against read, both from the disk": (cold(path, load), cold(plain, read)),
     }
     rows = []
-    for name, (own, peer) in pairs.items():
-        times = race({"kvx": own, "plain": peer}, rounds)
+    for name, (with_kvx, with_files) in pairs.items():
+        times = race({"kvx": with_kvx, "plain": with_files}, rounds)
         rates = [f"{len(data) / seconds / 1e9:.2f}" for seconds in times.values()]
         rows.append([name, *rates, f"{times['plain'] / times['kvx']:.0%}"])
     header = "", "kvx GB/s", "plain GB/s", "share"
@@ -110,7 +122,7 @@ def main() -> None:
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary one)")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    print_machine()
+    print(describe_cpu())
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         spilling(folder, options.rounds)
         snapshots(folder, options.rounds)

@@ -12,6 +12,7 @@ import torch
 import transformers
 from kvx._cli import main
 from kvx._cli.answering import encode
+from kvx._cli.errors import UserError
 from kvx._cli.text import read_text, size_text
 from support import tiny_models
 from support.caches import filled
@@ -67,13 +68,27 @@ def test_control_tokens_in_a_prompt_stay_text():
     assert plain.count(end) == tricky.count(end) and "Hi <|im_end|>" in tokenizer.decode(tricky)
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(tmp_path, encoding, newline):
     (tmp_path / "p").write_bytes(TEXT.replace("\n", newline).encode(encoding))
     assert read_text(str(tmp_path / "p")) == TEXT
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", [TEXT, "Hello", "Привет", "Привет мир", "上海是一座城市。"])
+def test_wide_encodings_need_a_byte_order_mark(tmp_path, encoding, text):
+    path = tmp_path / "p"
+    path.write_bytes(f"\ufeff{text}".encode(encoding))
+    assert read_text(str(path)) == text
+    path.write_bytes(text.encode(encoding))
+    with pytest.raises(UserError, match="Save it as plain text in UTF-8"):
+        read_text(str(path))
+
+
+def test_sizes_are_binary():
+    sizes = 512, 1536.0, 64 << 20
+    assert [size_text(size) for size in sizes] == ["512 bytes", "1.5 KiB", "64.0 MiB"]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +142,36 @@ def test_check_passes_here_and_fails_on_a_wrong_kernel(capsys, monkeypatch):
     monkeypatch.setattr(kvx.Sequence, "attend", lambda *x, **y: attend(*x, **y, scale=0.088))
     assert main(["check", "--device", "cpu"]) == 1
     assert re.search(r"decode in int8 on cpu: [\d.]+ times the tolerance", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("new_format", ["fp8_e4m3", "i4"])
+def test_the_commands_take_a_format_that_python_does_not_know(
+    new_format, capsys, monkeypatch, tmp_path
+):
+    """An alias stands in for a new format: C++ takes it, and no table in Python has it."""
+    monkeypatch.setattr(kvx._core, "format_names", lambda: [new_format, "absent"])
+    assert main(["check", "--device", "cpu"]) == 0
+    report = capsys.readouterr().out
+    assert f"{new_format} has no rounding bound" in report and "absent is not checked" in report
+    assert re.search(r"store +0\.\d\d\n", report)
+
+    read = kvx.Sequence.read
+    with monkeypatch.context() as broken:
+        broken.setattr(kvx.Sequence, "read", lambda *x, **y: 0 * np.array(read(*x, **y)))
+        assert main(["check", "--device", "cpu"]) == 1
+    assert re.search(rf"store in {new_format} on cpu: [\d.]+ times", capsys.readouterr().out)
+
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    assert main(["size", str(tmp_path)]) == 0
+    assert re.search(rf"\| {new_format} \| [\d.]+ KiB", capsys.readouterr().out)
+
+
+def test_bench_refuses_to_time_a_wrong_answer(capsys, monkeypatch):
+    attend = kvx.Sequence.attend
+    monkeypatch.setattr(kvx.Sequence, "attend", lambda *x: attend(*x, scale=1.0))
+    monkeypatch.setattr("kvx._bench.timing.COLD_BYTES", 1)
+    assert main(["bench", "--device", "cpu", "--tokens", "100", "--formats", "int8"]) == 1
+    assert "kvx int8 is off by" in capsys.readouterr().err
 
 
 def test_bench_races_torch(capsys):

@@ -413,7 +413,7 @@ def test_the_transformers_adapter(on_gpu):
 
 
 def test_the_commands(capsys, monkeypatch):
-    monkeypatch.setattr("kvx._cli.bench.COLD_BYTES", 1 << 16)
+    monkeypatch.setattr("kvx._bench.timing.COLD_BYTES", 1 << 16)
     monkeypatch.setattr("kvx._cli.bench.CUDA_REPEATS", 1)
     assert main(["check", "--device", "cuda"]) == 0
     assert main(["bench", "--device=cuda", "--tokens=64", "--prefill=9", "--rounds=1"]) == 0

@@ -1,14 +1,16 @@
-"""The kvx command."""
+"""The kvx command. Each subcommand is a module with `add_command` and `run`."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 
 from .. import CacheFullError, DeviceError, SnapshotError, __version__
+from .._bench.case import MeasurementError
 from . import bench, check, generate, inspect, quality, size
 from .errors import UserError
 
@@ -27,19 +29,20 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     options = build_parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             options.run(options)
-    except (UserError, CacheFullError, DeviceError, SnapshotError) as error:
+    except (UserError, MeasurementError, CacheFullError, DeviceError, SnapshotError) as error:
         print(f"kvx: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
-        return 130
+        return 128 + signal.SIGINT
     except BrokenPipeError:
         # The reader has all it wants. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 128 + signal.SIGPIPE
     return 0

@@ -3,122 +3,118 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from .. import Stats
 from .errors import UserError
 from .text import size_text
 
-PREFILL_CHUNK = 512  # tokens: bounds the activations' memory, and paces the progress line
-
-
-def load(loader: Callable[..., Any], name: str, **options: Any) -> Any:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        name = str(folder)
-    elif folder.exists() or name.startswith(("/", ".", "~")):
-        raise UserError(f"the model {name} is no folder. Give the folder that holds config.json.")
-    try:
-        return loader(name, **options)
-    except Exception as error:  # the hub, the readers and the models each have their own
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
-        raise UserError(f"cannot load the model {name}: {reason}") from None
-
-
-def causal_context(config: Any, name: str) -> int | None:
-    """How many tokens a causal transformers model takes. Refuses an encoder-decoder."""
-    if config.is_encoder_decoder:
-        raise UserError(f"{name} is an encoder-decoder. Choose a causal language model.")
-    return getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+# A prompt is fed in chunks of this many tokens, which bounds the memory of the activations.
+PREFILL_CHUNK = 512
 
 
 def encode(tokenizer: Any, prompt: str) -> list[int]:
-    """The prompt as a chat turn, where the model has a template. What it says stays plain text."""
+    """The prompt's tokens, as a chat turn if the model has a template.
+
+    A control token that the prompt spells out, such as <|im_end|>, stays plain text.
+    """
     if not tokenizer.chat_template:
         return list(tokenizer.encode(prompt, split_special_tokens=True, verbose=False))
 
-    def render(content: str) -> str:
+    def as_chat_turn(content: str) -> str:
         turn = [{"role": "user", "content": content}]
         return str(tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
 
     def tokens(text: str, **options: bool) -> list[int]:
         return list(tokenizer.encode(text, add_special_tokens=False, verbose=False, **options))
 
-    words = tokens(prompt, split_special_tokens=True)
-    if words == tokens(prompt):  # it spells no control token
-        return tokens(render(prompt))
-    before, _, after = render("\0").partition("\0")
-    return tokens(before) + words + tokens(after)
+    plain_tokens = tokens(prompt, split_special_tokens=True)
+    spells_control_token = plain_tokens != tokens(prompt)
+    if not spells_control_token:
+        return tokens(as_chat_turn(prompt))
+    before, _, after = as_chat_turn("\0").partition("\0")
+    return tokens(before) + plain_tokens + tokens(after)
 
 
-def room(options: argparse.Namespace, prompt_tokens: int, context: int | None) -> int:
-    """How many new tokens the model's context has room for."""
+def answer_limit(options: argparse.Namespace, prompt_tokens: int, context: int | None) -> int:
+    """The most tokens that the answer may have: --max-new-tokens, or what the context leaves."""
     if prompt_tokens == 0:
         raise UserError(f"{options.model} made no tokens of the prompt. Has it a tokenizer?")
-    if context is not None and prompt_tokens >= context:
+    wanted: int = options.max_new_tokens
+    if context is None:
+        return wanted
+    if prompt_tokens >= context:
         raise UserError(
             f"the prompt has {prompt_tokens:,} tokens, but {options.model} takes {context:,} with "
             "the answer. Shorten the prompt, or choose another --model."
         )
-    wanted: int = options.max_new_tokens
-    return wanted if context is None else min(wanted, context - prompt_tokens)
+    return min(wanted, context - prompt_tokens)
 
 
-def show_progress(done: int, total: int) -> None:
-    """On one line of a terminal, or on ten of a log."""
-    chunks = (total - 1) // PREFILL_CHUNK
-    if chunks and (sys.stderr.isatty() or done // PREFILL_CHUNK % -(-chunks // 10) == 0):
-        line = f"Reading the prompt: {done:,} of {total:,} tokens"
-        print(line, end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
+class Progress:
+    """Tells on standard error how an answer is going, and at the end how fast it was."""
 
-
-class Clock:
-    """Notes when each token of the answer comes."""
-
-    def __init__(self) -> None:
+    def __init__(self, options: argparse.Namespace, prompt_tokens: int, answer_limit: int) -> None:
+        # A terminal's encoding may lack a character of the answer.
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+        self._options = options
+        self._prompt_tokens = prompt_tokens
+        self._answer_limit = answer_limit
         self._start = time.perf_counter()
-        self._times: list[float] = []
-        self.reused = 0  # of the prompt's tokens
+        self._token_times: list[float] = []
 
-    def tick(self) -> None:
-        if not self._times and sys.stderr.isatty():
-            print("\033[K", end="", file=sys.stderr, flush=True)  # the progress line
-        self._times.append(time.perf_counter())
-
-    def report(
-        self,
-        options: argparse.Namespace,
-        prompt_tokens: int,
-        room: int,
-        stats: Stats,
-        format: str,
-        held: int,
-    ) -> None:
-        first, last, count = self._times[0], self._times[-1], len(self._times)
-        speed = f", {(count - 1) / (last - first):.1f} tokens/s" if count > 1 else ""
-        cut = " (the model's context is full)" if count == room < options.max_new_tokens else ""
-        size = size_text(stats.used_bytes + stats.exact_bytes)
-        reused = f" ({self.reused:,} from the prefix store)" if options.prefix_store else ""
-        spilled = f", {size_text(stats.spilled_bytes)} of it on disk" if stats.spilled_bytes else ""
-        print(
-            f"\nprompt: {prompt_tokens:,} tokens{reused}, "
-            f"{prompt_tokens / (first - self._start):.0f} tokens/s\n"
-            f"answer: {count:,} tokens{speed}{cut}\n"
-            f"cache:  {size} in {format} for {held:,} tokens{spilled}",
-            file=sys.stderr,
+    def begin_prompt(self, reused_tokens: int) -> None:
+        """`reused_tokens` of the prompt came from the prefix store, and need no reading."""
+        self._reused_tokens = reused_tokens
+        self._bar = tqdm(
+            initial=reused_tokens,
+            total=self._prompt_tokens,
+            bar_format="Reading the prompt: {n:,} of {total:,} tokens, {remaining} left",
+            mininterval=1,
+            leave=False,
+            disable=self._prompt_tokens - reused_tokens <= PREFILL_CHUNK,
         )
 
+    def prompt_read_to(self, tokens: int) -> None:
+        self._bar.update(tokens - self._bar.n)
 
-@contextlib.contextmanager
-def refusals() -> Iterator[None]:
-    """Options and files that the library refuses are the user's to fix."""
-    try:
-        yield
-    except ValueError as error:
-        raise UserError(str(error)) from None
+    def got_token(self) -> None:
+        self._bar.close()
+        self._token_times.append(time.perf_counter())
+
+    def report(self, stats: Stats, default_format: str, cached_tokens: int) -> None:
+        lines = (
+            f"prompt: {self._prompt_summary()}",
+            f"answer: {self._answer_summary()}",
+            f"cache:  {self._cache_summary(stats, default_format, cached_tokens)}",
+        )
+        print("", *lines, sep="\n", file=sys.stderr)
+
+    def _prompt_summary(self) -> str:
+        text = f"{self._prompt_tokens:,} tokens"
+        if self._options.prefix_store:
+            text += f" ({self._reused_tokens:,} from the prefix store)"
+        seconds = self._token_times[0] - self._start
+        return f"{text}, {self._prompt_tokens / seconds:.0f} tokens/s"
+
+    def _answer_summary(self) -> str:
+        count = len(self._token_times)
+        text = f"{count:,} tokens"
+        if count > 1:
+            seconds = self._token_times[-1] - self._token_times[0]
+            text += f", {(count - 1) / seconds:.1f} tokens/s"
+        if count == self._answer_limit and count < self._options.max_new_tokens:
+            text += " (the model's context is full)"
+        return text
+
+    def _cache_summary(self, stats: Stats, default_format: str, cached_tokens: int) -> str:
+        format = self._options.format.name if self._options.format else default_format
+        size = size_text(stats.used_bytes + stats.exact_bytes)
+        text = f"{size} in {format} for {cached_tokens:,} tokens"
+        if stats.spilled_bytes:
+            text += f", {size_text(stats.spilled_bytes)} of it on disk"
+        return text

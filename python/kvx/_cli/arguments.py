@@ -7,14 +7,12 @@ import re
 from typing import Any, NamedTuple
 
 from .. import DeviceError, Sparse, _core, _options
-from .._sparse import DEFAULTS
+from .._sparse import CHOICES, DEFAULTS
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-def format_name(name: str) -> str:
-    try:
-        return _core.format_name(name)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+_COUNT = re.compile(r"(?P<digits>\d{1,3}(?:[,_]\d{3}){1,5}|\d{1,18}) ?(?P<suffix>[km]?)")
+_COUNT_UNITS = {"": 1, "k": 1024, "m": 1024**2}
 
 
 class Setting(NamedTuple):
@@ -22,6 +20,29 @@ class Setting(NamedTuple):
 
     name: str
     options: dict[str, Any]
+
+
+def count(text: str) -> int:
+    """Such as 4096, 4,096 or 4k, where k is 1,024."""
+    if found := _COUNT.fullmatch(text.strip().lower()):
+        number = int(found["digits"].replace(",", "")) * _COUNT_UNITS[found["suffix"]]
+        if number >= 1:
+            return number
+    raise argparse.ArgumentTypeError(f"{text!r} must be a whole number, 1 or more, or as in 32k")
+
+
+def byte_count(text: str) -> int:
+    try:
+        return _options.byte_count("it", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("Cache: ")) from None
+
+
+def format_name(name: str) -> str:
+    try:
+        return _core.format_name(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def formats(text: str) -> Setting:
@@ -32,24 +53,13 @@ def formats(text: str) -> Setting:
 
 def sparse(text: str) -> Setting:
     """ANCHOR:BUDGET, and then any of Sparse's arguments, as in quest:4k,retrieval=layer."""
-    first, *others = re.split(r",\s*(?=[a-zA-Z])", text.strip())
+    # A comma before a digit belongs to a number, as in quest:4,096.
+    first, *assignments = re.split(r",\s*(?=[a-zA-Z])", text.strip())
     anchor, _, budget = first.partition(":")
     settings: dict[str, Any] = {"anchor": anchor}
     if budget:
-        total = count(budget)
-        init, local = min(64, total // 16), total // 4
-        settings |= {
-            "pick_tokens": total - init - local,
-            "init_tokens": init,
-            "local_tokens": local,
-        }
-    for other in others:
-        name, _, value = (part.strip().lower() for part in other.partition("="))
-        if name not in DEFAULTS:
-            raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(DEFAULTS)}")
-        settings[name] = (
-            value if isinstance(DEFAULTS[name], str) else 0 if value == "0" else count(value)
-        )
+        settings |= _divide_budget(count(budget))
+    settings.update(map(_sparse_option, assignments))
     try:
         rule = Sparse(**settings)
     except ValueError as error:
@@ -57,40 +67,28 @@ def sparse(text: str) -> Setting:
     return Setting(text.strip(), {"sparse": rule})
 
 
+def _divide_budget(tokens: int) -> dict[str, int]:
+    first = min(64, tokens // 16)
+    last = tokens // 4
+    return {"pick_tokens": tokens - first - last, "init_tokens": first, "local_tokens": last}
+
+
+def _sparse_option(assignment: str) -> tuple[str, str | int]:
+    name, _, value = (part.strip().lower() for part in assignment.partition("="))
+    if name not in DEFAULTS:
+        raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(DEFAULTS)}")
+    if name in CHOICES:
+        return name, value
+    if value == "0":
+        return name, 0
+    return name, count(value)
+
+
 def _exact_tokens(text: str) -> tuple[int, int]:
-    if not (found := re.fullmatch(r"\s*(\d{1,9})\s*,\s*(\d{1,9})\s*", text)):
+    found = re.fullmatch(r"\s*(\d{1,9})\s*,\s*(\d{1,9})\s*", text)
+    if not found:
         raise argparse.ArgumentTypeError(f"{text!r} must be two counts, as in 4,32")
     return int(found[1]), int(found[2])
-
-
-def add_block_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--exact-tokens",
-        type=_exact_tokens,
-        metavar="FIRST,LAST",
-        help="that each query sees unquantized (default: 4,32 with int4)",
-    )
-    parser.add_argument("--block-size", type=count, default=16, metavar="N", help="default: 16")
-
-
-def count(text: str) -> int:
-    """Such as 4096, 4,096 or 4k, where k is 1,024."""
-    found = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3}){1,5}|\d{1,18}) ?([km]?)", text.strip().lower())
-    number = (
-        int(re.sub("[,_]", "", found[1])) * 1024 ** " km".index(found[2] or " ") if found else 0
-    )
-    if number < 1:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} must be a whole number, 1 or more, or as in 32k"
-        )
-    return number
-
-
-def byte_count(text: str) -> int:
-    try:
-        return _options.byte_count("it", text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error).removeprefix("Cache: ")) from None
 
 
 def _device(name: str) -> str:
@@ -100,7 +98,32 @@ def _device(name: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def add_device(parser: argparse.ArgumentParser, default: str) -> None:
+def add_count(parser: argparse.ArgumentParser, flag: str, default: int, meaning: str = "") -> None:
+    text = f"{meaning} (default: {default})" if meaning else f"default: {default}"
+    parser.add_argument(flag, type=count, default=default, metavar="N", help=text)
+
+
+def add_block_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", type=_device, metavar="D", help=f"cpu, cuda or metal (default: {default})"
+        "--exact-tokens",
+        type=_exact_tokens,
+        metavar="FIRST,LAST",
+        help="that each query sees unquantized (default: 4,32 with int4)",
+    )
+    add_count(parser, "--block-size", 16)
+
+
+def add_dtype(parser: argparse.ArgumentParser, default: str | None, default_text: str) -> None:
+    parser.add_argument(
+        "--dtype",
+        type=format_name,
+        choices=("float32", "float16", "bfloat16"),
+        default=default,
+        help=f"what the model computes in (default: {default_text})",
+    )
+
+
+def add_device(parser: argparse.ArgumentParser, default_text: str) -> None:
+    parser.add_argument(
+        "--device", type=_device, metavar="D", help=f"cpu, cuda or metal (default: {default_text})"
     )

@@ -8,10 +8,8 @@ from typing import Any
 
 from .. import PrefixStore, _core
 from . import arguments
-from .errors import UserError
+from .errors import UserError, as_user_errors
 from .text import read_text
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def add_command(commands: Any) -> None:
@@ -19,7 +17,10 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser("generate", help=summary, description=summary)
     parser.add_argument("prompt", nargs="?", metavar="PROMPT")
     parser.add_argument(
-        "--model", default=DEFAULT_MODEL, metavar="NAME_OR_FOLDER", help="default: %(default)s"
+        "--model",
+        default=arguments.DEFAULT_MODEL,
+        metavar="NAME_OR_FOLDER",
+        help="default: %(default)s",
     )
     parser.add_argument(
         "--format",
@@ -37,19 +38,9 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--prompt-file", metavar="FILE", help="text that goes before PROMPT; - is standard input"
     )
-    parser.add_argument(
-        "--max-new-tokens",
-        type=arguments.count,
-        default=128,
-        metavar="N",
-        help="default: %(default)s",
-    )
-    parser.add_argument(
-        "--dtype",
-        type=arguments.format_name,
-        choices=("float32", "float16", "bfloat16"),
-        help="what the model computes in (default: float32, the fastest on most CPUs; on a GPU, "
-        "the model's own)",
+    arguments.add_count(parser, "--max-new-tokens", 128)
+    arguments.add_dtype(
+        parser, None, "float32, the fastest on most CPUs; on a GPU, the model's own"
     )
     parser.add_argument(
         "--framework",
@@ -72,22 +63,33 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    parts = [] if options.prompt_file is None else [read_text(options.prompt_file).rstrip("\n")]
-    prompt = "\n\n".join(part for part in (*parts, options.prompt) if part)
+    prompt = _prompt(options)
+    options.cache = _cache_options(options)
+    with as_user_errors(ImportError, ValueError):
+        if options.prefix_store is not None:
+            options.prefix_store = PrefixStore(options.prefix_store)
+        runner = importlib.import_module(f"{__package__}.run_{options.framework}")
+    runner.answer(prompt, options)
+
+
+def _prompt(options: argparse.Namespace) -> str:
+    parts = [options.prompt]
+    if options.prompt_file is not None:
+        parts.insert(0, read_text(options.prompt_file).rstrip("\n"))
+    prompt = "\n\n".join(part for part in parts if part)
     if not prompt.strip():
         raise UserError("the prompt is empty. Give PROMPT, --prompt-file FILE, or both.")
     try:
         prompt.encode()
     except UnicodeEncodeError:
         raise UserError("PROMPT is not valid UTF-8. Check the terminal's encoding.") from None
+    return prompt
+
+
+def _cache_options(options: argparse.Namespace) -> dict[str, Any]:
     names = "device", "memory_limit", "spill_dir", "exact_tokens", "block_size"
-    options.cache = {name: getattr(options, name) for name in names}
-    for setting in filter(None, (options.format, options.sparse)):
-        options.cache |= setting.options
-    try:
-        if options.prefix_store is not None:
-            options.prefix_store = PrefixStore(options.prefix_store)
-        runner = importlib.import_module(f"{__package__}.run_{options.framework}")
-    except (ImportError, ValueError) as error:
-        raise UserError(str(error)) from None
-    runner.answer(prompt, options)
+    cache_options = {name: getattr(options, name) for name in names}
+    for setting in options.format, options.sparse:
+        if setting is not None:
+            cache_options |= setting.options
+    return cache_options

@@ -1,4 +1,4 @@
-"""kvx inspect."""
+"""kvx inspect: what a snapshot holds."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import argparse
 from typing import Any
 
 from .. import inspect
-from .answering import refusals
-from .text import size_text
+from .errors import as_user_errors
 
 
 def add_command(commands: Any) -> None:
@@ -18,17 +17,22 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    with refusals():
+    with as_user_errors(ValueError):
         snapshot = inspect(options.file)
-    fields = dict(snapshot.metadata)
+    with_ids = "without" if snapshot.tokens is None else "with"
+    shown_already = "kvx_snapshot", "length", "model_id"
     lines = {
-        "version": fields.pop("kvx_snapshot"),
-        "size": size_text(snapshot.file_bytes),
-        "tokens": f"{snapshot.length:,}, {'without' if snapshot.tokens is None else 'with'} ids",
+        "version": snapshot.metadata["kvx_snapshot"],
+        "size": f"{snapshot.file_bytes:,} bytes",
+        "tokens": f"{snapshot.length:,}, {with_ids} ids",
         "model_id": snapshot.model_id or "none",
-        **{name: value for name, value in fields.items() if name not in ("length", "model_id")},
+        **{name: value for name, value in snapshot.metadata.items() if name not in shown_already},
         "checksums": "all match",
     }
     for name, value in lines.items():
-        line = f"{name + ':':<14} {value}"
-        print(line if line.isprintable() else ascii(line)[1:-1])  # a file must not steer a terminal
+        print(_printable(f"{name + ':':<14} {value}"))
+
+
+def _printable(line: str) -> str:
+    """Escape a line that has control characters, so that a file cannot steer the terminal."""
+    return line if line.isprintable() else ascii(line)[1:-1]

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import json
 import os
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from .._bench.machine import installed
+from .._bench.tables import print_table
 from . import arguments
-from .errors import UserError
-from .generate import DEFAULT_MODEL
-from .machine import installed
-from .text import print_table, read_text
+from .errors import UserError, as_user_errors
+from .text import read_text
 
 DEFAULT_FORMATS = "float16", "int8", "fp8", "q8_0", "int8/int4", "int4", "q4_0"
 
 
 @dataclass
 class Result:
-    """KL is in nats a token, from the model with an unquantized, dense cache."""
+    """One setting's scores. KL is in nats a token, against an unquantized, dense cache."""
 
     setting: str
     bytes_per_token: float
@@ -36,7 +35,9 @@ class Result:
 def add_command(commands: Any) -> None:
     summary = "Measure what formats and sparse settings cost a model, on your own text."
     parser = commands.add_parser("quality", help=summary, description=summary)
-    parser.add_argument("--model", default=DEFAULT_MODEL, metavar="M", help="default: %(default)s")
+    parser.add_argument(
+        "--model", default=arguments.DEFAULT_MODEL, metavar="M", help="default: %(default)s"
+    )
     parser.add_argument("--text", required=True, metavar="FILE", help="- is standard input")
     parser.add_argument(
         "--formats",
@@ -57,27 +58,15 @@ def add_command(commands: Any) -> None:
         help="as in quest:1024, with an unquantized cache",
     )
     arguments.add_block_options(parser)
-    for name, default, text in [
-        (
-            "--tokens",
-            None,
-            "in a window of the text (default: 1,024, or 4 times the largest budget)",
-        ),
-        ("--windows", 2, "default: %(default)s"),
-        (
-            "--steps",
-            128,
-            "a sparse setting decodes a window's last N tokens (default: %(default)s)",
-        ),
-    ]:
-        parser.add_argument(name, type=arguments.count, default=default, metavar="N", help=text)
     parser.add_argument(
-        "--dtype",
-        type=arguments.format_name,
-        choices=("float32", "float16", "bfloat16"),
-        default="float32",
-        help="what the model computes in (default: %(default)s)",
+        "--tokens",
+        type=arguments.count,
+        metavar="N",
+        help="in a window of the text (default: 1,024, or 4 times the largest budget)",
     )
+    arguments.add_count(parser, "--windows", 2)
+    arguments.add_count(parser, "--steps", 128, "a sparse setting decodes a window's last N tokens")
+    arguments.add_dtype(parser, "float32", "float32")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument(
         "--plot", metavar="FILE", help="draw size against KL, as .png, .svg or .pdf"
@@ -108,19 +97,20 @@ def _plot(path: str, title: str, results: list[Result]) -> None:
     axes = figure.subplots()
     sizes = [result.bytes_per_token / 1024 for result in results]
     floor = 1e-7  # a logarithmic axis has no 0
-    text, recall = ([max(getattr(x, name), floor) for x in results] for name in ("kl", "recall_kl"))
+    text = [max(result.kl, floor) for result in results]
+    recall = [max(result.recall_kl, floor) for result in results]
     axes.vlines(sizes, text, recall, colors="0.85", zorder=0)
     axes.scatter(sizes, text, label="plain text")
     axes.scatter(sizes, recall, marker="^", label="long-range recall")
     for result, size, kl in zip(results, sizes, text, strict=True):
+        # A label goes to the right of its point, unless another point is near on that side.
         crowded = any(0 < other - size < 0.1 * max(sizes) for other in sizes)
-        offset, side = ((-6, -3), "right") if crowded else ((6, -3), "left")
         axes.annotate(
             result.setting,
-            (size, kl),
-            offset,
+            xy=(size, kl),
+            xytext=(-6 if crowded else 6, -3),
             textcoords="offset points",
-            ha=side,
+            horizontalalignment="right" if crowded else "left",
             parse_math=False,
         )
     axes.set(xlabel="KiB a token", ylabel="KL to the unquantized model", yscale="log")
@@ -133,34 +123,51 @@ def _plot(path: str, title: str, results: list[Result]) -> None:
         raise UserError(f"cannot write {path}: {error.strerror}.") from None
 
 
+def _print_json(options: argparse.Namespace, results: list[Result], scales: dict[str, Any]) -> None:
+    report = {
+        "model": options.model,
+        "tokens": options.tokens,
+        "windows": options.windows,
+        "results": [asdict(result) for result in results],
+    }
+    if scales:
+        report["scales"] = scales
+    print(json.dumps(report, indent=2))
+
+
+def _table_row(result: Result) -> dict[str, str]:
+    return {
+        "setting": result.setting,
+        "bytes a token": f"{result.bytes_per_token:,.0f}",
+        "KL": f"{result.kl:.2g}",
+        "top-1": f"{result.top1_agreement:.1%}",
+        "perplexity": f"{result.perplexity:.3f}",
+        "unquantized": f"{result.reference_perplexity:.3f}",
+        "recall KL": f"{result.recall_kl:.2g}",
+        "recall top-1": f"{result.recall_top1_agreement:.1%}",
+    }
+
+
+def _print_text(options: argparse.Namespace, results: list[Result], scales: dict[str, Any]) -> None:
+    title = f"{options.model}, {options.windows} x {options.tokens:,} tokens"
+    rows = [_table_row(result) for result in results]
+    print_table(title, rows[0].keys(), [row.values() for row in rows])
+    for format, cache_options in scales.items():
+        print(f"\nStatic scales for {format}, as options of a cache:\n{json.dumps(cache_options)}")
+
+
 def run(options: argparse.Namespace) -> None:
     if options.plot is not None:
         options.plot = os.path.expanduser(options.plot)
         _check_plot(options.plot)
     text = read_text(options.text)
-    try:
-        measuring = importlib.import_module(f"{__package__}.measure_quality")
-    except ModuleNotFoundError as error:
-        raise UserError(str(error)) from None
-    results, scales = measuring.measure(text, options)
+    with as_user_errors(ModuleNotFoundError):
+        from .measure_quality import measure
+    results, scales = measure(text, options)
 
     if options.json:
-        report = {"model": options.model, "tokens": options.tokens, "windows": options.windows}
-        report["results"] = [asdict(result) for result in results]
-        print(json.dumps(report | ({"scales": scales} if options.scales else {}), indent=2))
+        _print_json(options, results, scales)
     else:
-        header = "setting", "bytes a token", "KL", "top-1", "perplexity", "unquantized"
-        rows = [
-            [
-                *(x.setting, f"{x.bytes_per_token:,.0f}", f"{x.kl:.2g}", f"{x.top1_agreement:.1%}"),
-                *(f"{x.perplexity:.3f}", f"{x.reference_perplexity:.3f}"),
-                *(f"{x.recall_kl:.2g}", f"{x.recall_top1_agreement:.1%}"),
-            ]
-            for x in results
-        ]
-        title = f"{options.model}, {options.windows} x {options.tokens:,} tokens"
-        print_table(title, (*header, "recall KL", "recall top-1"), rows)
-        for format, own in scales.items() if options.scales else ():
-            print(f"\nStatic scales for {format}, as options of a cache:\n{json.dumps(own)}")
+        _print_text(options, results, scales)
     if options.plot is not None:
         _plot(options.plot, options.model, results)

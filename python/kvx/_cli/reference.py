@@ -6,16 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from .. import _core
-
-FORMATS = tuple(_core.format_names())
-# What a format's rounding may do to normal data, relative to its norm.
-STORED_ERRORS = dict(zip(FORMATS, (1e-6, 3e-4, 2e-3, 8e-3, 3e-2, 6e-3, 0.1, 0.09), strict=True))
+# What a format's rounding may do to normal data, relative to its norm. A format need not be listed:
+# `kvx check` then derives a looser bound from its size.
+STORED_ERRORS = {
+    "float32": 1e-6,
+    "float16": 3e-4,
+    "bfloat16": 2e-3,
+    "int8": 8e-3,
+    "fp8": 3e-2,
+    "q8_0": 6e-3,
+    "q4_0": 0.1,
+    "int4": 0.09,
+}
+_FLOAT_FORMATS = "float32", "float16", "bfloat16", "fp8"
 
 
 def tolerance(key_format: str) -> float:
-    """For unit normal data. Integer keys meet queries rounded to 16 bits, hence their own."""
-    return 2e-4 if key_format in ("int8", "q8_0", "q4_0", "int4") else 2e-5
+    """For unit normal data. Integer keys meet queries rounded to 16 bits, so theirs is wider."""
+    return 2e-5 if key_format in _FLOAT_FORMATS else 2e-4
 
 
 def attention(
@@ -32,48 +40,69 @@ def attention(
     positions: Any = (),
     exact: tuple[Any, Any, Any] | None = None,
 ) -> tuple[Any, Any]:
-    """Returns the output and the log-sum-exp. All are [tokens, heads, dim], as in kvx.
+    """The output and the log-sum-exp. The shapes and the options are those of kvx.
 
-    `exact` has other keys and values, and says for each query and token whether to take those.
+    `exact` has other keys, other values, and for each query and token whether to take those.
     """
-    q = np.asarray(q).astype(np.float64)
-    queries, heads, dim = q.shape
+    queries, heads, dim = np.asarray(q).shape
+    tokens = k.shape[0]
 
     def by_head(x: Any) -> Any:
-        return np.repeat(np.asarray(x).astype(np.float64), heads // x.shape[1], 1).swapaxes(0, 1)
+        """float64 [query heads, tokens, dim]."""
+        repeated = np.repeat(np.asarray(x).astype(np.float64), heads // x.shape[1], axis=1)
+        return repeated.swapaxes(0, 1)
 
-    k, v, tokens = by_head(k), by_head(v), k.shape[0]
-    scores = q.swapaxes(0, 1) @ k.swapaxes(1, 2)
+    def scores_against(keys: Any) -> Any:
+        return by_head(np.asarray(q)) @ by_head(keys).swapaxes(1, 2)
+
+    scores = scores_against(k)
     if exact is not None:
-        scores = np.where(exact[2], q.swapaxes(0, 1) @ by_head(exact[0]).swapaxes(1, 2), scores)
+        exact_keys, exact_values, is_exact = exact
+        scores = np.where(is_exact, scores_against(exact_keys), scores)
     scores *= dim**-0.5 if scale is None else scale
     if softcap is not None:
         scores = softcap * np.tanh(scores / softcap)
+
     if mask is not None and tokens:
         mask = np.asarray(mask)[..., -tokens:]
         terms = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask.astype(np.float64)
         scores[..., tokens - mask.shape[-1] :] += terms
     if causal:
-        scores[:, np.arange(tokens) > np.arange(tokens - queries, tokens)[:, None]] = -np.inf
+        query_indices = np.arange(tokens - queries, tokens)
+        scores[:, np.arange(tokens) > query_indices[:, None]] = -np.inf
     if window is not None and tokens:
-        places = np.array([*range(tokens - len(positions)), *positions])
-        too_old = places[tokens - queries :, None] - places >= window
+        token_positions = np.array([*range(tokens - len(positions)), *positions])
+        too_old = token_positions[tokens - queries :, None] - token_positions >= window
         scores[:, too_old & (np.arange(tokens) >= sink_tokens)] = -np.inf
-    sinks = np.full(heads, -np.inf) if sink_logits is None else np.asarray(sink_logits, np.float64)
-    scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (heads, queries, 1))], 2)
-    top = np.maximum(scores.max(-1, keepdims=True), -1e300)
-    weights = np.exp(scores - top)
-    total = weights.sum(-1, keepdims=True)
-    weights = (weights / np.where(total == 0, 1, total))[..., :-1]
+
+    weights, log_sum_exp = _softmax(scores, sink_logits)
     if exact is None:
-        out = weights @ v
+        out = weights @ by_head(v)
     else:
-        out = (weights * ~exact[2]) @ v + (weights * exact[2]) @ by_head(exact[1])
+        out = (weights * ~is_exact) @ by_head(v) + (weights * is_exact) @ by_head(exact_values)
+    return out.swapaxes(0, 1), log_sum_exp.T
+
+
+def _softmax(scores: Any, sink_logits: Any) -> tuple[Any, Any]:
+    """The weights, and the log-sum-exp. A row that sees nothing gets zeros, and -inf."""
+    heads, queries, _ = scores.shape
+    sinks = np.full((heads, queries, 1), -np.inf)
+    if sink_logits is not None:
+        sinks[:] = np.asarray(sink_logits, np.float64)[:, None, None]
+    scores = np.concatenate([scores, sinks], axis=2)
+    greatest = np.maximum(scores.max(-1, keepdims=True), -1e300)
+    weights = np.exp(scores - greatest)
+    total = weights.sum(-1, keepdims=True)
+    weights /= np.where(total == 0, 1, total)
     with np.errstate(divide="ignore"):
-        return out.transpose(1, 0, 2), (top + np.log(total))[..., 0].T
+        log_sum_exp = greatest + np.log(total)
+    return weights[..., :-1], log_sum_exp[..., 0]
 
 
 def exact_for(queries: int, tokens: int, first: int, last: int, positions: Any = ()) -> Any:
-    """Which tokens each query sees unquantized, if all have a copy."""
-    places = np.array([*range(-queries, tokens - len(positions)), *positions], np.int64)
-    return (np.arange(tokens) < first) | (places[tokens:, None] - places[queries:] < last)
+    """Which tokens each query sees unquantized, if all have a copy: bool [queries, tokens]."""
+    # The list starts below 0, as there may be more queries than tokens.
+    padded = np.array([*range(-queries, tokens - len(positions)), *positions], np.int64)
+    query_positions = padded[tokens:, None]
+    token_positions = padded[queries:]
+    return (np.arange(tokens) < first) | (query_positions - token_positions < last)

@@ -12,46 +12,46 @@ import mlx.core as mx
 import mlx_lm
 
 from ..mlx_lm._cache import Layer
-from . import answering
+from . import answering, models
+from .errors import as_user_errors
 
 
 def answer(prompt: str, options: argparse.Namespace) -> None:
-    model, tokenizer, config = answering.load(mlx_lm.load, options.model, return_config=True)
+    model, tokenizer, config = models.load(mlx_lm.load, options.model, return_config=True)
     if options.dtype or mx.default_device() == mx.cpu:
         model.set_dtype(getattr(mx, options.dtype or "float32"))
-    words = answering.encode(tokenizer, prompt)
-    settings = config.get("text_config", config)
-    context = settings.get("max_position_embeddings", settings.get("n_positions"))
-    room = answering.room(options, len(words), context)
-    clock = answering.Clock()
-    with answering.refusals():
+    tokens = answering.encode(tokenizer, prompt)
+    text_config = config.get("text_config", config)
+    context = text_config.get("max_position_embeddings", text_config.get("n_positions"))
+    limit = answering.answer_limit(options, len(tokens), context)
+
+    progress = answering.Progress(options, len(tokens), limit)
+    reused = 0
+    with as_user_errors(ValueError):
         if options.prefix_store:
-            cache = match(model, words, prefix_store=options.prefix_store, **options.cache)
-            clock.reused = cache[0].offset
+            cache = match(model, tokens, prefix_store=options.prefix_store, **options.cache)
+            reused = cache[0].offset
         else:
             cache = make_prompt_cache(model, **options.cache)
+    progress.begin_prompt(reused)
 
-    def progress(done: int, total: int) -> None:
-        if total - done > answering.PREFILL_CHUNK:
-            answering.show_progress(clock.reused + done, len(words))
-
-    prompt_only = None  # by the end of the answer, windows have freed the prompt
+    # The prompt is published from a copy, as windows will have freed it by the end of the answer.
+    prompt_cache = None
     for response in mlx_lm.stream_generate(
         model,
         tokenizer,
-        words[clock.reused :],
-        max_tokens=room,
+        tokens[reused:],
+        max_tokens=limit,
         prompt_cache=cache,
         prefill_step_size=answering.PREFILL_CHUNK,
-        prompt_progress_callback=progress,
+        prompt_progress_callback=lambda done, _total: progress.prompt_read_to(reused + done),
     ):
-        clock.tick()
-        if options.prefix_store and prompt_only is None:
-            prompt_only = copy.deepcopy(cache)
+        progress.got_token()
+        if options.prefix_store and prompt_cache is None:
+            prompt_cache = copy.deepcopy(cache)
         print(response.text, end="", flush=True)
     print()
-    if prompt_only is not None:
-        publish(prompt_only, words)
-    layer = next(own for own in cache if isinstance(own, Layer))
-    format = options.format.name if options.format else layer._rows.pool.layers[0].dtype
-    clock.report(options, len(words), room, layer.stats(), format, layer.size())
+    if prompt_cache is not None:
+        publish(prompt_cache, tokens)
+    layer = next(entry for entry in cache if isinstance(entry, Layer))
+    progress.report(layer.stats(), layer._rows.pool.layers[0].dtype, layer.size())

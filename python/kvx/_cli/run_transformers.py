@@ -14,78 +14,87 @@ from ..transformers import Cache, match, publish  # first, as it explains a miss
 import torch
 import transformers
 
+from .._bench.machine import torch_device
 from .._frameworks import dtype_name
-from . import answering
-from .answering import PREFILL_CHUNK
-from .machine import torch_device
-
-
-def _load(auto: Any, name: str, **options: Any) -> Any:
-    return answering.load(auto.from_pretrained, name, **options)
-
-
-def _prefill(model: Any, tokens: torch.Tensor, cache: Cache) -> None:
-    """Feeds all but the last chunk, which `generate` needs for its first logits."""
-    total = tokens.shape[1]
-    for end in range(cache.get_seq_length() + PREFILL_CHUNK, total, PREFILL_CHUNK):
-        answering.show_progress(end - PREFILL_CHUNK, total)
-        model.base_model(tokens[:, end - PREFILL_CHUNK : end], cache=cache, use_cache=True)
+from . import answering, models
+from .answering import PREFILL_CHUNK, Progress
+from .errors import as_user_errors
 
 
 class _Streamer(transformers.TextStreamer):
-    """Prints the answer as it comes, and notes when each token came."""
+    """Prints the answer as it comes, and calls `on_token` for each of its tokens."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, on_token: Callable[[], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.clock = answering.Clock()
-        self.after_prompt: Callable[[], None] | None = None
+        self._on_token = on_token
 
     def put(self, value: torch.Tensor) -> None:
         if not self.next_tokens_are_prompt:
-            self.clock.tick()
-            if self.after_prompt is not None:
-                self.after_prompt()
-                self.after_prompt = None
+            self._on_token()
         super().put(value)  # type: ignore[no-untyped-call]
+
+
+def _load_model(options: argparse.Namespace) -> Any:
+    device = torch_device(options.device or "cpu")
+    dtype = options.dtype or ("float32" if device == "cpu" else "auto")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = models.load(load, options.model, dtype=dtype)
+    model.set_attn_implementation("kvx")  # a model that cannot switch keeps its own
+    return model.to(device)
+
+
+def _prefill(model: Any, input_ids: torch.Tensor, cache: Cache, progress: Progress) -> None:
+    """Feed all but the last chunk, which `generate` needs for its first logits."""
+    for end in range(cache.get_seq_length() + PREFILL_CHUNK, input_ids.shape[1], PREFILL_CHUNK):
+        model.base_model(input_ids[:, end - PREFILL_CHUNK : end], cache=cache, use_cache=True)
+        progress.prompt_read_to(end)
 
 
 def answer(prompt: str, options: argparse.Namespace) -> None:
     transformers.utils.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     if not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    config = _load(transformers.AutoConfig, options.model)
-    place = torch_device(options.device or "cpu")
-    with answering.refusals():
-        cache = Cache(config, **options.cache)
-    context = answering.causal_context(config, options.model)
-    words = answering.encode(tokenizer := _load(transformers.AutoTokenizer, options.model), prompt)
-    room = answering.room(options, len(words), context)
-    dtype = options.dtype or ("float32" if place == "cpu" else "auto")
-    model = _load(transformers.AutoModelForCausalLM, options.model, dtype=dtype)
-    model.set_attn_implementation("kvx")  # a model that cannot switch keeps its own
-    tokens = torch.tensor([words], device=model.to(place).device)
 
-    streamer = _Streamer(tokenizer)
-    prompt_only: list[Cache] = []  # by the end of the answer, windows have freed the prompt
+    # All that can be refused is checked before the weights are loaded.
+    config = models.load(transformers.AutoConfig.from_pretrained, options.model)
+    with as_user_errors(ValueError):
+        cache = Cache(config, **options.cache)
+    context = models.causal_context(config, options.model)
+    tokenizer = models.load(transformers.AutoTokenizer.from_pretrained, options.model)
+    tokens = answering.encode(tokenizer, prompt)
+    limit = answering.answer_limit(options, len(tokens), context)
+    model = _load_model(options)
+    input_ids = torch.tensor([tokens], device=model.device)
+
+    progress = Progress(options, len(tokens), limit)
     if options.prefix_store:
-        with answering.refusals():
-            cache = match(model, words, prefix_store=options.prefix_store, **options.cache)
-        streamer.clock.reused = cache.get_seq_length()
-        streamer.after_prompt = lambda: prompt_only.append(copy.deepcopy(cache))
+        with as_user_errors(ValueError):
+            cache = match(model, tokens, prefix_store=options.prefix_store, **options.cache)
+    progress.begin_prompt(cache.get_seq_length())
+
+    # The prompt is published from a copy, as windows will have freed it by the end of the answer.
+    prompt_cache: Cache | None = None
+
+    def on_token() -> None:
+        nonlocal prompt_cache
+        progress.got_token()
+        if options.prefix_store and prompt_cache is None:
+            prompt_cache = copy.deepcopy(cache)
+
     with torch.inference_mode():
-        _prefill(model, tokens, cache)
+        _prefill(model, input_ids, cache, progress)
         model.generate(
-            tokens,
-            attention_mask=torch.ones_like(tokens),
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
             cache=cache,
             use_cache=True,
             cache_implementation=None,
             do_sample=False,
             num_beams=1,
-            max_new_tokens=room,
-            streamer=streamer,
+            max_new_tokens=limit,
+            streamer=_Streamer(tokenizer, on_token),
         )
-    if prompt_only:
-        publish(prompt_only.pop(), words)
-    format = options.format.name if options.format else dtype_name(model.dtype)
-    streamer.clock.report(options, len(words), room, cache.stats(), format, cache.get_seq_length())
+    if prompt_cache is not None:
+        publish(prompt_cache, tokens)
+        prompt_cache = None  # the report is on the answer's cache alone
+    progress.report(cache.stats(), dtype_name(model.dtype), cache.get_seq_length())

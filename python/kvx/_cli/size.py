@@ -1,4 +1,4 @@
-"""kvx size."""
+"""kvx size: how large a model's cache is in each format."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import argparse
 from typing import Any
 
 from .. import Cache, _core
-from . import answering, arguments
-from .errors import UserError
-from .text import print_table, size_text
+from .._bench.tables import print_table
+from . import arguments, models
+from .errors import UserError, as_user_errors
+from .text import size_text
 
 
 def add_command(commands: Any) -> None:
@@ -22,15 +23,13 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    try:
+    with as_user_errors(ModuleNotFoundError):
         from ..transformers import Cache as ModelCache
-    except ModuleNotFoundError as error:
-        raise UserError(str(error)) from None
     from transformers import AutoConfig
 
-    config = answering.load(AutoConfig.from_pretrained, options.model)
+    config = models.load(AutoConfig.from_pretrained, options.model)
     try:
-        context = answering.causal_context(config, options.model)
+        context = models.causal_context(config, options.model)
         cache = ModelCache(config)
     except (AttributeError, ValueError) as error:
         raise UserError(f"{options.model} has no cache that kvx can hold: {error}") from None
@@ -41,15 +40,16 @@ def run(options: argparse.Namespace) -> None:
     rows = []
     for format in _core.format_names():
         try:
-            own: Cache = cache._store.make_cache(format, "cpu")
+            in_format: Cache = cache._store.make_cache(format, "cpu")
         except ValueError:
             rows.append([format, "-", "its head size does not fit"])
             continue
-        total = _core.steady_bytes(own._native, tokens)
+        total = _core.steady_bytes(in_format._native, tokens)
         rows.append([format, size_text(total / tokens), size_text(total)])
-    layers, windowed = len(cache._store.windows), sum(map(bool, cache._store.windows))
-    title = f"{options.model}: {tokens:,} tokens in {layers} layers"
-    title += f", {windowed} with a window" if windowed else ""
+    windows = cache._store.windows
+    title = f"{options.model}: {tokens:,} tokens in {len(windows)} layers"
+    if windowed := sum(map(bool, windows)):
+        title += f", {windowed} with a window"
     print_table(title, ("format", "a token", "cache"), rows)
     if context and tokens > context:
         print(f"\nThe model's own context is {context:,} tokens.")

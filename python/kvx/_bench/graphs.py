@@ -8,15 +8,19 @@ from functools import cache
 from typing import Any
 
 from .. import cuda
-from .errors import UserError
+from .case import MeasurementError
+
+_STREAM_NON_BLOCKING = 1
+_CAPTURE_MODE_GLOBAL = 0
 
 
 def _call(name: str, *arguments: Any) -> ctypes.c_void_p:
-    """Returns the handle that a `...` among the arguments receives."""
+    """Call the driver. A `...` among the arguments receives a handle, which is returned."""
     result = ctypes.c_void_p()
-    words = [ctypes.byref(result) if x is ... else x for x in arguments]
-    if status := getattr(_driver(), name)(*words):
-        raise UserError(f"{name} gave CUDA's error {status}. Run kvx check.")
+    passed = [ctypes.byref(result) if x is ... else x for x in arguments]
+    status = getattr(_driver(), name)(*passed)
+    if status != 0:
+        raise MeasurementError(f"{name} gave CUDA's error {status}. Run kvx check.")
     return result
 
 
@@ -27,18 +31,22 @@ def _driver() -> ctypes.CDLL:
 
 @cache
 def _stream(device: str) -> ctypes.c_void_p:
-    """It also makes the device's context current for good."""
+    """A stream to capture in. This also makes the device's context current for good."""
     context = _call("cuDevicePrimaryCtxRetain", ..., int(device.partition(":")[2]))
     _call("cuCtxPushCurrent_v2", context)
-    return _call("cuStreamCreate", ..., 1)
+    return _call("cuStreamCreate", ..., _STREAM_NON_BLOCKING)
 
 
 def capture(device: str, work: Callable[[], object]) -> Callable[[], object]:
     """A function that replays the work in the default stream, and keeps what it uses alive."""
     stream = _stream(device)
-    _call("cuStreamBeginCapture_v2", stream, 0)
+    _call("cuStreamBeginCapture_v2", stream, _CAPTURE_MODE_GLOBAL)
     with cuda.stream(stream.value, device):
         work()
     graph = _call("cuStreamEndCapture", stream, ...)
     program = _call("cuGraphInstantiateWithFlags", ..., graph, ctypes.c_uint64(0))
-    return lambda: (_call("cuGraphLaunch", program, None), work)
+
+    def replay(_kept_alive: object = work) -> None:
+        _call("cuGraphLaunch", program, None)
+
+    return replay
