@@ -71,12 +71,11 @@ int64_t slices(const AttentionShape& shape, int dim) {
   return shape.slabs ? ceil_div(dim, shape.values()) : 1;
 }
 
-// At most. `row` is a unit's last.
+// At most how many tokens a unit sees, whose last row is `row`.
 int64_t visible_tokens(const AttendJob& job, const Segment& segment, int64_t row) {
   const int64_t later_queries = segment.count - 1 - row / (job.rows(segment) / segment.count);
   const int64_t before = std::max<int64_t>(segment.end - (job.rule.causal ? later_queries : 0), 0);
-  return job.rule.window ? std::min(before, segment.count + job.rule.window + job.rule.sink_tokens)
-                         : before;
+  return std::min(before, most_seen_tokens(job.rule) + segment.count);
 }
 
 }  // namespace
@@ -95,7 +94,7 @@ AttendArguments attend_arguments(Work& work, const AttendJob& job) {
           .values = values,
           .key_piece = piece_of(keys, false),
           .value_piece = piece_of(values, true),
-          .group = job.heads_per_kv_head(),
+          .heads_per_kv_head = job.heads_per_kv_head(),
           .q = work.input(job.q),
           .out = work.output(job.out),
           .lse = work.output(job.lse),
@@ -103,15 +102,7 @@ AttendArguments attend_arguments(Work& work, const AttendJob& job) {
           .sink_logits = work.input(job.sink_logits),
           .prior_out = work.input(job.prior_out),
           .prior_lse = work.input(job.prior_lse),
-          .causal = job.rule.causal,
-          .window = static_cast<int32_t>(job.rule.window),
-          .sink_tokens = static_cast<int32_t>(job.rule.sink_tokens),
-          .mask_queries = static_cast<int32_t>(job.rule.mask_queries),
-          .mask_tokens = static_cast<int32_t>(job.rule.mask_tokens),
-          .scale = job.rule.scale,
-          .softcap = job.rule.softcap,
-          .exact = static_cast<int32_t>(job.rule.exact),
-          .exact_last = static_cast<int32_t>(job.rule.exact_last),
+          .rule = job.rule,
           .kv_heads = job.keys.heads};
 }
 
@@ -158,12 +149,13 @@ void Schedule::make(const Gpu& gpu, const AttendJob& job, bool weighs) {
   for (int32_t index = 0; index < std::ssize(job.segments); ++index) {
     const int64_t rows = job.rows(job.segments[index]);
     if (rows == 0) continue;
-    const Wave own{variant_for(gpu, job, rows), job.heads(job.segments[index])};
+    const Wave wanted{variant_for(gpu, job, rows), job.heads(job.segments[index])};
     auto kind = std::ranges::find_if(kinds, [&](const auto& known) {
-      return known.first.variant.kernel == own.variant.kernel && known.first.heads == own.heads;
+      return known.first.variant.kernel == wanted.variant.kernel &&
+             known.first.heads == wanted.heads;
     });
-    if (kind == kinds.end()) kind = kinds.insert(kind, {own, {}});
-    const auto used = static_cast<int>(std::min<int64_t>(rows, own.variant.shape.rows()));
+    if (kind == kinds.end()) kind = kinds.insert(kind, {wanted, {}});
+    const auto used = static_cast<int>(std::min<int64_t>(rows, wanted.variant.shape.rows()));
     kind->first.unit_rows = std::max(kind->first.unit_rows, used);
     kind->second.push_back(index);
   }

@@ -83,7 +83,7 @@ void launch_describe_sequences(Work& work, const AttendArguments& attention,
                                const DeviceTables& given, int64_t sequences) {
   const DescribeArguments arguments{
       .attention = attention,
-      .segments = const_cast<SegmentArgument*>(attention.tables.segments),
+      .segments = const_cast<PackedSegment*>(attention.tables.segments),
       .blocks = const_cast<int32_t*>(attention.tables.blocks),
       .table = index_argument(work, &given.block_table),
       .lengths = index_argument(work, &given.lengths),

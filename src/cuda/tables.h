@@ -6,24 +6,10 @@
 #include <span>
 #include <vector>
 
+#include "backend/packing.h"
 #include "cuda/work.h"
 
 namespace kvx::cuda {
-
-// The bytes that kernels see as Tables: the segments, the positions, and then the blocks.
-class PackedTables {
- public:
-  // Segments without `blocks` get room for theirs after the packed bytes.
-  void pack(std::span<const Segment> segments, int64_t block_size);
-
-  std::span<const std::byte> bytes() const { return bytes_; }
-  int64_t device_bytes() const { return device_bytes_; }
-  Tables at(const void* copy) const;
-
- private:
-  std::vector<std::byte> bytes_;
-  int64_t count_ = 0, positions_ = 0, block_size_ = 0, device_bytes_ = 0;
-};
 
 // Remembers the latest uploads. All the layers of a step have the same tables, so most send
 // nothing.

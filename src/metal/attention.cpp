@@ -1,10 +1,8 @@
 #include "metal/attention.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "backend/limits.h"
-#include "backend/visibility.h"
 
 namespace kvx::metal {
 namespace {
@@ -37,15 +35,6 @@ int unit_rows(const AttendJob& job, const Segment& segment) {
   return static_cast<int>(rows ? ceil_div(rows, ceil_div(rows, most)) : 0);
 }
 
-int64_t table_entries(const AttendJob& job, const Segment& segment) {
-  return ceil_div(segment.end, job.keys.block_size);
-}
-
-// With the chosen blocks' numbers.
-int64_t uploaded_entries(const AttendJob& job, const Segment& segment) {
-  return table_entries(job, segment) * (segment.chosen ? 2 : 1);
-}
-
 int32_t narrow(int64_t value) { return static_cast<int32_t>(value); }
 
 }  // namespace
@@ -55,11 +44,8 @@ void AttentionRunner::prepare(const AttendJob& job) {
   tasks_.clear();
   waves_.clear();
   for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, int{kPrefillRows}}) {
-    Unit start{};
-    for (const Segment& segment : job.segments) {
-      if (unit_rows(job, segment) == rows) add_segment(job, segment, rows, start);
-      start.first_block += uploaded_entries(job, segment);
-      start.first_position += std::ssize(segment.positions);
+    for (int32_t index = 0; index < std::ssize(job.segments); ++index) {
+      if (unit_rows(job, job.segments[index]) == rows) add_segment(job, index, rows);
     }
   }
   int64_t bytes = 0;
@@ -73,41 +59,30 @@ void AttentionRunner::prepare(const AttendJob& job) {
   scratch_bytes_ = bytes;
 }
 
-void AttentionRunner::add_segment(const AttendJob& job, const Segment& segment, int rows,
-                                  Unit unit) {
-  unit.first = segment.first;
-  unit.end = narrow(segment.end);
-  unit.count = narrow(segment.count);
-  unit.batch = narrow(segment.batch);
-  unit.gap_begin = narrow(segment.gap_begin);
-  unit.gap = narrow(segment.gap);
-  unit.positions = narrow(std::ssize(segment.positions));
-  unit.exact_head = narrow(segment.exact_head);
-  unit.exact_from = narrow(segment.exact_from);
-  unit.chosen = segment.chosen ? narrow(table_entries(job, segment)) : 0;
-  unit.first_head = job.first_head(segment);
-  const Visibility visibility(job, segment);
-  const int64_t group = job.heads_per_kv_head(), all_rows = job.rows(segment);
+void AttentionRunner::add_segment(const AttendJob& job, int32_t index, int rows) {
+  const Segment& segment = job.segments[index];
+  const HostVisibility visibility(job, segment);
+  const int64_t heads_per_kv_head = job.heads_per_kv_head();
+  const int64_t all_rows = job.rows(segment);
   const int64_t parts = ceil_div(kThreadgroups, ceil_div(all_rows, rows) * job.keys.heads);
   for (int64_t row = 0; row < all_rows; row += rows) {
-    unit.first_query = narrow(row / group);
-    unit.first_member = narrow(row % group + job.first_row(segment));
-    unit.rows = narrow(std::min<int64_t>(rows, all_rows - row));
-    const Range queries{unit.first_query, (row + unit.rows - 1) / group + 1};
-    const int64_t limit = std::max<int64_t>(visibility.limit(queries.end - 1), 0);
-    const int64_t start = std::min(visibility.window_start(queries), limit);
-    unit.sinks = narrow(std::min(visibility.leading(), start));
-    unit.skipped = narrow(start - unit.sinks);
-    unit.visible = narrow(limit - unit.skipped);
+    Unit unit{.segment = index,
+              .first_head = job.first_head(segment),
+              .first_query = narrow(row / heads_per_kv_head),
+              .first_member = narrow(row % heads_per_kv_head + job.first_row(segment)),
+              .rows = narrow(std::min<int64_t>(rows, all_rows - row))};
+    const int32_t last_query = narrow((row + unit.rows - 1) / heads_per_kv_head);
+    unit.reach = visibility.reach(unit.first_query, last_query);
     add_unit(job, rows, job.heads(segment), unit, std::min(parts, kMostParts));
   }
 }
 
 void AttentionRunner::add_unit(const AttendJob& job, int rows, int heads, Unit unit,
                                int64_t parts) {
+  const int64_t visible = unit.reach.visible;
   const int64_t part_tokens =
-      std::max(kLeastPartTokens, round_up(ceil_div(unit.visible, parts), kSimdGroups * kSimdWidth));
-  unit.tasks = narrow(ceil_div(unit.visible, part_tokens));
+      std::max(kLeastPartTokens, round_up(ceil_div(visible, parts), kSimdGroups * kSimdWidth));
+  unit.tasks = narrow(ceil_div(visible, part_tokens));
   const auto has_room = [&](const Wave& wave) {
     return wave.rows == rows && wave.heads == heads && wave.products < kWaveProducts &&
            (wave.units + 1) * query_bytes(job, rows) +
@@ -120,71 +95,51 @@ void AttentionRunner::add_unit(const AttendJob& job, int rows, int heads, Unit u
   }
   Wave& wave = waves_.back();
   unit.first_task = wave.tasks;
-  for (int64_t begin = 0; begin < unit.visible; begin += part_tokens) {
-    const int64_t end = std::min<int64_t>(begin + part_tokens, unit.visible);
+  for (int64_t begin = 0; begin < visible; begin += part_tokens) {
+    const int64_t end = std::min(begin + part_tokens, visible);
     tasks_.push_back({wave.units, narrow(begin), narrow(end)});
   }
   units_.push_back(unit);
   wave.units += 1;
   wave.tasks += unit.tasks;
-  wave.products += 1.0 * unit.visible * rows * heads * (job.keys.dim + job.values.dim);
+  wave.products += 1.0 * visible * rows * heads * (job.keys.dim + job.values.dim);
 }
 
-void AttentionRunner::run(const AttendJob& job, Stream& stream) const {
+void AttentionRunner::run(const AttendJob& job, Stream& stream) {
   if (waves_.empty()) return;
-  int64_t entries = 0, placed = 0;
-  for (const Segment& segment : job.segments) {
-    entries += uploaded_entries(job, segment);
-    placed += std::ssize(segment.positions);
-  }
-  const auto [tables, table_memory] = stream.take(entries * sizeof(int32_t));
-  const auto [positions, position_memory] = stream.take(placed * sizeof(int64_t));
-  auto* entry = reinterpret_cast<int32_t*>(table_memory);
-  auto* position = reinterpret_cast<int64_t*>(position_memory);
-  for (const Segment& segment : job.segments) {
-    entry = std::copy_n(segment.blocks, table_entries(job, segment), entry);
-    if (segment.chosen) entry = std::copy_n(segment.chosen, table_entries(job, segment), entry);
-    position = std::ranges::copy(segment.positions, position).out;
-  }
+  tables_.pack(job.segments, job.keys.block_size);
+  const Binding segments = stream.upload(tables_.segments());
+  const Binding blocks = stream.upload(tables_.blocks());
+  const Binding positions = stream.upload(tables_.positions());
 
   const PoolOperand keys = stream.pool(job.keys), values = stream.pool(job.values);
   const Operand q = stream.input(job.q), mask = stream.input(job.mask);
   const Operand sink_logits = stream.input(job.sink_logits);
   const Operand prior_out = stream.input(job.prior_out), prior_lse = stream.input(job.prior_lse);
   const Operand out = stream.output(job.out), lse = stream.output(job.lse);
-  const auto block_size = static_cast<uint32_t>(job.keys.block_size);
-  const AttendArguments arguments{
-      .keys = keys.argument,
-      .values = values.argument,
-      .q = q.argument,
-      .out = out.argument,
-      .lse = lse.argument,
-      .mask = mask.argument,
-      .sink_logits = sink_logits.argument,
-      .prior_out = prior_out.argument,
-      .prior_lse = prior_lse.argument,
-      .kv_heads = job.keys.heads,
-      .group = job.heads_per_kv_head(),
-      .block_size = narrow(block_size),
-      .block_shift = std::has_single_bit(block_size) ? std::countr_zero(block_size) : -1,
-      .causal = job.rule.causal,
-      .window = narrow(job.rule.window),
-      .sink_tokens = narrow(job.rule.sink_tokens),
-      .mask_queries = narrow(job.rule.mask_queries),
-      .mask_tokens = narrow(job.rule.mask_tokens),
-      .scale = job.rule.scale,
-      .softcap = job.rule.softcap,
-      .exact = static_cast<int32_t>(job.rule.exact),
-      .exact_last = narrow(job.rule.exact_last)};
+  const AttendArguments arguments{.keys = keys.argument,
+                                  .values = values.argument,
+                                  .q = q.argument,
+                                  .out = out.argument,
+                                  .lse = lse.argument,
+                                  .mask = mask.argument,
+                                  .sink_logits = sink_logits.argument,
+                                  .prior_out = prior_out.argument,
+                                  .prior_lse = prior_lse.argument,
+                                  .kv_heads = job.keys.heads,
+                                  .heads_per_kv_head = job.heads_per_kv_head(),
+                                  .block_size = narrow(job.keys.block_size),
+                                  .block_shift = block_shift_of(job.keys.block_size),
+                                  .rule = job.rule};
 
   double unsubmitted = 0;
   for (const Wave& wave : waves_) {
     const Binding buffers[] = {
-        stream.upload(std::span(units_).subspan(wave.first_unit, wave.units)),
-        stream.upload(std::span(tasks_).subspan(wave.first_task, wave.tasks)),
+        stream.upload(std::span<const Unit>(units_).subspan(wave.first_unit, wave.units)),
+        stream.upload(std::span<const Task>(tasks_).subspan(wave.first_task, wave.tasks)),
         {scratch_.get(), 0},
         {scratch_.get(), wave.units * query_bytes(job, wave.rows)},
-        tables,
+        blocks,
         positions,
         keys.codes,
         values.codes,
@@ -196,7 +151,8 @@ void AttentionRunner::run(const AttendJob& job, Stream& stream) const {
         out.binding,
         lse.binding,
         prior_out.binding,
-        prior_lse.binding};
+        prior_lse.binding,
+        segments};
     const std::array<int64_t, 3> each_row{wave.units, wave.heads, wave.rows};
     const int64_t slices = wave.rows == kPrefillRows ? ceil_div(job.values.dim, kValueSlice) : 1;
     stream.launch(wave.kernels.load_queries, arguments, buffers, each_row, kSimdWidth);

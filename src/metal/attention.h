@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/jobs.h"
+#include "backend/packing.h"
 #include "metal/kernels.h"
 #include "metal/stream.h"
 
@@ -14,7 +15,7 @@ class AttentionRunner {
  public:
   // Plans the job, and gets its kernels and its scratch memory.
   void prepare(const AttendJob& job);
-  void run(const AttendJob& job, Stream& stream) const;
+  void run(const AttendJob& job, Stream& stream);
 
  private:
   // Units of one size that are launched together, and share the scratch memory.
@@ -26,12 +27,13 @@ class AttentionRunner {
     double products = 0;
   };
 
-  void add_segment(const AttendJob& job, const Segment& segment, int rows, Unit unit);
+  void add_segment(const AttendJob& job, int32_t index, int rows);
   void add_unit(const AttendJob& job, int rows, int heads, Unit unit, int64_t parts);
 
   std::vector<Unit> units_;
   std::vector<Task> tasks_;
   std::vector<Wave> waves_;
+  PackedTables tables_;
   Object scratch_;
   int64_t scratch_bytes_ = 0;
 };

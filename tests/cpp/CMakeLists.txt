@@ -7,7 +7,8 @@ function(kvx_add_tests name)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
-kvx_add_tests(kvx_tests edits_test.cpp kernels_test.cpp stored_test.cpp threads_test.cpp)
+kvx_add_tests(kvx_tests edits_test.cpp kernels_test.cpp rule_test.cpp stored_test.cpp
+  threads_test.cpp)
 # Apart, because it replaces the allocators, which the sanitizers need for the others.
 kvx_add_tests(kvx_failure_tests disk_failures_test.cpp failures_test.cpp)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)

@@ -101,7 +101,7 @@ def test_the_lint_and_the_emulator_refuse_what_metal_would(emulated, old, new, m
 
 
 def test_a_gpu_that_disagrees_with_the_cpu_is_refused_at_first_use(emulated):
-    edit = "_DIM 64", "row[chunk] * job.scale", "row[chunk] * job.scale * 1.1f", 0
+    edit = "_DIM 64", "* job.rule.scale", "* job.rule.scale * 1.1f", 0
     assert re.search(
         "DeviceError: .*emulator disagrees with the CPU on decode", broken_case(emulated, edit)
     )

@@ -74,17 +74,17 @@ struct Segment {
   // This many tokens were freed at `gap_begin`. Masks, windows and positions do count them.
   int64_t gap_begin = 0;
   int64_t gap = 0;
-  // Where the newest tokens stand for a window, if that is not their own place.
+  // The positions of the newest tokens, if the caller gave them. Windows go by these.
   std::span<const int64_t> positions = {};
-  // For the checks: past the sinks, the slots of tokens before this one hold nothing.
+  // Past the sinks, the slots of tokens before this one hold nothing. Only checks read it.
   int64_t first_held = 0;
   // The tokens before `exact_head`, and from `exact_from` on, have an exact copy.
   int64_t exact_head = 0;
   int64_t exact_from = 0;
-  // For one query that sees only some blocks: which of the sequence's blocks each entry of `blocks`
-  // is, rising. `gap` then counts the tokens of all others.
+  // If the segment's one query sees only some blocks, this says which of the sequence's blocks each
+  // entry of `blocks` is, in rising order. `gap` then counts the tokens of all other blocks.
   const int32_t* chosen = nullptr;
-  // The query heads that it is for, within one KV head's group; 0 for all.
+  // The segment is only for these query heads, which share a KV head. A count of 0 means all.
   int first_query_head = 0;
   int query_heads = 0;
 };
@@ -126,11 +126,12 @@ struct AttendJob {
   TensorRows mask;         // [batch, rule.mask_queries, heads, rule.mask_tokens]
   // The float32 results over other tokens, to merge in.
   TensorRows prior_out = {}, prior_lse = {};
-  // Within the CPU back end: where each of a segment's queries is, by `first`.
+  // The CPU sets this when it joins the queries of several sequences into one segment. Query i of a
+  // segment is then at places[first + i].
   const QueryPlace* places = nullptr;
 
   int heads_per_kv_head() const { return query_heads / keys.heads; }
-  // A segment's KV heads, and its query rows for each of them.
+  // These give a segment's KV heads, and its rows for each. A row is one query in one query head.
   int first_head(const Segment& segment) const {
     return segment.first_query_head / heads_per_kv_head();
   }

@@ -15,9 +15,9 @@ class AttentionRunner {
   void run(const Kernels& kernels, const AttendJob& job) noexcept;
 
  private:
-  // False if nothing is worth sharing.
+  // Splits the segments into prefixes and rests. Returns false if nothing is worth sharing.
   bool find_prefixes(const AttendJob& job);
-  void add_group(const AttendJob& job, std::span<const Segment* const> members, int64_t blocks);
+  void add_prefix(const AttendJob& job, std::span<const Segment* const> members, int64_t blocks);
   void make_jobs(const AttendJob& job, AttendJob& first, AttendJob& second);
 
   AttentionPass whole_, first_, second_;

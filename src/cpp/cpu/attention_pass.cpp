@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "backend/visibility.h"
+#include "backend/packing.h"
 #include "base/threads.h"
 #include "formats/table.h"
 
@@ -27,11 +27,22 @@ constexpr double kWorkPerThread = 1 << 17;
 // Reading a value costs about as much as using it for a few rows.
 double work_of(const AttendJob& job, const Segment& segment) {
   if (segment.count == 0) return 0;
-  return (job.rows(segment) + 2.0) * job.heads(segment) *
-         (std::min(segment.end,
-                   job.rule.window ? int64_t{job.rule.window} + job.rule.sink_tokens : INT64_MAX) +
-          1) *
+  const int64_t tokens = std::min(segment.end, most_seen_tokens(job.rule));
+  return (job.rows(segment) + 2.0) * job.heads(segment) * (tokens + 1) *
          (job.keys.dim + job.values.dim);
+}
+
+// Into how many parts to split `tokens` of a segment. That changes the rounding, so it depends on
+// nothing but the segment.
+int parts_for(const AttendJob& job, const Segment& segment, int64_t tokens) {
+  int64_t parts = std::max(kFewParts, tokens / (2 * kLeastPartTokens));
+  parts = std::min(parts, tokens / kLeastPartTokens);
+  // Segments of one head come in numbers, which spreads them over the threads already.
+  if (segment.query_heads) parts /= 4;
+  const int64_t part_floats =
+      job.rows(segment) * job.heads(segment) * PartialLayout(job.values.dim).stride;
+  parts = std::min(parts, kSegmentPartialFloats / part_floats);
+  return static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(parts, 1, kMostParts)));
 }
 
 int64_t task_partial_floats(const AttendJob& job, const Task& task) {
@@ -54,20 +65,22 @@ void AttentionPass::prepare(const Kernels& kernels, const AttendJob& job) {
 
 void AttentionPass::run(const Kernels& kernels, const AttendJob& job) noexcept {
   if (one_wave_) return launch(kernels, job);
-  for (size_t next = 0; next < job.segments.size(); launch(kernels, job)) {
+  for (size_t next = 0; next < job.segments.size();) {
     next = plan_wave(kernels, job, next);
+    launch(kernels, job);
   }
 }
 
 size_t AttentionPass::plan_wave(const Kernels& kernels, const AttendJob& job, size_t next) {
   pieces_.clear();
   unfinished_.clear();
-  partial_floats_ = worker_floats_ = 0;
+  partial_floats_ = 0;
+  worker_floats_ = 0;
   while (next < job.segments.size() && partial_floats_ < kWavePartialFloats &&
          pieces_.size() < kWavePieces) {
     const Segment& segment = job.segments[next++];
-    if (segment.count > 0)
-      plan(job, segment, std::llround(tasks_per_work_ * work_of(job, segment)));
+    if (segment.count == 0) continue;
+    plan(job, segment, std::llround(tasks_per_work_ * work_of(job, segment)));
   }
   for (const Piece& piece : pieces_) {
     if (piece.part > 0) continue;
@@ -83,16 +96,9 @@ void AttentionPass::plan(const AttendJob& job, const Segment& segment, int64_t w
   const int heads = job.heads(segment);
   const int64_t rows = job.rows(segment);
 
-  // Only the split of the tokens changes rounding, so it depends on nothing but the segment.
-  const int64_t start = Visibility(job, segment).window_start({0, segment.count});
-  const int64_t part_floats = rows * heads * PartialLayout(job.values.dim).stride;
+  const int64_t start = HostVisibility(job, segment).window_start(0, segment.count - 1);
   const int64_t tokens = segment.end - start;
-  // Segments of one head come in numbers, which spreads them over the threads already.
-  const int64_t useful_parts =
-      std::min(tokens / kLeastPartTokens, std::max(kFewParts, tokens / (2 * kLeastPartTokens))) /
-      (segment.query_heads ? 4 : 1);
-  const int parts = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(
-      std::min(useful_parts, kSegmentPartialFloats / part_floats), 1, kMostParts)));
+  const int parts = parts_for(job, segment, tokens);
   const int64_t part_tokens = round_up(ceil_div(tokens, parts), 16);
 
   // A task takes whole slots if it can, as those are contiguous in memory. With few rows, reading
@@ -100,8 +106,8 @@ void AttentionPass::plan(const AttendJob& job, const Segment& segment, int64_t w
   if (rows < kLeastTaskRows) wanted_tasks = std::min<int64_t>(wanted_tasks, threads_);
   int64_t task_rows = std::min(rows, kTaskRows);
   int64_t task_heads = std::min<int64_t>(heads, kTaskRows / task_rows);
-  for (const StoredRows* pool : {&job.keys, &job.values}) {
-    if (pool->head_stride != info(pool->format).row_bytes(pool->dim)) task_heads = 1;
+  for (const StoredRows* stored : {&job.keys, &job.values}) {
+    if (stored->head_stride != info(stored->format).row_bytes(stored->dim)) task_heads = 1;
   }
   const auto tasks = [&] {
     return parts * ceil_div(heads, task_heads) * ceil_div(rows, task_rows);
@@ -114,13 +120,11 @@ void AttentionPass::plan(const AttendJob& job, const Segment& segment, int64_t w
   for (int head = 0; head < heads; head += task_heads) {
     // Later queries see more tokens, and the dearest tasks should start first.
     for (int64_t row = (rows - 1) / task_rows * task_rows; row >= 0; row -= task_rows) {
-      Task task{&segment,
-                job.first_head(segment) + head,
-                static_cast<int>(std::min<int64_t>(task_heads, heads - head)),
-                job.first_row(segment) + row,
-                static_cast<int>(std::min(task_rows, rows - row)),
-                0,
-                0};
+      Task task{.segment = &segment,
+                .first_head = job.first_head(segment) + head,
+                .heads = static_cast<int>(std::min<int64_t>(task_heads, heads - head)),
+                .first_row = job.first_row(segment) + row,
+                .rows = static_cast<int>(std::min(task_rows, rows - row))};
       for (int part = 0; part < parts; ++part) {
         task.begin = task.end;  // the first part has the sinks too
         task.end = std::min(start + (part + 1) * part_tokens, segment.end);
@@ -139,9 +143,9 @@ void AttentionPass::launch(const Kernels& kernels, const AttendJob& job) {
   parallel_for(std::ssize(pieces_), threads, [&](int64_t index, int worker) {
     const Piece& piece = pieces_[index];
     const int64_t floats = task_partial_floats(job, piece.task);
-    float* const own = scratch_.data() + worker * worker_floats_;
-    float* const partials = piece.parts > 1 ? partials_.data() + piece.partials : own;
-    kernels.attend(job, piece.task, own + floats, partials + piece.part * floats);
+    float* const memory = scratch_.data() + worker * worker_floats_;
+    float* const partials = piece.parts > 1 ? partials_.data() + piece.partials : memory;
+    kernels.attend(job, piece.task, memory + floats, partials + piece.part * floats);
     // Whoever ends last merges, which saves a second round of waking threads.
     if (piece.parts == 1 ||
         __atomic_sub_fetch(&unfinished_[piece.counter], 1, __ATOMIC_ACQ_REL) == 0) {

@@ -11,7 +11,7 @@
 namespace kvx::cpu {
 
 // One thread's piece of an attention job. The *rows* of a KV head are the query vectors that
-// read it: row r is query r / group, in the head's query head r % group.
+// read it: with n query heads to a KV head, row r is query r / n in its query head r % n.
 struct Task {
   const Segment* segment;
   int first_head, heads;  // KV heads

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "backend/attention_rule.h"
+#include "backend/tables.h"
 #include "formats/traits.h"
 
 namespace kvx::cuda {
@@ -32,25 +34,6 @@ struct PoolArgument {
   int64_t block_stride, slot_stride, head_stride;
   int64_t scale_block_stride, scale_slot_stride;
   int32_t format, dim, row_bytes, rotated;
-};
-
-// See kvx::Segment. The first three say where its entries start in the arrays of Tables.
-struct SegmentArgument {
-  int64_t first_block, first_chosen, first_position;
-  int64_t first;
-  int64_t tokens_before;  // the sum of the earlier segments' counts
-  int32_t end, count, batch, gap_begin, gap, positions, exact_head, exact_from;
-  int32_t has_chosen, first_query_head, query_heads;
-  int32_t is_broken;  // by an index on the device, so its results are NaN
-};
-
-struct Tables {
-  const SegmentArgument* segments;
-  const int32_t* blocks;
-  const int64_t* positions;
-  int32_t count;
-  int32_t block_size;
-  int32_t block_shift;  // its logarithm, or -1
 };
 
 struct TransferArguments {
@@ -113,11 +96,9 @@ struct AttendArguments {
   const Task* tasks;
   const int32_t* units;  // each one's first task
   float* partials;       // [tasks, heads, unit_rows, partial_stride]
-  int32_t heads, unit_rows, group;
+  int32_t heads, unit_rows, heads_per_kv_head;
   TensorArgument q, out, lse, mask, sink_logits, prior_out, prior_lse;
-  int32_t causal, window, sink_tokens, mask_queries, mask_tokens;
-  float scale, softcap;
-  int32_t exact, exact_last;  // the first is a kvx::ExactPart
+  AttentionRule rule;
   // Only for weighing.
   Tables sequences;
   float* importance;
@@ -228,7 +209,7 @@ struct DraftArguments {
 
 struct DescribeArguments {
   AttendArguments attention;
-  SegmentArgument* segments;
+  PackedSegment* segments;
   int32_t* blocks;
   IndexArgument table, lengths;
   int64_t pool_blocks;

@@ -19,7 +19,7 @@ class Attention {
 
   KVX_INLINE void run() {
     if (rows_ <= 0) return;
-    const Stretch stretch = own_stretch();
+    const Stretch stretch = task_stretch();
     Pipeline<kTokens> pipeline(job_, stretch, stages());
     start(stretch);
     const bool has_rows = first_row() < rows_;
@@ -42,7 +42,8 @@ class Attention {
         }
       }
     }
-    if constexpr (Slabs > 0) SplitsRows ? write_rows(stretch) : merge_warps(stretch);
+    if constexpr (Slabs > 0 && SplitsRows) write_rows(stretch);
+    if constexpr (Slabs > 0 && !SplitsRows) merge_warps(stretch);
   }
 
  private:
@@ -51,7 +52,7 @@ class Attention {
   static constexpr int kValues = 64 * Slabs;
   using Weights = float[Groups][Tiles][2];
 
-  // The warp's own, and the lane's place in a matrix.
+  // The warp's first row and token, and the lane's place in a matrix: see multiply_add.
   KVX_INLINE static int first_row() { return SplitsRows ? 8 * Groups * warp_index() : 0; }
   KVX_INLINE static int first_token() { return SplitsRows ? 0 : 8 * Tiles * warp_index(); }
   KVX_INLINE static int g() { return lane_index() / 4; }
@@ -63,7 +64,7 @@ class Attention {
   KVX_INLINE uint8_t* stages() const { return reinterpret_cast<uint8_t*>(query(kRows)); }
 
   // The length may be known only here, so the task says which part it is and not where that lies.
-  KVX_INLINE Stretch own_stretch() const {
+  KVX_INLINE Stretch task_stretch() const {
     const Reach reach = view_.reach(view_.query_row(task_.first_row).query,
                                     view_.query_row(task_.first_row + rows_ - 1).query);
     const int64_t tiles = (int64_t{reach.visible} + kTokens - 1) / kTokens;
@@ -83,16 +84,20 @@ class Attention {
   KVX_INLINE void start(const Stretch& stretch) {
     KVX_NO_UNROLL
     for (int row = warp_index(); row < kRows && stretch.begin < stretch.end; row += kWarps) {
-      row < rows_ ? view_.read_query(view_.query_row(task_.first_row + row), query(row))
-                  : clear_row(query(row), job_.keys.dim);
+      if (row < rows_) {
+        view_.read_query(view_.query_row(task_.first_row + row), query(row));
+      } else {
+        clear_row(query(row), job_.keys.dim);
+      }
     }
     plain_ = view_.plain_tokens(view_.query_row(task_.first_row + rows_ - 1).query);
     KVX_UNROLL
     for (int group = 0; group < Groups; ++group) {
       const int row = first_row() + 8 * group + g();
-      own_[group] = view_.query_row(task_.first_row + lesser(row, rows_ - 1));
-      limit_[group] = row < rows_ ? view_.limit(own_[group].query) : 0;
-      reference_[group] = Slabs ? -FLT_MAX : load<float>(view_.row_of(job_.lse, own_[group]));
+      query_rows_[group] = view_.query_row(task_.first_row + lesser(row, rows_ - 1));
+      limit_[group] = row < rows_ ? view_.limit(query_rows_[group].query) : 0;
+      reference_[group] =
+          Slabs ? -FLT_MAX : load<float>(view_.row_of(job_.lse, query_rows_[group]));
     }
   }
 
@@ -108,24 +113,25 @@ class Attention {
   // The lane's token `i` of a tile, counted in the segment. Past the stretch, it is past all
   // limits.
   KVX_INLINE static int token_of(const Stretch& stretch, int left, int tile, int i) {
-    const int own = first_token() + 8 * tile + 2 * t() + i;
-    return own < left ? stretch.reach.token(stretch.end - left + own) : INT32_MAX;
+    const int place = first_token() + 8 * tile + 2 * t() + i;
+    return place < left ? token_in(stretch.reach, stretch.end - left + place) : INT32_MAX;
   }
 
   KVX_INLINE void find_scores(const Stretch& stretch, int left, const Piece& piece,
                               const float (&products)[Groups][Tiles][4], Weights& scores) const {
     KVX_UNROLL
     for (int at = 0; at < 2 * Tiles; ++at) {
-      const int tile = at / 2, i = at % 2, token = token_of(stretch, left, tile, i);
+      const int tile = at / 2;
+      const int i = at % 2;
+      const int token = token_of(stretch, left, tile, i);
       const bool plain = token >= plain_.begin && token < plain_.end;
       const float scale = job_.keys.scales ? as_float(piece.headers[8 * tile + 2 * t() + i]) : 1.0f;
       KVX_UNROLL
       for (int group = 0; group < Groups; ++group) {
-        const float term = token >= limit_[group] ? -INFINITY
-                           : plain                ? 0.0f
-                                                  : view_.term(own_[group], token);
-        const float* const own = products[group][tile];
-        scores[group][tile][i] = view_.score((own[i] + own[i + 2]) * scale, term);
+        float term = -INFINITY;
+        if (token < limit_[group]) term = plain ? 0.0f : view_.term(query_rows_[group], token);
+        const float product = products[group][tile][i] + products[group][tile][i + 2];
+        scores[group][tile][i] = final_score(job_.rule, product * scale, term);
       }
     }
   }
@@ -144,7 +150,8 @@ class Attention {
       KVX_UNROLL
       for (int at = 0; at < 2 * Tiles; ++at) {
         float& weight = weights[group][at / 2][at % 2];
-        total_[group] += weight = softmax_exp(weight - raised);
+        weight = softmax_exp(weight - raised);
+        total_[group] += weight;
       }
       // The lane's sums belong to other rows than its scores do.
       keep_[group][0] = __shfl_sync(kAllLanes, keep, 8 * t());
@@ -187,8 +194,9 @@ class Attention {
     KVX_UNROLL
     for (int at = 0; at < 2 * Tiles; ++at) {
       const float score = scores[0][at / 2][at % 2];
-      const float own = score == -INFINITY ? 0.0f : softmax_exp(fminf(score - reference_[0], 0.0f));
-      const float weight = sum_of_lanes<4>(own);
+      const float row_weight =
+          score == -INFINITY ? 0.0f : softmax_exp(fminf(score - reference_[0], 0.0f));
+      const float weight = sum_of_lanes<4>(row_weight);
       const int token = token_of(stretch, left, at / 2, at % 2);
       if (g() != 0 || token == INT32_MAX) continue;
       const Slot slot =
@@ -230,7 +238,8 @@ class Attention {
   KVX_INLINE void write_rows(const Stretch& stretch) const {
     for_results(
         [&](int row, int value, float sum) {
-          row += first_row(), value += stretch.first_value;
+          row += first_row();
+          value += stretch.first_value;
           if (row < rows_ && value < stretch.end_value) partial(row)[value] = sum;
         },
         [&](int row, float reference, float total) {
@@ -241,17 +250,18 @@ class Attention {
   KVX_INLINE void merge_warps(const Stretch& stretch) const {
     constexpr int kStride = kValues + kPartialTail;
     float* const all = reinterpret_cast<float*>(stages());
-    float* const own = all + warp_index() * kRows * kStride;
+    float* const warp_sums = all + warp_index() * kRows * kStride;
     __syncthreads();  // all warps are done with the stages
-    for_results([&](int row, int value, float sum) { own[row * kStride + value] = sum; },
+    for_results([&](int row, int value, float sum) { warp_sums[row * kStride + value] = sum; },
                 [&](int row, float reference, float total) {
-                  own[row * kStride + kValues] = reference;
-                  own[row * kStride + kValues + 1] = total;
+                  warp_sums[row * kStride + kValues] = reference;
+                  warp_sums[row * kStride + kValues + 1] = total;
                 });
     __syncthreads();
     for (int row = warp_index(); row < rows_; row += kWarps) {
       const auto of = [&](int warp, int i) { return all[(warp * kRows + row) * kStride + i]; };
-      float reference = -FLT_MAX, shares[kWarps];
+      float reference = -FLT_MAX;
+      float shares[kWarps];
       KVX_UNROLL
       for (int warp = 0; warp < kWarps; ++warp) reference = fmaxf(reference, of(warp, kValues));
       KVX_UNROLL
@@ -273,13 +283,15 @@ class Attention {
 
   const AttendArguments& job_;
   const Task task_;
-  const SegmentArgument& segment_;
-  const Visibility view_;
+  const PackedSegment& segment_;
+  const SegmentView view_;
   const int rows_;
-  TokenRange plain_;
-  QueryRow own_[Groups];
+  TokenSpan plain_;
+  QueryRow query_rows_[Groups];
   int limit_[Groups];
-  float reference_[Groups], total_[Groups] = {}, keep_[Groups][2];
+  float reference_[Groups];
+  float total_[Groups] = {};
+  float keep_[Groups][2];  // what the latest tile leaves of the sums before it
   float sums_[Slabs ? Slabs : 1][Groups][4][4] = {};
 };
 

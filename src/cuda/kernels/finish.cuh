@@ -1,7 +1,7 @@
 // From partial results to outputs.
 #pragma once
 
-#include "cuda/kernels/visibility.cuh"
+#include "cuda/kernels/segment_view.cuh"
 
 namespace kvx::cuda {
 
@@ -20,7 +20,8 @@ KVX_INLINE void add_row(float* sums, int dim, const float* row, float weight) {
 
 // Adds a score whose values are yet to come, and returns its weight.
 KVX_INLINE float absorb(Softmax& state, float* sums, int dim, float score) {
-  const float raised = fmaxf(state.reference, score), weight = softmax_exp(score - raised);
+  const float raised = fmaxf(state.reference, score);
+  const float weight = softmax_exp(score - raised);
   const float keep = softmax_exp(state.reference - raised);
   scale_row(sums, dim, keep);
   state = {raised, state.total * keep + weight};
@@ -31,15 +32,16 @@ KVX_INLINE Softmax merge_parts(const float* first, int64_t stride, int parts, in
                                float* sums) {
   const int lane = lane_index();
   const float* const tails = first + padded(dim);
-  float reference = -FLT_MAX, total = 0.0f;
+  float reference = -FLT_MAX;
+  float total = 0.0f;
   for (int part = lane; part < parts; part += kWarp) {
     reference = fmaxf(reference, tails[part * stride]);
   }
   reference = max_of_lanes(reference);
   clear_row(sums, dim);
-  // Four values and four parts at a time, since the time here is the latency of the loads.
+  // It takes four values and four parts at a time, since the loads' latency is what costs.
   for (int slab = 0; slab < dim; slab += 4 * kWarp) {
-    float own[4] = {};
+    float lane_sums[4] = {};
     total = 0.0f;
     KVX_UNROLL_4
     for (int part = 0; part < parts; ++part) {
@@ -47,37 +49,38 @@ KVX_INLINE Softmax merge_parts(const float* first, int64_t stride, int parts, in
       total = fmaf(tails[part * stride + 1], weight, total);
       KVX_UNROLL
       for (int j = 0; j < 4; ++j) {
-        own[j] =
-            fmaf(first[part * stride + lesser(slab + j * kWarp + lane, dim - 1)], weight, own[j]);
+        lane_sums[j] = fmaf(first[part * stride + lesser(slab + j * kWarp + lane, dim - 1)], weight,
+                            lane_sums[j]);
       }
     }
     KVX_UNROLL
     for (int j = 0; j < 4; ++j) {
-      if (slab + j * kWarp + lane < dim) sums[slab + j * kWarp + lane] = own[j];
+      if (slab + j * kWarp + lane < dim) sums[slab + j * kWarp + lane] = lane_sums[j];
     }
   }
   return {reference, total};
 }
 
-// Token by token, reading no value that is hidden from the row.
-KVX_INLINE Softmax attend_slowly(const AttendArguments& job, const SegmentArgument& segment,
+// Attends for one row token by token, and reads no value that is hidden from it.
+KVX_INLINE Softmax attend_slowly(const AttendArguments& job, const PackedSegment& segment,
                                  QueryRow row, float* sums, float* query, float* buffer) {
-  const Visibility view(job, segment);
+  const SegmentView view(job, segment);
   const Reach reach = view.reach(row.query, row.query);
   Softmax state{-FLT_MAX, 0.0f};
   view.read_query(row, query);
   clear_row(sums, job.values.dim);
   for (int place = 0; place < reach.visible; ++place) {
-    const float term = view.term(row, reach.token(place));
+    const int token = token_in(reach, place);
+    const float term = view.term(row, token);
     if (term == -INFINITY) continue;
-    const Slot slot = slot_of(job.tables, segment.first_block, reach.token(place));
+    const Slot slot = slot_of(job.tables, segment.first_block, token);
     decode_row(job.keys, slot, view.kv_head(), buffer);
     float product = 0.0f;
     for (int i = lane_index(); i < job.keys.dim; i += kWarp) {
       product = fmaf(buffer[i], query[i], product);
     }
     const float weight =
-        absorb(state, sums, job.values.dim, view.score(sum_of_lanes(product), term));
+        absorb(state, sums, job.values.dim, final_score(job.rule, sum_of_lanes(product), term));
     decode_row(job.values, slot, view.kv_head(), buffer);
     add_row(sums, job.values.dim, buffer, weight);
   }
@@ -86,14 +89,17 @@ KVX_INLINE Softmax attend_slowly(const AttendArguments& job, const SegmentArgume
 
 // A block takes one row. Its warps, one or kWarps, share the parts, and the first does the rest.
 KVX_KERNEL(finish, AttendArguments, 1) {
-  const int first_task = job.units[blockIdx.x], dim = job.values.dim;
+  const int first_task = job.units[blockIdx.x];
+  const int dim = job.values.dim;
   const Task task = job.tasks[first_task];
-  const SegmentArgument& segment = job.tables.segments[task.segment];
-  const Visibility view(job, segment);
+  const PackedSegment& segment = job.tables.segments[task.segment];
+  const SegmentView view(job, segment);
   if (task.first_row + blockIdx.z >= view.rows()) return;
   const QueryRow row = view.query_row(task.first_row + blockIdx.z);
-  const int widest = padded(greater(dim, job.keys.dim)), stride = partial_stride(dim);
-  float *const sums = reinterpret_cast<float*>(shared_memory()), *const buffer = sums + widest;
+  const int widest = padded(greater(dim, job.keys.dim));
+  const int stride = partial_stride(dim);
+  float* const sums = reinterpret_cast<float*>(shared_memory());
+  float* const buffer = sums + widest;
 
   const int64_t head_floats = int64_t{job.unit_rows} * partial_stride(dim);
   const float* const first = job.partials +
@@ -104,10 +110,14 @@ KVX_KERNEL(finish, AttendArguments, 1) {
   if (blockDim.x == kWarp) {
     state = merge_parts(first, part_floats, task.parts, dim, sums);
   } else {
-    float *const all = sums + 3 * widest, *const own = all + warp_index() * stride;
+    float* const all = sums + 3 * widest;
+    float* const warp_sums = all + warp_index() * stride;
     state = merge_parts(first + warp_index() * part_floats, kWarps * part_floats,
-                        (task.parts - warp_index() + kWarps - 1) / kWarps, dim, own);
-    if (lane_index() == 0) own[padded(dim)] = state.reference, own[padded(dim) + 1] = state.total;
+                        (task.parts - warp_index() + kWarps - 1) / kWarps, dim, warp_sums);
+    if (lane_index() == 0) {
+      warp_sums[padded(dim)] = state.reference;
+      warp_sums[padded(dim) + 1] = state.total;
+    }
     __syncthreads();
     if (warp_index() > 0) return;
     state = merge_parts(all, stride, kWarps, dim, sums);
@@ -123,7 +133,7 @@ KVX_KERNEL(finish, AttendArguments, 1) {
 
   if (job.sink_logits.type != kAbsent) {
     const float sink = load_number(row_at(job.sink_logits, 0, 0, row.head), job.sink_logits.type);
-    absorb(state, sums, dim, sink > FLT_MAX ? FLT_MAX : sink);
+    absorb(state, sums, dim, sink_score(sink));
   }
   const bool has_prior = job.prior_lse.type != kAbsent;
   const float prior = has_prior ? load<float>(view.row_of(job.prior_lse, row)) : -INFINITY;
@@ -153,7 +163,8 @@ KVX_KERNEL(merge_results, MergeArguments, 4) {
   clear_row(sums, job.dim);
   Softmax state{-FLT_MAX, 0.0f};
   for (int part = 0; part < job.count; ++part) {
-    const TensorArgument &out = job.parts[2 * part], &lse = job.parts[2 * part + 1];
+    const TensorArgument& out = job.parts[2 * part];
+    const TensorArgument& lse = job.parts[2 * part + 1];
     const float score = load_number(at(lse), lse.type);
     if (score == -INFINITY) continue;  // its output may be anything
     const float weight = absorb(state, sums, job.dim, score);

@@ -1,7 +1,7 @@
 // Operations on a caller's pools. They check each index before they use it.
 #pragma once
 
-#include "cuda/kernels/visibility.cuh"
+#include "cuda/kernels/segment_view.cuh"
 
 namespace kvx::cuda {
 
@@ -64,18 +64,24 @@ KVX_KERNEL(store_rows, StoreRowsArguments, 4) {
 
 // A block takes one row of one pool. A first launch saves all rows, and a second restores them.
 KVX_KERNEL(copy_rows, CopySlotsArguments, 4) {
-  const int64_t to = index_at(job.to, blockIdx.x), from = index_at(job.from, blockIdx.x);
+  const int64_t to = index_at(job.to, blockIdx.x);
+  const int64_t from = index_at(job.from, blockIdx.x);
   if (!is_within(job.fault, kBadTarget, blockIdx.x, to, 0, job.limit - 1) ||
       !is_within(job.fault, kBadSource, blockIdx.x, from, 0, job.limit - 1)) {
     return;
   }
-  const RowsArgument &pool = job.pools[2 * blockIdx.y], &saved = job.pools[2 * blockIdx.y + 1];
-  job.restores ? copy_row(pool, to, saved, blockIdx.x) : copy_row(saved, blockIdx.x, pool, from);
+  const RowsArgument& pool = job.pools[2 * blockIdx.y];
+  const RowsArgument& saved = job.pools[2 * blockIdx.y + 1];
+  if (job.restores) {
+    copy_row(pool, to, saved, blockIdx.x);
+  } else {
+    copy_row(saved, blockIdx.x, pool, from);
+  }
 }
 
 // One request of accept_drafts. See kvx/ops.h.
 struct Draft {
-  // Whether all that does not differ between its tokens is sound.
+  // Reads the request's numbers, but not its tokens' indices. Returns whether they are sound.
   KVX_INLINE bool read(const DraftArguments& job, int64_t request) {
     const auto check = [&](FaultKind kind, int64_t place, int64_t value, int64_t least,
                            int64_t most) {
@@ -90,9 +96,9 @@ struct Draft {
     if (job.rewinds.data) {
       const int64_t place = job.batch_slots.data ? index_at(job.batch_slots, request) : request;
       if (!check(kBadBatchSlot, request, place, 0, job.rewinds.size - 1)) return false;
-      const int64_t own = index_at(job.rewinds, place);
-      if (!check(kBadRewind, place, own, 0, length - job.rewind)) return false;
-      drafted += own;
+      const int64_t rewind = index_at(job.rewinds, place);
+      if (!check(kBadRewind, place, rewind, 0, length - job.rewind)) return false;
+      drafted += rewind;
     }
     base = length - drafted;
     first = index_at(job.offsets, request);
@@ -131,7 +137,7 @@ KVX_KERNEL(accept_drafts, DraftArguments, 4) {
   }
   if (!__syncthreads_and(sound)) return;
 
-  // Some columns of all the tokens at a time, so that all reads come before any write.
+  // It moves some columns of all the tokens at a time, so that all reads come before any write.
   const RowsArgument& pool = job.pools[blockIdx.y];
   const int most_columns = kDraftBytes / pool.unit / count;
   for (int64_t first = 0; first < units_of(pool); first += most_columns) {
@@ -153,17 +159,17 @@ KVX_KERNEL(accept_drafts, DraftArguments, 4) {
 // A block turns one sequence's length and table into what attention trusts. The segment comes with
 // the greatest length allowed.
 KVX_KERNEL(describe_sequences, DescribeArguments, 4) {
-  SegmentArgument segment = job.segments[blockIdx.x];
+  PackedSegment segment = job.segments[blockIdx.x];
   const int64_t length = index_at(job.lengths, blockIdx.x);
-  const int least = job.attention.causal && length != 0 ? segment.count : 0;
+  const int least = job.attention.rule.causal && length != 0 ? segment.count : 0;
   bool sound = is_within(job.fault, kBadLength, blockIdx.x, length, least, segment.end);
   segment.end = sound ? static_cast<int>(length) : 0;
   if (segment.end > 0 && segment.count > 0) {
-    const Reach reach = Visibility(job.attention, segment).reach(0, segment.count - 1);
+    const Reach reach = SegmentView(job.attention, segment).reach(0, segment.count - 1);
     const int64_t size = job.attention.tables.block_size;
     for (int64_t entry = threadIdx.x; entry * size < segment.end; entry += kThreads) {
       const bool is_skipped =
-          entry * size >= reach.sinks && (entry + 1) * size <= reach.sinks + reach.skipped;
+          entry * size >= reach.leading && (entry + 1) * size <= reach.leading + reach.skipped;
       const int64_t block = is_skipped ? 0 : index_at(job.table, entry, blockIdx.x);
       sound &= is_within(job.fault, kBadBlock, blockIdx.x, block, 0, job.pool_blocks - 1);
       job.blocks[segment.first_block + entry] = static_cast<int32_t>(block);

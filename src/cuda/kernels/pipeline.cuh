@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/kernels/products.cuh"
-#include "cuda/kernels/visibility.cuh"
+#include "cuda/kernels/segment_view.cuh"
 
 namespace kvx::cuda {
 
@@ -48,8 +48,8 @@ class Pipeline {
   // Eight threads copy a token's piece, so a warp reads four runs of 128 bytes.
   static constexpr int kTokensAtOnce = kThreads / 8, kPasses = Tokens / kTokensAtOnce;
 
-  KVX_INLINE int skew_of(const PoolArgument& pool, const PieceArgument& piece, int index) const {
-    const unsigned head = stretch_.head * static_cast<unsigned>(pool.head_stride);
+  KVX_INLINE int skew_of(const PoolArgument& stored, const PieceArgument& piece, int index) const {
+    const unsigned head = stretch_.head * static_cast<unsigned>(stored.head_stride);
     return piece.skewed ? static_cast<int>((head + index * piece.bytes) % 16) : 0;
   }
 
@@ -63,10 +63,13 @@ class Pipeline {
       }
       ++index_;
       if (!at_values_ && index_ * job_.key_piece.values >= job_.keys.dim) {
-        at_values_ = true, index_ = first_value_piece_;
+        at_values_ = true;
+        index_ = first_value_piece_;
       }
       if (at_values_ && index_ * job_.value_piece.values >= stretch_.end_value) {
-        at_values_ = false, index_ = 0, left_ -= Tokens;
+        at_values_ = false;
+        index_ = 0;
+        left_ -= Tokens;
         find_slots();  // now, so that the table has been read when it is needed
       }
     }
@@ -78,8 +81,8 @@ class Pipeline {
     if (left_ <= 0) return;
     KVX_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int own = lesser<int>(pass * kTokensAtOnce + threadIdx.x / 8, left_ - 1);
-      const int token = stretch_.reach.token(stretch_.end - left_ + own);
+      const int place = lesser<int>(pass * kTokensAtOnce + threadIdx.x / 8, left_ - 1);
+      const int token = token_in(stretch_.reach, stretch_.end - left_ + place);
       slots_[pass] = slot_of(job_.tables, stretch_.first_block, token);
     }
   }
@@ -91,19 +94,20 @@ class Pipeline {
     return slot;
   }
 
-  KVX_INLINE void copy_piece(const PoolArgument& pool, const PieceArgument& piece,
+  KVX_INLINE void copy_piece(const PoolArgument& stored, const PieceArgument& piece,
                              uint8_t* stage) const {
-    const int start = piece.start + index_ * piece.bytes,
-              begin = start - skew_of(pool, piece, index_);
-    const int bytes = lesser(start + piece.bytes, pool.row_bytes) - begin;
-    const int member = threadIdx.x % 8, token = threadIdx.x / 8;
+    const int start = piece.start + index_ * piece.bytes;
+    const int begin = start - skew_of(stored, piece, index_);
+    const int bytes = lesser(start + piece.bytes, stored.row_bytes) - begin;
+    const int member = threadIdx.x % 8;
+    const int token = threadIdx.x / 8;
     uint8_t* const rows = stage + 4 * Tokens + token * piece.stride;
     if (piece.unit == 16) {
       // No piece is longer than 256 bytes.
-      const uint8_t* const head = codes_at(pool, {0, 0}, stretch_.head) + (begin + 16 * member);
+      const uint8_t* const head = codes_at(stored, {0, 0}, stretch_.head) + (begin + 16 * member);
       KVX_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
-        const uint8_t* const from = head + slot_offset(pool, slots_[pass]);
+        const uint8_t* const from = head + slot_offset(stored, slots_[pass]);
         uint8_t* const to = rows + pass * kTokensAtOnce * piece.stride + 16 * member;
         if (16 * member < bytes) start_copy<16>(to, from);
         if (16 * member + 128 < bytes) start_copy<16>(to + 128, from + 128);
@@ -111,18 +115,22 @@ class Pipeline {
     } else {
       KVX_NO_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
-        const uint8_t* const row = codes_at(pool, slot_in(pass), stretch_.head);
+        const uint8_t* const row = codes_at(stored, slot_in(pass), stretch_.head);
         uint8_t* const to = rows + pass * kTokensAtOnce * piece.stride;
         KVX_NO_UNROLL
         for (int i = piece.unit * member; i < bytes; i += 8 * piece.unit) {
-          piece.unit == 4 ? start_copy<4>(to + i, row + begin + i) : store(to + i, row[begin + i]);
+          if (piece.unit == 4) {
+            start_copy<4>(to + i, row + begin + i);
+          } else {
+            store(to + i, row[begin + i]);
+          }
         }
         if (member < piece.start) stage[4 * (pass * kTokensAtOnce + token) + member] = row[member];
       }
     }
-    if (pool.scales && member < kPasses) {
+    if (stored.scales && member < kPasses) {
       start_copy<4>(stage + 4 * (member * kTokensAtOnce + token),
-                    scale_at(pool, slot_in(member), stretch_.head));
+                    scale_at(stored, slot_in(member), stretch_.head));
     }
   }
 
@@ -132,7 +140,8 @@ class Pipeline {
   const int first_value_piece_;
   int stage_ = 0;
   // The next piece to fetch.
-  int left_, index_ = 0;
+  int left_;  // the tokens still to fetch
+  int index_ = 0;
   bool at_values_ = false;
   Slot slots_[kPasses] = {};
 };

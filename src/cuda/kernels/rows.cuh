@@ -35,18 +35,6 @@ KVX_CALLED void rotate_row(float* row, int dim) {
   rotate_chunks<Warp>(row + lane_index(), dim, lane_index());
 }
 
-struct Slot {
-  uint32_t block, offset;
-};
-
-// `first_block` is where a segment's table starts.
-KVX_INLINE Slot slot_of(const Tables& tables, int64_t first_block, int token) {
-  const int entry =
-      tables.block_shift >= 0 ? token >> tables.block_shift : token / tables.block_size;
-  return {static_cast<uint32_t>(tables.blocks[first_block + entry]),
-          static_cast<uint32_t>(token - entry * tables.block_size)};
-}
-
 KVX_INLINE int64_t slot_offset(const PoolArgument& pool, Slot slot) {
   return slot.block * pool.block_stride + slot.offset * pool.slot_stride;
 }

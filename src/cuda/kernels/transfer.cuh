@@ -6,7 +6,7 @@
 namespace kvx::cuda {
 
 // The segment that holds this one of all the segments' tokens.
-KVX_INLINE const SegmentArgument& segment_with(const Tables& tables, int64_t token) {
+KVX_INLINE const PackedSegment& segment_with(const Tables& tables, int64_t token) {
   int low = 0;
   for (int high = tables.count; high - low > 1;) {
     const int middle = low + (high - low) / 2;
@@ -20,7 +20,7 @@ template <bool Stores>
 KVX_INLINE void transfer(const TransferArguments& job) {
   const int64_t token = warp_of_grid() / job.heads;
   const int head = static_cast<int>(warp_of_grid() % job.heads);
-  const SegmentArgument& segment = segment_with(job.tables, token);
+  const PackedSegment& segment = segment_with(job.tables, token);
   const int64_t own = token - segment.tokens_before;
   if (own >= segment.count) return;
   const PoolArgument& pool = job.pools[blockIdx.y];

@@ -1,6 +1,8 @@
 // What the host passes to the kernels. It is compiled as C++ and as Metal.
 #pragma once
 
+#include "backend/attention_rule.h"
+
 // A caller's tensor as [batch, tokens, heads, dim] in its buffer. All but `type` are in bytes.
 struct TensorArgument {
   int64_t offset;
@@ -43,30 +45,15 @@ struct MoveArguments {
   MoveArgument moves[kMovesPerLaunch];
 };
 
-// Some query rows of one sequence, for every KV head or for one. Rows go through the query heads
-// that share the KV head, and then through the queries. The first fields are those of kvx::Segment.
+// Some query rows of one segment, for every KV head or for one. Rows go through the query heads
+// that share the KV head, and then through the queries.
 struct Unit {
-  int64_t first;
-  int64_t first_position;  // where its positions start in their buffer
-  int64_t first_block;     // and its table
-  int32_t end;
-  int32_t count;
-  int32_t batch;
-  int32_t gap_begin;
-  int32_t gap;
-  int32_t positions;
-  int32_t exact_head;
-  int32_t exact_from;
-  int32_t
-      chosen;  // if not 0, this many entries after its table's start, the blocks' numbers follow
-  int32_t first_head;
+  int32_t segment;
+  int32_t first_head;  // the KV head
   int32_t first_query;
-  int32_t first_member;  // of that query's group of heads
+  int32_t first_member;  // which of that KV head's query heads the first row is
   int32_t rows;
-  // The rows can see `visible` tokens: the first `sinks`, then those after `skipped` others.
-  int32_t visible;
-  int32_t sinks;
-  int32_t skipped;
+  kvx::Reach reach;
   int32_t first_task;
   int32_t tasks;
 };
@@ -89,19 +76,10 @@ struct AttendArguments {
   TensorArgument prior_out;
   TensorArgument prior_lse;
   int32_t kv_heads;
-  int32_t group;
+  int32_t heads_per_kv_head;
   int32_t block_size;
-  int32_t block_shift;  // its logarithm, or -1
-  int32_t causal;
-  int32_t window;
-  int32_t sink_tokens;
-  int32_t mask_queries;
-  int32_t mask_tokens;
-  float scale;
-  float softcap;
-  int32_t exact;  // a kvx::ExactPart
-  int32_t exact_last;
-  int32_t unused;
+  int32_t block_shift;  // see Tables
+  kvx::AttentionRule rule;
 };
 
 enum : int32_t {

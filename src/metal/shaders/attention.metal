@@ -6,7 +6,10 @@
 // All three take the same buffers.
 #pragma once
 
+#include "backend/attention_rule.h"
 #include "metal/shaders/rows.metal"
+
+using namespace kvx;
 
 enum : int32_t {
   kKeyWidth = 32 * chunks_of(KVX_KEY_DIM),
@@ -21,7 +24,7 @@ enum : int32_t {
   device const Task* tasks [[buffer(2)]],              \
   device float* queries [[buffer(3)]],                 \
   device float* partials [[buffer(4)]],                \
-  device const int* tables [[buffer(5)]],              \
+  device const int* blocks [[buffer(5)]],              \
   device const int64_t* positions [[buffer(6)]],       \
   device const uchar* keys [[buffer(7)]],              \
   device const uchar* values [[buffer(8)]],            \
@@ -34,6 +37,7 @@ enum : int32_t {
   device uchar* lse [[buffer(15)]],                    \
   device const uchar* prior_out [[buffer(16)]],        \
   device const uchar* prior_lse [[buffer(17)]],        \
+  device const PackedSegment* segments [[buffer(18)]], \
   uint3 position [[threadgroup_position_in_grid]],     \
   uint simd_index [[simdgroup_index_in_threadgroup]],  \
   uint simd_lane [[thread_index_in_simdgroup]]
@@ -44,63 +48,72 @@ KVX_INLINE int64_t first_row_of(constant AttendArguments& job, int entry, int he
   return (int64_t(entry) * job.kv_heads + head) * KVX_ROWS;
 }
 
-KVX_INLINE int token_of(device const Unit& unit, int visible) {
-  return visible < unit.sinks ? visible : visible + unit.skipped;
-}
+// The caller's mask, as Visibility::term reads it.
+struct Mask {
+  KVX_INLINE float read(int batch, int row, int head, int column) const {
+    const int64_t offset = row_offset(*rows, batch, row, head) + column * rows->dim_stride;
+    return load_number(buffer + offset, rows->type);
+  }
 
-KVX_INLINE int slot_of(constant AttendArguments& job, device const Unit& unit,
-                       device const int* tables, int token) {
-  const int entry = job.block_shift >= 0 ? token >> job.block_shift : token / job.block_size;
-  return tables[unit.first_block + entry] * job.block_size + (token - entry * job.block_size);
-}
-
-// A token's index also counts the tokens that the window has freed.
-KVX_INLINE int64_t position_of(device const Unit& unit, device const int64_t* positions,
-                               int index) {
-  const int placed = index - (unit.end + unit.gap - unit.positions);
-  return placed < 0 ? int64_t(index) : positions[unit.first_position + placed];
-}
-
-struct QueryRow {
-  int query;
-  int head;
+  device const uchar* buffer;
+  constant TensorArgument* rows;
 };
 
-KVX_INLINE QueryRow query_row(constant AttendArguments& job, device const Unit& unit, int kv_head,
-                              int row) {
-  const int within = unit.first_member + row;
-  const QueryRow result = {unit.first_query + within / job.group,
-                           kv_head * job.group + within % job.group};
-  return result;
-}
+// A unit as its kernels see it: the shared rule, and where its rows and tokens are.
+class UnitView {
+ public:
+  KVX_INLINE UnitView(constant AttendArguments& job, device const Unit& unit, Tables tables,
+                      device const uchar* mask)
+      : job_(&job),
+        unit_(&unit),
+        segment_(tables.segments + unit.segment),
+        tables_(tables),
+        mask_(mask) {}
 
-// What to add to a score: -inf for a hidden token. The rules are those of cpu/visibility.h.
-KVX_INLINE float score_term(constant AttendArguments& job, device const Unit& unit,
-                            device const int* tables, device const int64_t* positions,
-                            device const uchar* mask, QueryRow row, int token) {
-  const int from_last = unit.count - row.query;  // 1 for the last query
-  const int total = unit.end + unit.gap;
-  int index = token < unit.gap_begin ? token : token + unit.gap;
-  if (unit.chosen != 0) index = slot_of(job, unit, tables + unit.chosen, token);
-  if (job.causal != 0 && index > total - from_last) return -INFINITY;
-  if (job.window != 0 || job.exact != 0) {
-    const int64_t age =
-        position_of(unit, positions, total - from_last) - position_of(unit, positions, index);
-    if (job.window != 0 && index >= job.sink_tokens && age >= job.window) return -INFINITY;
-    const bool exact =
-        index < unit.exact_head || (index >= unit.exact_from && age < job.exact_last);
-    if (job.exact != 0 && exact != (job.exact == 1)) return -INFINITY;
+  KVX_INLINE QueryRow query_row(int kv_head, int row) const {
+    const int members = job_->heads_per_kv_head;
+    const int member = unit_->first_member + row;
+    const QueryRow result = {unit_->first_query + member / members,
+                             kv_head * members + member % members};
+    return result;
   }
-  const int column = index - total + job.mask_tokens;
-  if (column < 0) return 0.0f;
-  const int64_t at = row_offset(job.mask, unit.batch, job.mask_queries - from_last, row.head);
-  return load_number(mask + (at + column * job.mask.dim_stride), job.mask.type);
-}
 
-// A hidden token stays hidden even if its product is NaN or infinite.
-KVX_INLINE float final_score(constant AttendArguments& job, float product, float term) {
-  if (job.softcap > 0.0f) product = job.softcap * precise::tanh(product / job.softcap);
-  return term == -INFINITY ? term : product + term;
+  // Where a query row starts in the buffer of one of the caller's tensors.
+  KVX_INLINE int64_t offset_in(constant TensorArgument& rows, QueryRow row) const {
+    return row_offset(rows, segment_->batch, segment_->first + row.query, row.head);
+  }
+
+  // Which token is at `place` among the unit's visible ones.
+  KVX_INLINE int visible_token(int place) const {
+    const Reach reach = {unit_->reach.leading, unit_->reach.skipped, unit_->reach.visible};
+    return token_in(reach, place);
+  }
+
+  // The token's row in the planes.
+  KVX_INLINE int slot(int token) const {
+    const Slot found = slot_of(tables_, segment_->first_block, token);
+    return int(found.block) * tables_.block_size + int(found.offset);
+  }
+
+  KVX_INLINE float term(QueryRow row, int token) const {
+    const Visibility visibility(job_->rule, *segment_, tables_);
+    const Mask mask = {mask_, &job_->mask};
+    return visibility.term(mask, row, token);
+  }
+
+ private:
+  constant AttendArguments* job_;
+  device const Unit* unit_;
+  device const PackedSegment* segment_;
+  Tables tables_;
+  device const uchar* mask_;
+};
+
+// The kernels do not search the segments, so the tables need no count.
+KVX_INLINE Tables tables_of(constant AttendArguments& job, device const PackedSegment* segments,
+                            device const int* blocks, device const int64_t* positions) {
+  const Tables tables = {segments, blocks, positions, 0, job.block_size, job.block_shift};
+  return tables;
 }
 
 // e^x for x up to 0. Results under 1e-30 count for nothing in a softmax.
@@ -109,19 +122,19 @@ KVX_INLINE float softmax_exp(float x) { return x < -69.0f ? 0.0f : fast::exp(x);
 // A SIMD group for each row. Rows that the unit lacks are zeros.
 kernel void load_queries(KVX_ATTENTION_ARGUMENTS) {
   device const Unit& unit = units[position.x];
-  const int head = unit.first_head + int(position.y), index = int(position.z),
-            lane = int(simd_lane);
+  const UnitView view(job, unit, tables_of(job, segments, blocks, positions), mask);
+  const int head = unit.first_head + int(position.y);
+  const int index = int(position.z);  // of the row in its unit
+  const int lane = int(simd_lane);
   float row[kKeyWidth / 32] = {};
   if (index < unit.rows) {
-    const QueryRow own = query_row(job, unit, head, index);
-    read_row<KVX_KEY_DIM>(q + row_offset(job.q, unit.batch, unit.first + own.query, own.head),
-                          job.q, lane, row);
+    read_row<KVX_KEY_DIM>(q + view.offset_in(job.q, view.query_row(head, index)), job.q, lane, row);
     if (job.keys.rotated != 0) rotate_row<KVX_KEY_DIM>(row, lane);
   }
   device float* target = queries + (first_row_of(job, int(position.x), head) + index) * kKeyWidth;
   KVX_UNROLL
   for (int chunk = 0; chunk < kKeyWidth / 32; ++chunk) {
-    target[32 * chunk + lane] = row[chunk] * job.scale;
+    target[32 * chunk + lane] = row[chunk] * job.rule.scale;
   }
 }
 
@@ -142,8 +155,8 @@ KVX_INLINE void start(thread Softmax& state) {
 KVX_INLINE void absorb(thread Softmax& state, float reference, float total,
                        thread const float* sums) {
   const float raised = fmax(state.reference, reference);
-  const float keep = softmax_exp(state.reference - raised),
-              weight = softmax_exp(reference - raised);
+  const float keep = softmax_exp(state.reference - raised);
+  const float weight = softmax_exp(reference - raised);
   state.reference = raised;
   state.total = state.total * keep + total * weight;
   KVX_UNROLL
@@ -155,10 +168,12 @@ KVX_INLINE void absorb(thread Softmax& state, float reference, float total,
 // A SIMD group for each row.
 kernel void finish(KVX_ATTENTION_ARGUMENTS) {
   device const Unit& unit = units[position.x];
-  const int head = unit.first_head + int(position.y), index = int(position.z),
-            lane = int(simd_lane);
+  const UnitView view(job, unit, tables_of(job, segments, blocks, positions), mask);
+  const int head = unit.first_head + int(position.y);
+  const int index = int(position.z);  // of the row in its unit
+  const int lane = int(simd_lane);
   if (index >= unit.rows) return;
-  const QueryRow own = query_row(job, unit, head, index);
+  const QueryRow row = view.query_row(head, index);
   Softmax state;
   start(state);
   float part[kValueWidth / 32];
@@ -181,12 +196,13 @@ kernel void finish(KVX_ATTENTION_ARGUMENTS) {
     device const float* query =
         queries + (first_row_of(job, int(position.x), head) + index) * kKeyWidth;
     start(state);
-    for (int visible = 0; visible < unit.visible; ++visible) {
-      const int token = token_of(unit, visible);
-      const float term = score_term(job, unit, tables, positions, mask, own, token);
+    for (int place = 0; place < unit.reach.visible; ++place) {
+      const int token = view.visible_token(place);
+      const float term = view.term(row, token);
       if (term == -INFINITY) continue;
-      const int slot = slot_of(job, unit, tables, token);
-      float key[kKeyWidth / 32], product = 0.0f;
+      const int slot = view.slot(token);
+      float key[kKeyWidth / 32];
+      float product = 0.0f;
       decode_row<KVX_KEY_FORMAT, KVX_KEY_DIM>(keys, key_scales, job.keys, slot, head, lane, key);
       KVX_UNROLL
       for (int chunk = 0; chunk < kKeyWidth / 32; ++chunk) {
@@ -194,20 +210,19 @@ kernel void finish(KVX_ATTENTION_ARGUMENTS) {
       }
       decode_row<KVX_VALUE_FORMAT, KVX_VALUE_DIM>(values, value_scales, job.values, slot, head,
                                                   lane, part);
-      absorb(state, final_score(job, simd_sum(product), term), 1.0f, part);
+      absorb(state, final_score(job.rule, simd_sum(product), term), 1.0f, part);
     }
   }
 
   if (job.sink_logits.type != kAbsent) {
-    const float sink = load_number(sink_logits + row_offset(job.sink_logits, 0, 0, own.head),
+    const float sink = load_number(sink_logits + row_offset(job.sink_logits, 0, 0, row.head),
                                    job.sink_logits.type);
     const float no_values[kValueWidth / 32] = {};
-    absorb(state, sink > FLT_MAX ? FLT_MAX : sink, 1.0f, no_values);
+    absorb(state, sink_score(sink), 1.0f, no_values);
   }
-  const int64_t token = unit.first + own.query;
   float prior = -INFINITY;
   if (job.prior_lse.type != kAbsent) {
-    prior = load_number(prior_lse + row_offset(job.prior_lse, unit.batch, token, own.head), kF32);
+    prior = load_number(prior_lse + view.offset_in(job.prior_lse, row), kF32);
     const float no_values[kValueWidth / 32] = {};
     absorb(state, prior, 1.0f, no_values);
   }
@@ -216,16 +231,15 @@ kernel void finish(KVX_ATTENTION_ARGUMENTS) {
   for (int chunk = 0; chunk < kValueWidth / 32; ++chunk) state.sums[chunk] *= reciprocal;
   if (job.values.rotated != 0) rotate_row<KVX_VALUE_DIM>(state.sums, lane);
   if (prior != -INFINITY) {
-    read_row<KVX_VALUE_DIM>(prior_out + row_offset(job.prior_out, unit.batch, token, own.head),
-                            job.prior_out, lane, part);
+    read_row<KVX_VALUE_DIM>(prior_out + view.offset_in(job.prior_out, row), job.prior_out, lane,
+                            part);
     const float share = softmax_exp(prior - state.reference) * reciprocal;
     KVX_UNROLL
     for (int chunk = 0; chunk < kValueWidth / 32; ++chunk) state.sums[chunk] += part[chunk] * share;
   }
-  write_row<KVX_VALUE_DIM>(out + row_offset(job.out, unit.batch, token, own.head), job.out, lane,
-                           state.sums);
+  write_row<KVX_VALUE_DIM>(out + view.offset_in(job.out, row), job.out, lane, state.sums);
   if (lane == 0 && job.lse.type != kAbsent) {
-    store_number(lse + row_offset(job.lse, unit.batch, token, own.head), kF32,
+    store_number(lse + view.offset_in(job.lse, row), kF32,
                  state.reference + precise::log(state.total));
   }
 }

@@ -43,7 +43,8 @@ KVX_INLINE void key_products(constant AttendArguments& job, device const uchar* 
     }
   }
   // Each exchange halves the tokens that a lane is still summing.
-  const bool upper = (lane & 2) != 0, odd = (lane & 1) != 0;
+  const bool upper = (lane & 2) != 0;
+  const bool odd = (lane & 1) != 0;
   KVX_UNROLL
   for (int row = 0; row < KVX_ROWS; ++row) {
     const float2 low = sums[row].xy, high = sums[row].zw;
@@ -77,18 +78,21 @@ KVX_INLINE void add_values(constant AttendArguments& job, device const uchar* va
 kernel void decode(KVX_ATTENTION_ARGUMENTS) {
   threadgroup float4 query_quads[KVX_ROWS * kKeyWidth / 4];
   threadgroup float tile_weights[kSimdGroups * 32 * KVX_ROWS];
-  threadgroup float group_references[kSimdGroups * KVX_ROWS];
-  threadgroup float group_totals[kSimdGroups * KVX_ROWS];
+  threadgroup float simd_references[kSimdGroups * KVX_ROWS];
+  threadgroup float simd_totals[kSimdGroups * KVX_ROWS];
   threadgroup float4 common_sums[KVX_ROWS * kValueQuads];
 
   device const Task& task = tasks[position.x];
   device const Unit& unit = units[task.unit];
-  const int head = unit.first_head + int(position.y), simd = int(simd_index), lane = int(simd_lane);
+  const UnitView view(job, unit, tables_of(job, segments, blocks, positions), mask);
+  const int head = unit.first_head + int(position.y);
+  const int simd = int(simd_index);
+  const int lane = int(simd_lane);
   const int member = 32 * simd + lane;
-  device const float4* own_queries = reinterpret_cast<device const float4*>(
+  device const float4* unit_queries = reinterpret_cast<device const float4*>(
       queries + first_row_of(job, task.unit, head) * kKeyWidth);
   for (int i = member; i < KVX_ROWS * kKeyWidth / 4; i += 32 * kSimdGroups) {
-    query_quads[i] = own_queries[i];
+    query_quads[i] = unit_queries[i];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -106,30 +110,28 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
   const int count = task.end - task.begin;
   for (int tile = 32 * simd; tile < count; tile += 32 * kSimdGroups) {
     // Lanes past the end read the last token again, with no weight.
-    const int token = token_of(unit, task.begin + min(tile + lane, count - 1));
+    const int token = view.visible_token(task.begin + min(tile + lane, count - 1));
     float terms[KVX_ROWS];
     bool seen = false;
     KVX_UNROLL
     for (int row = 0; row < KVX_ROWS; ++row) {
-      terms[row] = tile + lane < count && row < unit.rows
-                       ? score_term(job, unit, tables, positions, mask,
-                                    query_row(job, unit, head, row), token)
-                       : -INFINITY;
+      const bool exists = tile + lane < count && row < unit.rows;
+      terms[row] = exists ? view.term(view.query_row(head, row), token) : -INFINITY;
       seen |= terms[row] != -INFINITY;
     }
     if (!simd_any(seen)) continue;
 
-    const int slot = slot_of(job, unit, tables, token);
+    const int slot = view.slot(token);
     const float key_scale = row_scale<KVX_KEY_FORMAT>(key_scales, job.keys, slot, head);
     const float value_scale = row_scale<KVX_VALUE_FORMAT>(value_scales, job.values, slot, head);
     float products[KVX_ROWS];
     key_products(job, keys, query_quads, slot, head, lane, products);
     KVX_UNROLL
     for (int row = 0; row < KVX_ROWS; ++row) {
-      const float score = final_score(job, products[row] * key_scale, terms[row]);
+      const float score = final_score(job.rule, products[row] * key_scale, terms[row]);
       const float raised = simd_max(fmax(references[row], score));
-      const float keep = softmax_exp(references[row] - raised),
-                  weight = softmax_exp(score - raised);
+      const float keep = softmax_exp(references[row] - raised);
+      const float weight = softmax_exp(score - raised);
       references[row] = raised;
       totals[row] = totals[row] * keep + weight;
       weights[lane * KVX_ROWS + row] = weight * value_scale;
@@ -146,19 +148,20 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
   for (int row = 0; row < KVX_ROWS; ++row) {
     const float total = simd_sum(totals[row]);
     if (lane != 0) continue;
-    group_references[simd * KVX_ROWS + row] = references[row];
-    group_totals[simd * KVX_ROWS + row] = total;
+    simd_references[simd * KVX_ROWS + row] = references[row];
+    simd_totals[simd * KVX_ROWS + row] = total;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   device float* partial = partials + first_row_of(job, int(position.x), head) * kPartialWidth;
   KVX_UNROLL
   for (int row = 0; row < KVX_ROWS; ++row) {
-    float common = -FLT_MAX, total = 0.0f;
+    float common = -FLT_MAX;
+    float total = 0.0f;
     for (int i = row; i < kSimdGroups * KVX_ROWS; i += KVX_ROWS) {
-      common = fmax(common, group_references[i]);
+      common = fmax(common, simd_references[i]);
     }
     for (int i = row; i < kSimdGroups * KVX_ROWS; i += KVX_ROWS) {
-      total += group_totals[i] * softmax_exp(group_references[i] - common);
+      total += simd_totals[i] * softmax_exp(simd_references[i] - common);
     }
     if (member == 0) {
       partial[row * kPartialWidth + kValueWidth] = common;
@@ -177,7 +180,8 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
   for (int turn = 0; turn < kSimdGroups; ++turn) {
     KVX_UNROLL
     for (int i = 0; i < KVX_ROWS * kQuadsPerLane; ++i) {
-      const int row = i / kQuadsPerLane, quad = i % kQuadsPerLane * kValueLanes + lane;
+      const int row = i / kQuadsPerLane;
+      const int quad = i % kQuadsPerLane * kValueLanes + lane;
       if (simd != turn || lane >= kValueLanes || quad >= kValueQuads) continue;
       float4 sum = sums[i];
       if (turn > 0) sum += common_sums[row * kValueQuads + quad];

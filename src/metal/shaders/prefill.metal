@@ -19,7 +19,8 @@ KVX_INLINE void decode_piece(device const uchar* row, bool present, float scale,
                              int member, threadgroup float4* piece) {
   KVX_UNROLL
   for (int turn = 0; turn < Width / 16; ++turn) {
-    const int quad = 4 * turn + member % 4, i = first + 4 * quad;
+    const int quad = 4 * turn + member % 4;
+    const int i = first + 4 * quad;
     float4 x = float4(0.0f);
     if (present && i < Dim) x = decode4<Format, Dim>(row, i) * scale;
     piece[member / 4 * (kPieceStride / 4) + quad] = x;
@@ -32,18 +33,24 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
 
   device const Task& task = tasks[position.x];
   device const Unit& unit = units[task.unit];
-  const int head = unit.first_head + int(position.y), slice = int(position.z) * kValueSlice;
-  const int simd = int(simd_index), lane = int(simd_lane), member = 32 * simd + lane;
+  const UnitView view(job, unit, tables_of(job, segments, blocks, positions), mask);
+  const int head = unit.first_head + int(position.y);
+  const int slice = int(position.z) * kValueSlice;
+  const int simd = int(simd_index);
+  const int lane = int(simd_lane);
+  const int member = 32 * simd + lane;
   threadgroup const float* piece = reinterpret_cast<threadgroup const float*>(&piece_quads[0]);
   threadgroup float* scores = all_scores + 8 * simd * kScoreStride;
-  device const float* own_queries =
+  device const float* simd_queries =
       queries + (first_row_of(job, task.unit, head) + 8 * simd) * kKeyWidth;
   // In the softmax, four lanes share a row, and each has 8 of the tile's tokens.
-  const int row = member / 4, column = lane % 4 * 8;
-  const QueryRow own = query_row(job, unit, head, row);
-  threadgroup float* own_scores = all_scores + row * kScoreStride;
+  const int row = member / 4;
+  const int column = lane % 4 * 8;
+  const QueryRow query_row = view.query_row(head, row);
+  threadgroup float* row_scores = all_scores + row * kScoreStride;
 
-  float reference = -FLT_MAX, total = 0.0f;
+  float reference = -FLT_MAX;
+  float total = 0.0f;
   simdgroup_float8x8 sums[kSliceWidth / 8];
   KVX_UNROLL
   for (int i = 0; i < kSliceWidth / 8; ++i) sums[i] = make_filled_simdgroup_matrix<float, 8>(0.0f);
@@ -55,16 +62,15 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
     KVX_UNROLL
     for (int i = 0; i < 8; ++i) {
       const int at = tile + column + i;
-      terms[i] = at < count && row < unit.rows ? score_term(job, unit, tables, positions, mask, own,
-                                                            token_of(unit, task.begin + at))
-                                               : -INFINITY;
+      const bool exists = at < count && row < unit.rows;
+      terms[i] = exists ? view.term(query_row, view.visible_token(task.begin + at)) : -INFINITY;
       seen |= terms[i] != -INFINITY;
     }
     // A SIMD group that sees nothing here still helps to decode.
     const bool active = simd_any(seen);
     const bool present = tile + member / 4 < count;
-    const int token = token_of(unit, task.begin + min(tile + member / 4, count - 1));
-    const int slot = slot_of(job, unit, tables, token);
+    const int token = view.visible_token(task.begin + min(tile + member / 4, count - 1));
+    const int slot = view.slot(token);
 
     simdgroup_float8x8 products[4], left, right;
     KVX_UNROLL
@@ -78,7 +84,7 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
       if (active) {
         KVX_UNROLL
         for (int i = 0; i < kKeyPiece; i += 8) {
-          simdgroup_load(left, own_queries + first + i, ulong(kKeyWidth));
+          simdgroup_load(left, simd_queries + first + i, ulong(kKeyWidth));
           KVX_UNROLL
           for (int t = 0; t < 4; ++t) {
             simdgroup_load(right, piece + 8 * t * kPieceStride + i, ulong(kPieceStride),
@@ -97,7 +103,7 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
       float raised = reference;
       KVX_UNROLL
       for (int i = 0; i < 8; ++i) {
-        terms[i] = final_score(job, own_scores[column + i], terms[i]);
+        terms[i] = final_score(job.rule, row_scores[column + i], terms[i]);
         raised = fmax(raised, terms[i]);
       }
       raised = fmax(raised, simd_shuffle_xor(raised, ushort(1)));
@@ -109,13 +115,13 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
       KVX_UNROLL
       for (int i = 0; i < 8; ++i) {
         const float weight = softmax_exp(terms[i] - raised);
-        own_scores[column + i] = weight;
+        row_scores[column + i] = weight;
         total += weight;
       }
       KVX_UNROLL
       for (int i = 0; i < 2; ++i) {
         const int place = lane % 4 * 2 + i;
-        own_scores[32 + place] = place == row % 8 ? keep : 0.0f;
+        row_scores[32 + place] = place == row % 8 ? keep : 0.0f;
       }
       simdgroup_barrier(mem_flags::mem_threadgroup);
       KVX_UNROLL

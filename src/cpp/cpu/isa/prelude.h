@@ -16,10 +16,10 @@
 
 #include "backend/jobs.h"
 #include "backend/limits.h"
-#include "backend/visibility.h"
 #include "base/numbers.h"
 #include "base/portable.h"
 #include "cpu/kernels.h"
+#include "cpu/tile_visibility.h"
 #include "formats/table.h"
 
 #define KVX_PRAGMA(text) _Pragma(#text)

@@ -34,7 +34,7 @@ class DecodeKernel : TaskView {
   // Returns whether any token was hidden from some of the rows that read it.
   bool run(float* partials) {
     const std::array<Range, 2> runs = visible_runs(kTile);
-    start_all(runs[runs[0].begin == runs[0].end]);
+    start_all(runs[0].begin < runs[0].end ? runs[0] : runs[1]);
     bool masked = false;
     for (const Range run : runs) {
       if (run.begin < run.end) masked |= run_tokens(run.begin, run.end);
@@ -53,7 +53,7 @@ class DecodeKernel : TaskView {
     return codec.interleaves ? place % 16 * 2 + place / 16 : place;
   }
 
-  // Fetches the first tile meanwhile, as no tile before it can.
+  // Prepares all bundles, and meanwhile prefetches the first tile, as no tile before it can.
   void start_all(Range first) const {
     TileStream keys(job.keys, task, first.begin), values(job.values, task, first.begin);
     Lookahead lookahead(job, task.heads, task.heads * task.rows);
@@ -76,16 +76,21 @@ class DecodeKernel : TaskView {
         job, task.heads,
         int64_t{task.heads} * bundles_ * kTile * (key_groups_.count + 1 + value_groups_.count));
     bool masked = false;
-    const Range all_queries = queries(0, task.rows), all_heads = query_heads(0, task.heads);
+    const Range all_queries = queries(0, task.rows);
+    const Range all_heads = query_heads(0, task.heads);
     for (int64_t token = begin; token < end; token += kTile) {
       keys.advance(tokens_from(token + kTile));
       values.advance(tokens_from(token + kTile));
-      tokens_from(token + kTile) ? lookahead.aim(keys.ahead(), values.ahead()) : lookahead.stop();
+      if (tokens_from(token + kTile) > 0) {
+        lookahead.aim(keys.ahead(), values.ahead());
+      } else {
+        lookahead.stop();
+      }
       const Range tokens{token, token + tokens_from(token)};
       const Cover cover = visibility.cover(all_queries, all_heads, tokens);
       if (cover == Cover::kNone) continue;
       masked |= cover == Cover::kSome || tokens.end - tokens.begin < kTile;
-      // In three passes, so that one bundle's latencies hide behind the next one's work.
+      // A tile takes three passes, so that one bundle's latencies hide behind the next one's work.
       for_bundles([&](const Bundle& rows) {
         key_codec_.score[rows.count - 1](keys.current(), rows.head * job.keys.head_stride,
                                          key_groups_, rows.queries, rows.state.scores, lookahead);
@@ -110,6 +115,7 @@ class DecodeKernel : TaskView {
     Floats reference, total, query_scale;
     float scores[kTile * kBundle + kLanes];  // of the current tile; then its weights
   };
+  // Up to kBundle rows of one head, which meet each stored value together.
   struct Bundle {
     int head, row, count;
     float* queries;
@@ -129,9 +135,9 @@ class DecodeKernel : TaskView {
   }
 
   // The part of a value's scale that is the same for all of a head's tokens.
-  float head_scale(const StoredRows& pool, const TileCodec& codec, int head) const {
-    const bool is_static = pool.scales && !pool.has_token_scales();
-    return codec.unit * (is_static ? pool.scales[task.first_head + head] : 1);
+  float head_scale(const StoredRows& stored, const TileCodec& codec, int head) const {
+    const bool is_static = stored.scales && !stored.has_token_scales();
+    return codec.unit * (is_static ? stored.scales[task.first_head + head] : 1);
   }
 
   void start(const Bundle& rows, Lookahead& lookahead) const {
@@ -159,14 +165,15 @@ class DecodeKernel : TaskView {
       }
       for (int group = 0; group < key_groups_.count; ++group) {
         float reordered[kGroupValues];
-        const float* own = query + group * size;
+        const float* group_values = query + group * size;
         if (key_codec_.interleaves) {
-          for (int i = 0; i < kGroupValues; ++i) reordered[i] = own[value_at(key_codec_, i)];
-          own = reordered;
+          for (int i = 0; i < kGroupValues; ++i)
+            reordered[i] = group_values[value_at(key_codec_, i)];
+          group_values = reordered;
         }
         Floats sum{};
         for (int i = 0; i < size; i += kLanes) {
-          const Floats x = load(own + i);
+          const Floats x = load(group_values + i);
           const int place = (group * rows.count + row) * size + i;
           if (key_codec_.uses_shorts) {
             const Ints code = round_to_even(confine(x / scale, -most, most));
@@ -199,7 +206,8 @@ class DecodeKernel : TaskView {
   KVX_INLINE void weigh(const Bundle& rows, const Tile& keys, const Tile& values, Range tokens,
                         Cover cover) const {
     constexpr int kScores = kTile * kPadded;
-    const int count = static_cast<int>(tokens.end - tokens.begin), head = rows.head;
+    const int count = static_cast<int>(tokens.end - tokens.begin);
+    const int head = rows.head;
     State& state = rows.state;
     float* const scores = state.scores;
     const Floats query_scale = state.query_scale;
@@ -214,7 +222,7 @@ class DecodeKernel : TaskView {
     if (job.rule.softcap > 0) cap_scores(scores, kScores, job.rule.softcap);
     if (count < kTile) std::fill(scores + count * kPadded, scores + kScores, -INFINITY);
     for (int row = rows.row; cover == Cover::kSome && row < rows.row + rows.count; ++row) {
-      visibility.apply(query(row), query_head(head, row), tokens, scores + row - rows.row, kPadded);
+      visibility.apply(query_row(head, row), tokens, scores + row - rows.row, kPadded);
     }
 
     Floats greatest = state.reference;

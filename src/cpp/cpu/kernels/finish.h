@@ -24,14 +24,13 @@ inline void attend_row(const TaskView& view, int head, int row, float* result) {
   RowBuffer query, buffer;
   view.read_query(head, row, query.values);
   std::fill_n(result, view.partial.reference, 0.0f);
-  float reference = kLowestReference, total = 0;
+  float reference = kLowestReference;
+  float total = 0;
   for (const Range run : view.visible_runs(1)) {
     SlotWalk key(job.keys, view.task.segment->blocks, run.begin);
     SlotWalk value(job.values, view.task.segment->blocks, run.begin);
     for (int64_t token = run.begin; token < run.end; ++token, key.advance(), value.advance()) {
-      float term = 0;
-      view.visibility.apply(view.query(row), view.query_head(head, row), {token, token + 1}, &term,
-                            1);
+      const float term = view.visibility.term(view.query_row(head, row), token);
       if (term == -INFINITY) continue;
       key.decode(view.task.first_head + head, buffer.values);
       Floats dot{};
@@ -39,10 +38,11 @@ inline void attend_row(const TaskView& view, int head, int row, float* result) {
         dot = mul_add(load(query.values + i), load(buffer.values + i), dot);
       }
       dot = fold_sum(dot);
-      const float score =
-          (job.rule.softcap > 0 ? tanh(dot / job.rule.softcap) * job.rule.softcap : dot)[0] + term;
+      if (job.rule.softcap > 0) dot = tanh(dot / job.rule.softcap) * job.rule.softcap;
+      const float score = add_term(dot[0], term);
       const float raised = std::max(reference, score);
-      const float keep = exp(splat(reference - raised))[0], weight = exp(splat(score - raised))[0];
+      const float keep = exp(splat(reference - raised))[0];
+      const float weight = exp(splat(score - raised))[0];
       value.decode(view.task.first_head + head, buffer.values);
       mix_row(result, keep, buffer.values, weight, view.partial.reference);
       reference = raised;
@@ -71,10 +71,10 @@ inline void finish_row(const TaskView& view, int head, int row, const float* par
   const int64_t part_stride = view.partial_offset(view.task.heads, 0);
   const float* const first = partials + view.partial_offset(head, row);
   const TensorRows& sinks = job.sink_logits;
-  float sink =
-      sinks.data ? load_number(sinks.at(0, 0, view.query_head(head, row)), sinks.dtype) : -INFINITY;
-
-  sink = std::min(sink, FLT_MAX);
+  float sink = -INFINITY;
+  if (sinks.data) {
+    sink = sink_score(load_number(sinks.at(0, 0, view.query_head(head, row)), sinks.dtype));
+  }
   const float prior =
       job.prior_lse.data ? load<float>(view.row_of(job.prior_lse, head, row)) : -INFINITY;
   float reference = std::max({kLowestReference, sink, prior});
@@ -110,9 +110,9 @@ inline void finish(const AttendJob& job, const cpu::Task& task, const float* par
     for (int row = 0; row < task.rows; ++row) {
       // A head's rows lie too far apart for the hardware to fetch them ahead.
       if (const int ahead = row + 8; ahead < task.rows) {
-        for (const TensorRows* own : {&job.out, &job.prior_out}) {
-          if (own->data)
-            prefetch(view.row_of(*own, head, ahead), job.values.dim * own->dtype.bytes());
+        for (const TensorRows* tensor : {&job.out, &job.prior_out}) {
+          if (!tensor->data) continue;
+          prefetch(view.row_of(*tensor, head, ahead), job.values.dim * tensor->dtype.bytes());
         }
       }
       finish_row(view, head, row, partials, parts);
@@ -121,7 +121,8 @@ inline void finish(const AttendJob& job, const cpu::Task& task, const float* par
 }
 
 inline void merge(const MergeJob& job, int64_t batch, int64_t token, int64_t head) {
-  float reference = kLowestReference, total = 0;
+  float reference = kLowestReference;
+  float total = 0;
   for (const TensorRows& lse : job.lses) {
     reference = std::max(reference, load_number(lse.at(batch, token, head), lse.dtype));
   }

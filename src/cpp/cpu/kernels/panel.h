@@ -30,7 +30,10 @@ class RowLookahead {
  private:
   const std::byte* const* next_ = nullptr;
   const std::byte* const* end_ = nullptr;
-  int64_t offset_ = 0, bytes_ = 0, interval_ = 0, credit_ = 0;
+  int64_t offset_ = 0;
+  int64_t bytes_ = 0;
+  int64_t interval_ = 0;  // the work between two rows
+  int64_t credit_ = 0;    // the work since the last row
 };
 
 // out[i][row] (+)= the sum over k < depth of factors[i * i_stride + k * k_stride] * panel[k][row],

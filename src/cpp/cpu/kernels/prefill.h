@@ -12,44 +12,47 @@ namespace kvx::KVX_ISA {
 inline constexpr int kPrefillTile = 48;
 static_assert(kPrefillTile >= kPanel, "a panel's queries are staged in a tile");
 
-// A pool's current tile, one head of it as floats or as `unpack` leaves it, and the lookahead to
-// the next.
+// Holds one head of the current tile of keys or values, as floats or as `unpack` leaves it, and
+// prefetches the next.
 class DecodedTiles {
  public:
   using Decode = decltype(RowCodec::decode);
 
-  DecodedTiles(const StoredRows& pool, const cpu::Task& task, Arena& arena, Decode unpack = nullptr)
+  DecodedTiles(const StoredRows& stored, const cpu::Task& task, Arena& arena,
+               Decode unpack = nullptr)
       // The extra line spreads a column over the sets of the L1 cache.
-      : stride(padded(pool.dim) + 16),
+      : stride(padded(stored.dim) + 16),
         rows(arena.take(kPrefillTile * stride)),
-        pool_(pool),
+        stored_(stored),
         task_(task),
-        decode_(unpack ? unpack : row_codec(pool.format).decode) {}
+        decode_(unpack ? unpack : row_codec(stored.format).decode) {}
 
   // The tile that was ahead becomes current, and `tokens` are ahead.
   void advance(Range tokens) {
     std::swap(current_, ahead_);
     ahead_->count = static_cast<int>(tokens.end - tokens.begin);
-    SlotWalk walk(pool_, task_.segment->blocks, tokens.begin);
+    SlotWalk walk(stored_, task_.segment->blocks, tokens.begin);
     for (int t = 0; t < ahead_->count; ++t, walk.advance()) {
       ahead_->slots[t] = walk.codes();
       ahead_->scales[t] = walk.scales();
-      if (pool_.has_token_scales()) __builtin_prefetch(ahead_->scales[t] + task_.first_head);
+      if (stored_.has_token_scales()) __builtin_prefetch(ahead_->scales[t] + task_.first_head);
     }
   }
 
   // Decodes a head into `rows`, and aims at the head to come, which is `work` away.
   void open(int head, int64_t work) {
-    const int own = task_.first_head + head, count = current_->count;
+    const int kv_head = task_.first_head + head;
+    const int count = current_->count;
     for (int t = 0; t < count; ++t) {
-      decode_(current_->slots[t] + own * pool_.head_stride, pool_.dim,
-              pool_.scales ? current_->scales[t][own] : 1, rows + t * stride);
+      decode_(current_->slots[t] + kv_head * stored_.head_stride, stored_.dim,
+              stored_.scales ? current_->scales[t][kv_head] : 1, rows + t * stride);
     }
     if (count % 2 != 0) std::fill_n(rows + count * stride, stride, 0.0f);
     const bool last = head + 1 == task_.heads;
     const Slots& next = last ? *ahead_ : *current_;
-    lookahead.aim(next.slots, next.count, (last ? task_.first_head : own + 1) * pool_.head_stride,
-                  info(pool_.format).row_bytes(pool_.dim), work * count * pool_.dim);
+    lookahead.aim(next.slots, next.count,
+                  (last ? task_.first_head : kv_head + 1) * stored_.head_stride,
+                  info(stored_.format).row_bytes(stored_.dim), work * count * stored_.dim);
   }
 
   const float* row(int token) const { return rows + token * stride; }
@@ -65,7 +68,7 @@ class DecodedTiles {
     const float* scales[kPrefillTile];
   };
 
-  const StoredRows& pool_;
+  const StoredRows& stored_;
   const cpu::Task& task_;
   const Decode decode_;
   Slots tiles_[2];
@@ -116,11 +119,11 @@ class PrefillKernel : TaskView {
       start(rows);
       std::fill_n(rows.references, kPanel, INFINITY);
       for (int i = 0; i < rows.count; ++i) {
-        const float own = load<float>(row_of(lse, 0, row + i));
-        if (own != -INFINITY) rows.references[i] = own;
+        const float reference = load<float>(row_of(lse, 0, row + i));
+        if (reference != -INFINITY) rows.references[i] = reference;
       }
     }
-    const int64_t end = std::clamp(visibility.limit(query(task.rows - 1)), task.begin, task.end);
+    const int64_t end = seen_end();
     const auto tile_at = [end](int64_t token) {
       return Range{std::min(token, end), std::min(token + kPrefillTile, end)};
     };
@@ -153,7 +156,7 @@ class PrefillKernel : TaskView {
   void start(const Panel& rows) const {
     std::fill(rows.sums, rows.queries + panel_floats_, 0.0f);
     std::fill_n(rows.references, kPanel, kLowestReference);
-    float* const staged = keys_.rows;  // not in use yet
+    float* const staged = keys_.rows;  // which holds no keys yet
     for (int row = 0; row < rows.count; ++row) {
       prefetch(row_of(job.q, rows.head, rows.row + row), job.keys.dim * job.q.dtype.bytes());
     }
@@ -175,15 +178,16 @@ class PrefillKernel : TaskView {
   }
 
   bool run_tile(int head, Range tile) {
-    bool opened = false, masked = false;
+    bool opened = false;
+    bool masked = false;
     for (int index = 0; index < panels_; ++index) {
       const Panel rows = panel(head, index * kPanel);
-      const Range askers = queries(rows.row, rows.count);
-      Range tokens = visibility.trim(askers, tile);
+      const Range panel_queries = queries(rows.row, rows.count);
+      Range tokens = visibility.trim(panel_queries, tile);
       if (tokens.end <= tokens.begin) continue;
       const int skipped = static_cast<int>(tokens.begin - tile.begin) & ~1;  // keys go in pairs
       tokens.begin = tile.begin + skipped;
-      const Cover cover = visibility.cover(askers, query_heads(head, 1), tokens);
+      const Cover cover = visibility.cover(panel_queries, query_heads(head, 1), tokens);
       if (cover == Cover::kNone) continue;
       if (!std::exchange(opened, true)) {
         keys_.open(head, panels_ - index);
@@ -217,10 +221,11 @@ class PrefillKernel : TaskView {
     }
   }
 
-  // Not inlined, so that each product has all the registers.
+  // It is not inlined, so that each product has all the registers.
   [[gnu::noinline]] void score(const Panel& rows, const float* keys, Range tokens, Cover cover) {
     const int count = static_cast<int>(tokens.end - tokens.begin);
-    const int even = count + count % 2, dim = job.keys.dim;
+    const int even = count + count % 2;
+    const int dim = job.keys.dim;
     if (integers_.score) {
       integers_.score(keys, keys_.stride, even, rows.queries, dim, scores_, keys_.lookahead);
     } else {
@@ -228,8 +233,7 @@ class PrefillKernel : TaskView {
     }
     if (job.rule.softcap > 0) cap_scores(scores_, count * kPanel, job.rule.softcap);
     for (int row = rows.row; cover == Cover::kSome && row < rows.row + rows.count; ++row) {
-      visibility.apply(query(row), query_head(rows.head, row), tokens, scores_ + row - rows.row,
-                       kPanel);
+      visibility.apply(query_row(rows.head, row), tokens, scores_ + row - rows.row, kPanel);
     }
   }
 
@@ -237,8 +241,11 @@ class PrefillKernel : TaskView {
   [[gnu::noinline]] void weigh(const Panel& rows, int count) const {
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       float* const scores = scores_ + lane;
-      Floats reference = load(rows.references + lane), total = load(rows.totals + lane);
-      Floats greatest = reference, other = reference;
+      Floats reference = load(rows.references + lane);
+      Floats total = load(rows.totals + lane);
+      // Two maxima, from both ends, halve the chain of dependent instructions.
+      Floats greatest = reference;
+      Floats other = reference;
       for (int t = 0; t < (count + 1) / 2; ++t) {
         greatest = max(load(scores + t * kPanel), greatest);
         other = max(load(scores + (count - 1 - t) * kPanel), other);

@@ -5,6 +5,9 @@
 
 namespace kvx::KVX_ISA {
 
+using cpu::Cover;
+using cpu::Range;
+
 // Hands out aligned pieces of a worker's scratch memory. Without memory, it only counts.
 class Arena {
  public:
@@ -29,23 +32,32 @@ struct TaskView {
         task(task_),
         visibility(job_, *task_.segment),
         partial(job_.values.dim),
-        group(job_.heads_per_kv_head()) {}
+        heads_per_kv_head(job_.heads_per_kv_head()) {}
 
-  int64_t query(int row) const { return (task.first_row + row) / group; }
+  int64_t query(int row) const { return (task.first_row + row) / heads_per_kv_head; }
   int64_t query_head(int head, int row) const {
-    return (task.first_head + head) * group + (task.first_row + row) % group;
+    return (task.first_head + head) * heads_per_kv_head +
+           (task.first_row + row) % heads_per_kv_head;
+  }
+  QueryRow query_row(int head, int row) const {
+    return {static_cast<int>(query(row)), static_cast<int>(query_head(head, row))};
   }
   Range queries(int row, int rows) const { return {query(row), query(row + rows - 1) + 1}; }
   Range query_heads(int head, int heads) const {
-    return {(task.first_head + head) * group, (task.first_head + head + heads) * group};
+    return {(task.first_head + head) * heads_per_kv_head,
+            (task.first_head + head + heads) * heads_per_kv_head};
+  }
+  // None of the task's rows sees a token from this one on.
+  int64_t seen_end() const {
+    return std::clamp<int64_t>(visibility.limit(query(task.rows - 1)), task.begin, task.end);
   }
   // The task's tokens that any of its rows may see: the sinks, and the rest. Both keep to a grid of
   // `tile` tokens, so that rounding does not depend on which rows share a task.
   std::array<Range, 2> visible_runs(int64_t tile) const {
-    const int64_t end = std::clamp(visibility.limit(query(task.rows - 1)), task.begin, task.end);
-    const int64_t sinks = std::max<int64_t>(visibility.leading() - task.begin, 0);
+    const int64_t end = seen_end();
+    const int64_t sinks = std::max<int64_t>(visibility.leading_tokens() - task.begin, 0);
     const int64_t sinks_end = std::min(task.begin + round_up(sinks, tile), end);
-    const int64_t skipped = visibility.window_start(queries(0, task.rows)) - task.begin;
+    const int64_t skipped = visibility.window_start(query(0), query(task.rows - 1)) - task.begin;
     const int64_t start = std::clamp(task.begin + skipped / tile * tile, sinks_end, end);
     return {Range{task.begin, sinks_end}, Range{start, end}};
   }
@@ -67,9 +79,9 @@ struct TaskView {
 
   const AttendJob& job;
   const cpu::Task& task;
-  const Visibility visibility;
+  const cpu::TileVisibility visibility;
   const cpu::PartialLayout partial;
-  const int64_t group;
+  const int64_t heads_per_kv_head;
 };
 
 // Weights are e^(score - reference). The reference starts at the lowest float, so that it is never
@@ -77,6 +89,7 @@ struct TaskView {
 inline constexpr float kLowestReference = -FLT_MAX;
 inline constexpr float kHeadroom = 8;
 
+// The soft cap of final_score, on whole vectors.
 inline void cap_scores(float* scores, int count, float softcap) {
   const float reciprocal = 1 / softcap;
   for (int i = 0; i < count; i += kLanes) {
