@@ -58,7 +58,9 @@ def test_latent_attention_matches():
 
 def test_stores_that_differ_only_in_their_secrets_are_kept_apart():
     stores = [kvx.PrefixStore(f"valkey://127.0.0.1:1?db={db}") for db in (1, 1, 2)]
-    first, same, other = (match(tiny("llama"), [], prefix_store=x)._store.cache for x in stores)
+    first, same, other = (
+        match(tiny("llama"), [], prefix_store=x)._batch.model_cache.cache for x in stores
+    )
     assert first is same is not other
 
 
@@ -108,7 +110,7 @@ def test_changed_weights_miss_and_the_memory_goes_with_the_model():
     model.model.layers[0].self_attn.k_proj.weight.data[0, 0] += 1
     cache = match(model, PROMPT)
     assert cache.get_seq_length() == 0
-    shared = weakref.ref(cache._store.cache)
+    shared = weakref.ref(cache._batch.model_cache.cache)
     del model, cache
     gc.collect()
     assert shared() is None
@@ -140,7 +142,7 @@ def test_save_and_load(name, tmp_path):
         load(model, path, format="int8")
     model(PROMPT, cache=(small := kvx.transformers.Cache(model.config, value_format="q8_0")))
     save(model, small, path)
-    assert load(model, path)._store.cache.buffers(1).value_format == "q8_0"
+    assert load(model, path)._batch.model_cache.cache.buffers(1).value_format == "q8_0"
 
 
 def test_what_cannot_be_stored_says_so(tmp_path):

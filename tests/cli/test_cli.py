@@ -266,7 +266,9 @@ def test_quality(capfd, tmp_path):
         assert q4_0["kl"] == pytest.approx(float(kl), 0.02)
         cache = kvx.transformers.Cache(model.config, **report["scales"]["int8"])
         model(tokens[:, :96], cache=cache)
-    assert (abs(np.asarray(cache._store.cache.buffers(0).keys)[:96]).max((0, 2)) == 127).all()
+    assert (
+        abs(np.asarray(cache._batch.model_cache.cache.buffers(0).keys)[:96]).max((0, 2)) == 127
+    ).all()
 
     assert main([*common, "--formats", "int4"]) == 0
     assert re.search(r"recall KL.*\| int4 \| [\d,]+ \| 0\.0", capfd.readouterr().out, re.S)

@@ -409,7 +409,7 @@ def test_the_transformers_adapter(on_gpu):
     options = {"max_new_tokens": 5, "num_beams": 2, "do_sample": False}
     expected = llama.generate(tokens, **options)
     assert torch.equal(llama.generate(tokens, cache=cache, **options), expected)
-    assert cache._store.cache.device == "cuda:0"
+    assert cache._batch.model_cache.cache.device == "cuda:0"
 
 
 def test_the_commands(capsys, monkeypatch):

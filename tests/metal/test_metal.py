@@ -167,7 +167,7 @@ def test_a_transformers_model_generates_its_own_tokens(name, beams):
     runner = tiny_models.tiny(name)
     cache = kvx.transformers.Cache(runner.config, device="metal")
     tiny_models.assert_same_generation(runner, cache, num_beams=beams, **tiny_models.prompt(True))
-    assert cache._store.cache.device == "metal"
+    assert cache._batch.model_cache.cache.device == "metal"
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
@@ -175,7 +175,7 @@ def test_an_mlx_model_generates_its_own_tokens(name):
     runner = tiny_mlx.tiny(name)
     cache = kvx.mlx_lm.make_prompt_cache(runner, device="metal")
     tiny_mlx.assert_same_generation(runner, cache, tiny_mlx.prompt())
-    assert cache[0]._rows.pool.cache.device == "metal"
+    assert cache[0]._batch.model_cache.cache.device == "metal"
 
 
 def test_kvx_check_and_kvx_bench(capsys):

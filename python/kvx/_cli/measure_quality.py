@@ -74,7 +74,7 @@ class Contender:
         self.recall = Tally()
         cache = Cache(config, **{"format": options.dtype, **self.cache_options})
         # This is the size while decoding: without a long chunk's exact copy, or what windows free.
-        total = _core.steady_bytes(cache._store.cache._native, options.tokens)
+        total = _core.steady_bytes(cache._batch.model_cache.cache._native, options.tokens)
         self._bytes_per_token = total / options.tokens
 
     def result(self) -> Result:
@@ -98,8 +98,8 @@ class Calibration:
         self._greatest: dict[int, Any] = {}  # for each layer, [keys and values, heads]
 
     def observe(self, cache: Cache, start: int, stop: int) -> None:
-        sequence = cache._store.rows.sequences[0]
-        for layer in range(len(cache._store.geometry)):
+        sequence = cache._batch.sequences[0]
+        for layer in range(cache._batch.model_cache.cache.layers):
             planes = sequence.read(layer, start, stop)
             greatest = np.array([abs(np.asarray(x)).max(axis=(0, 2)) for x in planes])
             self._greatest[layer] = np.maximum(self._greatest.get(layer, 0), greatest)

@@ -11,7 +11,7 @@ from ..mlx_lm import make_prompt_cache, match, publish  # first, as it explains 
 import mlx.core as mx
 import mlx_lm
 
-from ..mlx_lm._cache import Layer
+from ..mlx_lm._layers import Layer
 from . import answering, models
 from .errors import as_user_errors
 
@@ -54,4 +54,4 @@ def answer(prompt: str, options: argparse.Namespace) -> None:
     if prompt_cache is not None:
         publish(prompt_cache, tokens)
     layer = next(entry for entry in cache if isinstance(entry, Layer))
-    progress.report(layer.stats(), layer._rows.pool.layers[0].dtype, layer.size())
+    progress.report(layer.stats(), layer._batch.model_cache.layout.dtype[0], layer.size())

@@ -40,13 +40,13 @@ def run(options: argparse.Namespace) -> None:
     rows = []
     for format in _core.format_names():
         try:
-            in_format: Cache = cache._store.make_cache(format, "cpu")
+            in_format: Cache = ModelCache(config, format=format)._batch.model_cache.cache
         except ValueError:
             rows.append([format, "-", "its head size does not fit"])
             continue
         total = _core.steady_bytes(in_format._native, tokens)
         rows.append([format, size_text(total / tokens), size_text(total)])
-    windows = cache._store.windows
+    windows = [spec.window for spec in cache._batch.model_cache.layout.layers]
     title = f"{options.model}: {tokens:,} tokens in {len(windows)} layers"
     if windowed := sum(map(bool, windows)):
         title += f", {windowed} with a window"

@@ -1,18 +1,15 @@
 """kvx as the prompt cache of an mlx-lm model."""
 
-try:
-    import mlx_lm as _mlx_lm  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f'kvx.mlx_lm needs {error.name}. Install kvx with its extra: pip install ".[mlx]"',
-        name=error.name,
-    ) from error
+from .._adapter.host import explain_missing_extra as _explain_missing_extra
 
-from . import _handle
+with _explain_missing_extra(__name__, extra="mlx"):
+    import mlx_lm as _mlx_lm  # noqa: F401
+
+from . import _placeholder
 from ._cache import make_prompt_cache
 from ._reuse import load, match, model_id, publish, save
 
 __all__ = ["load", "make_prompt_cache", "match", "model_id", "publish", "save"]
 
 make_prompt_cache.__module__ = __name__
-_handle.install()
+_placeholder.wrap_mlx_attention()

@@ -4,81 +4,101 @@ from __future__ import annotations
 
 from typing import Any
 
-from mlx.utils import tree_flatten
-
-from .. import _reuse
 from .._arguments import Path, Salt
-from ._cache import Layer, check_model, own_caches, replace_layers
-from ._rows import Pool, Rows
-from ._survey import Survey
-
-_shared: _reuse.PerModel[Pool] = _reuse.PerModel()
-
-
-def _settings(model: Any) -> dict[str, Any]:
-    own = dict(vars(model.args)) if hasattr(model, "args") else {}
-    text = own.get("text_config")
-    return dict(text if isinstance(text, dict) else vars(text)) if text else own
+from ._host_adapter import ADAPTER
 
 
 def model_id(model: Any) -> str:
-    """A name for the model's weights, adapters and RoPE settings. It reads every weight."""
-    check_model("model_id", model)
-    adapters = [[name, x.scale] for name, x in model.named_modules() if hasattr(x, "lora_a")]
-    return _reuse.derive_model_id(_settings(model), tree_flatten(model.parameters()), adapters)
+    """Name a model by its weights, its LoRA adapters and the settings that change its keys.
 
+    It reads every weight. Snapshots and prefixes are used only by a model with the same id.
 
-def _survey(operation: str, model: Any) -> tuple[Survey, list[Any]]:
-    found, caches = own_caches(operation, model)
-    held = {stored.place for stored in found.layers}
-    others = {type(own).__name__ for place, own in enumerate(caches) if place not in held}
-    _reuse.refuse_other_states(operation, others)
-    return found, caches
+    Args:
+        model: The model that `mlx_lm.load` returns.
 
+    Returns:
+        The model's type and a hash. `kvx.transformers.model_id` gives the same text where
+        transformers holds the same weights under the same names.
 
-def _rows_of(operation: str, cache: Any) -> Rows:
-    if not isinstance(cache, list | tuple) or not any(isinstance(own, Layer) for own in cache):
-        raise TypeError(f"{operation}: cache must be a prompt cache from kvx.mlx_lm.")
-    others = {type(own).__name__ for own in cache if not isinstance(own, Layer)}
-    _reuse.refuse_other_states(operation, others)
-    rows: Rows = cache[0]._rows
-    if any(own._rows is not rows for own in cache):
-        raise ValueError(f"{operation}: cache joins two models' caches. Pass one model's part.")
-    rows.settle()
-    return rows
-
-
-def _named(model: Any, options: dict[str, Any]) -> dict[str, Any]:
-    return options | {"model_id": options.get("model_id") or model_id(model)}
+    Raises:
+        TypeError: `model` is not an MLX model.
+    """
+    return ADAPTER.model_id(model)
 
 
 def match(model: Any, tokens: Any, *, salt: Salt = None, **options: Any) -> list[Any]:
-    """A prompt cache that already holds the longest published prefix of one prompt.
+    """Make a prompt cache that already holds the longest published prefix of one prompt.
 
-    Go on with `tokens[cache[0].offset :]`. The options are those of `kvx.Cache`. Caches from here
-    with the same model and options share their memory, for as long as the model lives.
+    Give mlx-lm only the rest of the prompt, `tokens[cache[0].offset :]`. Caches from here with the
+    same model and options share their memory and their prefixes, for as long as the model lives.
+
+    Args:
+        model: The model that `mlx_lm.load` returns.
+        tokens: The prompt's ids, [tokens] or [1, tokens].
+        salt: Stands for all else that the keys depend on, such as an image, or for a tenant.
+            Only prefixes that were published with the same salt match.
+        **options: Those of `kvx.Cache`. Without `model_id`, each call reads every weight.
+
+    Returns:
+        A prompt cache with one row. `cache[0].offset` is the number of tokens that were found,
+        which is never all of the prompt.
+
+    Raises:
+        TypeError: `model` is not an MLX model, or `tokens` is not one list of ids.
+        ValueError: The model has recurrent layers, or an option has a wrong value.
     """
-    (found, caches), named = _survey("match", model), _named(model, options)
-    version = named["model_id"], found
-    pool = _shared.find(model, _reuse.options_key(options), version, lambda: Pool(found, named))
-    lineage = _reuse.Lineage.of(_settings(model), tokens, salt)
-    return replace_layers(caches, Rows(pool, [lineage.match(pool.cache, tokens)], False, lineage))
+    return ADAPTER.match(model, tokens, salt, options)
 
 
 def publish(cache: list[Any], tokens: Any) -> None:
-    """Offer a cache from `match` to later calls. `tokens` is the prompt, and maybe the answer."""
-    rows = _rows_of("publish", cache)
-    _reuse.publish(rows.lineage, rows.sequences, tokens)
+    """Offer a prompt cache's tokens to later calls of `match`, under the salt of its own call.
+
+    Args:
+        cache: A prompt cache from `match` that has not been in one of mlx-lm's batches.
+        tokens: The ids of the cache's first tokens, [tokens] or [1, tokens]: the prompt, with or
+            without the answer.
+
+    Raises:
+        TypeError: `cache` is not kvx's, or `tokens` is not one list of ids.
+        ValueError: The cache is not from `match`, holds several sequences, or holds fewer tokens
+            than were given.
+    """
+    ADAPTER.publish(cache, tokens)
 
 
 def save(model: Any, cache: list[Any], path: Path, tokens: Any = None) -> None:
-    """Write a snapshot of a cache with one sequence."""
-    rows = _rows_of("save", cache)
-    _reuse.save(rows.sequences, path, tokens, None if rows.pool.is_named else model_id(model))
+    """Write a snapshot of a prompt cache, which `load` in either adapter can continue.
+
+    Args:
+        model: The model that filled the cache. Its weights are read, unless the cache has an id.
+        cache: One model's prompt cache, with one sequence.
+        path: The file to write. It is replaced atomically.
+        tokens: Ids to keep in the snapshot, [tokens] or [1, tokens]: one for each token in the
+            cache. One more, for a last token that the model was not fed, is left out.
+
+    Raises:
+        TypeError: `cache` is not kvx's, or `model` is not an MLX model.
+        ValueError: The cache does not hold exactly one sequence, the model has recurrent layers,
+            or the number of ids is wrong.
+        kvx.SnapshotError: The file cannot be written.
+    """
+    ADAPTER.save(model, cache, path, tokens)
 
 
 def load(model: Any, path: Path, **options: Any) -> list[Any]:
-    """The cache that `save` wrote for this model, here or in `kvx.transformers`, in its formats."""
-    found, caches = _survey("load", model)
-    pool = Pool.find(model, found, _named(model, _reuse.with_saved_formats(path, options)))
-    return replace_layers(caches, Rows(pool, [pool.cache.load(path)], ragged=False))
+    """Make a prompt cache from a snapshot that `save` wrote, here or in `kvx.transformers`.
+
+    Args:
+        model: An MLX model with the snapshot's id.
+        path: The snapshot.
+        **options: Those of `kvx.Cache`. The formats are by default the snapshot's.
+
+    Returns:
+        A prompt cache with one row, which holds the snapshot's tokens.
+
+    Raises:
+        kvx.SnapshotError: The file is missing or damaged, or is for another model or format.
+        TypeError: `model` is not an MLX model.
+        ValueError: The model has recurrent layers, or an option has a wrong value.
+    """
+    return ADAPTER.load(model, path, options)

@@ -1,14 +1,10 @@
 """kvx as the cache of a Hugging Face transformers model."""
 
-try:
+from .._adapter.host import explain_missing_extra as _explain_missing_extra
+
+with _explain_missing_extra(__name__, extra="transformers"):
     import torch as _torch  # noqa: F401
     import transformers as _transformers  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"kvx.transformers needs {error.name}. Install kvx with its extra: "
-        'pip install ".[transformers]"',
-        name=error.name,
-    ) from error
 
 from . import _attention
 from ._cache import Cache

@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations import sdpa_attention
 from transformers.masking_utils import sdpa_mask
 
-from ._handle import common_moment
+from ._placeholder import view_to_attend
 
 
 def _dense_attention(
@@ -23,9 +23,12 @@ def _dense_attention(
     softcap: float | None,
     sink_logits: torch.Tensor | None,
 ) -> torch.Tensor:
-    """For tensors that are not kvx's, where SDPA has no way to say what the model wants."""
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = (q @ k.transpose(2, 3)).float() * (q.shape[3] ** -0.5 if scale is None else scale)
+    """Attention over plain tensors, with the soft cap and sink logits that SDPA does not have."""
+    k = k.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    v = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+    if scale is None:
+        scale = q.shape[3] ** -0.5
+    scores = (q @ k.transpose(2, 3)).float() * scale
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if causal:
@@ -35,8 +38,11 @@ def _dense_attention(
     elif mask is not None:
         scores = scores + mask
     if sink_logits is not None:
-        scores = torch.cat([scores, sink_logits[:, None, None].expand(*scores.shape[:3], 1)], 3)
-    weights = torch.dropout(scores.softmax(3)[..., : k.shape[2]], dropout, train=dropout > 0)
+        # A sink is one more column in the softmax. It has no value, so its weight is dropped.
+        sink_column = sink_logits[:, None, None].expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, sink_column], 3)
+    weights = scores.softmax(3)[..., : k.shape[2]]
+    weights = torch.dropout(weights, dropout, train=dropout > 0)
     return (weights.to(v.dtype) @ v).transpose(1, 2).contiguous()
 
 
@@ -54,26 +60,45 @@ def attention(
     position_bias: torch.Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    moment = None if dropout else common_moment(query, key, value)
-    if moment is None and softcap is None and s_aux is None:
+    """The function behind `attn_implementation="kvx"`. It works with any cache, or with none.
+
+    Args:
+        module: The model's attention layer.
+        query: [rows, query heads, queries, dim].
+        key, value: [rows, KV heads, tokens, dim]: kvx's placeholders, or plain tensors.
+        attention_mask: Boolean or additive, [rows, 1 or query heads, queries, tokens].
+        dropout: The share of weights to drop. Attention is fused only if it is 0.
+        scaling: Multiplies the scores; 1 / sqrt(dim) by default.
+        is_causal: Whether attention without a mask is causal. By default the module says.
+        softcap: Scores become softcap * tanh(score / softcap).
+        s_aux: The sink logits, [query heads].
+        position_bias: Added to the scores, as in T5.
+        **kwargs: Passed on to transformers' SDPA function, if that is used.
+
+    Returns:
+        The output, [rows, queries, query heads, value dim], and None for the weights.
+    """
+    view = None if dropout else view_to_attend(query, key, value)
+    if view is None and softcap is None and s_aux is None:
         return sdpa_attention.sdpa_attention_forward(
             module, query, key, value, attention_mask, dropout, scaling, is_causal, position_bias,
             **kwargs,
         )  # fmt: skip
     mask = attention_mask
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    causal = bool(causal) and mask is None and query.shape[2] > 1
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    causal = bool(is_causal) and mask is None and query.shape[2] > 1
     if position_bias is not None:
         mask = sdpa_attention.create_position_bias_mask(position_bias, mask, causal, query, key)
         causal = False
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux}
-    out = None if moment is None else moment.attend(query, mask, causal, **options)
+    out = None if view is None else view.attend(query, mask, causal, scaling, softcap, s_aux)
     if out is None:
-        out = _dense_attention(query, key, value, mask, causal, dropout, **options)
+        out = _dense_attention(query, key, value, mask, causal, dropout, scaling, softcap, s_aux)
     return out, None
 
 
 def register() -> None:
+    """Make "kvx" a value of `attn_implementation`."""
     AttentionInterface.register("kvx", attention)
     # Without a mask function of its own, an attention function gets no mask, and sees padding.
     AttentionMaskInterface.register("kvx", sdpa_mask)

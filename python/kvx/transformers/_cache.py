@@ -9,70 +9,78 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, cache_utils
 
+from .._adapter.model_cache import ModelCache, Options
 from .._cache import Stats
+from ._batch import TorchBatch
+from ._config import HYBRID_KINDS, DecoderLayers
+from ._host import HOST
 from ._layers import HybridLayer, Layer
-from ._store import Geometry, Store
-
-_ATTENTION_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
-_FOLLOWED = ("format", "device")  # None means the model's
-_HYBRID_TYPES = ("hybrid", "hybrid_sliding")
 
 
-def _geometry(config: Any) -> Geometry:
-    if getattr(config, "kv_lora_rank", None):
-        return Geometry(1, config.kv_lora_rank, config.qk_rope_head_dim)
-    heads = config.num_attention_heads
-    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    return Geometry(kv_heads, dim, getattr(config, "v_head_dim", None) or dim)
+def _provisional_cache(decoder: DecoderLayers, options: Options) -> ModelCache:
+    """A cache that checks the options at once. The model's first tensors decide on the real one."""
+    device = "cuda" if options.get("spill_to_host") else "cpu"
+    return ModelCache(HOST, decoder.layout("float16", device), options)
 
 
 class Cache(cache_utils.Cache):
-    """Pass it as `cache=` to a model's `generate` or `forward`.
+    """A transformers cache whose keys and values kvx holds.
 
-    The options are those of `kvx.Cache`. The format and the device are by default the model's own.
+    Pass it as `cache=` to a model's `generate` or `forward`. `copy.deepcopy` gives a cache that
+    shares its blocks until one of the two writes. For an encoder-decoder, the result is also a
+    `transformers.EncoderDecoderCache`.
+
+    Args:
+        config: The model's config, `model.config`.
+        **options: Those of `kvx.Cache`. The format and the device are by default the model's.
+
+    Raises:
+        TypeError: `config` is not a transformers config, or an option is unknown or of a wrong
+            type.
+        ValueError: An option has a wrong value, the model has no attention layers, or `window` or
+            `sink_tokens` is given for a model with sliding windows of its own.
+
+    Example:
+        cache = kvx.transformers.Cache(model.config, format="int8")
+        tokens = model.generate(**inputs, cache=cache)
     """
 
     def __new__(cls, config: Any = None, **options: Any) -> Cache:
-        two_parts = cls is Cache and getattr(config, "is_encoder_decoder", False)
-        return super().__new__(EncoderDecoderCache if two_parts else cls)
+        if cls is Cache and getattr(config, "is_encoder_decoder", False):
+            return super().__new__(EncoderDecoderCache)
+        return super().__new__(cls)
 
     def __init__(self, config: PreTrainedConfig, **options: Any) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"Cache: config is of type {type(config).__name__}. Pass model.config.")
-        decoder = config.get_text_config(decoder=True)
-        self._build(decoder, *cache_utils.get_layer_types_and_kwargs(decoder), options)
+        decoder = DecoderLayers.of(config)
+        self._build(decoder, _provisional_cache(decoder, options))
 
-    def _build(
-        self, config: Any, types: list[str], settings: list[dict[str, Any]], options: dict[str, Any]
-    ) -> None:
-        # A layer that attends to images holds other tokens than the rest.
-        apart = getattr(config, "cross_attention_layers", None) or ()
-        kinds = _ATTENTION_TYPES + _HYBRID_TYPES
-        stored = [i for i, kind in enumerate(types) if kind in kinds and i not in apart]
-        if not stored:
-            raise ValueError(
-                f"Cache: {config.model_type} has only {', '.join(sorted(set(types)))} layers, "
-                "which kvx does not hold. Leave out cache=."
-            )
-        self._store = Store(
-            [_geometry(config.per_layer_config[i]) for i in stored],
-            [settings[i].get("sliding_window") for i in stored],
-            {name: x for name, x in options.items() if x is not None or name not in _FOLLOWED},
-        )
+    @staticmethod
+    def _over(decoder: DecoderLayers, model_cache: ModelCache) -> Cache:
+        """An empty cache over a `ModelCache` that exists already."""
+        cache = object.__new__(Cache)
+        cache._build(decoder, model_cache)
+        return cache
+
+    def _build(self, decoder: DecoderLayers, model_cache: ModelCache) -> None:
+        self._batch = TorchBatch(model_cache)
+        specs = model_cache.layout.layers
+        kvx_indices = {spec.model_index: index for index, spec in enumerate(specs)}
         layers: list[Any] = []
-        for i, kind in enumerate(types):
-            if i not in stored:
-                layers.append(cache_utils.DYNAMIC_LAYER_TYPE_MAPPING[kind](**settings[i]))
-            elif kind in _HYBRID_TYPES:
-                states = settings[i]["number_of_states"]
-                layers.append(HybridLayer(self._store, stored.index(i), states))
+        for model_index, kind in enumerate(decoder.kinds):
+            arguments = decoder.arguments[model_index]
+            index = kvx_indices.get(model_index)
+            if index is None:
+                layers.append(cache_utils.DYNAMIC_LAYER_TYPE_MAPPING[kind](**arguments))
+            elif kind in HYBRID_KINDS:
+                layers.append(HybridLayer(self._batch, index, arguments["number_of_states"]))
             else:
-                layers.append(Layer(self._store, stored.index(i)))
+                layers.append(Layer(self._batch, index))
         cache_utils.Cache.__init__(self, layers=layers)
 
-    def _on_other_states(self, method: str, *arguments: Any) -> None:
-        """Calls a layer method for every state that stays transformers'."""
+    def _call_on_other_states(self, method: str, *arguments: Any) -> None:
+        """Call a layer's method for every state that transformers keeps."""
         for layer in self.layers:
             if isinstance(layer, HybridLayer):
                 getattr(cache_utils.LinearAttentionLayer, method)(layer, *arguments)
@@ -82,47 +90,95 @@ class Cache(cache_utils.Cache):
     @property
     def dense_fallbacks(self) -> int:
         """How often a layer was copied into dense tensors because kvx could not fuse its use."""
-        return self._store.dense_fallbacks
+        return self._batch.dense_fallbacks
 
     @property
     def batch_size(self) -> int:
-        return len(self._store.rows.sequences) if self._store.started else -1
+        """The number of rows, or -1 before the first tokens."""
+        if not self._batch.is_started:
+            return -1
+        return len(self._batch.sequences)
 
     def stats(self) -> Stats:
-        """The memory of this cache and of its deep copies, which share blocks with it."""
-        return self._store.cache.stats()
+        """Report the memory in use.
+
+        Returns:
+            The figures for all layers. They include the caches that share memory with this one:
+            its deep copies, and others from `match` with the same model and options.
+        """
+        return self._batch.model_cache.cache.stats()
 
     def crop(self, tokens_to_remove: int) -> None:
+        """Remove the last tokens of every row, and those of an interrupted forward pass.
+
+        Args:
+            tokens_to_remove: 0 or negative. `crop(-3)` removes the last 3 tokens.
+
+        Raises:
+            ValueError: The count is positive, a window has freed tokens that the shorter rows
+                would need, or a model with recurrent layers was interrupted.
+        """
         if tokens_to_remove > 0:
             raise ValueError(
                 f"crop: the count is {tokens_to_remove} but must be 0 or negative: "
                 "crop(-3) removes the last 3 tokens."
             )
-        if self._store.interrupted and any(type(layer) is not Layer for layer in self.layers):
+        if self._batch.model_cache.layout.other_states and self._batch.was_interrupted():
             raise ValueError(
                 "crop: a forward pass was interrupted, and this model's other layers cannot take "
                 "back a part of one. Call cache.reset()."
             )
-        self._on_other_states("crop", tokens_to_remove)
-        self._store.crop(-int(tokens_to_remove))
+        self._call_on_other_states("crop", tokens_to_remove)
+        self._batch.crop(-int(tokens_to_remove))
 
     def reset(self) -> None:
-        self._on_other_states("reset")
-        self._store.reset()
+        """Remove all tokens. The next forward pass may have any number of rows."""
+        self._call_on_other_states("reset")
+        self._batch.reset()
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self._store.started:
-            rows = torch.arange(self.batch_size)[torch.as_tensor(indices, device="cpu")]
-            self._store.select(rows.tolist())
-            self._on_other_states("reorder_cache", rows)
+        """Keep some rows, in a new order. No keys or values are copied.
+
+        Args:
+            indices: [new rows], where row i gets what row `indices[i]` held. Rows may repeat.
+                A boolean mask of [rows] works too. An empty cache ignores the call.
+
+        Raises:
+            IndexError: An index is out of range.
+            ValueError: The last forward pass was interrupted.
+        """
+        if not self._batch.is_started:
+            return
+        rows = torch.arange(self.batch_size)[torch.as_tensor(indices, device="cpu")]
+        self._batch.select_rows(rows.tolist())
+        self._call_on_other_states("reorder_cache", rows)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        """Reorder the rows for beam search. It is `batch_select_indices` under another name.
+
+        Args:
+            beam_idx: [rows], where row i gets what row `beam_idx[i]` held.
+
+        Raises:
+            IndexError: An index is out of range.
+            ValueError: The last forward pass was interrupted.
+        """
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(max(self.batch_size, 0)).repeat_interleave(repeats))
+        """Repeat each row, as before beam search on a filled cache. The repeats share blocks.
+
+        Args:
+            repeats: How many neighbouring rows each row becomes.
+
+        Raises:
+            ValueError: The last forward pass was interrupted.
+        """
+        rows = torch.arange(max(self.batch_size, 0))
+        self.batch_select_indices(rows.repeat_interleave(repeats))
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        """Yield each layer's keys and values, and None where DynamicCache has its window."""
         for layer in self.layers:
             yield getattr(layer, "keys", None), getattr(layer, "values", None), None
 
@@ -131,28 +187,41 @@ class Cache(cache_utils.Cache):
 
 
 class EncoderDecoderCache(cache_utils.EncoderDecoderCache, Cache):
-    """What `Cache` gives for an encoder-decoder: one kvx cache for each kind of attention."""
+    """What `Cache` gives for an encoder-decoder: one kvx cache for each kind of attention.
+
+    It takes the arguments of `Cache`. `memory_limit` holds for each of the two parts.
+    """
 
     def __init__(self, config: PreTrainedConfig, **options: Any) -> None:
-        decoder = config.get_text_config(decoder=True)
-        types, settings = cache_utils.get_layer_types_and_kwargs(decoder)
-        self._parts = own, cross = object.__new__(Cache), object.__new__(Cache)
-        own._build(decoder, types, settings, options)
+        decoder = DecoderLayers.of(config)
+        self_attention = Cache._over(decoder, _provisional_cache(decoder, options))
+
         # Cross-attention sees all of the encoder's tokens.
-        unwindowed = {**options, "window": None, "sink_tokens": 0, "sparse": None}
-        cross._build(decoder, ["full_attention"] * len(types), [{}] * len(types), unwindowed)
-        super().__init__(own, cross)
+        cross_layers = decoder.for_cross_attention()
+        cross_options = options | {"window": None, "sink_tokens": 0, "sparse": None}
+        cross_attention = Cache._over(cross_layers, _provisional_cache(cross_layers, cross_options))
+
+        self._parts = (self_attention, cross_attention)
+        super().__init__(self_attention, cross_attention)
 
     def check_dynamic_cache(self, method: str) -> None:
-        """Both parts can do all that a DynamicCache can."""
+        """Allow every method, as both parts can do all that a DynamicCache can."""
 
     @property
     def dense_fallbacks(self) -> int:
+        """How often a layer of either part was copied into dense tensors."""
         return sum(part.dense_fallbacks for part in self._parts)
 
     @property
     def batch_size(self) -> int:
+        """The number of rows, or -1 before the first tokens."""
         return self._parts[0].batch_size
 
     def stats(self) -> Stats:
-        return Stats(*map(sum, zip(*(astuple(part.stats()) for part in self._parts), strict=True)))
+        """Report the memory in use.
+
+        Returns:
+            The sums of the two parts' figures.
+        """
+        first, second = (astuple(part.stats()) for part in self._parts)
+        return Stats(*(a + b for a, b in zip(first, second, strict=True)))

@@ -7,80 +7,137 @@ from typing import Any, NoReturn
 import torch
 from transformers import cache_utils
 
-from ._handle import KEYS, VALUES, make_handles
-from ._moment import Moment
-from ._store import Store
+from .._adapter.view import KEYS, VALUES
+from ._batch import TorchBatch
+from ._placeholder import make_placeholders
+from ._view import TorchView
 
 
 class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
-    """One attention layer. Edits concern all layers at once, so they are the cache's to make."""
+    """One attention layer. kvx edits all layers at once, so edits are methods of the cache.
+
+    Args:
+        batch: The sequences, which all layers of the cache share.
+        index: The layer's index among those that kvx holds.
+    """
 
     is_croppable = True
     is_compileable = False
     supports_early_init = False
 
-    def __init__(self, store: Store, index: int) -> None:
-        self._store = store
+    def __init__(self, batch: TorchBatch, index: int) -> None:
+        self._batch = batch
         self._index = index
-        self.sliding_window = store.windows[index]
+        self.sliding_window = batch.model_cache.layout.layers[index].window
         self.is_sliding = self.sliding_window is not None
 
     @property
     def is_initialized(self) -> bool:  # type: ignore[override]
-        return self._store.started
+        """Whether any layer of the cache has been given tokens."""
+        return self._batch.is_started
 
-    def _held(self, side: int) -> torch.Tensor | None:
-        store = self._store
-        return make_handles(Moment(store, self._index, 0))[side] if store.started else None
+    def _stored(self, side: int) -> torch.Tensor | None:
+        if not self._batch.is_started:
+            return None
+        return make_placeholders(TorchView(self._batch, self._index))[side]
 
     @property
     def keys(self) -> torch.Tensor | None:  # type: ignore[override]
-        return self._held(KEYS)
+        """The keys, [rows, KV heads, tokens, dim], read-only. None before the first tokens."""
+        return self._stored(KEYS)
 
     @property
     def values(self) -> torch.Tensor | None:  # type: ignore[override]
-        return self._held(VALUES)
+        """The values, [rows, KV heads, tokens, dim], read-only. None before the first tokens."""
+        return self._stored(VALUES)
 
     @property
     def record_past(self) -> bool:
-        return self._store.recording
+        """Whether sliding layers keep all that a `crop` needs. It is one setting for all layers."""
+        return self._batch.has_checkpoint
 
     @record_past.setter
-    def record_past(self, on: bool) -> None:
-        if on != self._store.recording:
-            self._store.record(on)
+    def record_past(self, enabled: bool) -> None:
+        if enabled != self._batch.has_checkpoint:
+            self._batch.set_checkpoint(enabled)
 
     def activate_past_recording(self, **kwargs: Any) -> None:
+        """Turn `record_past` on. transformers does so before speculative decoding."""
         self.record_past = True
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        new = self._store.append(self._index, key_states, value_states)
-        return make_handles(Moment(self._store, self._index, new, key_states, value_states))
+        """Store new tokens.
+
+        Args:
+            key_states: [rows, KV heads, new tokens, head dim].
+            value_states: [rows, KV heads, new tokens, value dim].
+            *args, **kwargs: Ignored.
+
+        Returns:
+            The keys and the values that the new tokens may attend to,
+            [rows, KV heads, earlier + new tokens, dim]. They are read-only placeholders, which
+            SDPA turns into a kvx call and which any other use copies.
+
+        Raises:
+            ValueError: The cache holds another number of rows, the tensors have other shapes than
+                before, or the forward pass before this one was interrupted.
+            TypeError: The dtype is not float32, float16 or bfloat16.
+            kvx.CacheFullError: The tokens do not fit within `memory_limit`.
+        """
+        batch = self._batch
+        rows, _, new, _ = key_states.shape
+        batch.prepare_append(self._index, rows, key_states, value_states)
+        view = TorchView(batch, self._index, new)
+        if key_states.requires_grad or value_states.requires_grad:
+            view.refuse_backward_to(key_states, value_states)
+        batch.append(self._index, key_states, value_states, new)
+        return make_placeholders(view)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        past = Moment(self._store, self._index, 0)
-        return past.stop - past.start + query_length, past.start
+        """Say which tokens the next `update` will return, for the model's mask.
+
+        Args:
+            query_length: The number of new tokens.
+
+        Returns:
+            The number of tokens, and the position of the first.
+        """
+        length = self._batch.layer_lengths[self._index]
+        past = self._batch.model_cache.layout.layers[self._index].visible_past(length)
+        return past + query_length, length - past
 
     def get_seq_length(self) -> int:
-        return self._store.lengths[self._index]
+        """Return the tokens in each row, with padding and with those that a window has freed."""
+        return self._batch.layer_lengths[self._index]
 
     def get_max_length(self) -> int:
+        """Return the model's sliding window in this layer, or -1 if it has none."""
         return self.sliding_window or -1
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse_edit(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raise RuntimeError, as only the whole cache can be edited."""
         raise RuntimeError("A kvx cache changes all its layers at once: call this on the cache.")
 
-    lazy_initialization = crop = reset = reorder_cache = _refuse
-    batch_repeat_interleave = batch_select_indices = _refuse
+    lazy_initialization = _refuse_edit
+    crop = _refuse_edit
+    reset = _refuse_edit
+    reorder_cache = _refuse_edit
+    batch_repeat_interleave = _refuse_edit
+    batch_select_indices = _refuse_edit
 
 
 class HybridLayer(Layer, cache_utils.LinearAttentionLayer):  # type: ignore[no-untyped-call]
-    """Attention in kvx beside a recurrent state, which stays transformers'."""
+    """Attention in kvx beside a recurrent state, which transformers keeps.
 
-    def __init__(self, store: Store, index: int, number_of_states: int) -> None:
-        Layer.__init__(self, store, index)
+    Args:
+        batch, index: As for `Layer`.
+        number_of_states: How many recurrent states the layer has.
+    """
+
+    def __init__(self, batch: TorchBatch, index: int, number_of_states: int) -> None:
+        Layer.__init__(self, batch, index)
         cache_utils.LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
 
     lazy_initialization = cache_utils.LinearAttentionLayer.lazy_initialization  # type: ignore[assignment]

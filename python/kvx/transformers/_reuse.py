@@ -2,113 +2,105 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-from transformers import PreTrainedConfig
-from transformers.pytorch_utils import Conv1D
-
-from .. import _reuse
 from .._arguments import Path, Salt
-from .._cache import Cache as CoreCache
-from .._frameworks import dtype_name
-from ._cache import Cache, EncoderDecoderCache
-from ._layers import Layer
-from ._store import Store
-
-_shared: _reuse.PerModel[CoreCache] = _reuse.PerModel()
-
-
-def _settings(operation: str, model: Any) -> dict[str, Any]:
-    if not isinstance(getattr(model, "config", None), PreTrainedConfig):
-        raise TypeError(f"{operation}: model is of type {type(model).__name__}. Pass the model.")
-    settings: dict[str, Any] = model.config.get_text_config(decoder=True).to_dict()
-    return settings
-
-
-def _weights(model: Any, rescales: bool) -> Iterator[tuple[str, torch.Tensor]]:
-    """As mlx-lm would hold them. A model that `rescales` its RoPE does so in place."""
-    transposed = {f"{name}.weight" for name, x in model.named_modules() if type(x) is Conv1D}
-    for name, weight in model.state_dict().items():
-        if isinstance(weight, torch.Tensor) and weight.is_meta:
-            raise ValueError(f"model_id: {name} is offloaded, and cannot be read. Pass model_id=.")
-        if isinstance(weight, torch.Tensor):
-            yield name, (weight.T.contiguous() if name in transposed else weight).cpu()
-    # Frequencies that were rounded, or changed in place, show in no config.
-    buffers = dict(model.named_buffers())
-    for name, original in buffers.items():
-        if name.endswith("original_inv_freq"):
-            own = buffers.get(name.replace("original_inv_freq", "inv_freq"), original)
-            own = original if rescales else own
-            if own.dtype != torch.float32 or not torch.equal(own, original):
-                yield name, own.cpu()
+from ._cache import Cache
+from ._host_adapter import ADAPTER
 
 
 def model_id(model: Any) -> str:
-    """A name for the model's weights, active adapters and RoPE settings. It reads every weight."""
-    settings = _settings("model_id", model)
-    adapters = [
-        [name, x.active_adapters, x.disable_adapters, x.merged_adapters, getattr(x, "scaling", 1)]
-        for name, x in model.named_modules()
-        if hasattr(x, "adapter_layer_names") and hasattr(x, "merged_adapters")  # PEFT's layers
-    ]
-    weights = _weights(model, _reuse.steady_length(settings) < math.inf)
-    return _reuse.derive_model_id(settings, weights, adapters)
+    """Name a model by its weights, its active PEFT adapters and the settings that change its keys.
 
+    It reads every weight. Snapshots and prefixes are used only by a model with the same id.
 
-def _store_of(operation: str, cache: Any) -> Store:
-    if not isinstance(cache, Cache):
-        raise TypeError(f"{operation}: cache is of type {type(cache).__name__}. Pass kvx's.")
-    if isinstance(cache, EncoderDecoderCache):
-        _reuse.refuse_other_states(operation, {"encoder"})
-    others = {type(layer).__name__ for layer in cache.layers if type(layer) is not Layer}
-    _reuse.refuse_other_states(operation, others)
-    return cache._store
+    Args:
+        model: A transformers model.
 
+    Returns:
+        The model's type and a hash. `kvx.mlx_lm.model_id` gives the same text where mlx-lm holds
+        the same weights under the same names.
 
-def _new_cache(operation: str, model: Any, options: dict[str, Any]) -> tuple[Cache, Store]:
-    _settings(operation, model)
-    cache = Cache(
-        model.config, **options | {"model_id": options.get("model_id") or model_id(model)}
-    )
-    return cache, _store_of(operation, cache)
+    Raises:
+        TypeError: `model` is not a transformers model.
+        ValueError: A weight is offloaded, and cannot be read.
+    """
+    return ADAPTER.model_id(model)
 
 
 def match(model: Any, tokens: Any, *, salt: Salt = None, **options: Any) -> Cache:
-    """A cache that already holds the longest published prefix of one prompt.
+    """Make a cache that already holds the longest published prefix of one prompt.
 
-    Pass it, and the whole prompt, to `generate`. The options are those of `kvx.Cache`. Caches from
-    here with the same model and options share their memory, for as long as the model lives.
+    Pass it, and the whole prompt, to `generate`. Caches from here with the same model and options
+    share their memory and their prefixes, for as long as the model lives.
+
+    Args:
+        model: A transformers model.
+        tokens: The prompt's ids, [tokens] or [1, tokens].
+        salt: Stands for all else that the keys depend on, such as an image, or for a tenant.
+            Only prefixes that were published with the same salt match.
+        **options: Those of `kvx.Cache`. Without `model_id`, each call reads every weight.
+
+    Returns:
+        A cache with one row. `get_seq_length()` is the number of tokens that were found, which is
+        never all of the prompt.
+
+    Raises:
+        TypeError: `model` is not a transformers model, or `tokens` is not one list of ids.
+        ValueError: The model has recurrent layers or an encoder, or an option has a wrong value.
     """
-    cache, store = _new_cache("match", model, options)
-    kind = dtype_name(model.dtype), str(model.device)
-    version = store.options["model_id"], kind
-    shared = _shared.find(
-        model, _reuse.options_key(options), version, lambda: store.make_cache(*kind)
-    )
-    store.lineage = _reuse.Lineage.of(_settings("match", model), tokens, salt)
-    store.adopt(shared, store.lineage.match(shared, tokens), model.dtype, model.device)
-    return cache
+    return ADAPTER.match(model, tokens, salt, options)
 
 
 def publish(cache: Cache, tokens: Any) -> None:
-    """Offer a cache from `match` to later calls. `tokens` is the prompt, or `generate`'s output."""
-    store = _store_of("publish", cache)
-    _reuse.publish(store.lineage, list(store.rows.distinct), tokens)
+    """Offer a cache's tokens to later calls of `match`, under the salt that its own call had.
+
+    Args:
+        cache: A cache from `match`, with one sequence.
+        tokens: The ids of the cache's first tokens, [tokens] or [1, tokens]: the prompt, or the
+            output of `generate`.
+
+    Raises:
+        TypeError: `cache` is not kvx's, or `tokens` is not one list of ids.
+        ValueError: The cache is not from `match`, holds several sequences, or holds fewer tokens
+            than were given.
+    """
+    ADAPTER.publish(cache, tokens)
 
 
 def save(model: Any, cache: Cache, path: Path, tokens: Any = None) -> None:
-    """Write a snapshot of a cache with one sequence. `tokens` may be `generate`'s output."""
-    store = _store_of("save", cache)
-    derived = None if store.options.get("model_id") else model_id(model)
-    _reuse.save(list(store.rows.distinct), path, tokens, derived)
+    """Write a snapshot of a cache, which `load` in either adapter can continue.
+
+    Args:
+        model: The model that filled the cache. Its weights are read, unless the cache has an id.
+        cache: A cache with one sequence.
+        path: The file to write. It is replaced atomically.
+        tokens: Ids to keep in the snapshot, [tokens] or [1, tokens]: one for each token in the
+            cache, or the output of `generate`, which has one more.
+
+    Raises:
+        TypeError: `cache` is not kvx's, or `model` is not a transformers model.
+        ValueError: The cache does not hold exactly one sequence, the model has recurrent layers
+            or an encoder, or the number of ids is wrong.
+        kvx.SnapshotError: The file cannot be written.
+    """
+    ADAPTER.save(model, cache, path, tokens)
 
 
 def load(model: Any, path: Path, **options: Any) -> Cache:
-    """The cache that `save` wrote for this model, here or in `kvx.mlx_lm`, in its formats."""
-    cache, store = _new_cache("load", model, _reuse.with_saved_formats(path, options))
-    own = store.make_cache(dtype_name(model.dtype), str(model.device))
-    store.adopt(own, own.load(path), model.dtype, model.device)
-    return cache
+    """Make a cache from a snapshot that `save` wrote, here or in `kvx.mlx_lm`.
+
+    Args:
+        model: A transformers model with the snapshot's id.
+        path: The snapshot.
+        **options: Those of `kvx.Cache`. The formats are by default the snapshot's.
+
+    Returns:
+        A cache with one row, which holds the snapshot's tokens.
+
+    Raises:
+        kvx.SnapshotError: The file is missing or damaged, or is for another model or format.
+        TypeError: `model` is not a transformers model.
+        ValueError: The model has recurrent layers or an encoder, or an option has a wrong value.
+    """
+    return ADAPTER.load(model, path, options)

@@ -1,0 +1,18 @@
+"""The policy that `kvx.transformers` and `kvx.mlx_lm` share. Nothing here imports a framework.
+
+A *host* is the library that runs the model: transformers or mlx-lm. Each adapter subclasses
+`Adapter`, `ModelBatch` and `LayerView` with what is particular to its host, in its files
+_host_adapter.py, _batch.py and _view.py. A rule that should hold for both hosts belongs here.
+
+    host.py         Host: the words in which errors name a host's functions and give advice
+    layout.py       ModelLayout: the shapes and windows of a model's layers
+    model_cache.py  ModelCache: a kvx.Cache for one layout and the user's options
+    sharing.py      SharedCaches: which requests get the same ModelCache
+    batch.py        ModelBatch: a sequence for each row of the model's batch, and edits to them
+    view.py         LayerView: the tokens that one layer shows the model in one forward pass
+    model_id.py     the hash that says whose keys and values these are
+    rope.py         the RoPE settings in a config
+    prefixes.py     PrefixScope: what a request may match and publish
+    snapshots.py    the options that a snapshot was saved with
+    adapter.py      Adapter: model_id, match, publish, save and load
+"""

@@ -1,0 +1,98 @@
+"""A kvx.Cache for one model, and what the user's options mean for that model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import _core
+from .._cache import Cache
+from .host import Host
+from .layout import ModelLayout
+
+Options = dict[str, Any]  # keyword arguments of kvx.Cache
+
+
+class ModelCache:
+    """The memory behind an adapter's caches. Any number of `ModelBatch`es may share one.
+
+    Attributes:
+        cache: The `kvx.Cache`.
+        options: The user's options, without the defaults that the layout gives.
+        adds_window: Whether the user gave a window. The model and its masks know nothing of it.
+        is_sparse: Whether a single query attends to only some blocks.
+        has_exact_tokens: Whether a query sees the last tokens before it unquantized.
+        needs_query_positions: Whether the result depends on which token a query belongs to.
+        padding_conflicts: For each option that favours a sequence's first tokens, and so would
+            be spent on left padding, the words that say how to turn it off.
+    """
+
+    def __init__(self, host: Host, layout: ModelLayout, options: Options) -> None:
+        self.host = host
+        self.layout = layout
+        self.options = options
+        self.adds_window = options.get("window") is not None
+        self._check_windows()
+        self.cache = self._make_cache()
+
+        exact_first, exact_last = _core.exact_tokens(self.cache._native)
+        self.is_sparse = self.cache._shared.sparse is not None
+        self.has_exact_tokens = exact_last > 0
+        self.needs_query_positions = self.adds_window or self.is_sparse or self.has_exact_tokens
+
+        self.padding_conflicts: list[str] = []
+        if options.get("sink_tokens"):
+            self.padding_conflicts.append("leave out sink_tokens")
+        if exact_first:
+            self.padding_conflicts.append(f"pass exact_tokens=(0, {exact_last})")
+        if self.is_sparse:
+            self.padding_conflicts.append("leave out sparse")
+
+    @property
+    def has_model_id(self) -> bool:
+        """Whether the cache knows whose keys and values it holds."""
+        return bool(self.options.get("model_id"))
+
+    def _check_windows(self) -> None:
+        model_has_windows = any(spec.window for spec in self.layout.layers)
+        if model_has_windows and (self.adds_window or self.options.get("sink_tokens")):
+            raise ValueError(
+                f"{self.host.constructor_name}: this model has sliding windows of its own, and kvx "
+                "follows them. Leave out window and sink_tokens."
+            )
+
+    def _make_cache(self) -> Cache:
+        layers = self.layout.layers
+        defaults: Options = {
+            "format": self.layout.dtype,
+            "device": self.layout.device,
+            "value_dim": [spec.value_dim for spec in layers],
+            "window": [spec.window for spec in layers],
+        }
+        options = dict(self.options)
+        for name, default in defaults.items():
+            if options.get(name) is None:
+                options[name] = default
+        kv_heads = [spec.kv_heads for spec in layers]
+        head_dims = [spec.head_dim for spec in layers]
+        return Cache(len(layers), kv_heads, head_dims, **options)
+
+    def check_dense_is_equivalent(self, reason: str) -> None:
+        """Raise ValueError if the host's attention over dense copies would ignore an option.
+
+        Args:
+            reason: Why attention is not fused, as a clause that can follow "because".
+        """
+        if self.adds_window:
+            action = "apply the window"
+        elif self.is_sparse:
+            action = "attend sparsely"
+        else:
+            return
+        raise ValueError(f"kvx cannot {action}, because {reason}. {self.host.dense_refusal_advice}")
+
+    def left_padding_error(self) -> ValueError:
+        """The error for a batch that stores left padding, despite `padding_conflicts`."""
+        return ValueError(
+            "kvx would take padding for the first tokens of this batch. Generate for one prompt "
+            f"at a time, or {' and '.join(self.padding_conflicts)}."
+        )

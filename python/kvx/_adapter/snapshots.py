@@ -1,0 +1,52 @@
+"""The options that a cache needs to load a snapshot."""
+
+from __future__ import annotations
+
+from .._arguments import Path
+from .._snapshot import inspect
+from .model_cache import Options
+
+_SIDE_FORMATS = ("key_format", "value_format")
+_MAX_COUNT_DIGITS = 8
+
+
+def _parse_formats(text: str | None) -> str | list[str] | None:
+    """A snapshot names one format, or one for each layer with commas between them."""
+    if text and "," in text:
+        return text.split(",")
+    return text
+
+
+def _parse_count(text: str) -> int:
+    """A count that is damaged reads as 0, and `Cache.load` then says what does not fit."""
+    if text.isdecimal() and len(text) <= _MAX_COUNT_DIGITS:
+        return int(text)
+    return 0
+
+
+def _saved_exact_tokens(metadata: dict[str, str]) -> tuple[int, int] | None:
+    """The `exact_tokens` option of the cache that was saved, or None if the default is right."""
+    # Each layer has "FIRST LAST" or "none". All layers with exact tokens have the same counts.
+    entries = set(metadata.get("exact_tokens", "none").split(",")) - {"none"}
+    if entries:
+        counts = [_parse_count(text) for text in min(entries).split()]
+        first, last, *_ = [*counts, 0, 0]
+        return first, last
+    # int4 has exact tokens by default, so a snapshot without any needs them turned off.
+    if any("int4" in metadata.get(name, "") for name in _SIDE_FORMATS):
+        return 0, 0
+    return None
+
+
+def with_saved_formats(path: Path, options: Options) -> Options:
+    """The options with the snapshot's formats and exact tokens, unless they name a format."""
+    if any(options.get(name) for name in ("format", *_SIDE_FORMATS)):
+        return options
+    metadata = inspect(path, verify=False).metadata
+    completed = dict(options)
+    for name in _SIDE_FORMATS:
+        completed[name] = _parse_formats(metadata.get(name))
+    exact_tokens = _saved_exact_tokens(metadata)
+    if exact_tokens is not None:
+        completed.setdefault("exact_tokens", exact_tokens)
+    return completed

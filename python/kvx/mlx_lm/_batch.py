@@ -1,0 +1,165 @@
+"""The sequences behind the layers of one mlx-lm prompt cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._adapter.batch import ModelBatch
+from .._adapter.model_cache import ModelCache, Options
+from .._adapter.prefixes import PrefixScope
+from .._sequence import Sequence
+from ._host import HOST
+from ._trace import TracedLayout
+
+_FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}  # Every other dtype has one byte.
+
+
+class MlxModelCache(ModelCache):
+    """A `ModelCache` that knows the size of a block in each layer, for mlx-lm's `nbytes`."""
+
+    layout: TracedLayout
+
+    def __init__(self, layout: TracedLayout, options: Options) -> None:
+        super().__init__(HOST, layout, options)
+        self.block_bytes = [self._block_bytes(layer) for layer in range(self.cache.layers)]
+
+    def _block_bytes(self, layer: int) -> int:
+        buffers = self.cache.buffers(layer)
+        slot_bytes = 0
+        for plane in (buffers.keys, buffers.values, buffers.key_scales, buffers.value_scales):
+            if plane is not None:
+                slot_bytes += math.prod(plane.shape[1:]) * _FLOAT_BYTES.get(plane.dtype, 1)
+        return slot_bytes * self.cache.block_size
+
+
+@dataclass(eq=False)
+class _OpenEdit:
+    """An edit that mlx-lm has made to some layers, and has yet to make to the others."""
+
+    key: Hashable
+    result: MlxBatch
+    waiting_layers: set[int]
+
+
+class MlxBatch(ModelBatch):
+    """A batch that stores no padding, so its rows may differ in length.
+
+    mlx-lm edits a cache layer by layer, but kvx edits all layers at once. So an edit leaves this
+    batch as it is: the first layer to ask gets a new batch made of forks, and the other layers
+    get that same batch when they ask for the same edit.
+
+    Attributes:
+        is_ragged: Whether mlx-lm treats it as one of its batches, with an offset for each row.
+        deferred_append: Stores the tokens that are waiting for their queries. See `MlxView`.
+    """
+
+    model_cache: MlxModelCache
+
+    def __init__(
+        self,
+        model_cache: MlxModelCache,
+        sequences: list[Sequence],
+        prefix_scope: PrefixScope | None = None,
+        is_ragged: bool = False,
+    ) -> None:
+        super().__init__(model_cache, sequences, prefix_scope)
+        self.is_ragged = is_ragged
+        self.deferred_append: Callable[[], None] | None = None
+        self._open_edits: list[_OpenEdit] = []
+
+    def defer_append(self, append: Callable[[], None]) -> None:
+        """Keep an append until attention takes it over, or until anything needs its tokens."""
+        self.deferred_append = append
+        # The results of earlier edits lack the new tokens.
+        self._open_edits.clear()
+
+    def flush(self) -> None:
+        """Run the deferred append, if there is one."""
+        append = self.deferred_append
+        if append is not None:
+            self.deferred_append = None
+            append()
+
+    def lengths(self, layer: int) -> list[int]:
+        self.flush()
+        return ModelBatch.lengths(self, layer)
+
+    def layer_bytes(self, layer: int) -> int:
+        """The size of the rows' blocks in one layer. A shared block counts for each of its rows."""
+        self.flush()
+        blocks = 0
+        for sequence in self.sequences:
+            table = np.asarray(sequence.block_table(layer))
+            blocks += int(np.count_nonzero(table >= 0))
+        return blocks * self.model_cache.block_bytes[layer]
+
+    def _can_change_row_count(self) -> bool:
+        return not self.is_ragged and super()._can_change_row_count()
+
+    def _start(self, layer: int, k: Any, v: Any) -> None:
+        self.replace_sequences([self.model_cache.cache.sequence() for _ in range(len(k))])
+
+    # Each edit returns the batch that `layer` has from then on.
+
+    def copied(self, layer: int) -> MlxBatch:
+        """A batch with the same tokens."""
+        return self._edit_once(layer, "copy", self._fork)
+
+    def trimmed(self, layer: int, count: int) -> MlxBatch:
+        """A batch without an unfinished step, and without the last `count` tokens of each row."""
+
+        def trim() -> MlxBatch:
+            result = self._fork()
+            result.drop_last_tokens(count)
+            return result
+
+        return self._edit_once(layer, ("trim", count), trim)
+
+    def joined(self, layer: int, parts: tuple[MlxBatch, ...]) -> MlxBatch:
+        """A ragged batch with the rows of all the parts, of which this batch is the first."""
+
+        def join() -> MlxBatch:
+            forks = [fork for part in parts for fork in part._fork_sequences()]
+            return self._derive(forks, is_ragged=True)
+
+        return self._edit_once(layer, ("join", parts), join)
+
+    def selected(self, layer: int, rows: tuple[int, ...], is_ragged: bool) -> MlxBatch:
+        """A batch with only those rows."""
+
+        def select() -> MlxBatch:
+            self.flush()
+            return self._derive(self.fork_rows(rows), is_ragged)
+
+        return self._edit_once(layer, ("select", rows, is_ragged), select)
+
+    def _fork_sequences(self) -> list[Sequence]:
+        self.flush()
+        return [sequence._fork_in_mid_step() for sequence in self.sequences]
+
+    def _fork(self) -> MlxBatch:
+        return self._derive(self._fork_sequences(), self.is_ragged)
+
+    def _derive(self, sequences: list[Sequence], is_ragged: bool) -> MlxBatch:
+        # A ragged batch may not publish, as one of its rows could get another's salt.
+        prefix_scope = None if is_ragged else self.prefix_scope
+        return MlxBatch(self.model_cache, sequences, prefix_scope, is_ragged)
+
+    def _edit_once(self, layer: int, key: Hashable, make: Callable[[], MlxBatch]) -> MlxBatch:
+        """The result of the edit that `key` names. Only the first layer to ask calls `make`."""
+        for edit in self._open_edits:
+            if edit.key == key and layer in edit.waiting_layers:
+                break
+        else:
+            all_layers = set(range(self.model_cache.cache.layers))
+            edit = _OpenEdit(key, make(), all_layers)
+            self._open_edits.append(edit)
+        edit.waiting_layers.remove(layer)
+        if not edit.waiting_layers:
+            self._open_edits.remove(edit)
+        return edit.result

@@ -1,0 +1,82 @@
+"""How shared code reads mlx-lm's models and prompt caches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.models import cache as mlx_cache
+
+from .._adapter.adapter import Adapter
+from .._adapter.layout import check_no_other_states
+from .._adapter.model_cache import Options
+from .._adapter.prefixes import PrefixScope
+from .._adapter.rope import Settings
+from .._sequence import Sequence
+from ._batch import MlxBatch, MlxModelCache
+from ._host import HOST
+from ._layers import Layer
+from ._trace import TracedLayout, trace_layout
+
+
+class _MlxAdapter(Adapter[TracedLayout, MlxModelCache, list[Any]]):
+    host = HOST
+
+    def is_model(self, model: Any) -> bool:
+        return isinstance(model, nn.Module)
+
+    def settings(self, model: Any) -> Settings:
+        if not hasattr(model, "args"):
+            return {}
+        settings: Settings = vars(model.args)
+        text_config = settings.get("text_config")
+        if not text_config:
+            return settings
+        if isinstance(text_config, dict):
+            return text_config
+        return dict(vars(text_config))
+
+    def weights(self, model: Any, settings: Settings) -> Iterable[tuple[str, Any]]:
+        weights: list[tuple[str, Any]] = tree_flatten(model.parameters())
+        return weights
+
+    def lora_states(self, model: Any) -> list[Any]:
+        modules = model.named_modules()
+        return [[name, module.scale] for name, module in modules if hasattr(module, "lora_a")]
+
+    def layout(self, operation: str, model: Any) -> TracedLayout:
+        return trace_layout(operation, model)
+
+    def make_cache(self, layout: TracedLayout, options: Options) -> MlxModelCache:
+        return MlxModelCache(layout, options)
+
+    def cache_for_request(
+        self, model: Any, layout: TracedLayout, options: Options
+    ) -> MlxModelCache:
+        # mlx-lm joins prompt caches into batches, and a kvx batch needs sequences of one cache.
+        return self.shared_caches.for_batching(model, layout, options)
+
+    def wrap(
+        self, model: Any, model_cache: MlxModelCache, sequence: Sequence, scope: PrefixScope | None
+    ) -> list[Any]:
+        batch = MlxBatch(model_cache, [sequence], scope)
+        caches = list(mlx_cache.make_prompt_cache(model))
+        for index, spec in enumerate(model_cache.layout.layers):
+            caches[spec.model_index] = Layer(batch, index)
+        return caches
+
+    def unwrap(self, operation: str, cache: Any) -> MlxBatch:
+        if not isinstance(cache, list | tuple) or not any(isinstance(x, Layer) for x in cache):
+            raise TypeError(f"{operation}: cache must be a prompt cache from kvx.mlx_lm.")
+        other_states = {type(layer).__name__ for layer in cache if not isinstance(layer, Layer)}
+        check_no_other_states(operation, other_states)
+        batch: MlxBatch = cache[0]._batch
+        if any(layer._batch is not batch for layer in cache):
+            raise ValueError(f"{operation}: cache joins two models' caches. Pass one model's part.")
+        batch.flush()
+        return batch
+
+
+ADAPTER = _MlxAdapter()

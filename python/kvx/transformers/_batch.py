@@ -1,0 +1,112 @@
+"""The rows of a transformers model's batch. Tensors are [rows, heads, tokens, dim]."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+
+import torch
+
+from .. import _core
+from .._adapter.batch import ModelBatch
+from .._adapter.model_cache import ModelCache
+from .._frameworks import dtype_name, torch_converter
+from .._sequence import Sequence
+from ._host import HOST
+
+# The first call connects the bindings to torch, after which they take its tensors directly.
+torch_converter()
+
+_SUPPORTED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def equals_previous_row(row: int, *tensors: torch.Tensor | None) -> bool:
+    """Whether, in each tensor that is given, a row equals the row before it."""
+    return all(x is None or torch.equal(x[row], x[row - 1]) for x in tensors)
+
+
+class TorchBatch(ModelBatch):
+    """A batch that is edited in place. It stores left padding, so its rows are equally long.
+
+    A config tells neither the dtype nor the device. So a batch begins with no rows, and with a
+    `ModelCache` that only serves to check the options. The first tensors decide on the real one.
+
+    Attributes:
+        layer_lengths: The tokens that every row has in each layer. A decode step needs them too
+            often to ask the sequences.
+    """
+
+    dtype: torch.dtype
+    device: torch.device
+
+    def __init__(self, model_cache: ModelCache) -> None:
+        super().__init__(model_cache, [])
+        self.reset()
+
+    def adopt(self, sequence: Sequence, dtype: torch.dtype, device: torch.device) -> None:
+        """Go on from a sequence that was matched or loaded."""
+        self.replace_sequences([sequence])
+        self.dtype = dtype
+        self.device = device
+        self.is_started = len(sequence) > 0
+        self._set_length(len(sequence))
+
+    def reset(self) -> None:
+        """Drop all rows."""
+        self.replace_sequences([])
+        self.is_started = False
+        self._set_length(0)
+
+    def _set_length(self, length: int) -> None:
+        self.layer_lengths = [length] * self.model_cache.cache.layers
+
+    def lengths(self, layer: int) -> list[int]:
+        return [self.layer_lengths[layer]] * len(self.sequences)
+
+    def _start(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        if k.dtype not in _SUPPORTED_DTYPES:
+            raise TypeError(
+                f"update: the model computes in {k.dtype}, but kvx takes float32, float16 or "
+                "bfloat16. Load the model with one of those."
+            )
+        # A batch from `match` keeps its cache, which is the one that has the prefixes.
+        if self.prefix_scope is None:
+            self.model_cache = self._cache_for_tensors(layer, k, v)
+        self.dtype = k.dtype
+        self.device = k.device
+        self.replace_sequences([self.model_cache.cache.sequence()] * len(k))
+
+    def _cache_for_tensors(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> ModelCache:
+        layout = self.model_cache.layout
+        layers = layout.layers
+        shape = {"kv_heads": k.shape[1], "head_dim": k.shape[3], "value_dim": v.shape[3]}
+        if layers[layer]._replace(**shape) != layers[layer]:
+            # The config has its shapes under other names. All layers are taken to be like this one.
+            layers = tuple(spec._replace(**shape) for spec in layers)
+        layout = replace(layout, layers=layers, dtype=dtype_name(k.dtype), device=str(k.device))
+        return ModelCache(HOST, layout, self.model_cache.options)
+
+    def append(self, layer: int, k: torch.Tensor, v: torch.Tensor, count: int) -> None:
+        """Store `count` tokens for each row in one layer, after `prepare_append`."""
+        if self.shares_sequences:
+            self.split_rows(lambda row: equals_previous_row(row, k, v))
+            if self.shares_sequences:
+                k = k[self.distinct_rows]
+                v = v[self.distinct_rows]
+        self.distinct.append(layer, _core.swap_middle_axes(k), _core.swap_middle_axes(v))
+        self.layer_lengths[layer] += count
+        self.is_started = True
+
+    def crop(self, count: int) -> None:
+        """`drop_last_tokens`, but views stay valid if there is nothing to drop."""
+        if count or self.has_unfinished_step():
+            self.drop_last_tokens(count)
+            self._set_length(min(map(len, self.distinct), default=0))
+        self.renew_checkpoint()
+
+    def __deepcopy__(self, memo: object) -> TorchBatch:
+        """The copy forks the sequences, so the two share their blocks and their memory limit."""
+        duplicate = copy.copy(self)
+        duplicate.layer_lengths = list(self.layer_lengths)
+        duplicate._set_sequences(self.fork_rows(range(len(self.sequences))))
+        return duplicate

@@ -1,0 +1,26 @@
+"""How errors and warnings speak of transformers."""
+
+from .._adapter.host import Host
+
+_FUSING_ADVICE = "Fused attention needs attn_implementation='sdpa' or 'kvx'."
+
+HOST = Host(
+    constructor_name="Cache",
+    append_name="update",
+    tensors_name="tensors",
+    model_advice="Pass the model.",
+    no_layers_advice="Leave out cache=.",
+    row_count_advice=(
+        "Before beam search or num_return_sequences on a filled cache, call "
+        "cache.batch_repeat_interleave(n); for other prompts, use a new cache."
+    ),
+    interrupted_advice=(
+        "Call cache.crop(0) to drop that step, or cache.reset() if the model has recurrent layers."
+    ),
+    stale_explanation=(
+        "was reordered, cropped or reset. Take them again, or clone() them before the edit."
+    ),
+    dense_refusal_advice=_FUSING_ADVICE,
+    dense_warning_advice=_FUSING_ADVICE,
+    warns_once=True,
+)

@@ -1,0 +1,191 @@
+"""One layer's tokens as transformers sees them, and attention over them as torch defines it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .. import _core
+from .._adapter.view import LayerView, as_bool_mask
+from .._frameworks import converter
+from ._batch import TorchBatch, equals_previous_row
+from ._host import HOST
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward pass run with autograd on, but refuses to give wrong gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
+        raise RuntimeError("kvx computes no gradients. Train without a cache: use_cache=False.")
+
+
+def _refuse_backward(out: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+    """`out`, such that a backward pass from it to any of the inputs raises."""
+    if not inputs:
+        return out
+    return _NoGradient.apply(out, *inputs)  # type: ignore[no-untyped-call,no-any-return]
+
+
+class TorchView(LayerView):
+    """A view that stays readable after later appends, as the tensors of a DynamicCache do."""
+
+    __slots__ = ("_dense", "_inputs_with_grad", "batch")
+
+    def __init__(self, batch: TorchBatch, layer: int, new: int = 0) -> None:
+        """Describe an append of `new` tokens to every row. With none, it shows what is stored."""
+        LayerView.__init__(self, batch, layer, new, [new] * len(batch.sequences))
+        self.batch = batch
+        self._inputs_with_grad: list[torch.Tensor] = []
+        self._dense: list[torch.Tensor] | None = None
+
+    def refuse_backward_to(self, *inputs: torch.Tensor) -> None:
+        """Make a backward pass raise if it goes from the view's results to these tensors."""
+        self._inputs_with_grad = [x for x in inputs if x.requires_grad]
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.batch, self.layer, self.past + self.new, self.lengths_after, self.edit_count
+
+    def shows_same_tokens(self, other: TorchView) -> bool:
+        """Whether the two views are interchangeable. `layer.keys` makes a new one at each use."""
+        return self._identity() == other._identity()
+
+    def _check_not_edited(self) -> None:
+        if self.edit_count != self.batch.edit_count:
+            raise self.stale_error(HOST)
+
+    def dense(self, reason: str) -> list[torch.Tensor]:
+        """Copies of the keys and of the values, [rows, KV heads, tokens, dim], made only once.
+
+        Args:
+            reason: Why attention is not fused, as a clause that can follow "because".
+        """
+        self._check_not_edited()
+        if self._dense is None:
+            like = torch.empty(0, dtype=self.batch.dtype, device=self.batch.device)
+            rows = self.read_rows(self.batch, like, reason)
+            sides = zip(*rows, strict=True)
+            stacks = [torch.stack([row.transpose(0, 1) for row in side]) for side in sides]
+            self._dense = [_refuse_backward(stack, self._inputs_with_grad) for stack in stacks]
+        return self._dense
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        mask: torch.Tensor | None,
+        causal: bool,
+        scale: float | None,
+        softcap: float | None = None,
+        sink_logits: torch.Tensor | None = None,
+    ) -> torch.Tensor | None:
+        """Fused attention over the view.
+
+        Args:
+            q: [rows, query heads, queries, dim].
+            mask: Broadcasts to [rows, query heads, queries, tokens].
+            causal: Whether to apply torch's causal mask.
+            scale, softcap, sink_logits: As for `Batch.attend`.
+
+        Returns:
+            [rows, queries, query heads, value dim], or None where only dense tensors give
+            torch's result.
+        """
+        self._check_not_edited()
+        batch = self.batch
+        model_cache = batch.model_cache
+        rows, heads, queries, _ = q.shape
+        tokens = self.past + self.new
+        window = self.spec.window
+        if not self.is_latest(batch):
+            return None
+        # torch aligns its causal mask with the first token, and kvx with the last.
+        if causal and queries != tokens:
+            return None
+        if mask is not None:
+            mask = mask.expand(rows, heads, queries, tokens)
+
+        if queries != self.new:
+            are_heads_of_one_token = self.new == 1 and queries > 1 and not causal
+            if are_heads_of_one_token and (window or model_cache.needs_query_positions):
+                return self._attend_as_one_query(q, mask, scale, softcap, sink_logits)
+            # A window cannot be placed for queries that are not the new tokens.
+            if window or model_cache.adds_window:
+                return None
+        if model_cache.padding_conflicts and mask is not None and queries == self.lengths_after[0]:
+            self._check_no_left_padding(mask)
+
+        positions = self.window_positions(batch, mask) if window else None
+        out: torch.Tensor
+        if batch.shares_sequences:
+            options = {
+                "causal": causal,
+                "scale": scale,
+                "softcap": softcap,
+                "sink_logits": sink_logits,
+            }
+            out = self._attend_row_by_row(q, mask, positions, options)
+        else:
+            result = batch.distinct.attend(
+                self.layer,
+                _core.swap_middle_axes(q),
+                mask=mask,
+                positions=positions,
+                causal=causal,
+                scale=scale,
+                softcap=softcap,
+                sink_logits=sink_logits,
+            )
+            out = converter(q)(result)
+        if q.requires_grad or self._inputs_with_grad:
+            return _refuse_backward(out, [q, *self._inputs_with_grad])
+        return out
+
+    def _attend_as_one_query(
+        self,
+        q: torch.Tensor,
+        mask: torch.Tensor | None,
+        scale: float | None,
+        softcap: float | None,
+        sink_logits: torch.Tensor | None,
+    ) -> torch.Tensor | None:
+        """For a model that passes the query heads of each KV head as if they were queries."""
+        rows, kv_heads, heads_per_kv_head, dim = q.shape
+        if mask is not None:
+            mask = mask.reshape(rows, -1, 1, self.past + self.new)
+        out = self.attend(q.reshape(rows, -1, 1, dim), mask, False, scale, softcap, sink_logits)
+        if out is None:
+            return None
+        return out.view(rows, kv_heads, heads_per_kv_head, -1).transpose(1, 2)
+
+    def _attend_row_by_row(
+        self, q: torch.Tensor, mask: torch.Tensor | None, positions: Any, options: dict[str, Any]
+    ) -> torch.Tensor:
+        """A row with its neighbour's sequence, queries and mask gets its neighbour's result."""
+        inputs = {"q": q.transpose(1, 2)}
+        results: list[torch.Tensor] = []
+        for row in range(len(q)):
+            if self.batch.shares_with_previous(row) and equals_previous_row(row, q, mask):
+                results.append(results[-1])
+            else:
+                results.append(self.attend_row(self.batch, row, inputs, mask, positions, options))
+        return torch.stack(results)
+
+    def _shows_at_or_below(self, mask: torch.Tensor | None, diagonal: int) -> bool:
+        if mask is None:
+            # Every query may see column 0, which the diagonal reaches first for the last query.
+            last_query = self.new - 1
+            return last_query + diagonal >= 0
+        if mask.stride(1) == 0:  # All heads have one mask.
+            mask = mask[:, :1]
+        return bool(as_bool_mask(mask).tril(diagonal).any())
+
+    def _check_no_left_padding(self, mask: torch.Tensor) -> None:
+        """In the first forward pass, a row is padded if its first token is hidden from itself."""
+        if not as_bool_mask(mask[:, 0, 0, 0]).all():
+            self.batch.reset()
+            raise self.batch.model_cache.left_padding_error()
