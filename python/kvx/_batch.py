@@ -1,19 +1,24 @@
-"""kvx.Batch: sequences that step together."""
+"""kvx.Batch, sequences that step together, and kvx.cuda.Plan, such a step with fixed memory."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from . import _core
-from ._queue import Queue
-from ._sequence import Sequence
-from ._sparse import Sparse
-from ._step import Shared, run_append, run_attend
-from ._typing import BatchOptions, Indices, OutT, Tensor, TensorT
+from . import _core, _streams
+from ._frameworks import attention_results, converter
+from ._queue import Queue, native_queue
+from ._sequence import Sequence, Shared, StepOptions
+from ._sparse import Sparse, native_override
+from ._typing import Indices, OutT, Tensor, TensorT
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+class BatchOptions(StepOptions, total=False):
+    counts: Indices
 
 
 def _is_one_number(value: Any) -> bool:
@@ -81,7 +86,9 @@ class Batch:
             IndexError: There is no such layer.
             CacheFullError: There is no room. The first layer of a step gets the room for all.
         """
-        run_append(self._native, layer, k, v, counts, queue)
+        self._native.append(
+            layer, k, v, counts, None if queue is None else native_queue("append", queue)
+        )
 
     @overload
     def attend(
@@ -173,11 +180,25 @@ class Batch:
             IndexError: There is no such layer.
             CacheFullError: There is no room for `k` and `v`.
         """
-        options: tuple[Any, ...]
-        options = k, v, causal, scale, mask, positions, softcap, sink_logits, return_lse, out
-        if sparse is not None or importance is not False:
-            options += self._shared.block_options(sparse, None, importance)
-        return run_attend(self._native, layer, q, options, counts, queue)
+        result, lse = self._native.attend(
+            layer,
+            q,
+            counts,
+            None if queue is None else native_queue("attend", queue),
+            k=k,
+            v=v,
+            causal=causal,
+            scale=scale,
+            mask=mask,
+            positions=positions,
+            softcap=softcap,
+            sink_logits=sink_logits,
+            return_lse=return_lse,
+            out=out,
+            sparse=None if sparse is None else native_override(self._shared.sparse, sparse),
+            importance=importance,
+        )
+        return attention_results(converter(q, pending=queue is not None), out, result, lse)
 
     def reorder(self, indices: Indices) -> None:
         """Give the sequences each other's tokens, as beam search does. No data moves.
@@ -231,3 +252,117 @@ class Batch:
 
     def __repr__(self) -> str:
         return f"<kvx.Batch: {len(self)} sequences>"
+
+
+def native_batch(operation: str, batch: Batch) -> _core.Batch:
+    if not isinstance(batch, Batch):
+        raise TypeError(f"{operation}: batch is {batch!r} but must come from cache.batch().")
+    return batch._native
+
+
+class Plan:
+    """A batch's decoding step with all its memory fixed, so that a CUDA graph can capture it.
+
+    Args:
+        batch: Sequences of a CUDA cache that is not sparse, has no exact tokens and has not
+            spilled.
+        query_heads: The heads of the queries.
+        max_tokens: The most that any sequence will hold. The plan reserves that room.
+        queries: The tokens that each sequence gains in a step.
+        workspace: A 1-D CUDA tensor of `workspace_bytes`. By default, the plan makes its own.
+
+    Raises:
+        TypeError: `batch` is no `Batch`.
+        ValueError: There can be no such plan, or the workspace does not fit.
+        CacheFullError: There is no room for `max_tokens`.
+    """
+
+    __slots__ = ("__weakref__", "_device", "_native")
+
+    def __init__(
+        self,
+        batch: Batch,
+        *,
+        query_heads: int,
+        max_tokens: int,
+        queries: int = _core.DEFAULT_PLAN_QUERIES,
+        workspace: Tensor = None,
+    ) -> None:
+        native = native_batch("plan", batch)
+        self._native = _core.Plan(native, query_heads, max_tokens, queries, workspace)
+        self._device = _core.device_of(native)
+
+    def _in_stream(self, chosen: Any) -> AbstractContextManager[None]:
+        if chosen is None:
+            return nullcontext()
+        return _streams.working_in(chosen, self._device)
+
+    def advance(self, *, stream: Any = None) -> None:
+        """Give each sequence its next tokens, which `run` must then store in every layer.
+
+        Call it outside capture.
+
+        Args:
+            stream: The stream that the step or its graph will run in; by default the current one.
+
+        Raises:
+            ValueError: A sequence would pass `max_tokens` or is in mid-step, or the cache's memory
+                has moved since the plan was made.
+            CacheFullError: There is no room for the tokens.
+        """
+        with self._in_stream(stream):
+            self._native.advance()
+
+    def run(
+        self,
+        layer: int,
+        q: Tensor,
+        *,
+        out: TensorT,
+        k: Tensor = None,
+        v: Tensor = None,
+        lse: Tensor = None,
+        causal: bool = True,
+        scale: float | None = None,
+        mask: Tensor = None,
+        softcap: float | None = None,
+        sink_logits: Tensor = None,
+        stream: Any = None,
+    ) -> TensorT:
+        """Compute one layer's attention. It only launches kernels, and never allocates or waits.
+
+        All tensors are on the GPU. `Sequence.attend` describes the other options.
+
+        Args:
+            layer: The layer's index.
+            q: [batch, queries, query_heads, head_dim].
+            out: Where to write the output, [batch, queries, query_heads, value_dim].
+            k, v: The step's tokens, [batch, queries, kv_heads, dim], to store first.
+            lse: Where to write the log-sum-exp, float32 [batch, queries, query_heads].
+            mask: As `Batch.attend` takes it.
+            stream: The stream to launch in; by default the current one.
+
+        Returns:
+            `out`.
+
+        Raises:
+            ValueError: A shape is not the plan's, `out` or `lse` overlaps another tensor, or the
+                cache's memory has moved since the plan was made.
+            IndexError: There is no such layer.
+            DeviceError: A tensor is not on the cache's GPU.
+        """
+        with self._in_stream(stream):
+            self._native.run(
+                layer,
+                q,
+                k=k,
+                v=v,
+                causal=causal,
+                scale=scale,
+                mask=mask,
+                softcap=softcap,
+                sink_logits=sink_logits,
+                out=out,
+                lse=lse,
+            )
+        return out

@@ -11,9 +11,8 @@ from . import _core, _options, _sparse
 from ._arguments import Path, Salt, path_bytes, salt_bytes, token_ids
 from ._batch import Batch
 from ._core import Array
-from ._sequence import Sequence
+from ._sequence import Sequence, Shared
 from ._sparse import Sparse
-from ._step import Shared
 from ._stores.exchange import Exchange
 from ._stores.store import PrefixStore
 
@@ -135,7 +134,7 @@ class Cache:
         kv_heads: int | List[int],
         head_dim: int | List[int],
         *,
-        format: str | List[str] = "float16",
+        format: str | List[str] = _core.DEFAULT_FORMAT,
         key_format: str | List[str | None] | None = None,
         value_format: str | List[str | None] | None = None,
         value_dim: int | List[int | None] | None = None,
@@ -145,9 +144,9 @@ class Cache:
         exact_tokens: tuple[int, int] | None = None,
         window: int | List[int | None] | None = None,
         sink_tokens: int = 0,
-        max_rollback: int = 64,
-        block_size: int = 16,
-        device: str = "cpu",
+        max_rollback: int = _core.DEFAULT_MAX_ROLLBACK,
+        block_size: int = _core.DEFAULT_BLOCK_SIZE,
+        device: str = _core.DEFAULT_DEVICE,
         memory_limit: int | str | None = None,
         spill_dir: Path | None = None,
         spill_to_host: bool = False,
@@ -174,7 +173,10 @@ class Cache:
                 f"{side}_format", side_format, formats, _options.format_name
             )
             scales = _options.static_scales(f"{side}_scale", side_scale, heads)
-            return [_core.Encoding(*row, rotate) for row in zip(dims, names, scales, strict=True)]
+            return [
+                _core.Encoding(dim=dim, format=name, static_scales=head_scales, rotate=rotate)
+                for dim, name, head_scales in zip(dims, names, scales, strict=True)
+            ]
 
         keys = encodings("key", key_dims, key_format, key_scale)
         values = encodings("value", value_dims, value_format, value_scale)
@@ -190,18 +192,25 @@ class Cache:
             )
         if not isinstance(prefix_store, PrefixStore | None):
             prefix_store = PrefixStore(prefix_store)
+        if memory_limit is not None:
+            memory_limit = _options.byte_count("memory_limit", memory_limit)
         self._native = _core.Cache(
-            [_core.LayerOptions(*row) for row in zip(heads, keys, values, windows, strict=True)],
-            self._block_size,
-            self._device,
-            None if memory_limit is None else _options.byte_count("memory_limit", memory_limit),
-            _options.integer("sink_tokens", sink_tokens),
-            _options.integer("max_rollback", max_rollback),
-            None if spill_dir is None else _options.folder("spill_dir", spill_dir),
-            model_id,
-            _options.exact_tokens(exact_tokens),
-            None if sparse is None else _sparse.native_options(sparse),
-            bool(_options.optional_flag("spill_to_host", spill_to_host)),
+            layers=[
+                _core.LayerOptions(
+                    kv_heads=heads[i], keys=keys[i], values=values[i], window=windows[i]
+                )
+                for i in range(layers)
+            ],
+            block_size=self._block_size,
+            device=self._device,
+            memory_limit=memory_limit,
+            sink_tokens=_options.integer("sink_tokens", sink_tokens),
+            max_rollback=_options.integer("max_rollback", max_rollback),
+            spill_dir=None if spill_dir is None else _options.folder("spill_dir", spill_dir),
+            model_id=model_id,
+            exact_tokens=_options.exact_tokens(exact_tokens),
+            sparse=None if sparse is None else _sparse.native_options(sparse),
+            spill_to_host=bool(_options.optional_flag("spill_to_host", spill_to_host)),
         )
         exchange = None if prefix_store is None else Exchange(self._native, prefix_store)
         self._shared = Shared(exchange, sparse)
@@ -363,20 +372,18 @@ class Cache:
         Raises:
             IndexError: There is no such layer.
         """
-        key_planes, value_planes = self._native.buffers(layer)
-        keys, key_scales, key_static_scales, key_format, keys_rotated = key_planes
-        values, value_scales, value_static_scales, value_format, values_rotated = value_planes
+        keys, values = self._native.buffers(layer)
         return Buffers(
-            keys=keys,
-            values=values,
-            key_scales=key_scales,
-            value_scales=value_scales,
-            key_static_scales=tuple(key_static_scales) or None,
-            value_static_scales=tuple(value_static_scales) or None,
-            key_format=key_format,
-            value_format=value_format,
-            keys_rotated=keys_rotated,
-            values_rotated=values_rotated,
+            keys=keys["codes"],
+            values=values["codes"],
+            key_scales=keys["scales"],
+            value_scales=values["scales"],
+            key_static_scales=tuple(keys["static_scales"]) or None,
+            value_static_scales=tuple(values["static_scales"]) or None,
+            key_format=keys["format"],
+            value_format=values["format"],
+            keys_rotated=keys["rotated"],
+            values_rotated=values["rotated"],
         )
 
     def stats(self) -> Stats:
@@ -385,7 +392,7 @@ class Cache:
         Returns:
             The figures at this moment.
         """
-        return Stats(*self._native.stats())
+        return Stats(**self._native.stats())
 
     def __repr__(self) -> str:
         stats = self.stats()

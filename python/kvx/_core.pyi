@@ -7,6 +7,16 @@ import numpy.typing as npt
 
 version: str
 
+DEFAULT_FORMAT: str
+DEFAULT_DEVICE: str
+DEFAULT_BLOCK_SIZE: int
+DEFAULT_MAX_ROLLBACK: int
+DEFAULT_PLAN_QUERIES: int
+SPARSE_DEFAULTS: dict[str, Any]
+MAX_LAYERS: int
+ANCHORS: tuple[str, ...]
+RETRIEVALS: tuple[str, ...]
+
 class CacheFullError(MemoryError):
     """The memory limit, the system or the disk has no room for more tokens."""
 
@@ -69,29 +79,28 @@ def synchronize(device: int, /) -> None: ...
 
 class Encoding:
     def __init__(
-        self, dim: int, format: str, static_scales: list[float], rotate: bool | None, /
+        self, *, dim: int, format: str, static_scales: list[float], rotate: bool | None
     ) -> None: ...
 
 class LayerOptions:
     def __init__(
-        self, kv_heads: int, keys: Encoding, values: Encoding, window: int | None, /
-    ) -> None: ...
-
-class SparseRule:
-    def __init__(
-        self,
-        retrieval: int,
-        pick_tokens: int,
-        init_tokens: int,
-        local_tokens: int,
-        layer_step: int,
-        token_step: int,
-        layer_offset: int,
-        /,
+        self, *, kv_heads: int, keys: Encoding, values: Encoding, window: int | None
     ) -> None: ...
 
 class SparseOptions:
-    def __init__(self, anchor: int, anchor_samples: int, rule: SparseRule, /) -> None: ...
+    def __init__(
+        self,
+        *,
+        anchor: str,
+        retrieval: str,
+        pick_tokens: int,
+        init_tokens: int,
+        local_tokens: int,
+        anchor_samples: int,
+        layer_step: int,
+        token_step: int,
+        layer_offset: int,
+    ) -> None: ...
 
 def exact_tokens(cache: Cache, /) -> tuple[int, int]: ...
 def format_name(name: str, /) -> str: ...
@@ -106,21 +115,17 @@ class Queue:
     def sync_stream(self) -> None: ...
     def sync(self) -> None: ...
 
-# k, v, causal, scale, mask, positions, softcap, sink_logits, return_lse, out, and then maybe
-# sparse, blocks, importance.
-_AttendOptions = tuple[Any, ...]
-
-class _Steps:
-    def append(
-        self, layer: int, k: object, v: object, counts: object, queue: Queue | None, /
-    ) -> None: ...
-    def attend(
-        self, layer: int, q: object, options: _AttendOptions, counts: object, queue: Queue | None, /
-    ) -> tuple[Array, Array | None]: ...
+class _Edits:
     def accept(self, drafted: object, indices: object, /) -> None: ...
     def keep(self, indices: object, /) -> None: ...
 
-class Sequence(_Steps):
+# Wherever a call takes **options, they are the options of `kvx.Sequence.attend`, by the same names.
+# Only `sparse` differs: it is None, False or a SparseOptions.
+class Sequence(_Edits):
+    def append(self, layer: int, k: object, v: object, queue: Queue | None, /) -> None: ...
+    def attend(
+        self, layer: int, q: object, queue: Queue | None, **options: object
+    ) -> tuple[Array, Array | None]: ...
     def read(
         self, layer: int, start: int, stop: int | None, dlpack_code: int, bits: int, exact: bool, /
     ) -> tuple[Array, Array]: ...
@@ -157,7 +162,13 @@ class Sequence(_Steps):
     def position(self) -> int: ...
     def free(self) -> None: ...
 
-class Batch(_Steps):
+class Batch(_Edits):
+    def append(
+        self, layer: int, k: object, v: object, counts: object, queue: Queue | None, /
+    ) -> None: ...
+    def attend(
+        self, layer: int, q: object, counts: object, queue: Queue | None, **options: object
+    ) -> tuple[Array, Array | None]: ...
     def reorder(self, indices: object, /) -> None: ...
 
 def device_of(batch: Batch, /) -> str: ...
@@ -169,14 +180,12 @@ class Plan:
         self, batch: Batch, heads: int, max_tokens: int, queries: int, workspace: object, /
     ) -> None: ...
     def advance(self) -> None: ...
-    def run(self, layer: int, q: object, options: _AttendOptions, lse: object, /) -> None: ...
-
-# Codes, scales, static scales, format, rotated.
-_Planes = tuple[Array, Array | None, list[float], str, bool]
+    def run(self, layer: int, q: object, **options: object) -> None: ...
 
 class Cache:
     def __init__(
         self,
+        *,
         layers: list[LayerOptions],
         block_size: int,
         device: str,
@@ -188,7 +197,6 @@ class Cache:
         exact_tokens: tuple[int, int] | None,
         sparse: SparseOptions | None,
         spill_to_host: bool,
-        /,
     ) -> None: ...
     def sequence(self) -> Sequence: ...
     def batch(self, sequences: _List[Sequence], /) -> Batch: ...
@@ -196,8 +204,8 @@ class Cache:
     def release_memory(self, spill: bool, /) -> int: ...
     def generation(self) -> int: ...
     def reserve(self, tokens: int, /) -> None: ...
-    def buffers(self, layer: int, /) -> tuple[_Planes, _Planes]: ...
-    def stats(self) -> tuple[int, ...]: ...
+    def buffers(self, layer: int, /) -> tuple[dict[str, Any], dict[str, Any]]: ...
+    def stats(self) -> dict[str, int]: ...
 
 def save(
     sequence: Sequence, path: bytes, tokens: Array | None, model_id: str | None, /
@@ -262,13 +270,13 @@ def accept_drafts(
     offsets: object,
     indices: object,
     lengths: object,
+    *,
     rewind: int,
     rewinds: object,
     slot_remap: object,
     batch_slots: object,
     block_table: object,
     head_major: bool,
-    /,
 ) -> None: ...
 def paged_attention(
     q: object,
@@ -276,12 +284,12 @@ def paged_attention(
     v_pool: object,
     block_table: object,
     lengths: object,
-    options: _AttendOptions,
+    *,
     key_scale: object,
     value_scale: object,
     window: int | None,
     sink_tokens: int,
-    /,
+    **options: object,
 ) -> tuple[Array, Array | None]: ...
 def merge_attention(outs: object, lses: object, /) -> tuple[Array, Array]: ...
 def rotate(x: object, /) -> Array: ...

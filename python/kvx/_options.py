@@ -22,7 +22,6 @@ from ._frameworks import dtype_name
 
 _T = TypeVar("_T")
 
-_MAX_LAYERS = 4096  # as in C++, but needed before a list of that length is made
 _SIZE = re.compile(
     r"""
     (?P<number> (?: \d[\d_]* \.? \d* | \.\d+ ) (?: e[+-]?\d\d? )? )
@@ -138,8 +137,9 @@ def static_scales(name: str, value: Any, heads: list[int]) -> list[list[float]]:
 
 def layer_count(value: Any) -> int:
     layers = integer("layers", value)
-    if not 1 <= layers <= _MAX_LAYERS:
-        raise ValueError(f"Cache: layers is {layers} but must be from 1 to {_MAX_LAYERS}.")
+    # C++ checks this too, but only after lists of that length have been made.
+    if not 1 <= layers <= _core.MAX_LAYERS:
+        raise ValueError(f"Cache: layers is {layers} but must be from 1 to {_core.MAX_LAYERS}.")
     return layers
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -10,17 +10,51 @@ import numpy.typing as npt
 from . import _core
 from ._arguments import Path, Salt, path_bytes, salt_bytes, token_ids
 from ._core import Array
-from ._frameworks import converter, float_type, from_dlpack
-from ._queue import Queue
-from ._sparse import Sparse
-from ._step import Shared, run_append, run_attend
-from ._typing import Indices, OutT, SequenceOptions, Tensor, TensorT
+from ._frameworks import attention_results, converter, float_type, from_dlpack
+from ._queue import Queue, native_queue
+from ._sparse import Sparse, native_override
+from ._stores.exchange import Exchange
+from ._typing import Indices, OutT, Tensor, TensorT
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 # `retained_mass` refuses these options of `attend`: they change the cache or the kind of result.
 _NOT_FOR_MEASURING = {"k", "v", "out", "importance", "return_lse", "sparse", "queue"}
+
+
+# `attend` has one overload for each kind of result. They take the options that do not change the
+# result's type as `**options`, which these classes list for a type checker.
+class ScoreOptions(TypedDict, total=False):
+    """The options of every kind of attention."""
+
+    causal: bool
+    scale: float | None
+    mask: Tensor
+    positions: Indices
+    softcap: float | None
+    sink_logits: Tensor
+
+
+class StepOptions(ScoreOptions, total=False):
+    """The options of attention on a cache."""
+
+    k: Tensor
+    v: Tensor
+    sparse: Sparse | bool | None
+    importance: bool
+    queue: Queue | None
+
+
+class SequenceOptions(StepOptions, total=False):
+    blocks: Indices
+
+
+class Shared(NamedTuple):
+    """What a cache's sequences need of it, beside what C++ holds."""
+
+    exchange: Exchange | None
+    sparse: Sparse | None
 
 
 class Codes(NamedTuple):
@@ -90,7 +124,7 @@ class Sequence:
             IndexError: There is no such layer.
             CacheFullError: There is no room. The first layer of a step gets the room for all.
         """
-        run_append(self._native, layer, k, v, None, queue)
+        self._native.append(layer, k, v, None if queue is None else native_queue("append", queue))
 
     @overload
     def attend(
@@ -211,11 +245,25 @@ class Sequence:
             >>> out.shape, lse.shape
             ((1, 8, 64), (1, 8))
         """
-        options: tuple[Any, ...]
-        options = k, v, causal, scale, mask, positions, softcap, sink_logits, return_lse, out
-        if sparse is not None or blocks is not None or importance is not False:
-            options += self._shared.block_options(sparse, blocks, importance)
-        return run_attend(self._native, layer, q, options, None, queue)
+        result, lse = self._native.attend(
+            layer,
+            q,
+            None if queue is None else native_queue("attend", queue),
+            k=k,
+            v=v,
+            causal=causal,
+            scale=scale,
+            mask=mask,
+            positions=positions,
+            softcap=softcap,
+            sink_logits=sink_logits,
+            return_lse=return_lse,
+            out=out,
+            sparse=None if sparse is None else native_override(self._shared.sparse, sparse),
+            blocks=blocks,
+            importance=importance,
+        )
+        return attention_results(converter(q, pending=queue is not None), out, result, lse)
 
     # Reading and writing stored tokens.
 

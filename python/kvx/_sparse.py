@@ -7,21 +7,8 @@ from typing import Any
 
 from . import _core, _options
 
-# Both lists are in the order of the C++ enums.
-ANCHORS = ("quest", "mean", "max", "fixed", "dynamic")
-RETRIEVALS = ("layer", "kv_head", "q_head")
-CHOICES = {"anchor": ANCHORS, "retrieval": RETRIEVALS}
-DEFAULTS: dict[str, Any] = {
-    "anchor": "quest",
-    "retrieval": "kv_head",
-    "pick_tokens": 3008,
-    "init_tokens": 64,
-    "local_tokens": 1024,
-    "anchor_samples": 4,
-    "layer_step": 1,
-    "token_step": 1,
-    "layer_offset": 0,
-}
+CHOICES = {"anchor": _core.ANCHORS, "retrieval": _core.RETRIEVALS}
+DEFAULTS = _core.SPARSE_DEFAULTS
 
 
 def _parse(name: str, value: Any) -> Any:
@@ -110,18 +97,6 @@ class Sparse:
         return f"kvx.Sparse({', '.join(f'{name}={x!r}' for name, x in self._given.items())})"
 
 
-def _rule(settings: dict[str, Any]) -> _core.SparseRule:
-    return _core.SparseRule(
-        RETRIEVALS.index(settings["retrieval"]),
-        settings["pick_tokens"],
-        settings["init_tokens"],
-        settings["local_tokens"],
-        settings["layer_step"],
-        settings["token_step"],
-        settings["layer_offset"],
-    )
-
-
 def checked(operation: str, sparse: Any) -> Sparse | None:
     """A `sparse=` argument as a Sparse, or as None for dense attention."""
     if sparse is None or sparse is False:
@@ -134,23 +109,13 @@ def checked(operation: str, sparse: Any) -> Sparse | None:
 
 
 def native_options(sparse: Sparse) -> _core.SparseOptions:
-    rule = _rule(DEFAULTS | sparse._given)
-    return _core.SparseOptions(ANCHORS.index(sparse.anchor), sparse.anchor_samples, rule)
+    return _core.SparseOptions(**(DEFAULTS | sparse._given))
 
 
-def native_override(of_cache: Sparse | None, argument: Any) -> _core.SparseRule | bool:
-    """The rule for one call of `attend`, from its `sparse=` argument. False means dense."""
+def native_override(of_cache: Sparse | None, argument: Any) -> _core.SparseOptions | bool:
+    """The cache's options, changed by the `sparse=` of one `attend`. False means dense."""
     of_call = checked("attend", argument)
     if of_call is None:
         return False
-    if of_cache is None:
-        return _rule(DEFAULTS | of_call._given)
-    settings = DEFAULTS | of_cache._given
-    for name in "anchor", "anchor_samples":
-        wanted = of_call._given.get(name, settings[name])
-        if wanted != settings[name]:
-            raise ValueError(
-                f"attend: {name} is {wanted!r}, but the cache's anchors were made with "
-                f"{settings[name]!r}. Leave it out, or build another cache."
-            )
-    return _rule(settings | of_call._given)
+    settings = DEFAULTS if of_cache is None else DEFAULTS | of_cache._given
+    return _core.SparseOptions(**(settings | of_call._given))

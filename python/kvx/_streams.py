@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from . import _core
@@ -50,3 +52,14 @@ def resolve(operation: str, stream: Any, device: Any = None) -> tuple[int, int]:
     if device is None:
         device = _device_of(stream)
     return handle, device_index(operation, device)
+
+
+@contextlib.contextmanager
+def working_in(stream: Any, device: Any) -> Iterator[None]:
+    """Make the stream this thread's current one, until the block ends."""
+    handle, index = resolve("stream", stream, device)
+    earlier = _core.choose_stream(index, handle)
+    try:
+        yield
+    finally:
+        _core.choose_stream(index, earlier)

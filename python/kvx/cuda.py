@@ -9,9 +9,13 @@ from typing import NamedTuple as _NamedTuple
 
 from . import _core, _streams
 from ._batch import Batch as _Batch
-from ._typing import TensorT as _TensorT
+from ._batch import Plan
+from ._batch import native_batch as _native_batch
 
 __all__ = ["Plan", "Support", "stream", "supports", "synchronize", "workspace_bytes"]
+
+# Tracebacks name the class as users import it.
+Plan.__module__ = __name__
 
 
 @_contextlib.contextmanager
@@ -29,12 +33,8 @@ def stream(stream: _Any, device: _Any = None) -> _Iterator[None]:
         TypeError: `stream` is no CUDA stream.
         ValueError: `device` is no CUDA device.
     """
-    handle, index = _streams.resolve("stream", stream, device)
-    earlier = _core.choose_stream(index, handle)
-    try:
+    with _streams.working_in(stream, device):
         yield
-    finally:
-        _core.choose_stream(index, earlier)
 
 
 def synchronize(device: _Any = "cuda") -> None:
@@ -66,13 +66,9 @@ class Support(_NamedTuple):
         return self.supported
 
 
-def _native(operation: str, batch: _Batch) -> _core.Batch:
-    if not isinstance(batch, _Batch):
-        raise TypeError(f"{operation}: batch is {batch!r} but must come from cache.batch().")
-    return batch._native
-
-
-def supports(batch: _Batch, *, query_heads: int, max_tokens: int, queries: int = 1) -> Support:
+def supports(
+    batch: _Batch, *, query_heads: int, max_tokens: int, queries: int = _core.DEFAULT_PLAN_QUERIES
+) -> Support:
     """Tell whether there can be a `Plan` with these arguments.
 
     Args:
@@ -85,11 +81,13 @@ def supports(batch: _Batch, *, query_heads: int, max_tokens: int, queries: int =
         TypeError: `batch` is no `Batch`.
         ValueError: A count is out of range, or a sequence is in mid-step.
     """
-    reason = _core.why_no_plan(_native("supports", batch), query_heads, max_tokens, queries)
+    reason = _core.why_no_plan(_native_batch("supports", batch), query_heads, max_tokens, queries)
     return Support(reason is None, reason or "")
 
 
-def workspace_bytes(batch: _Batch, *, query_heads: int, max_tokens: int, queries: int = 1) -> int:
+def workspace_bytes(
+    batch: _Batch, *, query_heads: int, max_tokens: int, queries: int = _core.DEFAULT_PLAN_QUERIES
+) -> int:
     """Tell how much device memory a `Plan` with these arguments needs.
 
     Args:
@@ -102,102 +100,5 @@ def workspace_bytes(batch: _Batch, *, query_heads: int, max_tokens: int, queries
         TypeError: `batch` is no `Batch`.
         ValueError: There can be no such plan.
     """
-    native = _native("workspace_bytes", batch)
+    native = _native_batch("workspace_bytes", batch)
     return _core.workspace_bytes(native, query_heads, max_tokens, queries)
-
-
-class Plan:
-    """A batch's decoding step with all its memory fixed, so that a CUDA graph can capture it.
-
-    Args:
-        batch: Sequences of a CUDA cache that is not sparse, has no exact tokens and has not
-            spilled.
-        query_heads: The heads of the queries.
-        max_tokens: The most that any sequence will hold. The plan reserves that room.
-        queries: The tokens that each sequence gains in a step.
-        workspace: A 1-D CUDA tensor of `workspace_bytes`. By default, the plan makes its own.
-
-    Raises:
-        TypeError: `batch` is no `Batch`.
-        ValueError: There can be no such plan, or the workspace does not fit.
-        CacheFullError: There is no room for `max_tokens`.
-    """
-
-    __slots__ = ("__weakref__", "_device", "_native")
-
-    def __init__(
-        self,
-        batch: _Batch,
-        *,
-        query_heads: int,
-        max_tokens: int,
-        queries: int = 1,
-        workspace: _Any = None,
-    ) -> None:
-        native = _native("plan", batch)
-        self._native = _core.Plan(native, query_heads, max_tokens, queries, workspace)
-        self._device = _core.device_of(native)
-
-    def _in_stream(self, chosen: _Any) -> _contextlib.AbstractContextManager[None]:
-        if chosen is None:
-            return _contextlib.nullcontext()
-        return stream(chosen, self._device)
-
-    def advance(self, *, stream: _Any = None) -> None:
-        """Give each sequence its next tokens, which `run` must then store in every layer.
-
-        Call it outside capture.
-
-        Args:
-            stream: The stream that the step or its graph will run in; by default the current one.
-
-        Raises:
-            ValueError: A sequence would pass `max_tokens` or is in mid-step, or the cache's memory
-                has moved since the plan was made.
-            CacheFullError: There is no room for the tokens.
-        """
-        with self._in_stream(stream):
-            self._native.advance()
-
-    def run(
-        self,
-        layer: int,
-        q: _Any,
-        *,
-        out: _TensorT,
-        k: _Any = None,
-        v: _Any = None,
-        lse: _Any = None,
-        causal: bool = True,
-        scale: float | None = None,
-        mask: _Any = None,
-        softcap: float | None = None,
-        sink_logits: _Any = None,
-        stream: _Any = None,
-    ) -> _TensorT:
-        """Compute one layer's attention. It only launches kernels, and never allocates or waits.
-
-        All tensors are on the GPU. `Sequence.attend` describes the other options.
-
-        Args:
-            layer: The layer's index.
-            q: [batch, queries, query_heads, head_dim].
-            out: Where to write the output, [batch, queries, query_heads, value_dim].
-            k, v: The step's tokens, [batch, queries, kv_heads, dim], to store first.
-            lse: Where to write the log-sum-exp, float32 [batch, queries, query_heads].
-            mask: As `Batch.attend` takes it.
-            stream: The stream to launch in; by default the current one.
-
-        Returns:
-            `out`.
-
-        Raises:
-            ValueError: A shape is not the plan's, `out` or `lse` overlaps another tensor, or the
-                cache's memory has moved since the plan was made.
-            IndexError: There is no such layer.
-            DeviceError: A tensor is not on the cache's GPU.
-        """
-        options = k, v, causal, scale, mask, None, softcap, sink_logits, False, out
-        with self._in_stream(stream):
-            self._native.run(layer, q, options, lse)
-        return out

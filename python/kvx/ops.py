@@ -16,9 +16,9 @@ from typing import overload as _overload
 import numpy as _np
 
 from . import _core, _frameworks
+from ._sequence import ScoreOptions as _ScoreOptions
 from ._typing import Indices as _Indices
 from ._typing import OutT as _OutT
-from ._typing import PoolOptions as _PoolOptions
 from ._typing import Tensor as _Tensor
 from ._typing import TensorT as _TensorT
 
@@ -107,19 +107,25 @@ def accept_drafts(
     name = str(layout).strip().upper()
     if name not in ("NHD", "HND"):
         raise ValueError(f"accept_drafts: layout is {layout!r} but must be 'NHD' or 'HND'.")
-    head_major = name == "HND"
     _core.accept_drafts(
         pools,
         offsets,
         indices,
         lengths,
-        rewind,
-        rewinds,
-        slot_remap,
-        batch_slots,
-        block_table,
-        head_major,
+        rewind=rewind,
+        rewinds=rewinds,
+        slot_remap=slot_remap,
+        batch_slots=batch_slots,
+        block_table=block_table,
+        head_major=name == "HND",
     )
+
+
+class _PoolOptions(_ScoreOptions, total=False):
+    key_scale: _Tensor
+    value_scale: _Tensor
+    window: int | None
+    sink_tokens: int
 
 
 def _scale(name: str, value: _Tensor) -> _Tensor:
@@ -243,12 +249,26 @@ def paged_attention(
         >>> kvx.ops.paged_attention(q, k_pool, v_pool, block_table=[[3, 4]], lengths=[20]).shape
         (1, 1, 4, 64)
     """
-    options = None, None, causal, scale, mask, positions, softcap, sink_logits, return_lse, out
-    scales = _scale("key_scale", key_scale), _scale("value_scale", value_scale)
-    results = _core.paged_attention(
-        q, k_pool, v_pool, block_table, lengths, options, *scales, window, sink_tokens
+    result, lse = _core.paged_attention(
+        q,
+        k_pool,
+        v_pool,
+        block_table,
+        lengths,
+        key_scale=_scale("key_scale", key_scale),
+        value_scale=_scale("value_scale", value_scale),
+        window=window,
+        sink_tokens=sink_tokens,
+        causal=causal,
+        scale=scale,
+        mask=mask,
+        positions=positions,
+        softcap=softcap,
+        sink_logits=sink_logits,
+        return_lse=return_lse,
+        out=out,
     )
-    return _frameworks.attention_results(_frameworks.converter(q), out, *results)
+    return _frameworks.attention_results(_frameworks.converter(q), out, result, lse)
 
 
 @_overload

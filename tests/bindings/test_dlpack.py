@@ -171,6 +171,14 @@ def patched(x, offset, value):
     return capsule
 
 
+@pytest.mark.parametrize("option", ["positions", "blocks"])
+def test_indices_on_a_gpu_that_is_not_there(option):
+    cuda_63 = (ctypes.c_int32 * 2)(2, 63)
+    indices = patched(np.array([0]), 40, cuda_63)
+    with pytest.raises(kvx.DeviceError, match="cuda:63 is not available"):
+        filled(3)[1].attend(0, normal(0, 1, 2, 32), **{option: indices})
+
+
 def test_capsules_as_other_producers_make_them():
     major, device, strides, byte_offset = 0, 40, 64, 72
     x = np.arange(12, dtype="f")

@@ -296,6 +296,7 @@ def test_mistakes():
         (lambda: filled(0, sparse=kvx.Sparse(anchor_samples=0)), ValueError, "anchor_samples"),
         (lambda: filled(0, sparse=True, window=4), ValueError, "layers without a window"),
         (lambda: seq.attend(0, q, sparse=kvx.Sparse("max")), ValueError, "made with 'quest'"),
+        (lambda: seq.attend(0, q, sparse=kvx.Sparse(anchor_samples=9)), ValueError, "samples is 9"),
         (lambda: seq.attend(0, q, sparse=kvx.Sparse(token_step=0)), ValueError, "token_step is 0"),
         (lambda: seq.attend(0, q, blocks=[0], sparse=False), ValueError, "one of them"),
         (lambda: seq.attend(0, q, blocks=[26]), IndexError, "holds 26 but .* 0 to 25"),

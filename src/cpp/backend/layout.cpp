@@ -19,7 +19,7 @@ struct OptionNames {
 constexpr OptionNames kKeyNames{.dim = "head_dim", .format = "key_format", .scale = "key_scale"};
 constexpr OptionNames kValueNames{
     .dim = "value_dim", .format = "value_format", .scale = "value_scale"};
-constexpr ExactTokens kDefaultExactTokens{.first = 4, .last = 32};
+constexpr ExactTokens kDefaultExactTokens{KVX_DEFAULT_EXACT_FIRST_, KVX_DEFAULT_EXACT_LAST_};
 
 std::vector<float> scales_per_head(const Encoding& encoding, int64_t heads, size_t layer,
                                    const OptionNames& names) {

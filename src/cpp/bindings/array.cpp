@@ -9,6 +9,7 @@
 #include "backend/devices.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
+#include "bindings/buffer.h"
 #include "bindings/call.h"
 #include "bindings/capsule.h"
 #include "bindings/torch.h"
@@ -17,18 +18,21 @@ namespace kvx::python {
 namespace {
 
 using namespace nb::literals;
-using Pair = std::optional<std::pair<int, int>>;
+using OptionalPair = std::optional<std::pair<int, int>>;
 
+// Returns a function of kvx._frameworks, which handles what differs between frameworks.
 nb::object frameworks(const char* function) {
   return nb::module_::import_("kvx._frameworks").attr(function);
 }
 
-// numpy's common case. Anything unusual raises here, and Python then deals with it.
+// Takes a plain numpy array quickly. For anything unusual it returns nothing, and Python takes
+// over.
 std::optional<Tensor> take_numpy_array(nb::handle object) {
   static PyObject* const type =
       nb::object(nb::module_::import_("numpy").attr("ndarray")).release().ptr();
+  static PyObject* const method = PyUnicode_InternFromString("__dlpack__");
   if (object.type().ptr() != type) return std::nullopt;
-  const nb::object capsule = nb::steal(PyObject_CallMethod(object.ptr(), "__dlpack__", nullptr));
+  const nb::object capsule = nb::steal(PyObject_CallMethodNoArgs(object.ptr(), method));
   if (capsule.is_valid()) return consume_capsule(capsule);
   PyErr_Clear();
   return std::nullopt;
@@ -39,8 +43,9 @@ template <class... Parts>
   throw nb::buffer_error(text("__dlpack__: ", parts...).c_str());
 }
 
-// The stream that a consumer has named, or nothing if it wants no ordering.
+// Returns the stream that a consumer has named, or nothing if it wants no ordering.
 std::optional<void*> consumer_stream(nb::handle stream, DLDevice device) {
+  // In DLPack, None means the same as 1.
   int64_t number = 1;
   const bool is_number =
       stream.is_none() || (PyLong_CheckExact(stream.ptr()) && nb::try_cast(stream, number));
@@ -50,136 +55,83 @@ std::optional<void*> consumer_stream(nb::handle stream, DLDevice device) {
     refuse_export("stream is ", nb::repr(stream).c_str(), " but must be None for an array on ",
                   device_text(device), ".");
   }
-  if (!is_number || number < 1 || (number > 2 && number < 4096)) {
+  // The driver would take any other small number for an address, and crash.
+  const bool names_a_stream = number == 1 || number == 2 || number >= 4096;
+  if (!is_number || !names_a_stream) {
     refuse_export("stream is ", nb::repr(stream).c_str(),
                   " but must be a CUDA stream's handle, 1 for",
                   " the legacy default stream, 2 for the thread's own, or -1.");
   }
-  return reinterpret_cast<void*>(number == 1 ? 0 : number);
+  return stream_from_number(number);
 }
 
-// It shares the memory where it can, unless it `copies`.
-Array moved(nb::handle self, DLDevice device, bool copies) {
+// Returns the array on that device. Without `must_copy`, the two share their memory if they can.
+Array move_array(nb::handle self, DLDevice device, bool must_copy) {
   const Array& array = nb::cast<const Array&>(self);
-  if (!copies && same_device(array.tensor.device, device)) return array;
-  Call call("to", array.tensor.device);
-  Tensor tensor = call.tensor("the array", self);
-  if (find_streams(tensor.device) && !same_device(tensor.device, device)) {
-    tensor = call.run([&] { return to_host(tensor); });
+  const bool stays = same_device(array.tensor.device, device);
+  if (stays && !must_copy) return array;
+  Call at_source("to", array.tensor.device);
+  Tensor tensor = at_source.tensor("the array", self);
+  const auto transfer = [&] {
+    return must_copy ? copy_to(tensor, device) : to_device(tensor, device);
+  };
+  if (find_streams(tensor.device)) {
+    if (stays) return Array(at_source.run(transfer));
+    // An array leaves a GPU by way of the host. That makes a copy already.
+    tensor = at_source.run([&] { return to_host(tensor); });
     if (!find_streams(device)) return Array(to_device(tensor, device));
   }
-  Call arrival("to", device);
-  return Array((find_streams(tensor.device) ? call : arrival).run([&] {
-    return copies ? copy_to(tensor, device) : to_device(tensor, device);
-  }));
+  return Array(Call("to", device).run(transfer));
 }
 
-nb::object export_capsule(nb::handle_t<Array> self, nb::handle stream, Pair max_version,
-                          Pair dl_device, std::optional<bool> copy) {
-  const Tensor& tensor = nb::cast<const Array&>(self).tensor;
-  DLDevice device = tensor.device;
-  if (dl_device) {
-    const auto [type, index] = *dl_device;
-    device = canonical({static_cast<DLDeviceType>(type), index});
-    if (*dl_device != std::pair<int, int>(device.device_type, device.device_id) ||
-        !is_available(device)) {
-      refuse_export("the array is on ", device_text(tensor.device),
-                    " and cannot go to the device (", type, ", ", index, ").");
-    }
+// Returns the device that a consumer has asked for, by default the tensor's own.
+DLDevice consumer_device(const Tensor& tensor, OptionalPair dl_device) {
+  if (!dl_device) return tensor.device;
+  const auto [type, index] = *dl_device;
+  const DLDevice device = canonical({static_cast<DLDeviceType>(type), index});
+  if (device.device_id != index || !is_available(device)) {
+    refuse_export("the array is on ", device_text(tensor.device), " and cannot go to the device (",
+                  type, ", ", index, ").");
   }
-  const std::optional<void*> consumer =
-      consumer_stream(stream, find_streams(device) ? device : tensor.device);
-  const bool movable =
-      same_device(device, tensor.device) || (device.device_type == kDLCPU && host_view(tensor));
-  if (!movable && copy == false) {
+  return device;
+}
+
+bool has_negative_stride(const Tensor& tensor) {
+  const std::span strides(tensor.strides.data(), tensor.ndim);
+  return std::ranges::any_of(strides, [](int64_t stride) { return stride < 0; });
+}
+
+// This is Array.__dlpack__.
+nb::object export_capsule(nb::handle_t<Array> self, nb::handle stream, OptionalPair max_version,
+                          OptionalPair dl_device, std::optional<bool> copy) {
+  const Tensor& tensor = nb::cast<const Array&>(self).tensor;
+  const DLDevice device = consumer_device(tensor, dl_device);
+  const DLDevice stream_device = find_streams(device) ? device : tensor.device;
+  const std::optional<void*> consumer = consumer_stream(stream, stream_device);
+
+  const bool forbids_copy = copy.has_value() && !*copy;
+  const bool can_share =
+      same_device(device, tensor.device) || (is_host(device) && host_view(tensor));
+  if (!can_share && forbids_copy) {
     refuse_export("the array needs a copy to reach ", device_text(device), ". Allow one.");
   }
   const bool versioned = max_version && max_version->first >= 1;
-  const bool unprotected = tensor.read_only && !versioned;
-  if (unprotected && copy == false) {
+  const bool would_be_writable = tensor.read_only && !versioned;
+  if (would_be_writable && forbids_copy) {
     refuse_export("a legacy capsule cannot say that this array is read-only. ",
                   "Pass max_version=(1, 0), or allow a copy.");
   }
   // torch ends the process when it is handed a negative stride.
-  const bool reversed = std::any_of(tensor.strides.begin(), tensor.strides.begin() + tensor.ndim,
-                                    [](int64_t stride) { return stride < 0; });
-  const bool copied = copy.value_or(unprotected || reversed || !movable);
-  const Array result = moved(self, device, copied);
-  if (result.ready) {
-    consumer ? result.ready->lend(result.tensor, *consumer)
-             : get_streams(device).note_foreign_use(result.tensor, true);
+  const bool copied = copy.value_or(!can_share || would_be_writable || has_negative_stride(tensor));
+
+  const Array result = move_array(self, device, copied);
+  if (result.latest_use && consumer) {
+    result.latest_use->hand_to_stream(result.tensor, *consumer);
+  } else if (result.latest_use) {
+    get_streams(device).note_foreign_use(result.tensor, /*on_any_stream=*/true);
   }
   return make_capsule(result.tensor, versioned, copied);
 }
-
-const char* buffer_format(DType dtype) {
-  constexpr std::pair<DType, const char*> kCodes[] = {
-      {kFloat32, "f"},
-      {kFloat16, "e"},
-      {kFloat64, "d"},
-      {kBool, "?"},
-      {kInt8, "b"},
-      {{kDLInt, 16}, "h"},
-      {kInt32, "i"},
-      {{kDLInt, 64}, sizeof(long) == 8 ? "l" : "q"},
-      {kUInt8, "B"},
-      {{kDLUInt, 16}, "H"},
-      {{kDLUInt, 32}, "I"},
-      {{kDLUInt, 64}, sizeof(long) == 8 ? "L" : "Q"},
-      {{kDLComplex, 64}, "Zf"},
-      {{kDLComplex, 128}, "Zd"}};
-  for (const auto& [known, code] : kCodes) {
-    if (known == dtype) return code;
-  }
-  return nullptr;
-}
-
-// The buffer protocol is numpy's quickest way in, and keeps the array writable in every version.
-int get_buffer(PyObject* self, Py_buffer* view, int flags) {
-  const auto refuse = [](const char* reason) {
-    PyErr_SetString(PyExc_BufferError, reason);
-    return -1;
-  };
-  if (!nb::inst_ready(self)) return refuse("the array is not initialized");
-  // An array's place in its buffer was checked when it was made, so this does not throw.
-  const std::optional<Tensor> on_host = host_view(nb::inst_ptr<Array>(self)->tensor);
-  if (!on_host) return refuse("the array is in the GPU's own memory");
-  const Tensor& tensor = *on_host;
-  const char* const format = buffer_format(tensor.dtype);
-  if (!format) return refuse("the buffer protocol has no code for this array's dtype");
-  if (flags & PyBUF_WRITABLE && tensor.read_only) return refuse("the array is read-only");
-  auto* const sizes = static_cast<Py_ssize_t*>(PyMem_Malloc(2 * tensor.ndim * sizeof(Py_ssize_t)));
-  if (!sizes) return PyErr_NoMemory(), -1;
-  const int64_t item = tensor.dtype.bytes();
-  for (int axis = 0; axis < tensor.ndim; ++axis) {
-    sizes[axis] = tensor.shape[axis];
-    sizes[tensor.ndim + axis] = tensor.strides[axis] * item;
-  }
-  *view = {.buf = tensor.data ? static_cast<void*>(tensor.bytes()) : sizes,
-           .len = tensor.size() * item,
-           .itemsize = item,
-           .readonly = tensor.read_only,
-           .ndim = tensor.ndim,
-           .format = flags & PyBUF_FORMAT ? const_cast<char*>(format) : nullptr,
-           .shape = sizes,
-           .strides = sizes + tensor.ndim,
-           .internal = sizes};
-  const auto wants = [flags](int request) { return (flags & request) == request; };
-  const char order = wants(PyBUF_F_CONTIGUOUS)                            ? 'F'
-                     : wants(PyBUF_ANY_CONTIGUOUS)                        ? 'A'
-                     : wants(PyBUF_C_CONTIGUOUS) || !wants(PyBUF_STRIDES) ? 'C'
-                                                                          : 0;
-  if (order && !PyBuffer_IsContiguous(view, order)) {
-    PyMem_Free(sizes);
-    return refuse("the array is not contiguous");
-  }
-  if (!wants(PyBUF_STRIDES)) view->strides = nullptr;
-  if (!wants(PyBUF_ND)) view->shape = nullptr, view->ndim = 1;
-  view->obj = Py_NewRef(self);
-  return 0;
-}
-
-void release_buffer(PyObject*, Py_buffer* view) { PyMem_Free(view->internal); }
 
 nb::tuple shape_of(const Array& array) {
   nb::list sizes;
@@ -187,6 +139,7 @@ nb::tuple shape_of(const Array& array) {
   return nb::tuple(sizes);
 }
 
+// Does what take_array does, for an array that Python will keep.
 Array take_usable_array(const char* operation, const char* name, nb::handle object) {
   Array array = take_array(operation, name, object);
   try {
@@ -196,15 +149,19 @@ Array take_usable_array(const char* operation, const char* name, nb::handle obje
                       error.what(), " Move it to the CPU first.");
   }
   if (!array.tensor.data && array.tensor.size() > 0) fail(operation, ": ", name, " has no data.");
-  host_view(array.tensor);  // refuses one that is not within its buffer
-  return array.ready ? array : Array(std::move(array.tensor), array.from_torch);
+  // This throws for a tensor that does not lie within its buffer.
+  host_view(array.tensor);
+  if (array.latest_use) return array;
+  // The array outlives this call, so a later one in another stream must know what to wait for.
+  return Array(std::move(array.tensor), array.from_torch);
 }
 
 }  // namespace
 
 Array take_array(const char* operation, const char* name, nb::handle object) {
   if (auto tensor = take_torch_tensor(object)) {
-    Array array;  // a call works in torch's stream, so it has nothing to wait for
+    // The call works in torch's stream, so the array has no latest use to wait for.
+    Array array;
     array.tensor = std::move(*tensor);
     array.from_torch = true;
     return array;
@@ -227,9 +184,9 @@ void bind_array(nb::module_& module) {
           "to",
           [](nb::handle_t<Array> self, nb::handle name) -> nb::object {
             const DLDevice device = parse_device(nb::str(name).c_str());
-            if (same_device(device, nb::cast<const Array&>(self).tensor.device))
-              return nb::borrow(self);
-            return nb::cast(moved(self, device, false));
+            const DLDevice place = nb::cast<const Array&>(self).tensor.device;
+            if (same_device(device, place)) return nb::borrow(self);
+            return nb::cast(move_array(self, device, /*must_copy=*/false));
           },
           "device"_a, "The array on that device. It shares its memory where it can.")
       .def("__dlpack__", export_capsule, nb::kw_only(), "stream"_a = nb::none(),

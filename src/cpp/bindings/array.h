@@ -12,21 +12,21 @@ namespace kvx::python {
 namespace nb = nanobind;
 
 struct Array {
-  // On a GPU, it is ready once the current stream has done what it has now.
-  explicit Array(Tensor own, bool is_from_torch = false)
-      : tensor(std::move(own)), from_torch(is_from_torch) {
-    if (find_streams(tensor.device)) {
-      ready = std::make_shared<Readiness>(tensor.device);
-    }
+  // On a GPU, the array's contents are complete once the current stream's work so far has run.
+  explicit Array(Tensor contents, bool is_from_torch = false)
+      : tensor(std::move(contents)), from_torch(is_from_torch) {
+    if (find_streams(tensor.device)) latest_use = std::make_shared<LatestUse>(tensor.device);
   }
   Array() = default;
 
   Tensor tensor;
-  bool from_torch = false;  // so its kernels should run on torch's threads
-  std::shared_ptr<Readiness> ready;
+  // A call that takes a tensor from torch runs its kernels on torch's threads.
+  bool from_torch = false;
+  // This is null if there is no work to wait for, as on a device without streams.
+  std::shared_ptr<LatestUse> latest_use;
 };
 
-// Any DLPack producer, without a copy. `name` is what errors call it.
+// Takes the tensor of any DLPack producer, without a copy. `name` is what errors call it.
 Array take_array(const char* operation, const char* name, nb::handle object);
 
 void bind_array(nb::module_& module);

@@ -14,12 +14,30 @@ std::string brief(nb::handle value) {
   return nb::str(nb::module_::import_("reprlib").attr("repr")(value)).c_str();
 }
 
-// Invalid for what is neither a sequence nor a tensor with an axis.
+bool is_list_or_tuple(nb::handle value) {
+  return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr());
+}
+
+// Returns a Python sequence as it is, and a tensor as a list. For anything else, and for a tensor
+// with no axis, the result is not valid.
 nb::object as_list(nb::handle values) {
   nb::object items = nb::borrow(values);
   if (nb::isinstance<Array>(values)) items = values.attr("__array__")();
   if (nb::hasattr(items, "tolist")) items = items.attr("tolist")();
-  return PySequence_Check(items.ptr()) && !nb::isinstance<nb::str>(items) ? items : nb::object();
+  if (!PySequence_Check(items.ptr()) || nb::isinstance<nb::str>(items)) return nb::object();
+  return items;
+}
+
+std::vector<Tensor> slices_along_first_axis(const Tensor& stack) {
+  Tensor first = stack;
+  --first.ndim;
+  std::shift_left(first.shape.begin(), first.shape.end(), 1);
+  std::shift_left(first.strides.begin(), first.strides.end(), 1);
+  std::vector<Tensor> slices(stack.shape[0], first);
+  for (int64_t i = 0; i < stack.shape[0]; ++i) {
+    slices[i].byte_offset += i * stack.strides[0] * stack.dtype.bytes();
+  }
+  return slices;
 }
 
 std::string entry_name(const char* name, size_t place) {
@@ -31,6 +49,19 @@ std::string entry_name(const char* name, size_t place) {
 void Call::refuse(const char* name, nb::handle value, const char* wanted) const {
   PyErr_Clear();
   fail<TypeError>(operation_, ": ", name, " is ", brief(value), " but must be ", wanted, ".");
+}
+
+bool Call::flag(const char* name, nb::handle value) const {
+  const bool is_flag = PyLong_Check(value.ptr()) ||
+                       std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.bool");
+  if (!is_flag) refuse(name, value, "True or False");
+  return PyObject_IsTrue(value.ptr());
+}
+
+double Call::number(const char* name, nb::handle value) const {
+  const double result = PyFloat_AsDouble(value.ptr());
+  if (result == -1 && PyErr_Occurred()) refuse(name, value, "a number");
+  return result;
 }
 
 int64_t Call::integer(const char* name, nb::handle value) const {
@@ -56,52 +87,52 @@ std::vector<std::vector<int64_t>> Call::integer_lists(const char* name, nb::hand
   const nb::object items = as_list(lists);
   if (!items.is_valid()) refuse(name, lists, "one list of integers for each sequence");
   std::vector<std::vector<int64_t>> result;
-  for (nb::handle item : items)
-    result.push_back(integers(entry_name(name, result.size()).c_str(), item));
+  for (nb::handle item : items) {
+    const std::string entry = entry_name(name, result.size());
+    result.push_back(integers(entry.c_str(), item));
+  }
   return result;
 }
 
-Tensor Call::tensor(const char* name, nb::handle value, DLDevice reader) {
+Tensor Call::take_tensor(const char* name, nb::handle value, DLDevice reader) {
   Array array = take_array(operation_, name, value);
   uses_torch_ |= array.from_torch;
-  const DLDevice own = array.tensor.device;
-  // MLX puts every array on Apple's GPU, which shares its memory with the CPU.
-  if (!find_streams(own))
-    return is_host(reader) ? to_host_if_shared(std::move(array.tensor)) : std::move(array.tensor);
-  if (is_host(device_)) device_ = own;
-  if (same_device(own, device_)) {
-    borrowed_.owners.push_back(array.tensor.owner);
-    if (array.ready) borrowed_.points.push_back(array.ready);
+  const DLDevice place = array.tensor.device;
+  if (is_host(place)) return std::move(array.tensor);
+  if (find_streams(place)) {
+    if (is_host(device_)) device_ = place;
+    if (same_device(place, device_)) {
+      gpu_arguments_.owners.push_back(array.tensor.owner);
+      if (array.latest_use) gpu_arguments_.latest_uses.push_back(array.latest_use);
+    }
+  } else if (is_host(reader)) {
+    // MLX puts every array on Apple's GPU, which shares its memory with the CPU.
+    return to_host_if_shared(std::move(array.tensor));
   }
   return std::move(array.tensor);
 }
 
-std::vector<Tensor> Call::tensors(const char* name, nb::handle values, bool stacked) {
+std::vector<Tensor> Call::tensor_list(const char* name, nb::handle values) {
+  if (!is_list_or_tuple(values)) refuse(name, values, "a list of tensors");
   std::vector<Tensor> result;
-  if (PyList_Check(values.ptr()) || PyTuple_Check(values.ptr())) {
-    result.reserve(nb::len(values));
-    for (nb::handle item : values)
-      result.push_back(tensor(entry_name(name, result.size()).c_str(), item));
-    return result;
-  }
-  if (!stacked) refuse(name, values, "a list of tensors");
-  const Tensor stack = tensor(name, values);
-  if (stack.ndim == 0) refuse(name, values, "a list of tensors, or a stack of them");
-  Tensor slice = stack;
-  --slice.ndim;
-  std::shift_left(slice.shape.begin(), slice.shape.end(), 1);
-  std::shift_left(slice.strides.begin(), slice.strides.end(), 1);
-  result.assign(stack.shape[0], slice);
-  for (int64_t i = 0; i < stack.shape[0]; ++i) {
-    result[i].byte_offset += i * stack.strides[0] * stack.dtype.bytes();
+  result.reserve(nb::len(values));
+  for (nb::handle item : values) {
+    const std::string entry = entry_name(name, result.size());
+    result.push_back(tensor(entry.c_str(), item));
   }
   return result;
 }
 
+std::vector<Tensor> Call::tensor_list_or_stack(const char* name, nb::handle values) {
+  if (is_list_or_tuple(values)) return tensor_list(name, values);
+  const Tensor stack = tensor(name, values);
+  if (stack.ndim == 0) refuse(name, values, "a list of tensors, or a stack of them");
+  return slices_along_first_axis(stack);
+}
+
 Tensor Call::indices(const char* name, nb::handle value) {
-  PyObject* const object = value.ptr();
-  if (!PyList_Check(object) && !PyTuple_Check(object) && !PyRange_Check(object))
-    return tensor(name, value, {kDLCPU, 0});
+  const bool is_list = is_list_or_tuple(value) || PyRange_Check(value.ptr());
+  if (!is_list) return take_tensor(name, value, kHost);
   try {
     return tensor(name, nb::module_::import_("numpy").attr("asarray")(value));
   } catch (const nb::python_error&) {
@@ -109,25 +140,38 @@ Tensor Call::indices(const char* name, nb::handle value) {
   }
 }
 
-std::optional<Tensor> Call::optional_host_indices(const char* name, nb::handle value) {
-  if (value.is_none()) return std::nullopt;
-  Call own(operation_);
-  const Tensor given = own.indices(name, value);
-  return find_streams(given.device) ? own.run([&] { return to_host(given); }) : given;
+Tensor Call::host_indices(const char* name, nb::handle value) const {
+  // The copy is a call of its own, so that these indices do not move this one to their GPU.
+  Call download(operation_);
+  const Tensor given = download.indices(name, value);
+  if (is_host(given.device) || !has_backend(given.device)) return given;
+  return download.run([&] { return to_host(given); });
 }
 
-bool Call::flag(const char* name, nb::handle value) const {
-  const bool is_flag = PyLong_Check(value.ptr()) ||
-                       std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.bool");
-  if (!is_flag) refuse(name, value, "True or False");
-  return PyObject_IsTrue(value.ptr());
+std::optional<int64_t> Call::optional_integer(const char* name, nb::handle value) const {
+  if (value.is_none()) return std::nullopt;
+  return integer(name, value);
 }
 
-std::optional<double> Call::optional_number(const char* name, nb::handle value) const {
+std::optional<std::vector<int64_t>> Call::optional_integers(const char* name,
+                                                            nb::handle values) const {
+  if (values.is_none()) return std::nullopt;
+  return integers(name, values);
+}
+
+std::optional<Tensor> Call::optional_tensor(const char* name, nb::handle value) {
   if (value.is_none()) return std::nullopt;
-  const double number = PyFloat_AsDouble(value.ptr());
-  if (number == -1 && PyErr_Occurred()) refuse(name, value, "a number");
-  return number;
+  return tensor(name, value);
+}
+
+std::optional<Tensor> Call::optional_indices(const char* name, nb::handle value) {
+  if (value.is_none()) return std::nullopt;
+  return indices(name, value);
+}
+
+nb::object to_python(std::optional<Tensor> tensor) {
+  if (!tensor) return nb::none();
+  return nb::cast(Array{std::move(*tensor)});
 }
 
 }  // namespace kvx::python

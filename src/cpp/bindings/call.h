@@ -12,6 +12,7 @@
 
 namespace kvx::python {
 
+// While it lives, other Python threads run, and this one must touch no Python object.
 class ReleasedGil {
  public:
   ReleasedGil() : state_(PyEval_SaveThread()) {}
@@ -21,7 +22,8 @@ class ReleasedGil {
     try {
       PyEval_RestoreThread(state_);
     } catch (...) {
-      // An exiting interpreter unwinds its daemon threads here, which would abort the process.
+      // An exiting interpreter unwinds its daemon threads here. Leaving a destructor that way would
+      // abort the process, so the thread sleeps until the process ends.
       for (;;) pause();
     }
   }
@@ -30,63 +32,61 @@ class ReleasedGil {
   PyThreadState* state_;
 };
 
-// nanobind's own conversions would fail with a list of signatures instead of a reason.
+// Checks and converts arguments, as nanobind's own conversions would fail with a list of signatures
+// instead of a reason. In each conversion, `name` is what an error calls the argument.
 class Call {
  public:
-  // `device` is where the call computes. A CUDA tensor among the arguments replaces the CPU.
-  explicit Call(const char* operation, DLDevice device = {kDLCPU, 0})
+  // `device` is where the call computes. If that is the host, the first tensor on a device with
+  // streams moves the call there.
+  explicit Call(const char* operation, DLDevice device = kHost)
       : operation_(operation), device_(device) {}
 
+  const char* operation() const { return operation_; }
+
+  bool flag(const char* name, nb::handle value) const;
+  double number(const char* name, nb::handle value) const;
   int64_t integer(const char* name, nb::handle value) const;
   std::vector<int64_t> integers(const char* name, nb::handle values) const;
-  std::optional<int64_t> optional_integer(const char* name, nb::handle value) const {
-    return value.is_none() ? std::nullopt : std::optional(integer(name, value));
-  }
   std::vector<std::vector<int64_t>> integer_lists(const char* name, nb::handle lists) const;
-  bool flag(const char* name, nb::handle value) const;
-  std::optional<double> optional_number(const char* name, nb::handle value) const;
 
-  Tensor tensor(const char* name, nb::handle value) { return tensor(name, value, device_); }
-  std::optional<Tensor> optional_tensor(const char* name, nb::handle value) {
-    if (value.is_none()) return std::nullopt;
-    return tensor(name, value);
-  }
-
-  // A list of tensors or, if `stacked` may be, the slices of one along its first axis.
-  std::vector<Tensor> tensors(const char* name, nb::handle values, bool stacked);
-  // A tensor that is not Metal's, or a list of integers as one.
+  Tensor tensor(const char* name, nb::handle value) { return take_tensor(name, value, device_); }
+  std::vector<Tensor> tensor_list(const char* name, nb::handle values);
+  // Also takes one tensor, and returns its slices along the first axis.
+  std::vector<Tensor> tensor_list_or_stack(const char* name, nb::handle values);
+  // Takes a tensor or a list of integers. The result is on the host if its memory is the host's.
   Tensor indices(const char* name, nb::handle value);
-  // Such indices, for the host to read. Those on a GPU are waited for.
-  std::optional<Tensor> optional_host_indices(const char* name, nb::handle value);
-  std::optional<Tensor> optional_indices(const char* name, nb::handle value) {
-    return value.is_none() ? std::nullopt : std::optional(indices(name, value));
-  }
+  // Takes the same, and waits for a host copy of indices that are on a GPU.
+  Tensor host_indices(const char* name, nb::handle value) const;
 
+  // These return nothing for None.
+  std::optional<int64_t> optional_integer(const char* name, nb::handle value) const;
+  std::optional<std::vector<int64_t>> optional_integers(const char* name, nb::handle values) const;
+  std::optional<Tensor> optional_tensor(const char* name, nb::handle value);
+  std::optional<Tensor> optional_indices(const char* name, nb::handle value);
+
+  // Runs body() without the GIL, in the caller's stream, and on torch's threads if a tensor is
+  // torch's. Convert all the arguments first.
   template <class Body>
   auto run(const Body& body) const {
     std::optional<StreamedCall> stream;
-    if (find_streams(device_)) stream.emplace(device_, borrowed_);
+    if (find_streams(device_)) stream.emplace(device_, gpu_arguments_);
     const ScopedThreadHost threads(uses_torch_ ? torch_threads() : nullptr);
     const ReleasedGil released;
     return body();
   }
 
  private:
-  Tensor tensor(const char* name, nb::handle value, DLDevice reader);
+  // `reader` is the device that will read the tensor.
+  Tensor take_tensor(const char* name, nb::handle value, DLDevice reader);
   [[noreturn]] void refuse(const char* name, nb::handle value, const char* wanted) const;
 
   const char* operation_;
   DLDevice device_;
   bool uses_torch_ = false;
-  mutable Borrowed borrowed_;
+  mutable GpuArguments gpu_arguments_;
 };
 
-inline nb::object to_python(std::optional<Tensor> tensor) {
-  return tensor ? nb::cast(Array{std::move(*tensor)}) : nb::none();
-}
-
-inline const Tensor* pointer(const std::optional<Tensor>& tensor) {
-  return tensor ? &*tensor : nullptr;
-}
+// Returns an Array, or None.
+nb::object to_python(std::optional<Tensor> tensor);
 
 }  // namespace kvx::python

@@ -72,12 +72,12 @@ Tensor consume_capsule(nb::handle capsule) {
                   " is not an unused DLPack capsule. Pass the tensor itself.");
 }
 
-DLManagedTensorVersioned* lend(const Tensor& tensor, bool copied) {
+DLManagedTensorVersioned* export_versioned(const Tensor& tensor, bool copied) {
   return export_managed<DLManagedTensorVersioned>(tensor, copied);
 }
 
 nb::object make_capsule(const Tensor& tensor, bool versioned, bool copied) {
-  if (versioned) return wrap(lend(tensor, copied));
+  if (versioned) return wrap(export_versioned(tensor, copied));
   return wrap(export_managed<DLManagedTensor>(tensor, copied));
 }
 

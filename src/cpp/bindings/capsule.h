@@ -12,7 +12,7 @@ Tensor adopt(DLManagedTensorVersioned* managed);
 Tensor consume_capsule(nanobind::handle capsule);
 
 // These share the tensor's owner. Their deleters touch no Python object.
-DLManagedTensorVersioned* lend(const Tensor& tensor, bool copied);
+DLManagedTensorVersioned* export_versioned(const Tensor& tensor, bool copied);
 nanobind::object make_capsule(const Tensor& tensor, bool versioned, bool copied);
 
 }  // namespace kvx::python

@@ -1,77 +1,100 @@
+// Operations on the caller's own pools.
 #include "kvx/ops.h"
 
 #include "bindings/attend_arguments.h"
 #include "bindings/parts.h"
 
 namespace kvx::python {
+namespace {
+
+void store(Object k, Object v, Object k_pool, Object v_pool, Object slots) {
+  Call call("store");
+  const Tensor keys = call.tensor("k", k);
+  const Tensor values = call.tensor("v", v);
+  const Tensor key_pool = call.tensor("k_pool", k_pool);
+  const Tensor value_pool = call.tensor("v_pool", v_pool);
+  const Tensor targets = call.indices("slots", slots);
+  call.run([&] { ops::store(keys, values, key_pool, value_pool, targets); });
+}
+
+void copy_slots(Object pools, Object dst, Object src) {
+  Call call("copy_slots");
+  const std::vector<Tensor> pool_tensors = call.tensor_list("pools", pools);
+  const Tensor targets = call.indices("dst", dst);
+  const Tensor sources = call.indices("src", src);
+  call.run([&] { ops::copy_slots(pool_tensors, targets, sources); });
+}
+
+void accept_drafts(Object pools, Object offsets, Object indices, Object lengths, Object rewind,
+                   Object rewinds, Object slot_remap, Object batch_slots, Object block_table,
+                   bool head_major) {
+  Call call("accept_drafts");
+  const std::vector<Tensor> pool_tensors = call.tensor_list("pools", pools);
+  const Tensor starts = call.indices("offsets", offsets);
+  const Tensor accepted = call.indices("indices", indices);
+  const Tensor sequence_lengths = call.indices("lengths", lengths);
+  const auto more_drafts = call.optional_indices("rewinds", rewinds);
+  const auto sequence_rows = call.optional_indices("slot_remap", slot_remap);
+  const auto rewind_rows = call.optional_indices("batch_slots", batch_slots);
+  const auto table = call.optional_indices("block_table", block_table);
+  const ops::DraftOptions options{.rewind = call.integer("rewind", rewind),
+                                  .rewinds = core::pointer_or_null(more_drafts),
+                                  .slot_remap = core::pointer_or_null(sequence_rows),
+                                  .batch_slots = core::pointer_or_null(rewind_rows),
+                                  .block_table = core::pointer_or_null(table),
+                                  .head_major = head_major};
+  call.run([&] { ops::accept_drafts(pool_tensors, starts, accepted, sequence_lengths, options); });
+}
+
+nb::tuple paged_attention(Object q, Object k_pool, Object v_pool, Object block_table,
+                          Object lengths, Object key_scale, Object value_scale, Object window,
+                          Object sink_tokens, nb::kwargs options) {
+  Call call("paged_attention");
+  const Tensor queries = call.tensor("q", q);
+  const Tensor key_pool = call.tensor("k_pool", k_pool);
+  const Tensor value_pool = call.tensor("v_pool", v_pool);
+  const Tensor table = call.indices("block_table", block_table);
+  const Tensor sequence_lengths = call.indices("lengths", lengths);
+  const AttendArguments arguments(call, options);
+  const auto key_scales = call.optional_tensor("key_scale", key_scale);
+  const auto value_scales = call.optional_tensor("value_scale", value_scale);
+  const ops::PoolOptions pools{.key_scale = core::pointer_or_null(key_scales),
+                               .value_scale = core::pointer_or_null(value_scales),
+                               .window = call.optional_integer("window", window),
+                               .sink_tokens = call.integer("sink_tokens", sink_tokens)};
+  return to_python(call.run([&] {
+    return ops::paged_attention(queries, key_pool, value_pool, table, sequence_lengths,
+                                arguments.options(), pools);
+  }));
+}
+
+nb::tuple merge_attention(Object outs, Object lses) {
+  Call call("merge_attention");
+  const std::vector<Tensor> part_outs = call.tensor_list_or_stack("outs", outs);
+  const std::vector<Tensor> part_lses = call.tensor_list_or_stack("lses", lses);
+  return to_python(call.run([&] { return ops::merge_attention(part_outs, part_lses); }));
+}
+
+Array rotate_rows(Object x) {
+  Call call("rotate");
+  const Tensor tensor = call.tensor("x", x);
+  return Array{call.run([&] { return ops::rotate(tensor); })};
+}
+
+}  // namespace
 
 void bind_ops(nb::module_& module) {
-  define<5>(module, "store", [](Object k, Object v, Object k_pool, Object v_pool, Object slots) {
-    Call call("store");
-    const Tensor keys = call.tensor("k", k), values = call.tensor("v", v);
-    const Tensor key_pool = call.tensor("k_pool", k_pool),
-                 value_pool = call.tensor("v_pool", v_pool);
-    const Tensor targets = call.indices("slots", slots);
-    call.run([&] { ops::store(keys, values, key_pool, value_pool, targets); });
-  });
-  define<3>(module, "copy_slots", [](Object pools, Object dst, Object src) {
-    Call call("copy_slots");
-    const std::vector<Tensor> tensors = call.tensors("pools", pools, false);
-    const Tensor to = call.indices("dst", dst), from = call.indices("src", src);
-    call.run([&] { ops::copy_slots(tensors, to, from); });
-  });
-  define<10>(module, "accept_drafts",
-             [](Object pools, Object offsets, Object indices, Object lengths, Object rewind,
-                Object rewinds, Object slot_remap, Object batch_slots, Object block_table,
-                bool head_major) {
-               Call call("accept_drafts");
-               const std::vector<Tensor> tensors = call.tensors("pools", pools, false);
-               const Tensor starts = call.indices("offsets", offsets),
-                            chosen = call.indices("indices", indices);
-               const Tensor held = call.indices("lengths", lengths);
-               const auto own = call.optional_indices("rewinds", rewinds),
-                          remap = call.optional_indices("slot_remap", slot_remap);
-               const auto slots = call.optional_indices("batch_slots", batch_slots),
-                          table = call.optional_indices("block_table", block_table);
-               const ops::DraftOptions options{call.integer("rewind", rewind),
-                                               pointer(own),
-                                               pointer(remap),
-                                               pointer(slots),
-                                               pointer(table),
-                                               head_major};
-               call.run([&] { ops::accept_drafts(tensors, starts, chosen, held, options); });
-             });
-  define<10>(module, "paged_attention",
-             [](Object q, Object k_pool, Object v_pool, Object block_table, Object lengths,
-                nb::tuple options, Object key_scale, Object value_scale, Object window,
-                Object sink_tokens) {
-               Call call("paged_attention");
-               const Tensor queries = call.tensor("q", q), keys = call.tensor("k_pool", k_pool),
-                            values = call.tensor("v_pool", v_pool);
-               const Tensor table = call.indices("block_table", block_table),
-                            held = call.indices("lengths", lengths);
-               const AttendArguments arguments(call, options);
-               const auto key_scales = call.optional_tensor("key_scale", key_scale),
-                          value_scales = call.optional_tensor("value_scale", value_scale);
-               const ops::PoolOptions pools{pointer(key_scales), pointer(value_scales),
-                                            call.optional_integer("window", window),
-                                            call.integer("sink_tokens", sink_tokens)};
-               return to_python(call.run([&] {
-                 return ops::paged_attention(queries, keys, values, table, held, arguments.options,
-                                             pools);
-               }));
-             });
-  define<2>(module, "merge_attention", [](Object outs, Object lses) {
-    Call call("merge_attention");
-    const std::vector<Tensor> parts = call.tensors("outs", outs, true),
-                              sums = call.tensors("lses", lses, true);
-    return to_python(call.run([&] { return ops::merge_attention(parts, sums); }));
-  });
-  define<1>(module, "rotate", [](Object x) {
-    Call call("rotate");
-    const Tensor tensor = call.tensor("x", x);
-    return Array{call.run([&] { return ops::rotate(tensor); })};
-  });
+  define(module, "store", store);
+  define(module, "copy_slots", copy_slots);
+  module.def("accept_drafts", accept_drafts, "pools"_a.none(), "offsets"_a.none(),
+             "indices"_a.none(), "lengths"_a.none(), nb::kw_only(), "rewind"_a.none(),
+             "rewinds"_a.none(), "slot_remap"_a.none(), "batch_slots"_a.none(),
+             "block_table"_a.none(), "head_major"_a);
+  module.def("paged_attention", paged_attention, "q"_a.none(), "k_pool"_a.none(), "v_pool"_a.none(),
+             "block_table"_a.none(), "lengths"_a.none(), nb::kw_only(), "key_scale"_a.none(),
+             "value_scale"_a.none(), "window"_a.none(), "sink_tokens"_a.none(), "options"_a);
+  define(module, "merge_attention", merge_attention);
+  define(module, "rotate", rotate_rows);
 }
 
 }  // namespace kvx::python

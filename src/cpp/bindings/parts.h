@@ -8,36 +8,54 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
+#include <utility>
+
 #include "bindings/call.h"
 #include "cache/private_api.h"
 
 namespace kvx::python {
 
-using Object = nb::handle;
-using Unlocked = nb::call_guard<ReleasedGil>;
-
+using namespace nb::literals;
 using core::device_of;
 
-// Lets `Count` arguments be None, so that Call is the one to refuse it.
-template <size_t Count, class Scope, class Function>
+// An argument that Call checks and converts.
+using Object = nb::handle;
+using WithoutGil = nb::call_guard<ReleasedGil>;
+
+// Only the result's type is used, so this has no body.
+template <class Result, class... Parameters>
+std::integral_constant<size_t, sizeof...(Parameters)> count_parameters(
+    const std::function<Result(Parameters...)>&);
+
+// Binds a function or a method whose arguments may all be None. Without that, nanobind would refuse
+// None with a list of signatures, before Call could say what is wrong.
+template <class Scope, class Function>
 void define(Scope& scope, const char* name, Function function) {
-  [&]<size_t... Index>(std::index_sequence<Index...>) {
-    scope.def(name, function, (static_cast<void>(Index), nb::arg().none())...);
-  }(std::make_index_sequence<Count>{});
+  constexpr size_t kParameters = decltype(count_parameters(std::function(function)))::value;
+  constexpr bool kHasSelf = !std::is_same_v<Scope, nb::module_>;
+  const auto annotation = [](size_t /*index*/) { return nb::arg().none(); };
+  const auto bind = [&]<size_t... Index>(std::index_sequence<Index...>) {
+    scope.def(name, function, annotation(Index)...);
+  };
+  bind(std::make_index_sequence<kParameters - kHasSelf>());
 }
 
-// Binds a method whose only argument is an integer.
+// Binds a method whose only argument is an integer. `argument` is what errors call it.
 template <class Target, class Method>
 void define_with_integer(nb::class_<Target>& type, const char* name, const char* argument,
                          Method method) {
-  define<1>(type, name, [=](Target& self, Object value) {
+  define(type, name, [=](Target& self, Object value) {
     const Call call(name, device_of(self));
     const int64_t number = call.integer(argument, value);
     return call.run([&] { return method(self, number); });
   });
 }
 
-void bind_sequences(nb::module_& module);
+void bind_options(nb::module_& module);
+void bind_cache(nb::module_& module);
+void bind_sequence(nb::module_& module);
+void bind_batch(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_persist(nb::module_& module);

@@ -11,8 +11,10 @@
 namespace kvx::python {
 namespace {
 
-using Ids = std::vector<std::pair<int64_t, int64_t>>;
+// Python names a chunk by the pair of its index and its layer group.
+using ChunkPairs = std::vector<std::pair<int64_t, int64_t>>;
 
+// This needs the GIL, but its result can be read without.
 std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 std::string_view view_of(const Array& bytes) {
@@ -25,46 +27,116 @@ TokenIds ids_of(const Array& tokens) {
           static_cast<size_t>(tokens.tensor.size())};
 }
 
-Ids to_pairs(const std::vector<persist::ChunkId>& ids) {
-  Ids pairs;
+ChunkPairs to_pairs(const std::vector<persist::ChunkId>& ids) {
+  ChunkPairs pairs;
   for (const auto [index, group] : ids) pairs.emplace_back(index, group);
   return pairs;
 }
 
-template <class Target, class Body>
-auto unlocked(const Target& target, const Body& body) {
-  return Call("", device_of(target)).run(body);
+std::vector<persist::ChunkId> from_pairs(const ChunkPairs& pairs) {
+  std::vector<persist::ChunkId> ids;
+  for (const auto& [index, group] : pairs) ids.push_back({index, group});
+  return ids;
 }
 
-void bind_snapshots(nb::module_& module) {
-  define<4>(module, "save",
-            [](Sequence& sequence, nb::bytes path, const Array* tokens,
-               std::optional<std::string> model_id) {
-              const std::string name(view_of(path));
-              const auto ids = tokens ? std::optional(ids_of(*tokens)) : std::nullopt;
-              unlocked(sequence, [&] {
-                model_id ? persist::save_snapshot(sequence, name, ids, *model_id)
-                         : sequence.save(name, ids);
-              });
-            });
-  module.def("load", [](Cache& cache, nb::bytes path) {
-    return unlocked(cache, [&, name = std::string(view_of(path))] { return cache.load(name); });
+// A `model_id` replaces the cache's.
+void save(Sequence& sequence, nb::bytes path, const Array* tokens,
+          std::optional<std::string> model_id) {
+  const std::string file(view_of(path));
+  std::optional<TokenIds> ids;
+  if (tokens) ids = ids_of(*tokens);
+  Call("save", device_of(sequence)).run([&] {
+    if (model_id) return persist::save_snapshot(sequence, file, ids, *model_id);
+    return sequence.save(file, ids);
   });
-  module.def("inspect", [](nb::bytes path, bool verify) {
-    const SnapshotInfo info = Call("inspect").run(
-        [&, name = std::string(view_of(path))] { return inspect_snapshot(name, verify); });
-    return nb::make_tuple(info.bytes, info.metadata, info.tokens);
-  });
+}
+
+Sequence load(Cache& cache, nb::bytes path) {
+  const std::string file(view_of(path));
+  return Call("load", device_of(cache)).run([&] { return cache.load(file); });
+}
+
+nb::tuple inspect(nb::bytes path, bool verify) {
+  const std::string file(view_of(path));
+  const SnapshotInfo info = Call("inspect").run([&] { return inspect_snapshot(file, verify); });
+  return nb::make_tuple(info.bytes, info.metadata, info.tokens);
+}
+
+auto fingerprint_of(Object weight) {
+  Call call("model_id");
+  const Tensor tensor = call.tensor("a weight", weight);
+  return call.run([&] { return persist::fingerprint(to_host(tensor)); });
+}
+
+void publish(Sequence& sequence, const Array& tokens, nb::bytes salt) {
+  const std::string_view salt_bytes = view_of(salt);
+  Call("publish", device_of(sequence)).run([&] { sequence.publish(ids_of(tokens), salt_bytes); });
+}
+
+Sequence match(Cache& cache, const Array& tokens, nb::bytes salt) {
+  const Call call("match", device_of(cache));
+  const std::string_view salt_bytes = view_of(salt);
+  return call.run([&] { return cache.match(ids_of(tokens), salt_bytes); });
+}
+
+ChunkPairs list_held_chunks(Sequence& sequence, const Array& tokens) {
+  const Call call("publish", device_of(sequence));
+  return to_pairs(call.run([&] { return persist::held_chunks(sequence, ids_of(tokens)); }));
+}
+
+nb::bytes export_one_chunk(Cache& cache, Sequence& sequence, int64_t index, int64_t group,
+                           nb::bytes key) {
+  const Call call("publish", device_of(sequence));
+  const std::string_view key_bytes = view_of(key);
+  // Python lets the maker of a bytes object fill it, which saves a copy.
+  const nb::bytes chunk(nullptr, persist::chunk_bytes(cache, {index, group}));
+  auto* const contents = reinterpret_cast<std::byte*>(const_cast<char*>(chunk.c_str()));
+  call.run([&] { persist::export_chunk(sequence, {index, group}, key_bytes, contents); });
+  return chunk;
+}
+
+ChunkPairs list_lacking_chunks(Cache& cache, const Array& tokens, nb::bytes salt) {
+  const Call call("match", device_of(cache));
+  const std::string_view salt_bytes = view_of(salt);
+  return to_pairs(
+      call.run([&] { return persist::lacking_chunks(cache, ids_of(tokens), salt_bytes); }));
+}
+
+ChunkPairs list_wanted_chunks(Cache& cache, const Array& tokens, nb::bytes salt,
+                              const ChunkPairs& offered) {
+  const Call call("match", device_of(cache));
+  const std::string_view salt_bytes = view_of(salt);
+  const std::vector<persist::ChunkId> ids = from_pairs(offered);
+  return to_pairs(
+      call.run([&] { return persist::wanted_chunks(cache, ids_of(tokens), salt_bytes, ids); }));
+}
+
+ChunkPairs import_all_chunks(Cache& cache, const Array& tokens, nb::bytes salt,
+                             const ChunkPairs& pairs, const std::vector<nb::bytes>& keys,
+                             const std::vector<Array>& contents) {
+  const Call call("match", device_of(cache));
+  const std::string_view salt_bytes = view_of(salt);
+  const std::vector<persist::ChunkId> ids = from_pairs(pairs);
+  std::vector<persist::Chunk> chunks;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    chunks.push_back({ids[i], view_of(keys.at(i)), view_of(contents.at(i))});
+  }
+  return to_pairs(
+      call.run([&] { return persist::import_chunks(cache, ids_of(tokens), salt_bytes, chunks); }));
+}
+
+}  // namespace
+
+void bind_persist(nb::module_& module) {
+  define(module, "save", save);
+  module.def("load", load);
+  module.def("inspect", inspect);
+  module.def("fingerprint", fingerprint_of);
   module.def("identity",
              [](Cache& cache) { return persist::prefix_identity(core::layout_of(cache)); });
-  module.def("fingerprint", [](Object x) {
-    Call call("model_id");
-    const Tensor tensor = call.tensor("a weight", x);
-    return call.run([&] { return persist::fingerprint(to_host(tensor)); });
-  });
-}
+  module.def("publish", publish);
+  module.def("match", match);
 
-void bind_chunks(nb::module_& module) {
   module.def("chunk_tokens", persist::chunk_tokens);
   module.def("chunk_bytes", [](Cache& cache, int64_t index, int64_t group) {
     return persist::chunk_bytes(cache, {index, group});
@@ -72,55 +144,11 @@ void bind_chunks(nb::module_& module) {
   module.def("is_required", [](Cache& cache, int64_t index, int64_t group) {
     return persist::is_required(cache, {index, group});
   });
-  module.def("held_chunks", [](Sequence& sequence, const Array& tokens) {
-    return unlocked(sequence,
-                    [&] { return to_pairs(persist::held_chunks(sequence, ids_of(tokens))); });
-  });
-  module.def("export_chunk",
-             [](Cache& cache, Sequence& sequence, int64_t index, int64_t group, nb::bytes key) {
-               const nb::bytes chunk(nullptr, persist::chunk_bytes(cache, {index, group}));
-               auto* const to = reinterpret_cast<std::byte*>(const_cast<char*>(chunk.c_str()));
-               unlocked(sequence, [&, name = view_of(key)] {
-                 persist::export_chunk(sequence, {index, group}, name, to);
-               });
-               return chunk;
-             });
-  module.def("lacking_chunks", [](Cache& cache, const Array& tokens, nb::bytes salt) {
-    return unlocked(cache, [&, own = view_of(salt)] {
-      return to_pairs(persist::lacking_chunks(cache, ids_of(tokens), own));
-    });
-  });
-  module.def("wanted_chunks", [](Cache& cache, const Array& tokens, nb::bytes salt, Ids pairs) {
-    std::vector<persist::ChunkId> offered;
-    for (const auto& [index, group] : pairs) offered.push_back({index, group});
-    return unlocked(cache, [&, own = view_of(salt)] {
-      return to_pairs(persist::wanted_chunks(cache, ids_of(tokens), own, offered));
-    });
-  });
-  module.def("import_chunks", [](Cache& cache, const Array& tokens, nb::bytes salt, Ids pairs,
-                                 std::vector<nb::bytes> keys, std::vector<Array> contents) {
-    std::vector<persist::Chunk> chunks;
-    for (size_t i = 0; i < pairs.size(); ++i) {
-      chunks.push_back(
-          {{pairs[i].first, pairs[i].second}, view_of(keys.at(i)), view_of(contents.at(i))});
-    }
-    return unlocked(cache, [&, own = view_of(salt)] {
-      return to_pairs(persist::import_chunks(cache, ids_of(tokens), own, chunks));
-    });
-  });
-}
-
-}  // namespace
-
-void bind_persist(nb::module_& module) {
-  bind_snapshots(module);
-  bind_chunks(module);
-  module.def("publish", [](Sequence& sequence, const Array& tokens, nb::bytes salt) {
-    unlocked(sequence, [&, own = view_of(salt)] { sequence.publish(ids_of(tokens), own); });
-  });
-  module.def("match", [](Cache& cache, const Array& tokens, nb::bytes salt) {
-    return unlocked(cache, [&, own = view_of(salt)] { return cache.match(ids_of(tokens), own); });
-  });
+  module.def("held_chunks", list_held_chunks);
+  module.def("export_chunk", export_one_chunk);
+  module.def("lacking_chunks", list_lacking_chunks);
+  module.def("wanted_chunks", list_wanted_chunks);
+  module.def("import_chunks", import_all_chunks);
 }
 
 }  // namespace kvx::python

@@ -1,54 +1,67 @@
+// Plans, for CUDA graphs.
 #include "bindings/attend_arguments.h"
 #include "bindings/parts.h"
 #include "kvx/cuda.h"
 
 namespace kvx::python {
+namespace {
+
+// A Plan does not tell its device, which each call needs to find its stream.
+struct PlanOnDevice {
+  Plan plan;
+  DLDevice device;
+};
+
+PlanOptions plan_options(const Call& call, Object query_heads, Object max_tokens, Object queries) {
+  return {.query_heads = call.integer("query_heads", query_heads),
+          .max_tokens = call.integer("max_tokens", max_tokens),
+          .queries = call.integer("queries", queries)};
+}
+
+std::optional<std::string> why_no_plan(Batch& batch, Object query_heads, Object max_tokens,
+                                       Object queries) {
+  const Call call("supports");
+  const PlanOptions options = plan_options(call, query_heads, max_tokens, queries);
+  return call.run([&] { return Plan::unsupported(batch, options); });
+}
+
+int64_t workspace_bytes(Batch& batch, Object query_heads, Object max_tokens, Object queries) {
+  const Call call("workspace_bytes");
+  const PlanOptions options = plan_options(call, query_heads, max_tokens, queries);
+  return call.run([&] { return Plan::workspace_bytes(batch, options); });
+}
+
+void make_plan(PlanOnDevice* self, Batch& batch, Object query_heads, Object max_tokens,
+               Object queries, Object workspace) {
+  Call call("plan", device_of(batch));
+  const PlanOptions options = plan_options(call, query_heads, max_tokens, queries);
+  const std::optional<Tensor> memory = call.optional_tensor("workspace", workspace);
+  Plan plan = call.run([&] { return Plan(batch, options, core::pointer_or_null(memory)); });
+  new (self) PlanOnDevice{std::move(plan), device_of(batch)};
+}
+
+void advance_plan(PlanOnDevice& self) {
+  Call("advance", self.device).run([&] { self.plan.advance(); });
+}
+
+void run_plan(PlanOnDevice& self, Object layer, Object q, nb::kwargs options) {
+  Call call("run", self.device);
+  const int64_t layer_index = call.integer("layer", layer);
+  const Tensor queries = call.tensor("q", q);
+  const AttendArguments arguments(call, options);
+  call.run([&] { self.plan.run(layer_index, queries, arguments.options()); });
+}
+
+}  // namespace
 
 void bind_plan(nb::module_& module) {
-  const auto options_of = [](const Call& call, Object heads, Object max_tokens, Object queries) {
-    return PlanOptions{call.integer("query_heads", heads), call.integer("max_tokens", max_tokens),
-                       call.integer("queries", queries)};
-  };
-  define<4>(module, "why_no_plan", [=](Batch& batch, Object heads, Object most, Object queries) {
-    Call call("supports");
-    const PlanOptions options = options_of(call, heads, most, queries);
-    return call.run([&] { return Plan::unsupported(batch, options); });
-  });
-  define<4>(module, "workspace_bytes",
-            [=](Batch& batch, Object heads, Object most, Object queries) {
-              Call call("workspace_bytes");
-              const PlanOptions options = options_of(call, heads, most, queries);
-              return call.run([&] { return Plan::workspace_bytes(batch, options); });
-            });
+  define(module, "why_no_plan", why_no_plan);
+  define(module, "workspace_bytes", workspace_bytes);
 
-  struct PlanOnDevice {
-    Plan plan;
-    DLDevice device;
-  };
   nb::class_<PlanOnDevice> type(module, "Plan");
-  define<5>(type, "__init__",
-            [=](PlanOnDevice* self, Batch& batch, Object heads, Object most, Object queries,
-                Object memory) {
-              Call call("plan", device_of(batch));
-              const PlanOptions options = options_of(call, heads, most, queries);
-              const auto workspace = call.optional_tensor("workspace", memory);
-              new (self)
-                  PlanOnDevice{call.run([&] { return Plan(batch, options, pointer(workspace)); }),
-                               device_of(batch)};
-            });
-  type.def("advance", [](PlanOnDevice& self) {
-    Call("advance", self.device).run([&] { self.plan.advance(); });
-  });
-  define<4>(type, "run",
-            [](PlanOnDevice& self, Object layer, Object q, nb::tuple options, Object lse) {
-              Call call("run", self.device);
-              const int64_t index = call.integer("layer", layer);
-              const Tensor queries = call.tensor("q", q);
-              AttendArguments arguments(call, options);
-              const auto sums = call.optional_tensor("lse", lse);
-              arguments.options.lse = pointer(sums);
-              call.run([&] { self.plan.run(index, queries, arguments.options); });
-            });
+  define(type, "__init__", make_plan);
+  type.def("advance", advance_plan);
+  type.def("run", run_plan, "layer"_a.none(), "q"_a.none(), "options"_a);
 }
 
 }  // namespace kvx::python

@@ -9,23 +9,28 @@
 namespace kvx::python {
 namespace {
 
-// Far more than CUDA itself queues up, so this waits only for a stream that is held up.
+// This is far more than CUDA itself queues up, so only a stream that is held up reaches it.
 constexpr size_t kMostPendingCalls = 8192;
+// DLPack's number for the legacy default stream, whose handle is null.
+constexpr uintptr_t kDefaultStreamNumber = 1;
 
-struct Pending {
+// A call whose work may not have run yet, with the owners of its tensors.
+struct PendingCall {
   std::shared_ptr<const Mark> done;
   std::vector<std::shared_ptr<const void>> owners;
 };
 
-// By device and stream. Never destroyed, as the owners may need the interpreter.
-auto& pending_calls = *new std::map<std::pair<int, void*>, std::deque<Pending>>;
+// The key is a device's index and a stream. The map is never destroyed, as dropping an owner may
+// need the interpreter.
+auto& pending_calls = *new std::map<std::pair<int, void*>, std::deque<PendingCall>>;
 
-void drop_finished(int device) {
-  // Dropping a tensor may run any Python code, so that comes last.
-  std::vector<Pending> finished;
+void drop_finished_calls(int device) {
+  // Dropping a tensor may run any Python code, so that waits until the loop is over.
+  std::vector<PendingCall> finished;
   for (auto entry = pending_calls.begin(); entry != pending_calls.end();) {
-    std::deque<Pending>& calls = entry->second;
-    while (entry->first.first == device && !calls.empty() && calls.front().done->is_reached()) {
+    const bool is_on_device = entry->first.first == device;
+    std::deque<PendingCall>& calls = entry->second;
+    while (is_on_device && !calls.empty() && calls.front().done->is_reached()) {
       finished.push_back(std::move(calls.front()));
       calls.pop_front();
     }
@@ -33,80 +38,96 @@ void drop_finished(int device) {
   }
 }
 
-void* stream_of(uintptr_t handle) { return reinterpret_cast<void*>(handle == 1 ? 0 : handle); }
+uintptr_t current_stream_number(int device) {
+  void* const stream = current_stream(device);
+  return stream ? reinterpret_cast<uintptr_t>(stream) : kDefaultStreamNumber;
+}
+
+// Returns the earlier choice. With no `number`, the thread has chosen no stream.
+std::optional<uintptr_t> swap_chosen_stream(int device, std::optional<uintptr_t> number) {
+  const std::optional<void*> earlier = chosen_stream(device);
+  std::optional<void*> stream;
+  if (number) stream = stream_from_number(*number);
+  choose_stream("stream", device, stream);
+  if (!earlier) return std::nullopt;
+  return reinterpret_cast<uintptr_t>(*earlier);
+}
+
+void read_all(const Array& bytes) {
+  const Tensor& tensor = bytes.tensor;
+  Call("read_all", tensor.device).run([&] { get_streams(tensor.device).read_all(tensor); });
+}
+
+void synchronize(int device) {
+  try {
+    Call("synchronize", cuda_device(device)).run([&] { cuda_synchronize(device); });
+  } catch (const std::out_of_range&) {
+    // A kernel met a bad index, but all the work has run.
+    drop_finished_calls(device);
+    throw;
+  }
+  drop_finished_calls(device);
+}
 
 }  // namespace
+
+void* stream_from_number(uintptr_t number) {
+  return number == kDefaultStreamNumber ? nullptr : reinterpret_cast<void*>(number);
+}
 
 void* current_stream(int device) {
   const std::optional<void*> chosen = chosen_stream(device);
   return chosen ? *chosen : torch_stream(device);
 }
 
-Readiness::Readiness(DLDevice device) {
+LatestUse::LatestUse(DLDevice device) {
   const ScopedCudaStream stream(current_stream(device.device_id), device.device_id);
   mark = get_streams(device).mark();
 }
 
-void Readiness::lend(const Tensor& tensor, void* stream) const {
+void LatestUse::hand_to_stream(const Tensor& tensor, void* stream) const {
   const ScopedCudaStream consumer(stream, tensor.device.device_id);
-  Streams& gpu = get_streams(tensor.device);
-  if (mark) gpu.wait_for_mark(*mark);
-  gpu.note_foreign_use(tensor, false);
+  Streams& streams = get_streams(tensor.device);
+  if (mark) streams.wait_for_mark(*mark);
+  streams.note_foreign_use(tensor, /*on_any_stream=*/false);
 }
 
-StreamedCall::StreamedCall(DLDevice device, Borrowed& borrowed)
-    : gpu_(get_streams(device)),
-      index_(device.device_id),
-      stream_(current_stream(index_), index_),
-      borrowed_(borrowed) {
-  for (const auto& point : borrowed.points) {
-    if (point->mark) gpu_.wait_for_mark(*point->mark);
+StreamedCall::StreamedCall(DLDevice device, GpuArguments& arguments)
+    : streams_(get_streams(device)),
+      device_index_(device.device_id),
+      stream_(current_stream(device_index_), device_index_),
+      arguments_(arguments) {
+  for (const auto& use : arguments.latest_uses) {
+    if (use->mark) streams_.wait_for_mark(*use->mark);
   }
 }
 
 StreamedCall::~StreamedCall() {
-  if (borrowed_.owners.empty()) return;
+  if (arguments_.owners.empty()) return;
   try {
-    // A graph's tensors are for its maker to keep.
-    const std::shared_ptr<const Mark> done = gpu_.mark();
+    const std::shared_ptr<const Mark> done = streams_.mark();
+    // There is no mark while a graph is being captured. Its maker keeps its tensors alive.
     if (!done) return;
-    for (const auto& point : borrowed_.points) point->mark = done;
-    std::deque<Pending>& calls = pending_calls[{index_, ScopedCudaStream::current(index_)}];
-    calls.push_back({done, std::move(borrowed_.owners)});
+    for (const auto& use : arguments_.latest_uses) use->mark = done;
+    void* const stream = ScopedCudaStream::current(device_index_);
+    std::deque<PendingCall>& calls = pending_calls[{device_index_, stream}];
+    calls.push_back({done, std::move(arguments_.owners)});
     if (calls.size() > kMostPendingCalls) {
       const std::shared_ptr<const Mark> oldest = calls.front().done;
       const ReleasedGil released;
       oldest->wait();
     }
-    drop_finished(index_);
+    drop_finished_calls(device_index_);
   } catch (const std::exception&) {
     // The GPU has failed, and says so again in the next call.
   }
 }
 
 void bind_streams(nb::module_& module) {
-  // In DLPack's numbers, where 1 is the legacy default stream.
-  module.def("current_stream", [](int device) {
-    return std::max<uintptr_t>(reinterpret_cast<uintptr_t>(current_stream(device)), 1);
-  });
-  define<2>(module, "choose_stream", [](int device, std::optional<uintptr_t> stream) {
-    const std::optional<void*> earlier = chosen_stream(device);
-    choose_stream("stream", device, stream ? std::optional(stream_of(*stream)) : std::nullopt);
-    return earlier ? std::optional(reinterpret_cast<uintptr_t>(*earlier)) : std::nullopt;
-  });
-  module.def("read_all", [](const Array& bytes) {
-    const Tensor& tensor = bytes.tensor;
-    Call("read_all", tensor.device).run([&] { get_streams(tensor.device).read_all(tensor); });
-  });
-  module.def("synchronize", [](int device) {
-    try {
-      Call("synchronize", cuda_device(device)).run([&] { cuda_synchronize(device); });
-    } catch (const std::out_of_range&) {
-      drop_finished(device);
-      throw;
-    }
-    drop_finished(device);
-  });
+  module.def("current_stream", current_stream_number);
+  define(module, "choose_stream", swap_chosen_stream);
+  module.def("read_all", read_all);
+  module.def("synchronize", synchronize);
 }
 
 }  // namespace kvx::python

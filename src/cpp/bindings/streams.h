@@ -12,38 +12,42 @@
 
 namespace kvx::python {
 
-// The stream that `kvx.cuda.stream` has chosen, or else torch's current one, or else the default.
+// Returns the handle of a stream that is numbered as in DLPack.
+void* stream_from_number(uintptr_t number);
+
+// Returns the stream that `kvx.cuda.stream` has chosen, or else torch's current one, or else the
+// default stream.
 void* current_stream(int device);
 
-// The point after which an array on a GPU may be used. All that share the array share this.
-class Readiness {
- public:
-  // The present point of the current stream.
-  explicit Readiness(DLDevice device);
-  // Makes `stream` wait for that point, and notes that the tensor may be used there.
-  void lend(const Tensor& tensor, void* stream) const;
+// The latest work that kvx has queued on an array on a GPU. Any other stream must wait for that
+// work before it uses the array. All the Arrays over one tensor share one LatestUse.
+struct LatestUse {
+  // Starts as all the work that the current stream has at this moment.
+  explicit LatestUse(DLDevice device);
+  // Makes a consumer's stream wait for that work, and notes that it may then use the tensor.
+  void hand_to_stream(const Tensor& tensor, void* stream) const;
 
-  std::shared_ptr<const Mark> mark;
+  std::shared_ptr<const Mark> mark;  // null if the work was captured into a graph
 };
 
-// The GPU tensors of one call.
-struct Borrowed {
+// What one call must track of its arguments that are on the GPU.
+struct GpuArguments {
   std::vector<std::shared_ptr<const void>> owners;
-  std::vector<std::shared_ptr<Readiness>> points;
+  std::vector<std::shared_ptr<LatestUse>> latest_uses;
 };
 
-// While it lives, kvx works in the current stream, after the borrowed tensors are ready. Those then
-// stay alive until that work has run.
+// While it lives, kvx works in the current stream, after the latest use of each argument. At its
+// end, that work becomes their latest use, and they are kept alive until it has run.
 class StreamedCall {
  public:
-  StreamedCall(DLDevice device, Borrowed& borrowed);
+  StreamedCall(DLDevice device, GpuArguments& arguments);
   ~StreamedCall();
 
  private:
-  Streams& gpu_;
-  const int index_;
+  Streams& streams_;
+  const int device_index_;
   const ScopedCudaStream stream_;
-  Borrowed& borrowed_;
+  GpuArguments& arguments_;
 };
 
 void bind_streams(nanobind::module_& module);

@@ -13,6 +13,7 @@
 namespace kvx::python {
 namespace {
 
+// Runs kernels on the OpenMP threads that torch has started.
 class OpenMpHost final : public ThreadHost {
  public:
   // Finds the runtime among the libraries that `path`, which is loaded, depends on.
@@ -27,8 +28,8 @@ class OpenMpHost final : public ThreadHost {
   bool run(int threads, void (*work)(void*), void* argument) noexcept override {
     const int team = team_size_();
     if (team == 1 || (team < threads && threads_were_set())) return false;
-    // Always the whole team: a smaller one makes the runtime end threads that torch then restarts.
-    parallel_(work, argument, 0, 0);
+    // The whole team runs, as a smaller one makes the runtime end threads that torch then restarts.
+    parallel_(work, argument, /*threads=*/0, /*flags=*/0);
     return true;
   }
 
@@ -38,11 +39,14 @@ class OpenMpHost final : public ThreadHost {
   int (*team_size_)() = nullptr;
 };
 
-PyObject* tensor_type = nullptr;  // kept for good
+// connect_torch sets these three once, and they are never freed.
+PyObject* tensor_type = nullptr;
 const DLPackExchangeAPI* exchange = nullptr;
 std::atomic<ThreadHost*> host = nullptr;
+
 std::atomic<bool> forked = false;
-bool uses_cuda = false;  // asking for a stream any sooner would make torch open the GPU
+// Until torch has shown a CUDA tensor, asking for its stream would make it open the GPU.
+bool uses_cuda = false;
 
 const DLPackExchangeAPI* find_exchange_api(nb::handle type) {
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
@@ -53,30 +57,45 @@ const DLPackExchangeAPI* find_exchange_api(nb::handle type) {
   return reinterpret_cast<const DLPackExchangeAPI*>(header);
 }
 
+// Returns whether this torch has DLPack's C exchange API. `library` is the path of torch._C.
 bool connect_torch(nb::handle type, nb::bytes library) {
   if (!tensor_type) {
     exchange = find_exchange_api(type);
     tensor_type = type.inc_ref().ptr();
-    if (auto* openmp = new OpenMpHost; openmp->connect(library.c_str())) host = openmp;
+    auto openmp = std::make_unique<OpenMpHost>();
+    if (openmp->connect(library.c_str())) host = openmp.release();
   }
   return exchange != nullptr;
 }
 
-// On the CPU, unless it `stays`.
-nb::object to_torch(nb::handle_t<Array> given, bool stays) {
+nb::object on_host(nb::handle_t<Array> array) {
+  if (is_host(nb::cast<const Array&>(array).tensor.device)) return nb::borrow(array);
+  return array.attr("to")("cpu");
+}
+
+nb::object to_torch(const Array& array) {
   if (!exchange) throw std::invalid_argument("this torch has no DLPack exchange API");
-  const bool moves = !stays && nb::cast<const Array&>(given).tensor.device.device_type != kDLCPU;
-  const nb::object placed = moves ? given.attr("to")("cpu") : nb::borrow(given);
-  const Array& array = nb::cast<const Array&>(placed);
-  if (array.ready) {
+  if (array.latest_use) {
     uses_cuda = true;
-    array.ready->lend(array.tensor, torch_stream(array.tensor.device.device_id));
+    array.latest_use->hand_to_stream(array.tensor, torch_stream(array.tensor.device.device_id));
   }
+  DLManagedTensorVersioned* const managed = export_versioned(array.tensor, /*copied=*/false);
   void* object = nullptr;
-  if (exchange->managed_tensor_to_py_object_no_sync(lend(array.tensor, false), &object) != 0) {
+  if (exchange->managed_tensor_to_py_object_no_sync(managed, &object) != 0) {
     throw nb::python_error();
   }
   return nb::steal(static_cast<PyObject*>(object));
+}
+
+// DLPack cannot say that a tensor is lazily conjugated or negated. Only complex tensors and their
+// imaginary parts can be, and an imaginary part has no stride of 1.
+bool may_be_lazy_view(const Tensor& tensor) {
+  if (tensor.dtype.code == kDLComplex) return true;
+  if (tensor.dtype.code != kDLFloat) return false;
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    if (tensor.strides[axis] == 1 && tensor.shape[axis] > 1) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -85,7 +104,8 @@ std::optional<Tensor> take_torch_tensor(nb::handle object) {
   if (!exchange || object.type().ptr() != tensor_type) return std::nullopt;
   DLManagedTensorVersioned* managed = nullptr;
   if (exchange->managed_tensor_from_py_object_no_sync(object.ptr(), &managed) != 0) {
-    PyErr_Clear();  // the slow path explains it
+    // The slow path, through `__dlpack__`, meets the same error and explains it.
+    PyErr_Clear();
     return std::nullopt;
   }
   Tensor tensor = adopt(managed);
@@ -93,17 +113,12 @@ std::optional<Tensor> take_torch_tensor(nb::handle object) {
     // Without streams, the slow path has to wait for torch's work on that device.
     if (!find_streams(tensor.device)) return std::nullopt;
     uses_cuda = true;
-    // The slow path orders torch's stream before another.
+    // If kvx works in another stream than torch, the slow path has to order the two.
     const int device = tensor.device.device_id;
     if (current_stream(device) != torch_stream(device)) return std::nullopt;
   }
-  // DLPack cannot say that a tensor is lazily conjugated or negated. Only complex tensors and their
-  // imaginary parts are, and those have no stride of 1. The slow path resolves them.
-  bool has_unit_stride = tensor.dtype.code != kDLFloat;
-  for (int axis = 0; axis < tensor.ndim; ++axis) {
-    has_unit_stride |= tensor.strides[axis] == 1 && tensor.shape[axis] > 1;
-  }
-  if (tensor.dtype.code == kDLComplex || !has_unit_stride) return std::nullopt;
+  // The slow path resolves such a view.
+  if (may_be_lazy_view(tensor)) return std::nullopt;
   return tensor;
 }
 
@@ -115,8 +130,8 @@ void* torch_stream(int device) {
     return reinterpret_cast<void*>(nb::cast<uintptr_t>(stream.attr("cuda_stream")));
   }
   void* stream = nullptr;
-  if (exchange->current_work_stream(cuda_device(device).device_type, device, &stream) != 0)
-    throw nb::python_error();
+  const DLDeviceType type = cuda_device(device).device_type;
+  if (exchange->current_work_stream(type, device, &stream) != 0) throw nb::python_error();
   return stream;
 }
 
@@ -127,8 +142,11 @@ void bind_torch(nb::module_& module) {
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
   module.def("follow_torch_streams", [] { uses_cuda = true; });
   module.def("connect_torch", connect_torch);
-  module.def("to_torch", [](nb::handle_t<Array> array) { return to_torch(array, false); });
-  module.def("to_torch_on_gpu", [](nb::handle_t<Array> array) { return to_torch(array, true); });
+  module.def("to_torch", [](nb::handle_t<Array> array) {
+    const nb::object moved = on_host(array);
+    return to_torch(nb::cast<const Array&>(moved));
+  });
+  module.def("to_torch_on_gpu", to_torch);
 }
 
 }  // namespace kvx::python

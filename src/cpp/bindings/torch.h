@@ -10,15 +10,15 @@
 
 namespace kvx::python {
 
-// A plain torch tensor through DLPack's C exchange API, which skips `__dlpack__`'s microseconds.
-// Nothing for any other object, and before `connect_torch`.
+// Takes a plain torch tensor through DLPack's C exchange API, which saves the microseconds of
+// `__dlpack__`. It returns nothing for any other object, and before `connect_torch`.
 std::optional<Tensor> take_torch_tensor(nanobind::handle object);
 
-// torch's current stream, once it has given kvx a CUDA tensor. Null is the default stream.
+// Returns torch's current stream, once it has given kvx a CUDA tensor. Null is the default stream.
 void* torch_stream(int device);
 
-// torch's OpenMP team, or null. Its workers spin after every operation, so a second pool on the
-// same cores would have to fight them.
+// Returns torch's OpenMP team, or null. Its workers spin after every operation, so a second pool on
+// the same cores would have to fight them.
 ThreadHost* torch_threads();
 
 void bind_torch(nanobind::module_& module);

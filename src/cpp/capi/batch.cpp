@@ -1,5 +1,6 @@
 // Batches, and their plans.
 #include "cache/private_api.h"
+#include "capi/attend_arguments.h"
 #include "capi/call.h"
 
 using namespace kvx;
@@ -8,24 +9,28 @@ using namespace kvx::capi;
 namespace {
 
 Counts counts_of(const Call& call, const int64_t* counts, int64_t size) {
-  const std::span own = call.list("counts", counts, size);
-  return counts ? Counts(own) : std::nullopt;
+  const std::span entries = call.list("counts", counts, size);
+  if (!counts) return std::nullopt;
+  return entries;
 }
 
+// Cuts `indices` into one list for each sequence.
 std::vector<std::vector<int64_t>> lists_of(const Call& call, const int64_t* indices,
                                            const int64_t* counts, int64_t size) {
   std::vector<std::vector<int64_t>> lists;
   for (const int64_t count : call.list("counts", counts, size)) {
-    const std::span own = call.list("indices", indices, count);
-    lists.emplace_back(own.begin(), own.end());
+    const std::span entries = call.list("indices", indices, count);
+    lists.emplace_back(entries.begin(), entries.end());
     indices += count;
   }
   return lists;
 }
 
 PlanOptions plan_options(const Call& call, const kvx_plan_options* given) {
-  const kvx_plan_options own = call.options("options", given);
-  return {own.query_heads, own.max_tokens, own.queries};
+  const kvx_plan_options fields = call.options("options", given, kvx_plan_defaults(0, 0));
+  return {.query_heads = fields.query_heads,
+          .max_tokens = fields.max_tokens,
+          .queries = fields.queries};
 }
 
 }  // namespace
@@ -33,10 +38,10 @@ PlanOptions plan_options(const Call& call, const kvx_plan_options* given) {
 kvx_status kvx_batch_create(kvx_cache* cache, kvx_sequence* const* sequences, int64_t size,
                             kvx_batch** batch) {
   return Call::run(__func__, [&](const Call& call) {
-    call.create(batch, [&] {
+    call.return_handle(batch, [&] {
       std::vector<Sequence> members;
-      for (kvx_sequence* own : call.list("sequences", sequences, size)) {
-        members.push_back(*call.object(own));
+      for (kvx_sequence* member : call.list("sequences", sequences, size)) {
+        members.push_back(*call.object(member));
       }
       return call.object(cache)->batch(std::move(members));
     });
@@ -44,7 +49,7 @@ kvx_status kvx_batch_create(kvx_cache* cache, kvx_sequence* const* sequences, in
 }
 
 kvx_status kvx_batch_free(kvx_batch* batch) {
-  return Call::run(__func__, [&](const Call& call) { call.take(batch); });
+  return Call::run(__func__, [&](const Call& call) { call.release(batch); });
 }
 
 kvx_status kvx_batch_append(kvx_batch* batch, int64_t layer, const DLTensor* k, const DLTensor* v,
@@ -59,9 +64,9 @@ kvx_status kvx_batch_attend(kvx_batch* batch, int64_t layer, const DLTensor* q, 
                             const kvx_attend_options* options, const int64_t* counts,
                             int64_t size) {
   return Call::run(__func__, [&](const Call& call) {
-    const auto own = call.object(batch);
-    const AttendArguments given(call, q, out, options, core::layout_of(*own).sparse);
-    own->attend(layer, given.queries, given.options, counts_of(call, counts, size));
+    const auto target = call.object(batch);
+    const AttendArguments arguments(call, q, out, options, core::layout_of(*target).sparse);
+    target->attend(layer, arguments.queries(), arguments.options(), counts_of(call, counts, size));
   });
 }
 
@@ -97,15 +102,15 @@ kvx_status kvx_plan_workspace_bytes(kvx_batch* batch, const kvx_plan_options* op
 kvx_status kvx_plan_create(kvx_batch* batch, const kvx_plan_options* options,
                            const DLTensor* workspace, kvx_plan** plan) {
   return Call::run(__func__, [&](const Call& call) {
-    call.create(plan, [&] {
+    call.return_handle(plan, [&] {
       const auto memory = call.optional_tensor("workspace", workspace);
-      return Plan(*call.object(batch), plan_options(call, options), pointer(memory));
+      return Plan(*call.object(batch), plan_options(call, options), core::pointer_or_null(memory));
     });
   });
 }
 
 kvx_status kvx_plan_free(kvx_plan* plan) {
-  return Call::run(__func__, [&](const Call& call) { call.take(plan); });
+  return Call::run(__func__, [&](const Call& call) { call.release(plan); });
 }
 
 kvx_status kvx_plan_advance(kvx_plan* plan) {
@@ -115,7 +120,7 @@ kvx_status kvx_plan_advance(kvx_plan* plan) {
 kvx_status kvx_plan_run(kvx_plan* plan, int64_t layer, const DLTensor* q, const DLTensor* out,
                         const kvx_attend_options* options) {
   return Call::run(__func__, [&](const Call& call) {
-    const AttendArguments given(call, q, out, options);
-    call.object(plan)->run(layer, given.queries, given.options);
+    const AttendArguments arguments(call, q, out, options);
+    call.object(plan)->run(layer, arguments.queries(), arguments.options());
   });
 }

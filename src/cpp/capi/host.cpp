@@ -1,3 +1,4 @@
+// The calls that fit kvx into its host: devices, threads and streams.
 #include "capi/host.h"
 
 #include <atomic>
@@ -13,12 +14,20 @@ namespace {
 
 class ParallelFor final : public ThreadHost {
  public:
-  ParallelFor(kvx_parallel_for own, void* own_context) : function(own), context(own_context) {}
+  ParallelFor(kvx_parallel_for host_function, void* host_context)
+      : function(host_function), context(host_context) {}
 
   bool run(int threads, void (*work)(void*), void* argument) noexcept override {
-    auto task = [=] { work(argument); };
-    function(
-        context, threads, [](void* own, size_t) { (*static_cast<decltype(task)*>(own))(); }, &task);
+    struct Task {
+      void (*work)(void*);
+      void* argument;
+    };
+    const auto run_task = [](void* erased_task, size_t /*index*/) {
+      const Task& task = *static_cast<Task*>(erased_task);
+      task.work(task.argument);
+    };
+    Task task{work, argument};
+    function(context, threads, run_task, &task);
     return true;
   }
 
@@ -26,10 +35,10 @@ class ParallelFor final : public ThreadHost {
   void* const context;
 };
 
-std::atomic<ThreadHost*> threads = nullptr;
+std::atomic<ThreadHost*> current_host = nullptr;
 
-// Each is kept for good, as a call on another thread may be using it.
-ThreadHost* remembered(kvx_parallel_for function, void* context) {
+// No ParallelFor is ever destroyed, as a call on another thread may be using it.
+ThreadHost* find_or_add_host(kvx_parallel_for function, void* context) {
   static auto& mutex = *new ForkSafeMutex;
   static auto& all = *new std::forward_list<ParallelFor>;
   const std::lock_guard lock(mutex);
@@ -41,7 +50,7 @@ ThreadHost* remembered(kvx_parallel_for function, void* context) {
 
 }  // namespace
 
-ThreadHost* supplied_threads() { return threads; }
+ThreadHost* supplied_threads() { return current_host; }
 
 }  // namespace kvx::capi
 
@@ -64,8 +73,9 @@ int64_t kvx_get_num_threads() {
 }
 
 kvx_status kvx_set_parallel_for(kvx_parallel_for function, void* context) {
-  return Call::run(
-      __func__, [&](const Call&) { threads = function ? remembered(function, context) : nullptr; });
+  return Call::run(__func__, [&](const Call&) {
+    current_host = function ? find_or_add_host(function, context) : nullptr;
+  });
 }
 
 kvx_status kvx_set_cuda_stream(void* stream, int32_t device) {

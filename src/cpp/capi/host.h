@@ -1,10 +1,11 @@
-// What the host has supplied: its parallel-for.
+// The threads of the program that hosts kvx.
 #pragma once
 
 #include "kvx/threads.h"
 
 namespace kvx::capi {
 
+// Returns what kvx_set_parallel_for has set, or null.
 ThreadHost* supplied_threads();
 
 }  // namespace kvx::capi

@@ -1,4 +1,6 @@
+// Sequences.
 #include "cache/private_api.h"
+#include "capi/attend_arguments.h"
 #include "capi/call.h"
 
 using namespace kvx;
@@ -6,26 +8,26 @@ using namespace kvx::capi;
 
 kvx_status kvx_sequence_create(kvx_cache* cache, kvx_sequence** sequence) {
   return Call::run(__func__, [&](const Call& call) {
-    call.create(sequence, [&] { return call.object(cache)->sequence(); });
+    call.return_handle(sequence, [&] { return call.object(cache)->sequence(); });
   });
 }
 
 kvx_status kvx_sequence_fork(kvx_sequence* sequence, kvx_sequence** fork) {
   return Call::run(__func__, [&](const Call& call) {
-    call.create(fork, [&] { return call.object(sequence)->fork(); });
+    call.return_handle(fork, [&] { return call.object(sequence)->fork(); });
   });
 }
 
 kvx_status kvx_sequence_free(kvx_sequence* sequence) {
   return Call::run(__func__, [&](const Call& call) {
-    if (const auto own = call.take(sequence)) own->free();
+    if (const auto target = call.release(sequence)) target->free();
   });
 }
 
 kvx_status kvx_sequence_length(kvx_sequence* sequence, int64_t layer, int64_t* length) {
   return Call::run(__func__, [&](const Call& call) {
-    const auto own = call.object(sequence);
-    call.required("length", length) = layer == KVX_ALL ? own->length() : own->length(layer);
+    const auto target = call.object(sequence);
+    call.required("length", length) = layer == KVX_ALL ? target->length() : target->length(layer);
   });
 }
 
@@ -45,9 +47,9 @@ kvx_status kvx_sequence_append(kvx_sequence* sequence, int64_t layer, const DLTe
 kvx_status kvx_sequence_attend(kvx_sequence* sequence, int64_t layer, const DLTensor* q,
                                const DLTensor* out, const kvx_attend_options* options) {
   return Call::run(__func__, [&](const Call& call) {
-    const auto own = call.object(sequence);
-    const AttendArguments given(call, q, out, options, core::layout_of(*own).sparse);
-    own->attend(layer, given.queries, given.options);
+    const auto target = call.object(sequence);
+    const AttendArguments arguments(call, q, out, options, core::layout_of(*target).sparse);
+    target->attend(layer, arguments.queries(), arguments.options());
   });
 }
 
@@ -71,12 +73,13 @@ kvx_status kvx_sequence_keep(kvx_sequence* sequence, const int64_t* indices, int
 kvx_status kvx_sequence_read(kvx_sequence* sequence, int64_t layer, int64_t start, int64_t stop,
                              DLDataType dtype, bool exact, kvx_tensor** k, kvx_tensor** v) {
   return Call::run(__func__, [&](const Call& call) {
-    call.give({k, v}, [&] {
-      if (dtype.lanes != 1)
+    call.return_tensors({k, v}, [&] {
+      if (dtype.lanes != 1) {
         fail<TypeError>(call.function(), ": dtype has ", dtype.lanes, " lanes but must have 1.");
-      const KeysValues own = call.object(sequence)->read(layer, start, unless_all(stop),
-                                                         {dtype.code, dtype.bits}, exact);
-      return tensors(own.keys, own.values);
+      }
+      const KeysValues tokens = call.object(sequence)->read(layer, start, unless(stop, KVX_ALL),
+                                                            {dtype.code, dtype.bits}, exact);
+      return tensor_list(tokens.keys, tokens.values);
     });
   });
 }
@@ -92,9 +95,9 @@ kvx_status kvx_sequence_read_codes(kvx_sequence* sequence, int64_t layer, int64_
                                    int64_t stop, kvx_tensor* codes[4]) {
   return Call::run(__func__, [&](const Call& call) {
     call.required("codes", codes);
-    call.give({codes, codes + 1, codes + 2, codes + 3}, [&] {
-      const Codes own = call.object(sequence)->read_codes(layer, start, unless_all(stop));
-      return tensors(own.keys, own.values, own.key_scales, own.value_scales);
+    call.return_tensors({codes, codes + 1, codes + 2, codes + 3}, [&] {
+      const Codes tokens = call.object(sequence)->read_codes(layer, start, unless(stop, KVX_ALL));
+      return tensor_list(tokens.keys, tokens.values, tokens.key_scales, tokens.value_scales);
     });
   });
 }
@@ -103,35 +106,38 @@ kvx_status kvx_sequence_write_codes(kvx_sequence* sequence, int64_t layer, int64
                                     const DLTensor* const codes[4]) {
   return Call::run(__func__, [&](const Call& call) {
     call.required("codes", codes);
-    call.object(sequence)->write_codes(
-        layer, start,
-        {call.tensor("keys", codes[0]), call.tensor("values", codes[1]),
-         call.optional_tensor("key_scales", codes[2]),
-         call.optional_tensor("value_scales", codes[3])});
+    const auto target = call.object(sequence);
+    const Codes tokens{.keys = call.tensor("keys", codes[0]),
+                       .values = call.tensor("values", codes[1]),
+                       .key_scales = call.optional_tensor("key_scales", codes[2]),
+                       .value_scales = call.optional_tensor("value_scales", codes[3])};
+    target->write_codes(layer, start, tokens);
   });
 }
 
 kvx_status kvx_sequence_view(kvx_sequence* sequence, int64_t layer, kvx_tensor** k,
                              kvx_tensor** v) {
   return Call::run(__func__, [&](const Call& call) {
-    call.give({k, v}, [&] {
-      const KeysValues own = call.object(sequence)->view(layer);
-      return tensors(own.keys, own.values);
+    call.return_tensors({k, v}, [&] {
+      const KeysValues tokens = call.object(sequence)->view(layer);
+      return tensor_list(tokens.keys, tokens.values);
     });
   });
 }
 
 kvx_status kvx_sequence_block_table(kvx_sequence* sequence, int64_t layer, kvx_tensor** table) {
   return Call::run(__func__, [&](const Call& call) {
-    call.give({table}, [&] { return tensors(call.object(sequence)->block_table(layer)); });
+    call.return_tensors({table},
+                        [&] { return tensor_list(call.object(sequence)->block_table(layer)); });
   });
 }
 
 kvx_status kvx_sequence_read_importance(kvx_sequence* sequence, int64_t layer, int64_t start,
                                         int64_t stop, kvx_tensor** importance) {
   return Call::run(__func__, [&](const Call& call) {
-    call.give({importance}, [&] {
-      return tensors(call.object(sequence)->read_importance(layer, start, unless_all(stop)));
+    call.return_tensors({importance}, [&] {
+      return tensor_list(
+          call.object(sequence)->read_importance(layer, start, unless(stop, KVX_ALL)));
     });
   });
 }
@@ -152,15 +158,15 @@ kvx_status kvx_sequence_add_importance(kvx_sequence* sequence, int64_t layer, in
 
 kvx_status kvx_sequence_clear_importance(kvx_sequence* sequence, int64_t layer) {
   return Call::run(__func__, [&](const Call& call) {
-    call.object(sequence)->clear_importance(unless_all(layer));
+    call.object(sequence)->clear_importance(unless(layer, KVX_ALL));
   });
 }
 
 kvx_status kvx_sequence_read_anchors(kvx_sequence* sequence, int64_t layer, int64_t start,
                                      int64_t stop, kvx_tensor** anchors) {
   return Call::run(__func__, [&](const Call& call) {
-    call.give({anchors}, [&] {
-      return tensors(call.object(sequence)->read_anchors(layer, start, unless_all(stop)));
+    call.return_tensors({anchors}, [&] {
+      return tensor_list(call.object(sequence)->read_anchors(layer, start, unless(stop, KVX_ALL)));
     });
   });
 }
@@ -174,12 +180,13 @@ kvx_status kvx_sequence_write_anchors(kvx_sequence* sequence, int64_t layer, int
 
 kvx_status kvx_sequence_rebuild_anchors(kvx_sequence* sequence, int64_t layer) {
   return Call::run(__func__, [&](const Call& call) {
-    call.object(sequence)->rebuild_anchors(unless_all(layer));
+    call.object(sequence)->rebuild_anchors(unless(layer, KVX_ALL));
   });
 }
 
 kvx_status kvx_sequence_chosen_blocks(kvx_sequence* sequence, int64_t layer, kvx_tensor** blocks) {
   return Call::run(__func__, [&](const Call& call) {
-    call.give({blocks}, [&] { return tensors(call.object(sequence)->chosen_blocks(layer)); });
+    call.return_tensors({blocks},
+                        [&] { return tensor_list(call.object(sequence)->chosen_blocks(layer)); });
   });
 }

@@ -1,4 +1,6 @@
-// The C++ API. Cache, Sequence and Batch are handles: a copy names the same object.
+// The C++ API. Later releases keep programs compiling, but not linking: see docs/embedding.md.
+//
+// Cache, Sequence and Batch are handles: a copy names the same object.
 // Any thread may call any of them; the calls on one cache take turns.
 #pragma once
 
@@ -91,40 +93,46 @@ class KVX_API Sequence {
   // These replace tokens that the layer holds. Forks and views keep the old ones.
   void write(int64_t layer, int64_t start, const Tensor& k, const Tensor& v);
   void write_codes(int64_t layer, int64_t start, const Codes& codes);
-  // The stored tokens themselves, read-only. They stay as they are while the tensors live.
+  // Returns the stored tokens without a copy. They are read-only, and never change.
   KeysValues view(int64_t layer) const;
-  // int32 and read-only; current until Cache::generation() changes. A freed block is -1.
+  // Returns the layer's block numbers as read-only int32, with -1 for a block that the window has
+  // freed. They are current until Cache::generation() changes.
   Tensor block_table(int64_t layer) const;
 
-  // For a sparse cache. Importance is float32 [tokens, KV heads], and tensors are on the host.
+  // The calls from here to chosen_blocks need a sparse cache, and their tensors are on the host.
+  // Importance is float32 [tokens, KV heads].
   Tensor read_importance(int64_t layer, int64_t start = 0, std::optional<int64_t> stop = {}) const;
   void write_importance(int64_t layer, int64_t start, const Tensor& importance);
   void add_importance(int64_t layer, int64_t start, const Tensor& importance);
-  // Without a layer, these two take all.
+  // Without a layer, these two act on all layers.
   void clear_importance(std::optional<int64_t> layer = {});
   void rebuild_anchors(std::optional<int64_t> layer = {});
   // Anchors are float32 [full blocks, anchors, KV heads, dim].
   Tensor read_anchors(int64_t layer, int64_t start = 0, std::optional<int64_t> stop = {}) const;
   void write_anchors(int64_t layer, int64_t start, const Tensor& anchors);
-  // int32 [choices, blocks]: what the layer's latest sparse step saw, unless that was everything.
+  // Returns what the layer's latest sparse step saw as int32 [choices, blocks], or nothing if it
+  // saw every block.
   std::optional<Tensor> chosen_blocks(int64_t layer) const;
 
+  // Drops all tokens but the first `length`.
   void truncate(int64_t length);
-  // Keeps those of the last `drafted` tokens, or of all tokens. The indices must increase.
+  // Of the last `drafted` tokens, keeps only those at `indices`, which must increase.
   void accept(int64_t drafted, std::span<const int64_t> indices);
+  // Of all tokens, keeps only those at `indices`, which must increase.
   void keep(std::span<const int64_t> indices);
+  // The two sequences share their blocks until one writes to them.
   Sequence fork() const;
   void free();
 
   // Replaces `path` atomically and durably. `tokens`, if given, has an id for every token.
   void save(const std::string& path, std::optional<TokenIds> tokens = {}) const;
-  // Offers the whole blocks of the first tokens, whose ids these are, to Cache::match.
+  // Offers the first tokens to Cache::match, in whole blocks. `tokens` has their ids.
   void publish(TokenIds tokens, std::string_view salt = {}) const;
 
-  // The tokens that every layer holds.
+  // Counts the tokens that every layer holds, or those of one layer.
   int64_t length() const;
   int64_t length(int64_t layer) const;
-  // The next token's RoPE position: the length plus the tokens that `keep` has dropped.
+  // Returns the next token's RoPE position: the length plus the tokens that `keep` has dropped.
   int64_t position() const;
 
  private:
@@ -144,7 +152,7 @@ class KVX_API Batch {
                    Counts counts = {});
   // Sequence i takes over what sequence indices[i] held, sharing its blocks.
   void reorder(std::span<const int64_t> indices);
-  // With one entry for each sequence. All sequences change, or none.
+  // These take one entry for each sequence. All sequences change, or none.
   void accept(std::span<const int64_t> drafted, std::span<const std::vector<int64_t>> indices);
   void keep(std::span<const std::vector<int64_t>> indices);
 
@@ -164,18 +172,19 @@ class KVX_API Cache {
   Sequence sequence();
   Batch batch(std::vector<Sequence> sequences);
   Sequence load(const std::string& path);
-  // A new sequence with the longest published prefix: whole blocks, and never all the tokens.
+  // Starts a sequence from the longest published prefix: whole blocks, and never all the tokens.
   Sequence match(TokenIds tokens, std::string_view salt = {});
 
   // Makes room for `tokens` more tokens, so that appending them moves no plane.
   void reserve(int64_t tokens);
   // Releases all memory. The sequences stay usable, and are empty.
   void clear();
-  // For memory warnings: drops the prefixes that no sequence uses, returns free pages to the system
-  // and, with `spill`, moves all the rest to spill_dir. Returns the fall in resident bytes.
+  // Answers a memory warning: drops the prefixes that no sequence uses, returns free pages to the
+  // system and, with `spill`, moves all the rest to spill_dir. Returns the fall in resident bytes.
   int64_t release_memory(bool spill = false);
 
-  // Live: always safe to read, and current until generation() changes.
+  // Returns the planes without a copy. They are always safe to read, and current until generation()
+  // changes.
   Buffers buffers(int64_t layer) const;
   uint64_t generation() const;
   Stats stats() const;
@@ -185,7 +194,7 @@ class KVX_API Cache {
   std::shared_ptr<core::CacheState> state_;
 };
 
-// The devices that this build can use on this machine.
+// Lists the devices that this build can use on this machine.
 KVX_API std::vector<std::string> devices();
 
 }  // namespace kvx

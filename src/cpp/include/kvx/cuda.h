@@ -11,8 +11,8 @@
 
 namespace kvx {
 
-// While it lives, `stream` (a cudaStream_t) is this thread's current one for that GPU. Without one,
-// it is the legacy default stream.
+// While it lives, `stream` (a cudaStream_t) is this thread's current one for that GPU. Outside any
+// such scope, that is the stream of kvx_set_cuda_stream, or else the legacy default stream.
 class KVX_API ScopedCudaStream {
  public:
   explicit ScopedCudaStream(void* stream, int device = 0);
@@ -20,6 +20,7 @@ class KVX_API ScopedCudaStream {
   ScopedCudaStream(const ScopedCudaStream&) = delete;
   ScopedCudaStream& operator=(const ScopedCudaStream&) = delete;
 
+  // Returns this thread's current stream for that GPU.
   static void* current(int device);
 
  private:
@@ -33,14 +34,14 @@ KVX_API void cuda_synchronize(int device = 0);
 
 struct PlanOptions {
   int64_t query_heads = 0;
-  int64_t max_tokens = 0;  // that any sequence will hold
-  int64_t queries = 1;     // the tokens that each sequence gains in a step
+  int64_t max_tokens = 0;                       // the most that any sequence will hold
+  int64_t queries = KVX_DEFAULT_PLAN_QUERIES_;  // the tokens that each sequence gains in a step
 };
 
 // A batch's decoding step with all its memory fixed, so that a CUDA graph can capture it.
 class KVX_API Plan {
  public:
-  // Why there can be no such plan, or nothing.
+  // Says why there can be no such plan, or returns nothing if there can.
   static std::optional<std::string> unsupported(const Batch& batch, const PlanOptions& options);
   static int64_t workspace_bytes(const Batch& batch, const PlanOptions& options);
   // Reserves room up to `max_tokens`. Without a `workspace`, it allocates its own.

@@ -1,18 +1,31 @@
 /* The C ABI of kvx. docs/embedding.md introduces it; the calls mean what those of docs/api.md do.
  *
  * A call that fails returns a status, leaves a message in kvx_last_error, and has changed nothing.
- * Any thread may call anything. Tensors are [tokens, heads, dim], and are only borrowed.
+ * Any thread may call anything. Tensors are [tokens, heads, dim], and stay the caller's.
  *
- * Option structs start with their size, so that later versions can add fields. Start each from its
- * kvx_*_defaults(). A null pointer to options that have no required field means the defaults.
- * In a struct that kvx fills, the fields that this library does not know become 0. */
+ * Every struct starts with its size, so that a program keeps working when later versions add
+ * fields. Start each options struct from its kvx_*_defaults(). A null pointer to options that have
+ * no required field means the defaults.
+ * - With a later library, the fields that the program's struct lacks take their defaults, and kvx
+ *   neither reads nor writes past `size`.
+ * - With an earlier library, an option that it does not know must be 0, or the call fails. In a
+ *   struct that kvx fills, the fields that it does not know become 0.
+ *
+ * To add a field:
+ * - Put it at the end of its struct. Never move, retype or remove a field.
+ * - Make it an int64_t, a double or a pointer. A smaller type would leave padding, which a later
+ *   library would take for the next new field.
+ * - Give it the default that means what kvx did without it. Let that be 0 if it can be, so that a
+ *   program that leaves the field alone also runs with an earlier library. */
 #ifndef KVX_KVX_H_
 #define KVX_KVX_H_
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
+#include "defaults.h"
 #include "dlpack/dlpack.h"
 #include "export.h"
 
@@ -33,7 +46,7 @@ enum {
   KVX_ERROR_INTERNAL = 8
 };
 
-/* For a `stop`: up to the end. For a `layer`: all layers. */
+/* As a `stop`, this means up to the end. As a `layer`, it means all layers. */
 enum { KVX_ALL = -1 };
 
 /* Handles. They may be freed in any order, and freeing a null one does nothing. */
@@ -47,12 +60,12 @@ typedef struct DLManagedTensorVersioned kvx_tensor;
 
 /* ---- The library ---- */
 
-/* Such as "0.1.0". */
+/* Returns the library's version, such as "0.1.0". */
 KVX_API const char* kvx_version(void);
-/* The message of this thread's latest failed call. It lasts until the next. */
+/* Returns the message of this thread's latest failed call. It lasts until the next one fails. */
 KVX_API const char* kvx_last_error(void);
 KVX_API void kvx_tensor_free(kvx_tensor* tensor);
-/* KVX_OK if this build can use that device here. If not, the message says why. */
+/* Returns KVX_OK if this build can use that device here. If not, the message says why. */
 KVX_API kvx_status kvx_check_device(const char* device);
 
 KVX_API kvx_status kvx_set_num_threads(int64_t count);
@@ -61,12 +74,13 @@ KVX_API int64_t kvx_get_num_threads(void);
  * While it waits, its thread must make no other kvx call: isolate it in a pool that steals work. */
 typedef void (*kvx_parallel_for)(void* context, size_t count,
                                  void (*task)(void* argument, size_t index), void* argument);
-/* For all threads' later calls. kvx then starts no thread of its own. Null undoes it. */
+/* Makes all threads' later calls run their kernels through `function`, so that kvx starts no thread
+ * of its own. A null `function` undoes that. */
 KVX_API kvx_status kvx_set_parallel_for(kvx_parallel_for function, void* context);
 
 /* Makes a cudaStream_t this thread's current stream for that GPU. Null is the default stream. */
 KVX_API kvx_status kvx_set_cuda_stream(void* stream, int32_t device);
-/* Waits for that GPU. KVX_ERROR_INDEX if a kernel met a bad index. */
+/* Waits for that GPU. It returns KVX_ERROR_INDEX if a kernel met a bad index. */
 KVX_API kvx_status kvx_cuda_synchronize(int32_t device);
 
 /* ---- Caches ---- */
@@ -83,8 +97,12 @@ typedef struct kvx_layer_options {
 } kvx_layer_options;
 
 static inline kvx_layer_options kvx_layer_defaults(int64_t kv_heads, int64_t head_dim) {
-  kvx_layer_options options = {sizeof options, kv_heads, head_dim, 0, NULL, NULL,
-                               NULL,           NULL,     0,        0, -1,   0};
+  kvx_layer_options options;
+  memset(&options, 0, sizeof options);
+  options.size = sizeof options;
+  options.kv_heads = kv_heads;
+  options.head_dim = head_dim;
+  options.rotate = -1;
   return options;
 }
 
@@ -98,8 +116,17 @@ typedef struct kvx_sparse_options {
 } kvx_sparse_options;
 
 static inline kvx_sparse_options kvx_sparse_defaults(void) {
-  kvx_sparse_options options = {
-      sizeof options, KVX_ANCHOR_QUEST, 4, KVX_RETRIEVAL_KV_HEAD, 3008, 64, 1024, 1, 1, 0};
+  kvx_sparse_options options;
+  memset(&options, 0, sizeof options);
+  options.size = sizeof options;
+  options.anchor = KVX_DEFAULT_ANCHOR_;
+  options.anchor_samples = KVX_DEFAULT_ANCHOR_SAMPLES_;
+  options.retrieval = KVX_DEFAULT_RETRIEVAL_;
+  options.pick_tokens = KVX_DEFAULT_PICK_TOKENS_;
+  options.init_tokens = KVX_DEFAULT_INIT_TOKENS_;
+  options.local_tokens = KVX_DEFAULT_LOCAL_TOKENS_;
+  options.layer_step = KVX_DEFAULT_LAYER_STEP_;
+  options.token_step = KVX_DEFAULT_TOKEN_STEP_;
   return options;
 }
 
@@ -123,9 +150,19 @@ typedef struct kvx_cache_options {
 /* `each_layer` must last until kvx_cache_create. */
 static inline kvx_cache_options kvx_cache_defaults(int64_t layers,
                                                    const kvx_layer_options* each_layer) {
-  kvx_cache_options options = {
-      sizeof options, layers, each_layer, 1,    "float16", "cpu", 16, 0, 64, -1, -1, -1,
-      NULL,           NULL,   NULL,       NULL, 0};
+  kvx_cache_options options;
+  memset(&options, 0, sizeof options);
+  options.size = sizeof options;
+  options.layers = layers;
+  options.layer_options = each_layer;
+  options.layer_option_count = 1;
+  options.format = KVX_DEFAULT_FORMAT_;
+  options.device = KVX_DEFAULT_DEVICE_;
+  options.block_size = KVX_DEFAULT_BLOCK_SIZE_;
+  options.max_rollback = KVX_DEFAULT_MAX_ROLLBACK_;
+  options.exact_first = -1;
+  options.exact_last = -1;
+  options.memory_limit = -1;
   return options;
 }
 
@@ -146,12 +183,12 @@ typedef struct kvx_planes {
 } kvx_planes;
 
 KVX_API kvx_status kvx_cache_create(const kvx_cache_options* options, kvx_cache** cache);
-/* Its memory goes with its last sequence. */
+/* The cache's memory is released once its last sequence is freed too. */
 KVX_API kvx_status kvx_cache_free(kvx_cache* cache);
 KVX_API kvx_status kvx_cache_reserve(kvx_cache* cache, int64_t tokens);
 KVX_API kvx_status kvx_cache_clear(kvx_cache* cache);
-/* For memory warnings: drops unused prefixes, returns free pages and, with `spill`, moves the rest
- * to spill_dir. `released_bytes` may be null. */
+/* Answers a memory warning: drops unused prefixes, returns free pages and, with `spill`, moves the
+ * rest to spill_dir. `released_bytes` may be null. */
 KVX_API kvx_status kvx_cache_release_memory(kvx_cache* cache, bool spill, int64_t* released_bytes);
 KVX_API kvx_status kvx_cache_stats(kvx_cache* cache, kvx_stats* stats);
 /* Planes and block tables are current until the generation changes. */
@@ -169,22 +206,24 @@ typedef struct kvx_attend_options {
   const double* scale; /* null for 1 / sqrt(head size) */
   double softcap;      /* 0 for none */
   int64_t causal;
-  int64_t dense; /* either of these three replaces the cache's sparse rule */
+  int64_t dense; /* any one of these three replaces the cache's sparse rule */
   const kvx_sparse_options* sparse;
   const DLTensor* blocks;
   int64_t importance;
 } kvx_attend_options;
 
 static inline kvx_attend_options kvx_attend_defaults(void) {
-  kvx_attend_options options = {sizeof options, NULL, NULL, NULL, NULL, NULL, NULL,
-                                NULL,           0,    1,    0,    NULL, NULL, 0};
+  kvx_attend_options options;
+  memset(&options, 0, sizeof options);
+  options.size = sizeof options;
+  options.causal = 1;
   return options;
 }
 
 KVX_API kvx_status kvx_sequence_create(kvx_cache* cache, kvx_sequence** sequence);
 KVX_API kvx_status kvx_sequence_fork(kvx_sequence* sequence, kvx_sequence** fork);
 KVX_API kvx_status kvx_sequence_free(kvx_sequence* sequence);
-/* Of one layer or, for KVX_ALL, what every layer holds. */
+/* Counts the tokens in one layer or, for KVX_ALL, those that every layer holds. */
 KVX_API kvx_status kvx_sequence_length(kvx_sequence* sequence, int64_t layer, int64_t* length);
 KVX_API kvx_status kvx_sequence_position(kvx_sequence* sequence, int64_t* position);
 
@@ -203,7 +242,7 @@ KVX_API kvx_status kvx_sequence_read(kvx_sequence* sequence, int64_t layer, int6
                                      kvx_tensor** v);
 KVX_API kvx_status kvx_sequence_write(kvx_sequence* sequence, int64_t layer, int64_t start,
                                       const DLTensor* k, const DLTensor* v);
-/* The keys, the values, the keys' scales and the values' scales. Scales may be null. */
+/* `codes` is the keys, the values, the keys' scales and the values' scales. Scales may be null. */
 KVX_API kvx_status kvx_sequence_read_codes(kvx_sequence* sequence, int64_t layer, int64_t start,
                                            int64_t stop, kvx_tensor* codes[4]);
 KVX_API kvx_status kvx_sequence_write_codes(kvx_sequence* sequence, int64_t layer, int64_t start,
@@ -213,7 +252,7 @@ KVX_API kvx_status kvx_sequence_view(kvx_sequence* sequence, int64_t layer, kvx_
 KVX_API kvx_status kvx_sequence_block_table(kvx_sequence* sequence, int64_t layer,
                                             kvx_tensor** table);
 
-/* For a sparse cache. */
+/* The calls from here to kvx_sequence_chosen_blocks need a sparse cache. */
 KVX_API kvx_status kvx_sequence_read_importance(kvx_sequence* sequence, int64_t layer,
                                                 int64_t start, int64_t stop,
                                                 kvx_tensor** importance);
@@ -227,7 +266,7 @@ KVX_API kvx_status kvx_sequence_read_anchors(kvx_sequence* sequence, int64_t lay
 KVX_API kvx_status kvx_sequence_write_anchors(kvx_sequence* sequence, int64_t layer, int64_t start,
                                               const DLTensor* anchors);
 KVX_API kvx_status kvx_sequence_rebuild_anchors(kvx_sequence* sequence, int64_t layer);
-/* Null if the latest step saw everything. */
+/* `blocks` becomes null if the layer's latest step saw every block. */
 KVX_API kvx_status kvx_sequence_chosen_blocks(kvx_sequence* sequence, int64_t layer,
                                               kvx_tensor** blocks);
 
@@ -237,7 +276,7 @@ KVX_API kvx_status kvx_sequence_chosen_blocks(kvx_sequence* sequence, int64_t la
 KVX_API kvx_status kvx_sequence_save(kvx_sequence* sequence, const char* path,
                                      const int64_t* tokens, int64_t count);
 KVX_API kvx_status kvx_cache_load(kvx_cache* cache, const char* path, kvx_sequence** sequence);
-/* The int64 ids that a snapshot was saved with, or null. `verify` checks all its bytes. */
+/* Gets the int64 ids that a snapshot was saved with, or null. `verify` checks all its bytes. */
 KVX_API kvx_status kvx_snapshot_tokens(const char* path, bool verify, kvx_tensor** tokens);
 /* `salt` is any bytes, or null. */
 KVX_API kvx_status kvx_sequence_publish(kvx_sequence* sequence, const int64_t* tokens,
@@ -272,7 +311,12 @@ typedef struct kvx_plan_options {
 } kvx_plan_options;
 
 static inline kvx_plan_options kvx_plan_defaults(int64_t query_heads, int64_t max_tokens) {
-  kvx_plan_options options = {sizeof options, query_heads, max_tokens, 1};
+  kvx_plan_options options;
+  memset(&options, 0, sizeof options);
+  options.size = sizeof options;
+  options.query_heads = query_heads;
+  options.max_tokens = max_tokens;
+  options.queries = KVX_DEFAULT_PLAN_QUERIES_;
   return options;
 }
 
@@ -297,7 +341,9 @@ typedef struct kvx_draft_options {
 } kvx_draft_options;
 
 static inline kvx_draft_options kvx_draft_defaults(void) {
-  kvx_draft_options options = {sizeof options, 0, NULL, NULL, NULL, NULL, 0};
+  kvx_draft_options options;
+  memset(&options, 0, sizeof options);
+  options.size = sizeof options;
   return options;
 }
 
@@ -308,7 +354,9 @@ typedef struct kvx_pool_options {
 } kvx_pool_options;
 
 static inline kvx_pool_options kvx_pool_defaults(void) {
-  kvx_pool_options options = {sizeof options, NULL, NULL, 0, 0};
+  kvx_pool_options options;
+  memset(&options, 0, sizeof options);
+  options.size = sizeof options;
   return options;
 }
 

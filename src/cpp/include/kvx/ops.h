@@ -37,7 +37,7 @@ KVX_API void accept_drafts(std::span<const Tensor> pools, const Tensor& offsets,
                            const DraftOptions& options = {});
 
 struct PoolOptions {
-  // For int8 and fp8 pools, in float32: one number, [heads] or [blocks, block_size, heads].
+  // int8 and fp8 pools take float32 scales: one number, [heads] or [blocks, block_size, heads].
   const Tensor* key_scale = nullptr;
   const Tensor* value_scale = nullptr;
   std::optional<int64_t> window = {};
@@ -50,10 +50,10 @@ KVX_API Attention paged_attention(const Tensor& q, const Tensor& k_pool, const T
                                   const Tensor& block_table, const Tensor& lengths,
                                   const AttendOptions& options = {}, const PoolOptions& pools = {});
 
-// Attention over all the tokens, from results over separate ones.
+// Combines attention over separate parts of the tokens into attention over all of them.
 KVX_API Attention merge_attention(std::span<const Tensor> outs, std::span<const Tensor> lses);
 
-// The rotation of rotated planes, along the last axis. It is its own inverse.
+// Rotates the last axis as the rows of a rotated plane are. Rotating twice gives `x` back.
 KVX_API Tensor rotate(const Tensor& x);
 
 }  // namespace kvx::ops

@@ -1,3 +1,4 @@
+// The options of a cache, and of attention.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kvx/defaults.h"
 #include "kvx/tensor.h"
 
 namespace kvx {
@@ -20,10 +22,11 @@ KVX_API Format parse_format(std::string_view name);
 // How one layer stores its keys, or its values.
 struct Encoding {
   int64_t dim = 0;
-  Format format = Format::kFloat16;
-  // For int8 and fp8: one number, or one per head. Without any, int8 scales each token itself.
+  Format format = parse_format(KVX_DEFAULT_FORMAT_);
+  // int8 and fp8 take one scale, or one for each head. Without any, int8 scales each token itself.
   std::vector<float> static_scales = {};
-  // Hadamard rotation before storing. By default for int4, and int8 without static scales.
+  // Whether rows are stored Hadamard-rotated. By default, those of int4 are, and those of int8 that
+  // has no static scales.
   std::optional<bool> rotate = {};
 };
 
@@ -41,76 +44,96 @@ struct ExactTokens {
   int64_t last = 0;
 };
 
-// What stands for a block's keys: their maximum and minimum, mean or maximum in each channel, or
-// the mean of some that are evenly spaced, or of the most important.
-enum class Anchor : uint8_t { kQuest, kMean, kMax, kFixed, kDynamic };
+// What stands for a block's keys when a sparse step scores the block.
+enum class Anchor : uint8_t {
+  kQuest,    // their maximum and minimum in each channel
+  kMean,     // their mean
+  kMax,      // their maximum in each channel
+  kFixed,    // the mean of some keys that are evenly spaced
+  kDynamic,  // the mean of the most important keys
+};
 // Which heads share a choice of blocks.
 enum class Retrieval : uint8_t { kLayer, kKvHead, kQueryHead };
 
 // Which blocks a single query sees. The budgets round up to whole blocks.
 struct SparseRule {
-  Retrieval retrieval = Retrieval::kKvHead;
-  int64_t pick_tokens = 3008;  // in the blocks with the best scores
-  int64_t init_tokens = 64;
-  int64_t local_tokens = 1024;  // and the unfinished block
+  Retrieval retrieval = Retrieval{KVX_DEFAULT_RETRIEVAL_};
+  // These are the budgets for the blocks that score best, the first blocks and the last full ones.
+  // The unfinished block is always seen.
+  int64_t pick_tokens = KVX_DEFAULT_PICK_TOKENS_;
+  int64_t init_tokens = KVX_DEFAULT_INIT_TOKENS_;
+  int64_t local_tokens = KVX_DEFAULT_LOCAL_TOKENS_;
   // Layers where layer % layer_step == layer_offset choose on every token_step-th token.
-  int64_t layer_step = 1;
-  int64_t token_step = 1;
+  int64_t layer_step = KVX_DEFAULT_LAYER_STEP_;
+  int64_t token_step = KVX_DEFAULT_TOKEN_STEP_;
   int64_t layer_offset = 0;
 
   friend bool operator==(const SparseRule&, const SparseRule&) = default;
 };
 
 struct SparseOptions {
-  Anchor anchor = Anchor::kQuest;
-  int64_t anchor_samples = 4;
+  Anchor anchor = Anchor{KVX_DEFAULT_ANCHOR_};
+  int64_t anchor_samples = KVX_DEFAULT_ANCHOR_SAMPLES_;  // the keys in a fixed or dynamic anchor
   SparseRule rule = {};
 };
 
 struct CacheOptions {
   std::vector<LayerOptions> layers;
-  int64_t block_size = 16;
-  std::string device = "cpu";
-  std::optional<int64_t> memory_limit = {};  // bytes
-  int64_t sink_tokens = 0;                   // the first tokens, which windows never hide
-  int64_t max_rollback = 64;                 // how far a sequence with a window can always go back
+  int64_t block_size = KVX_DEFAULT_BLOCK_SIZE_;  // in tokens
+  std::string device = KVX_DEFAULT_DEVICE_;
+  std::optional<int64_t> memory_limit = {};  // in bytes
+  // A window never hides this many first tokens.
+  int64_t sink_tokens = 0;
+  // A sequence with a window can always take back this many tokens.
+  int64_t max_rollback = KVX_DEFAULT_MAX_ROLLBACK_;
   // Past memory_limit (by default, half of the device's memory), layers move to files here.
   std::optional<std::string> spill_dir = {};
-  std::string model_id = {};                     // whose keys and values these are; UTF-8
-  std::optional<ExactTokens> exact_tokens = {};  // by default {4, 32} in layers with int4
-  std::optional<SparseOptions> sparse = {};      // for the layers without a window
-  // For CUDA: layers spill to the host's memory instead of spill_dir.
+  // This UTF-8 text says whose keys and values these are. Snapshots and prefixes must agree on it.
+  std::string model_id = {};
+  // By default, only the layers with int4 have exact tokens, as many as kvx/defaults.h says.
+  std::optional<ExactTokens> exact_tokens = {};
+  // This makes the layers without a window sparse.
+  std::optional<SparseOptions> sparse = {};
+  // On CUDA, layers can spill to the host's memory instead of spill_dir.
   bool spill_to_host = false;
-  // For Metal: the host's id<MTLCommandQueue>, which the cache retains and commits its work to.
+  // On Metal, the cache retains this id<MTLCommandQueue> of the host's, and commits its work to it.
   void* metal_queue = nullptr;
 };
 
 // The pointers are optional, and are only used during the call.
 struct AttendOptions {
-  const Tensor* k = nullptr;  // with `v`: tokens to append first
+  // These tokens are appended first.
+  const Tensor* k = nullptr;
   const Tensor* v = nullptr;
+  // Whether a query sees only itself and the tokens before it.
   bool causal = true;
-  std::optional<double> scale = {};  // 1 / sqrt(head size) by default
-  // Bool (true = visible) or additive. Its last column is a sequence's last token.
+  // This multiplies the scores. By default it is 1 / sqrt(head size).
+  std::optional<double> scale = {};
+  // The mask is bool (true = visible) or is added to the scores. It ends at the last token.
   const Tensor* mask = nullptr;
-  // int32 or int64, on the host: the positions of the newest tokens, where those are a draft tree.
+  // These place the newest tokens, if those are a draft tree. They are int32 or int64, on the host.
   const Tensor* positions = nullptr;
+  // Scores become softcap * tanh(score / softcap), before the mask.
   std::optional<double> softcap = {};
-  const Tensor* sink_logits = nullptr;  // [query heads]
+  // Each of these [query heads] joins its head's softmax as a score with no value.
+  const Tensor* sink_logits = nullptr;
+  // Whether the result also has the log-sum-exp of the scores.
   bool return_lse = false;
+  // The output is written here, instead of to a new tensor.
   const Tensor* out = nullptr;
-  // Either replaces the cache's sparse rule.
+  // Any one of `dense`, `sparse` and `blocks` replaces the cache's sparse rule for this call.
   bool dense = false;
   std::optional<SparseRule> sparse = {};
-  // So does this, for one query of one sequence: the blocks to see, counted in the sequence, as
-  // [blocks], [KV heads, blocks] or [query heads, blocks]. int32 or int64, on the host.
+  // One query of one sequence sees only these blocks, counted within the sequence. They are int32
+  // or int64, on the host: [blocks], [KV heads, blocks] or [query heads, blocks].
   const Tensor* blocks = nullptr;
   // Adds each token's weights, over the queries and its KV head's query heads, to its importance.
   bool importance = false;
-  const Tensor* lse = nullptr;  // float32: where to put the log-sum-exp, also without `return_lse`
+  // The float32 log-sum-exp is written here, even without `return_lse`.
+  const Tensor* lse = nullptr;
 };
 
-// For packed batches: how many of the tensors' tokens belong to each sequence.
+// How many of a packed batch's tokens belong to each sequence.
 using Counts = std::optional<std::span<const int64_t>>;
 
 }  // namespace kvx

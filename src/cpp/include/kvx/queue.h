@@ -15,8 +15,8 @@ namespace kvx {
 class KVX_API Queue {
  public:
   Queue();
-  // For caches on the CPU beside a model on a GPU. Each call first waits for the work that `stream`
-  // (a cudaStream_t) had when the call was queued.
+  // This suits a cache on the CPU beside a model on a GPU. Each call first waits for the work that
+  // `stream` (a cudaStream_t) had when the call was queued.
   explicit Queue(void* cuda_stream, int cuda_device = 0);
   // Waits for the queued calls, and drops their error.
   ~Queue();
@@ -26,7 +26,8 @@ class KVX_API Queue {
   void append(const Sequence& sequence, int64_t layer, const Tensor& k, const Tensor& v);
   void append(const Batch& batch, int64_t layer, const Tensor& k, const Tensor& v,
               Counts counts = {});
-  // The result is valid after `sync`. A layer or a `q` that cannot size it throws at once.
+  // The result is valid after `sync`. These throw at once for a bad layer or `q`, as the result's
+  // shape comes from those.
   Attention attend(const Sequence& sequence, int64_t layer, const Tensor& q,
                    const AttendOptions& options = {});
   Attention attend(const Batch& batch, int64_t layer, const Tensor& q,
@@ -34,8 +35,8 @@ class KVX_API Queue {
 
   // Waits for the calls queued so far, and throws what the first failed one threw.
   void sync();
-  // With a CUDA stream: makes that wait for them, instead of this thread. It throws for a call that
-  // has failed already.
+  // Makes the queue's CUDA stream wait for those calls, instead of this thread. It throws for a
+  // call that has failed already.
   void sync_stream();
 
  private:

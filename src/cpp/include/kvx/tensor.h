@@ -38,9 +38,9 @@ struct KVX_API Tensor {
   static constexpr int kMaxAxes = 16;
 
   Tensor() = default;
-  // Borrows row-major host memory.
+  // Describes row-major host memory, which stays the caller's.
   Tensor(void* memory, DType type, std::initializer_list<int64_t> sizes);
-  // Borrows what a DLPack tensor describes.
+  // Describes the memory of a DLPack tensor, which stays the caller's.
   explicit Tensor(const DLTensor& tensor);
 
   void* data = nullptr;  // a buffer handle on some devices, hence the separate offset
@@ -53,8 +53,9 @@ struct KVX_API Tensor {
   bool read_only = false;
   std::shared_ptr<const void> owner;
 
+  // Counts the elements.
   int64_t size() const;
-  // The first element. Not for Metal, whose `data` is a handle.
+  // Returns the first element's address. It is of no use on Metal, where `data` is a handle.
   std::byte* bytes() const { return static_cast<std::byte*>(data) + byte_offset; }
   void set_row_major_strides();
   void swap_axes(int a, int b);

@@ -1,4 +1,4 @@
-// Who runs the CPU kernels. Results do not depend on it.
+// The threads that run the CPU kernels. Results do not depend on them.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,7 @@ class KVX_API ThreadHost {
   virtual bool run(int threads, void (*work)(void*), void* argument) noexcept = 0;
 };
 
-// While it lives, this thread's calls run their kernels on `host` (null: on kvx's own pool).
+// While it lives, this thread's calls run their kernels on `host`, or if null, on kvx's own pool.
 class KVX_API ScopedThreadHost {
  public:
   explicit ScopedThreadHost(ThreadHost* host);

@@ -1,0 +1,25 @@
+// Sparse options as the bindings and the C ABI get them: whole, and with names.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "kvx/options.h"
+
+namespace kvx::core {
+
+// These are the names that users write, in the order of the enums.
+inline constexpr std::string_view kAnchorNames[] = {"quest", "mean", "max", "fixed", "dynamic"};
+inline constexpr std::string_view kRetrievalNames[] = {"layer", "kv_head", "q_head"};
+
+inline std::string_view name_of(Anchor anchor) { return kAnchorNames[static_cast<int>(anchor)]; }
+inline std::string_view name_of(Retrieval retrieval) {
+  return kRetrievalNames[static_cast<int>(retrieval)];
+}
+
+// Returns the rule of sparse options that are given for one call. It throws if they would also
+// change the anchors, which the cache has made already.
+SparseRule checked_override(const char* operation, const SparseOptions& of_call,
+                            const std::optional<SparseOptions>& of_cache);
+
+}  // namespace kvx::core
