@@ -17,7 +17,8 @@ static_assert(sizeof(MoveArguments) < 4096 && sizeof(AttendArguments) < 4096);
 
 using Settings = std::array<int, 5>;
 
-// `prefix()` gives the lines that put the settings into the source.
+// Compiles `source` once for each `settings`, and returns one of its kernels. `prefix()` gives the
+// lines that put the settings into the source.
 template <class Prefix>
 void* pipeline(const char* source, Settings settings, const char* kernel, int threads,
                const Prefix& prefix) {
@@ -38,9 +39,10 @@ void* pipeline(const char* source, Settings settings, const char* kernel, int th
   return found.get();
 }
 
-std::string define_pool(const char* name, const StoredRows& pool) {
-  return text("#define ", name, "_FORMAT kvx::", info(pool.format).codec, "\n#define ", name,
-              "_DIM ", pool.dim, "\n");
+// The macros that tell a shader the codec and the size of some rows.
+std::string define_rows(const char* name, const StoredRows& stored) {
+  return text("#define ", name, "_FORMAT kvx::", info(stored.format).codec, "\n#define ", name,
+              "_DIM ", stored.dim, "\n");
 }
 
 }  // namespace
@@ -49,12 +51,12 @@ void* move_kernel() {
   return pipeline(kMoveSource, {}, "move_slots", kSimdWidth, [] { return ""; });
 }
 
-void* transfer_kernel(const StoredRows& pool, bool stores, bool raw) {
+void* transfer_kernel(const StoredRows& stored, bool stores, bool raw) {
   const char* const names[2][2] = {{"gather_rows", "gather_codes"}, {"store_rows", "store_codes"}};
   // The codes depend on where a multiply and an add are fused.
-  return pipeline(kTransferSource, {static_cast<int>(pool.format), pool.dim}, names[stores][raw],
-                  kSimdWidth,
-                  [&] { return "#pragma METAL fp contract(off)\n" + define_pool("KVX", pool); });
+  return pipeline(kTransferSource, {static_cast<int>(stored.format), stored.dim},
+                  names[stores][raw], kSimdWidth,
+                  [&] { return "#pragma METAL fp contract(off)\n" + define_rows("KVX", stored); });
 }
 
 AttentionKernels attention_kernels(const StoredRows& keys, const StoredRows& values, int rows) {
@@ -63,7 +65,7 @@ AttentionKernels attention_kernels(const StoredRows& keys, const StoredRows& val
                           values.dim, rows};
   const auto find = [&](const char* kernel, int threads) {
     return pipeline(prefill ? kPrefillSource : kDecodeSource, settings, kernel, threads, [&] {
-      return text(define_pool("KVX_KEY", keys), define_pool("KVX_VALUE", values),
+      return text(define_rows("KVX_KEY", keys), define_rows("KVX_VALUE", values),
                   "#define KVX_ROWS ", rows, "\n");
     });
   };

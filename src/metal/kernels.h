@@ -11,7 +11,7 @@ namespace kvx::metal {
 
 // These return a pipeline that lives as long as the process, or throw DeviceError.
 void* move_kernel();
-void* transfer_kernel(const StoredRows& pool, bool stores, bool raw);
+void* transfer_kernel(const StoredRows& stored, bool stores, bool raw);
 
 struct AttentionKernels {
   void* load_queries;

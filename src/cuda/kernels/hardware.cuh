@@ -7,7 +7,7 @@
 #define KVX_UNROLL _Pragma("unroll")
 #define KVX_UNROLL_4 _Pragma("unroll 4")
 #define KVX_NO_UNROLL _Pragma("unroll 1")
-// A multiprocessor can hold at least `blocks` of it, as far as registers go.
+// Declares a kernel with so few registers that a multiprocessor can hold `blocks` thread blocks.
 #define KVX_KERNEL(name, Arguments, blocks)                      \
   extern "C" __global__ void __launch_bounds__(kThreads, blocks) \
       name(const __grid_constant__ Arguments job)
@@ -33,8 +33,8 @@ KVX_INLINE uint16_t narrow_to_float16(float value) {
 
 // c += a * b on the tensor cores, which keep the first 19 bits of each factor. For the lane
 // 4 * g + t, a is the 16 x 8 matrix at (g, t), (g + 8, t), (g, t + 4) and (g + 8, t + 4); b is the
-// 8 x 8 one at (t, g) and (t + 4, g); c is at (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t +
-// 1).
+// 8 x 8 one at (t, g) and (t + 4, g); c is at (g, 2t), (g, 2t + 1), (g + 8, 2t) and
+// (g + 8, 2t + 1).
 KVX_INLINE void multiply_add(float (&c)[4], const float (&a)[4], float b0, float b1) {
   asm volatile(
       "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "

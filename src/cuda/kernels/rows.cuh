@@ -1,5 +1,5 @@
-// One row across a warp. It is in shared memory, padded with zeros to a multiple of 32. Lane l
-// alone touches the values l, l + 32 and so on, so rows need no barrier.
+// Whole rows, each handled by one warp. A row is in shared memory, padded with zeros to a multiple
+// of 32. Lane l alone touches the values l, l + 32 and so on, so rows need no barrier.
 #pragma once
 
 #include "cuda/kernels/numbers.cuh"
@@ -7,7 +7,7 @@
 
 namespace kvx::cuda {
 
-// The warp's own `count` rows.
+// The first of the `count` rows that this warp has to itself.
 KVX_INLINE float* warp_rows(int dim, int count = 1) {
   return reinterpret_cast<float*>(shared_memory()) + warp_index() * count * padded(dim);
 }
@@ -21,6 +21,7 @@ KVX_INLINE void clear_row(float* row, int dim, float value = 0.0f) {
   for (int i = lane_index(); i < padded(dim); i += kWarp) row[i] = value;
 }
 
+// These two convert a row of a caller's tensor, whose items are `stride` bytes apart.
 KVX_INLINE void read_row(const uint8_t* at, int64_t stride, int type, int dim, float* row) {
   for (int i = lane_index(); i < padded(dim); i += kWarp) {
     row[i] = i < dim ? load_number(at + i * stride, type) : 0.0f;
@@ -35,20 +36,22 @@ KVX_CALLED void rotate_row(float* row, int dim) {
   rotate_chunks<Warp>(row + lane_index(), dim, lane_index());
 }
 
-KVX_INLINE int64_t slot_offset(const PoolArgument& pool, Slot slot) {
-  return slot.block * pool.block_stride + slot.offset * pool.slot_stride;
+KVX_INLINE int64_t slot_offset(const PoolArgument& stored, Slot slot) {
+  return slot.block * stored.block_stride + slot.offset * stored.slot_stride;
 }
 
-KVX_INLINE uint8_t* codes_at(const PoolArgument& pool, Slot slot, int head) {
-  return pool.codes + (slot_offset(pool, slot) + head * pool.head_stride);
+KVX_INLINE uint8_t* codes_at(const PoolArgument& stored, Slot slot, int head) {
+  return stored.codes + (slot_offset(stored, slot) + head * stored.head_stride);
 }
 
-KVX_INLINE float* scale_at(const PoolArgument& pool, Slot slot, int head) {
-  return pool.scales +
-         (slot.block * pool.scale_block_stride + slot.offset * pool.scale_slot_stride + head);
+KVX_INLINE float* scale_at(const PoolArgument& stored, Slot slot, int head) {
+  return stored.scales +
+         (slot.block * stored.scale_block_stride + slot.offset * stored.scale_slot_stride + head);
 }
 
-KVX_INLINE bool has_token_scales(const PoolArgument& pool) { return pool.scale_slot_stride != 0; }
+KVX_INLINE bool has_token_scales(const PoolArgument& stored) {
+  return stored.scale_slot_stride != 0;
+}
 
 // The values of kvx::Format, whose header is not for nvcc.
 #define KVX_FORMAT_NUMBER(Codec) k##Codec,
@@ -70,25 +73,26 @@ KVX_INLINE int code_type_of(int format) {
 }
 
 // The row stays rotated, if it was stored so.
-KVX_CALLED void decode_row(const PoolArgument& pool, Slot slot, int head, float* row) {
-  const uint8_t* const codes = codes_at(pool, slot, head);
-  const float scale = pool.scales ? *scale_at(pool, slot, head) : 1.0f;
+KVX_CALLED void decode_row(const PoolArgument& stored, Slot slot, int head, float* row) {
+  const uint8_t* const codes = codes_at(stored, slot, head);
+  const float scale = stored.scales ? *scale_at(stored, slot, head) : 1.0f;
   const auto value = [&](int i) {
-    return with_codec(
-        pool.format, [&](auto codec) { return decode_value<decltype(codec)>(codes, pool.dim, i); });
+    return with_codec(stored.format, [&](auto codec) {
+      return decode_value<decltype(codec)>(codes, stored.dim, i);
+    });
   };
-  for (int i = lane_index(); i < padded(pool.dim); i += kWarp) {
-    row[i] = i < pool.dim ? value(i) * scale : 0.0f;
+  for (int i = lane_index(); i < padded(stored.dim); i += kWarp) {
+    row[i] = i < stored.dim ? value(i) * scale : 0.0f;
   }
 }
 
 // Changes `row`, which is already rotated if need be.
-KVX_INLINE void encode_row(const PoolArgument& pool, Slot slot, int head, float* row) {
-  uint8_t* const codes = codes_at(pool, slot, head);
-  float* const scale = scale_at(pool, slot, head);
-  with_codec(pool.format, [&](auto codec) {
-    encode_chunks<decltype(codec), Warp>(row + lane_index(), pool.dim, lane_index(), codes, scale,
-                                         has_token_scales(pool));
+KVX_INLINE void encode_row(const PoolArgument& stored, Slot slot, int head, float* row) {
+  uint8_t* const codes = codes_at(stored, slot, head);
+  float* const scale = scale_at(stored, slot, head);
+  with_codec(stored.format, [&](auto codec) {
+    encode_chunks<decltype(codec), Warp>(row + lane_index(), stored.dim, lane_index(), codes, scale,
+                                         has_token_scales(stored));
   });
 }
 

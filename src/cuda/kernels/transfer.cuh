@@ -1,16 +1,20 @@
-// store, gather and move.
+// The kernels that store, gather, move and copy.
 #pragma once
 
 #include "cuda/kernels/rows.cuh"
 
 namespace kvx::cuda {
 
-// The segment that holds this one of all the segments' tokens.
+// Finds the segment of a token, which is counted over all segments.
 KVX_INLINE const PackedSegment& segment_with(const Tables& tables, int64_t token) {
   int low = 0;
   for (int high = tables.count; high - low > 1;) {
     const int middle = low + (high - low) / 2;
-    (tables.segments[middle].tokens_before <= token ? low : high) = middle;
+    if (tables.segments[middle].tokens_before <= token) {
+      low = middle;
+    } else {
+      high = middle;
+    }
   }
   return tables.segments[low];
 }
@@ -21,38 +25,51 @@ KVX_INLINE void transfer(const TransferArguments& job) {
   const int64_t token = warp_of_grid() / job.heads;
   const int head = static_cast<int>(warp_of_grid() % job.heads);
   const PackedSegment& segment = segment_with(job.tables, token);
-  const int64_t own = token - segment.tokens_before;
-  if (own >= segment.count) return;
-  const PoolArgument& pool = job.pools[blockIdx.y];
+  const int64_t in_segment = token - segment.tokens_before;
+  if (in_segment >= segment.count) return;
+  const PoolArgument& stored = job.pools[blockIdx.y];
   const TensorArgument& rows = job.rows[blockIdx.y];
-  const Slot slot =
-      slot_of(job.tables, segment.first_block, static_cast<int>(segment.end - segment.count + own));
-  uint8_t* const outside = row_at(rows, segment.batch, segment.first + own, head);
+  const Slot slot = slot_of(job.tables, segment.first_block,
+                            static_cast<int>(segment.end - segment.count + in_segment));
+  uint8_t* const tensor_row = row_at(rows, segment.batch, segment.first + in_segment, head);
 
-  const int code_type = code_type_of(pool.format);
-  if (job.raw || (rows.type == code_type && !pool.rotated)) {
-    const auto copy = [](uint8_t* stored, uint8_t* given, int unit) {
-      copy_unit(Stores ? stored : given, Stores ? given : stored, unit);
+  const int code_type = code_type_of(stored.format);
+  // Rows that need no conversion are copied as bytes.
+  if (job.raw || (rows.type == code_type && !stored.rotated)) {
+    const auto copy = [](uint8_t* in_plane, uint8_t* in_tensor, int unit) {
+      if constexpr (Stores) {
+        copy_unit(in_plane, in_tensor, unit);
+      } else {
+        copy_unit(in_tensor, in_plane, unit);
+      }
     };
-    uint8_t* const codes = codes_at(pool, slot, head);
+    uint8_t* const codes = codes_at(stored, slot, head);
     int unit = element_bytes(code_type);
     int64_t stride = rows.dim_stride;
-    const auto places = reinterpret_cast<uintptr_t>(codes) | reinterpret_cast<uintptr_t>(outside);
-    if (stride == unit && (places | pool.row_bytes) % 16 == 0) stride = unit = 16;
-    for (int i = lane_index(); i * unit < pool.row_bytes; i += kWarp) {
-      copy(codes + i * unit, outside + i * stride, unit);
+    const auto addresses =
+        reinterpret_cast<uintptr_t>(codes) | reinterpret_cast<uintptr_t>(tensor_row);
+    if (stride == unit && (addresses | stored.row_bytes) % 16 == 0) {
+      unit = 16;
+      stride = 16;
     }
-    if (lane_index() != 0 || !has_token_scales(pool)) return;
-    copy(reinterpret_cast<uint8_t*>(scale_at(pool, slot, head)),
-         row_at(job.scales[blockIdx.y], segment.batch, segment.first + own, head), 4);
+    for (int i = lane_index(); i * unit < stored.row_bytes; i += kWarp) {
+      copy(codes + i * unit, tensor_row + i * stride, unit);
+    }
+    if (lane_index() != 0 || !has_token_scales(stored)) return;
+    copy(reinterpret_cast<uint8_t*>(scale_at(stored, slot, head)),
+         row_at(job.scales[blockIdx.y], segment.batch, segment.first + in_segment, head), 4);
     return;
   }
-  float* const row = warp_rows(pool.dim);
-  Stores ? read_row(outside, rows.dim_stride, rows.type, pool.dim, row)
-         : decode_row(pool, slot, head, row);
-  if (pool.rotated) rotate_row(row, pool.dim);
-  Stores ? encode_row(pool, slot, head, row)
-         : write_row(outside, rows.dim_stride, rows.type, pool.dim, row);
+  float* const row = warp_rows(stored.dim);
+  if constexpr (Stores) {
+    read_row(tensor_row, rows.dim_stride, rows.type, stored.dim, row);
+    if (stored.rotated) rotate_row(row, stored.dim);
+    encode_row(stored, slot, head, row);
+  } else {
+    decode_row(stored, slot, head, row);
+    if (stored.rotated) rotate_row(row, stored.dim);
+    write_row(tensor_row, rows.dim_stride, rows.type, stored.dim, row);
+  }
 }
 
 KVX_KERNEL(store_tokens, TransferArguments, 4) { transfer<true>(job); }
@@ -67,6 +84,7 @@ KVX_INLINE void move_column(const MoveArguments& job, const MovedPlane& plane, i
   Unit* const data = reinterpret_cast<Unit*>(plane.data) + column;
   for (int64_t m = 0; m < job.count; ++m) {
     MoveArgument move = job.moves[m];
+    // A row of anchors belongs to a whole block, and moves only when the block does.
     if (const int size = plane.row_slots; size > 1) {
       if (move.to % size != 0 || move.from % size != 0) continue;
       move = {move.to / size, move.from / size, move.count / size};
@@ -88,13 +106,19 @@ KVX_INLINE void move_column(const MoveArguments& job, const MovedPlane& plane, i
 KVX_KERNEL(move_slots, MoveArguments, 4) {
   const MovedPlane plane = job.planes[blockIdx.y];
   const int64_t column = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  plane.row_bytes % 16 == 0 ? move_column<uint4>(job, plane, column)
-                            : move_column<uint8_t>(job, plane, column);
+  if (plane.row_bytes % 16 == 0) {
+    move_column<uint4>(job, plane, column);
+  } else {
+    move_column<uint8_t>(job, plane, column);
+  }
 }
 
+// A thread copies one element.
 KVX_KERNEL(copy_tensor, CopyArguments, 4) {
-  int64_t rest = int64_t{blockIdx.x} * kThreads + threadIdx.x, to = 0, from = 0;
+  int64_t rest = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (rest >= job.count) return;
+  int64_t to = 0;
+  int64_t from = 0;
   for (int axis = job.axes - 1; axis >= 0; --axis) {
     const int64_t index = rest % job.sizes[axis];
     rest /= job.sizes[axis];
@@ -104,6 +128,7 @@ KVX_KERNEL(copy_tensor, CopyArguments, 4) {
   copy_unit(job.to + to, job.from + from, job.unit);
 }
 
+// Reads a buffer and does nothing else, to measure the memory's bandwidth.
 KVX_KERNEL(read_all, ReadArguments, 8) {
   uint32_t mixed = 0;
   KVX_UNROLL_4
@@ -112,7 +137,8 @@ KVX_KERNEL(read_all, ReadArguments, 8) {
     const uint4 words = static_cast<const uint4*>(job.data)[i];
     mixed ^= words.x ^ words.y ^ words.z ^ words.w;
   }
-  if (mixed == 0x6b7678) *job.sink = mixed;  // so that the loads stay
+  // The compiler would drop loads whose values have no effect.
+  if (mixed == 0x6b7678) *job.sink = mixed;
 }
 
 }  // namespace kvx::cuda

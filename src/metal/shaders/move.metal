@@ -9,7 +9,8 @@ KVX_INLINE void move_column(constant MoveArguments& job, device uchar* plane, in
   const int64_t words = slot_bytes / int(sizeof(Word));
   if (column >= words) return;
   device Word* slots = reinterpret_cast<device Word*>(plane) + column;
-  int move = 0, done = 0;
+  int move = 0;
+  int done = 0;  // slots of that move
   while (move < job.count) {
     Word held[kAtOnce];
     int targets[kAtOnce];
@@ -35,11 +36,12 @@ kernel void move_slots(constant MoveArguments& job [[buffer(0)]], device uchar* 
                        device uchar* value_scales [[buffer(4)]],
                        uint3 position [[threadgroup_position_in_grid]],
                        uint simd_lane [[thread_index_in_simdgroup]]) {
-  const int which = int(position.y), column = int(position.x * 32u + simd_lane);
-  device uchar* plane = which == 0   ? keys
-                        : which == 1 ? values
-                        : which == 2 ? key_scales
-                                     : value_scales;
+  const int which = int(position.y);
+  const int column = int(position.x * 32u + simd_lane);
+  device uchar* plane = keys;
+  if (which == 1) plane = values;
+  if (which == 2) plane = key_scales;
+  if (which == 3) plane = value_scales;
   const int slot_bytes = job.slot_bytes[which];
   if (slot_bytes % 4 == 0) {
     move_column<uint>(job, plane, slot_bytes, column);

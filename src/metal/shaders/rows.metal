@@ -10,6 +10,7 @@ KVX_INLINE int64_t row_offset(constant TensorArgument& rows, int batch, int64_t 
          head * rows.head_stride;
 }
 
+// These two convert a row of a caller's tensor.
 template <int Dim>
 KVX_INLINE void read_row(device const uchar* at, constant TensorArgument& rows, int lane,
                          thread float* row) {
@@ -41,32 +42,33 @@ constexpr bool has_scales() {
 }
 
 template <typename Codec, int Dim>
-KVX_INLINE device const uchar* stored_row(device const uchar* codes, constant PoolArgument& pool,
+KVX_INLINE device const uchar* stored_row(device const uchar* codes, constant PoolArgument& stored,
                                           int slot, int head) {
-  return codes + (slot * pool.slot_stride + head * row_bytes<Codec>(Dim));
+  return codes + (slot * stored.slot_stride + head * row_bytes<Codec>(Dim));
 }
 
-KVX_INLINE int64_t scale_index(constant PoolArgument& pool, int slot, int head) {
-  return int64_t(slot) * pool.scale_slot_stride + head;
+KVX_INLINE int64_t scale_index(constant PoolArgument& stored, int slot, int head) {
+  return int64_t(slot) * stored.scale_slot_stride + head;
 }
 
 template <typename Codec>
-KVX_INLINE float row_scale(device const float* scales, constant PoolArgument& pool, int slot,
+KVX_INLINE float row_scale(device const float* scales, constant PoolArgument& stored, int slot,
                            int head) {
-  return has_scales<Codec>() ? scales[scale_index(pool, slot, head)] : 1.0f;
+  return has_scales<Codec>() ? scales[scale_index(stored, slot, head)] : 1.0f;
 }
 
+// The row stays rotated, if it was stored so.
 template <typename Codec, int Dim>
 KVX_INLINE void decode_row(device const uchar* codes, device const float* scales,
-                           constant PoolArgument& pool, int slot, int head, int lane,
+                           constant PoolArgument& stored, int slot, int head, int lane,
                            thread float* row) {
-  device const uchar* at = stored_row<Codec, Dim>(codes, pool, slot, head);
-  const float scale = row_scale<Codec>(scales, pool, slot, head);
+  device const uchar* at = stored_row<Codec, Dim>(codes, stored, slot, head);
+  const float scale = row_scale<Codec>(scales, stored, slot, head);
   KVX_UNROLL
   for (int chunk = 0; chunk < chunks_of(Dim); ++chunk) {
     const int i = 32 * chunk + lane;
     const float x = i < Dim ? decode_value<Codec>(at, Dim, i) : 0.0f;
-    // A product would flush subnormal values to 0.
+    // Multiplying by 1 is no substitute for this test, as it would flush subnormal values to 0.
     row[chunk] = has_scales<Codec>() && i < Dim ? x * scale : x;
   }
 }

@@ -1,4 +1,5 @@
-// store and gather, for a pool of KVX_FORMAT and KVX_DIM. A SIMD group takes one head of one token.
+// The kernels that store and gather rows of KVX_DIM values, with the codec KVX_FORMAT. A SIMD group
+// takes one head of one token.
 #include "metal/shaders/rows.metal"
 
 kernel void store_rows(constant TransferArguments& job [[buffer(0)]],
@@ -8,7 +9,8 @@ kernel void store_rows(constant TransferArguments& job [[buffer(0)]],
                        uint3 position [[threadgroup_position_in_grid]],
                        uint simd_lane [[thread_index_in_simdgroup]]) {
   device const TokenPlace& place = places[position.x];
-  const int head = int(position.y), lane = int(simd_lane);
+  const int head = int(position.y);
+  const int lane = int(simd_lane);
   float row[chunks_of(KVX_DIM)];
   read_row<KVX_DIM>(tensor_bytes + row_offset(job.rows, place.batch, place.token, head), job.rows,
                     lane, row);
@@ -28,7 +30,8 @@ kernel void gather_rows(constant TransferArguments& job [[buffer(0)]],
                         uint3 position [[threadgroup_position_in_grid]],
                         uint simd_lane [[thread_index_in_simdgroup]]) {
   device const TokenPlace& place = places[position.x];
-  const int head = int(position.y), lane = int(simd_lane);
+  const int head = int(position.y);
+  const int lane = int(simd_lane);
   float row[chunks_of(KVX_DIM)];
   decode_row<KVX_FORMAT, KVX_DIM>(codes, scales, job.pool, place.slot, head, lane, row);
   if (job.pool.rotated != 0) rotate_row<KVX_DIM>(row, lane);
@@ -46,15 +49,22 @@ KVX_INLINE void copy_codes(constant TransferArguments& job, device const TokenPl
   device uchar* stored = codes + (place.slot * job.pool.slot_stride + head * kBytes);
   device uchar* row = tensor_bytes + row_offset(job.rows, place.batch, place.token, head);
   for (int i = lane; i < kBytes; i += 32) {
-    device uchar* outside = row + (i / kItem * job.rows.dim_stride + i % kItem);
-    if (Stores) stored[i] = *outside;
-    if (!Stores) *outside = stored[i];
+    device uchar* in_tensor = row + (i / kItem * job.rows.dim_stride + i % kItem);
+    if (Stores) {
+      stored[i] = *in_tensor;
+    } else {
+      *in_tensor = stored[i];
+    }
   }
   if (lane != 0 || job.pool.scale_slot_stride == 0) return;
   device uint* scale = reinterpret_cast<device uint*>(
       scale_bytes + row_offset(job.scales, place.batch, place.token, head));
-  if (Stores) scales[scale_index(job.pool, place.slot, head)] = *scale;
-  if (!Stores) *scale = scales[scale_index(job.pool, place.slot, head)];
+  const int64_t index = scale_index(job.pool, place.slot, head);
+  if (Stores) {
+    scales[index] = *scale;
+  } else {
+    *scale = scales[index];
+  }
 }
 
 kernel void store_codes(constant TransferArguments& job [[buffer(0)]],
