@@ -138,3 +138,8 @@ def test_the_list_and_the_enum_must_have_the_same_order(tmp_path):
     replace(src / "cpp/formats/list.h", "X(Float32)", "")
     replace(src / "cpp/formats/list.h", "X(Sign)", "X(Float32) X(Sign)")
     assert "must follow the order of kvx::Format" in table_errors(src)
+
+
+def test_a_quantized_format_cannot_pass_for_a_plain_one(tmp_path):
+    members = MEMBERS | {"kCodeType": "KVX_CONSTANT Element kCodeType = kF16;"}
+    assert "may have their own types" in table_errors(sources_with_sign(tmp_path, members))

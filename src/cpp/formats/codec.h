@@ -3,7 +3,7 @@
 // required:
 //
 //   KVX_FORMAT_NAMES(name, aliases)  what users call it; spaces separate the aliases
-//   kCodeType          the Element as which `buffers` shows a row's bytes
+//   kCodeType          the Element as which `buffers` shows a row's bytes; kU8 for packed codes
 //   kRowShape          see RowShape
 //   kGroupBytes        the size of a group of kGroupValues values, at most 120 (128 for kAnySize)
 //   kHeaderBytes       how many of those bytes come before the codes
@@ -22,17 +22,17 @@
 // encode is written in the arithmetic of lanes.h, and all lanes must take the same branches. Each
 // back end passes its own type of `group`, which has:
 //
-//   count                 its values: kGroupValues, but for a short last group or a whole row
-//   values(first)         value `first + l` in lane l. At a multiple of kLanes, lanes past `count`
-//                         hold 0. Elsewhere, those past the next multiple of 32 hold anything
+//   count                 how many values it has: kGroupValues, unless RowShape says otherwise
+//   values(first)         value `first + l` in lane l. If `first` is a multiple of kLanes, lanes
+//                         past `count` hold 0. If not, lanes past value 31 hold anything
 //   lane_numbers()        l in lane l, as a float
-//   greatest_magnitude()  of all its values, or NaN if one is NaN, in every lane
-//   fold_max(x)           the greatest of the lanes, in every lane
+//   greatest_magnitude()  that of all its values, or NaN if one is NaN, in every lane
+//   fold_max(x)           the greatest lane of `x`, which has no NaN, in every lane
 //   any(comparison)       whether the comparison holds in some lane
-//   evens(a, b), odds(a, b)  every other lane of the Ints `a`, and then of `b`
-//   store(at, x, lanes)   writes the first `lanes` lanes of `x`, or all if there are fewer, from
-//   the
-//                         group's byte `at` on. It takes Floats, Halves or Bytes
+//   evens(a, b)           the even lanes of the Ints `a`, and then those of `b`
+//   odds(a, b)            the same for the odd lanes
+//   store(at, x, lanes)   writes the first `lanes` lanes of `x`, at most all, from the group's byte
+//                         `at` on. `x` is Floats, Halves or Bytes, and `at` is aligned for a lane
 //
 // Both functions see one group of one row, and nothing else: not the token's neighbours, and no
 // data of its block. So the cache may move a row's bytes to any slot. A format whose codes depend

@@ -45,6 +45,13 @@ constexpr bool is_in_order() {
 }
 static_assert(is_in_order(), "formats/list.h must follow the order of kvx::Format");
 
+// Kernels copy a tensor's rows unconverted if they have the type of the codes.
+constexpr bool has_type_of_another(const FormatInfo& row) {
+  return plain_format(row.code_type).value_or(row.format) != row.format;
+}
+static_assert(std::ranges::none_of(kTable, has_type_of_another),
+              "only float32, float16 and bfloat16 may have their own types as kCodeType");
+
 // A value of Format that list.h lacks stops the build here.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic error "-Wswitch"

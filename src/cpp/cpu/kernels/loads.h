@@ -1,9 +1,9 @@
 // Tuned loads, with which the kernels read a format a vector at a time. They are optional: a format
 // that has none is decoded value by value, and all its attention goes through the prefill kernel.
 //
-// Loads<Codec> has `decode(group, part)`, which gives the codes [part * kLanes, (part + 1) *
-// kLanes) as floats, and may replace the defaults in LoadsBase. A value is its code times the
-// group's factor, kUnit and the row's scale.
+// Loads<Codec> has `decode(group, part)`, which gives kLanes codes as floats, from part * kLanes
+// on. It may also replace the defaults in LoadsBase. A value is its code times the group's factor,
+// kUnit and the row's scale.
 #pragma once
 
 #include "cpu/kernels/math.h"
