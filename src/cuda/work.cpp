@@ -57,8 +57,9 @@ void Work::refuse_capture() const {
 
 void Work::launch_bytes(CUfunction kernel, const void* arguments, Grid grid, int64_t shared_bytes,
                         int threads) {
+  constexpr int64_t kMostBlocksInYOrZ = 65535;
   if (std::ranges::min(grid) == 0) return;
-  if (grid[0] > INT32_MAX || std::max(grid[1], grid[2]) > 65535) {
+  if (grid[0] > INT32_MAX || std::max(grid[1], grid[2]) > kMostBlocksInYOrZ) {
     fail("a launch of ", grid[0], " x ", grid[1], " x ", grid[2], " blocks is past CUDA's limits.",
          " Pass fewer tokens, or fewer than 65536 pools, in one call.");
   }

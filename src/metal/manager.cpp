@@ -17,7 +17,7 @@ constexpr int64_t kMostCopiedBytes = 512 << 10;
 
 // Uploads the place of each of the job's tokens, in the planes and in the caller's tensors.
 Binding upload_token_places(Stream& stream, const TransferJob& job, int64_t tokens) {
-  const auto [binding, memory] = stream.take(tokens * sizeof(TokenPlace));
+  const auto [binding, memory] = stream.allocate(tokens * sizeof(TokenPlace));
   auto* places = reinterpret_cast<TokenPlace*>(memory);
   const int64_t block_size = job.keys.block_size;
   for (const Segment& segment : job.segments) {

@@ -34,8 +34,7 @@ class MetalKVCacheManager final : public KVCacheManager {
   void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
   void prepare(const AttendJob& job) override;
   void attend(const AttendJob& job) override;
-  // The CPU works on anchors and importance, as the host needs the chosen blocks for the next
-  // launch.
+  // The CPU works on anchors and importance, as the next launch needs the chosen blocks.
   void summarize(const SummarizeJob& job) override;
   void select(const SelectJob& job) override;
   void add_importance(const ImportanceJob& job) override;

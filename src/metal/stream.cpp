@@ -48,7 +48,7 @@ Tensor point_to_host(TensorRows& rows) {
   return readable;
 }
 
-std::pair<Binding, std::byte*> Stream::take(int64_t bytes) {
+std::pair<Binding, std::byte*> Stream::allocate(int64_t bytes) {
   constexpr int64_t kAlignment = 64;
   bytes = round_up(std::max<int64_t>(bytes, 1), kAlignment);
   if (chunks_.empty() || last_chunk_used_ + bytes > chunks_.back().size) {
@@ -67,12 +67,12 @@ std::pair<Binding, std::byte*> Stream::take(int64_t bytes) {
 
 // Metal wants a buffer for every argument, used or not.
 Operand Stream::absent_operand() {
-  return {.binding = take(0).first, .argument = {.type = kAbsent}};
+  return {.binding = allocate(0).first, .argument = {.type = kAbsent}};
 }
 
 Stream::StagedTensor Stream::stage(const Tensor& like) {
   Tensor on_host = row_major_like(like);
-  const auto [binding, memory] = take(row_major_bytes(on_host));
+  const auto [binding, memory] = allocate(row_major_bytes(on_host));
   on_host.data = memory;
   const TensorArgument argument = describe(on_host, 0, element_of(like.dtype));
   return {.operand = {.binding = binding, .argument = argument}, .on_host = on_host};
@@ -103,7 +103,7 @@ Operand Stream::output(const TensorRows& rows) {
 
 PoolOperand Stream::pool(const StoredRows& stored) {
   const std::span<const float> static_scales(stored.scales, stored.scales ? stored.heads : 0);
-  const Binding codes = stored.code_buffer ? Binding{stored.code_buffer} : take(0).first;
+  const Binding codes = stored.code_buffer ? Binding{stored.code_buffer} : allocate(0).first;
   const Binding scales = stored.scale_buffer ? Binding{stored.scale_buffer} : upload(static_scales);
   return {.codes = codes,
           .scales = scales,

@@ -35,10 +35,10 @@ Tensor point_to_host(TensorRows& rows);
 class Stream {
  public:
   // Returns staging memory, for the GPU and for the host, that lives until the next wait.
-  std::pair<Binding, std::byte*> take(int64_t bytes);
+  std::pair<Binding, std::byte*> allocate(int64_t bytes);
   template <class Item>
   Binding upload(std::span<const Item> items) {
-    const auto [binding, memory] = take(items.size_bytes());
+    const auto [binding, memory] = allocate(items.size_bytes());
     if (!items.empty()) std::memcpy(memory, items.data(), items.size_bytes());
     return binding;
   }
