@@ -31,7 +31,8 @@ MAY_NAME_A_KIND: dict[str, str] = {}
 
 SOURCE_SUFFIXES = {".h", ".hpp", ".inc", ".c", ".cc", ".cpp", ".m", ".mm", ".cu", ".cuh", ".metal"}
 INCLUDE_ROOTS = ["src/cpp/include", "src/cpp", "src"]
-GENERATED_HEADERS = {"metal_sources.h"}
+# These headers are included in quotes, but the build supplies them.
+SUPPLIED_HEADERS = {"metal_sources.h", "dlpack/dlpack.h"}
 INCLUDE = re.compile(r"""\s*#\s*(?:include|import)\b\s*(?:"(?P<quoted>.+?)"|<(?P<angled>.+?)>)?""")
 LITERAL_OR_COMMENT = re.compile(
     r"""(?P<literal>"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')|//[^\n]*|/\*.*?\*/""", re.DOTALL
@@ -112,7 +113,7 @@ def include_fault(include: re.Match[str], path: Path, part: str, root: Path) -> 
 
     header = find_header(name, folders)
     if header is None:
-        if include["angled"] or name in GENERATED_HEADERS:
+        if include["angled"] or name in SUPPLIED_HEADERS:
             return None
         return f'"{name}" is not found. Write it from src/cpp or src, or in <> if it is not ours.'
     included = part_of(header, root)
