@@ -21,9 +21,9 @@ int bank_phase(const FormatInfo& format, bool of_values) {
   return format.code_type.bytes() == 2 ? 64 : 32;
 }
 
-PieceArgument piece_of(const PoolArgument& pool, bool of_values) {
-  const FormatInfo& format = info(static_cast<Format>(pool.format));
-  const bool one_group = is_one_group(format.row_shape, pool.dim);
+PieceArgument piece_of(const StoredArgument& stored, bool of_values) {
+  const FormatInfo& format = info(static_cast<Format>(stored.format));
+  const bool one_group = is_one_group(format.row_shape, stored.dim);
   const int start = one_group ? format.header_bytes : 0;
   const auto bytes_of = [&](int count) {
     return count / kGroupValues * (format.group_bytes - start);
@@ -33,26 +33,27 @@ PieceArgument piece_of(const PoolArgument& pool, bool of_values) {
   const int most_skew = may_skew ? 15 : 0;
   // The pipeline copies at most 256 bytes of a row at a time.
   const int values = bytes_of(128) + most_skew <= 256 ? 128 : 64;
-  const int bytes = bytes_of(std::min(values, padded(pool.dim)));
-  const int64_t slots = address_of(pool.codes) | pool.block_stride | pool.slot_stride;
+  const int bytes = bytes_of(std::min(values, padded(stored.dim)));
+  const int64_t slots = address_of(stored.codes) | stored.block_stride | stored.slot_stride;
   const int64_t all =
-      slots | pool.head_stride | pool.row_bytes | start | (pool.dim > values ? bytes : 0);
+      slots | stored.head_stride | stored.row_bytes | start | (stored.dim > values ? bytes : 0);
   const bool skewed = may_skew && slots % 16 == 0 && all % 16 != 0;
   const int room = bytes + most_skew;
   // Strides at which the lanes of one load meet no bank twice.
   const int period = of_values ? 64 : 128;
   const int phase = bank_phase(format, of_values);
-  return {values,
-          start,
-          bytes_of(values),
-          static_cast<int32_t>(round_up(std::max(room - phase, 0), period) + phase),
-          skewed || all % 16 == 0 ? 16
-          : all % 4 == 0          ? 4
-                                  : 1,
-          skewed};
+  int unit = all % 4 == 0 ? 4 : 1;
+  if (skewed || all % 16 == 0) unit = 16;
+  return {.values = values,
+          .start = start,
+          .bytes = bytes_of(values),
+          .stride = static_cast<int32_t>(round_up(std::max(room - phase, 0), period) + phase),
+          .unit = unit,
+          .skewed = skewed};
 }
 
-int stage_bytes(const AttentionShape& shape, const PoolArgument& keys, const PoolArgument& values) {
+int stage_bytes(const AttentionShape& shape, const StoredArgument& keys,
+                const StoredArgument& values) {
   const int stride = std::max(piece_of(keys, false).stride, piece_of(values, true).stride);
   return shape.tokens() * (4 + stride);
 }
@@ -61,7 +62,7 @@ int64_t shared_bytes(const AttentionShape& shape, const StoredRows& keys,
                      const StoredRows& values) {
   // The last token's values are read in slabs of 64, also past its piece.
   const int64_t stages =
-      kStages * stage_bytes(shape, pool_argument(keys), pool_argument(values)) + 256;
+      kStages * stage_bytes(shape, stored_argument(keys), stored_argument(values)) + 256;
   const int64_t merged =
       shape.splits_rows ? 0 : kWarps * shape.rows() * (shape.values() + kPartialTail);
   return shape.rows() * query_stride(keys.dim) * 4 + std::max(stages, 4 * merged);
@@ -89,7 +90,8 @@ std::string why_no_attention(const Gpu& gpu, const StoredRows& keys, const Store
 }
 
 AttendArguments attend_arguments(Work& work, const AttendJob& job) {
-  const PoolArgument keys = pool_argument(job.keys), values = pool_argument(job.values);
+  const StoredArgument keys = stored_argument(job.keys);
+  const StoredArgument values = stored_argument(job.values);
   return {.keys = keys,
           .values = values,
           .key_piece = piece_of(keys, false),
@@ -138,75 +140,92 @@ void Schedule::add_unit(const Wave& kind, int64_t task_bytes, Task task) {
   partial_bytes_ = std::max(partial_bytes_, wave.tasks * task_bytes);
 }
 
+std::vector<Schedule::Kind> Schedule::sort_into_kinds(const Gpu& gpu, const AttendJob& job) const {
+  std::vector<Kind> kinds;
+  for (int32_t index = 0; index < std::ssize(job.segments); ++index) {
+    const int64_t rows = job.rows(job.segments[index]);
+    if (rows == 0) continue;
+    const Variant variant = variant_for(gpu, job, rows);
+    const int heads = job.heads(job.segments[index]);
+    auto kind = std::ranges::find_if(kinds, [&](const Kind& known) {
+      return known.wave.variant.kernel == variant.kernel && known.wave.heads == heads;
+    });
+    if (kind == kinds.end()) kind = kinds.insert(kind, {.wave = {variant, heads}});
+    const auto used_rows = static_cast<int>(std::min<int64_t>(rows, variant.shape.rows()));
+    kind->wave.unit_rows = std::max(kind->wave.unit_rows, used_rows);
+    kind->segments.push_back(index);
+  }
+  return kinds;
+}
+
+void Schedule::add_kind(const Gpu& gpu, const AttendJob& job, const Kind& kind) {
+  const Wave& wave = kind.wave;
+  // Calls body(task, visible tokens) for each unit.
+  const auto for_units = [&](const auto& body) {
+    for (const int32_t index : kind.segments) {
+      const int64_t rows = job.rows(job.segments[index]);
+      // The last rows see the most, so they start first.
+      for (int64_t unit = ceil_div(rows, wave.unit_rows) - 1; unit >= 0; --unit) {
+        const int64_t first_row = unit * wave.unit_rows;
+        const int64_t last_row = std::min(first_row + wave.unit_rows, rows) - 1;
+        body(Task{.first_row = first_row, .segment = index},
+             visible_tokens(job, job.segments[index], last_row));
+      }
+    }
+  };
+  int resident_blocks = 0;
+  check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&resident_blocks, wave.variant.kernel,
+                                                             kThreads, wave.variant.shared_bytes),
+        "plan a launch");
+  const int64_t blocks_of_task = wave.heads * slices(wave.variant.shape, job.values.dim);
+  const int64_t tasks_at_once =
+      std::max<int64_t>(gpu.multiprocessors * resident_blocks / blocks_of_task, 1);
+  double all_tokens = 1e-9;  // It is not 0, as it divides.
+  for_units([&](Task, int64_t visible) { all_tokens += visible; });
+  // A unit gets its share of the tasks that fill that many rounds.
+  const auto parts_of = [&](int64_t visible, int rounds) {
+    const auto share = static_cast<int64_t>(visible * (tasks_at_once * rounds + 0.01) / all_tokens);
+    return std::clamp<int64_t>(std::min(share, visible / kLeastSplitTokens), 1, kMostParts);
+  };
+
+  // The multiprocessors work in rounds, and a round that is not full takes as long as one that is.
+  int best_rounds = 1;
+  int64_t least_time = INT64_MAX;
+  for (const int rounds : {1, 2, 3, 4, 6, 8}) {
+    int64_t tasks = 0;
+    int64_t longest_part = 0;
+    for_units([&](Task, int64_t visible) {
+      const int64_t parts = parts_of(visible, rounds);
+      tasks += parts;
+      longest_part = std::max(longest_part, visible / parts);
+    });
+    const int64_t time = ceil_div(tasks, tasks_at_once) * (longest_part + kLeastPartTokens);
+    if (time >= least_time) continue;
+    least_time = time;
+    best_rounds = rounds;
+  }
+
+  const int64_t task_floats = int64_t{wave.heads} * wave.unit_rows * partial_stride(job.values.dim);
+  const int64_t task_bytes = weighs_ ? 0 : task_floats * sizeof(float);
+  for_units([&](Task task, int64_t visible) {
+    task.parts = static_cast<int32_t>(parts_of(visible, best_rounds));
+    add_unit(wave, task_bytes, task);
+  });
+}
+
 void Schedule::make(const Gpu& gpu, const AttendJob& job, bool weighs) {
   weighs_ = weighs;
   waves_.clear();
   tasks_.clear();
   units_.clear();
   partial_bytes_ = 0;
-  // The segments of one kind go together, wherever they are in the batch.
-  std::vector<std::pair<Wave, std::vector<int32_t>>> kinds;
-  for (int32_t index = 0; index < std::ssize(job.segments); ++index) {
-    const int64_t rows = job.rows(job.segments[index]);
-    if (rows == 0) continue;
-    const Wave wanted{variant_for(gpu, job, rows), job.heads(job.segments[index])};
-    auto kind = std::ranges::find_if(kinds, [&](const auto& known) {
-      return known.first.variant.kernel == wanted.variant.kernel &&
-             known.first.heads == wanted.heads;
-    });
-    if (kind == kinds.end()) kind = kinds.insert(kind, {wanted, {}});
-    const auto used = static_cast<int>(std::min<int64_t>(rows, wanted.variant.shape.rows()));
-    kind->first.unit_rows = std::max(kind->first.unit_rows, used);
-    kind->second.push_back(index);
-  }
+  for (const Kind& kind : sort_into_kinds(gpu, job)) add_kind(gpu, job, kind);
 
-  for (const auto& entry : kinds) {
-    const Wave& kind = entry.first;
-    const auto for_units = [&](const auto& body) {
-      for (const int32_t index : entry.second) {
-        const int64_t rows = job.rows(job.segments[index]);
-        // The last rows see the most, so they start first.
-        for (int64_t row = (rows - 1) / kind.unit_rows * kind.unit_rows; row >= 0;
-             row -= kind.unit_rows) {
-          const int64_t last = std::min(row + kind.unit_rows, rows) - 1;
-          body(Task{row, index}, visible_tokens(job, job.segments[index], last));
-        }
-      }
-    };
-    int resident = 0;
-    check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kind.variant.kernel,
-                                                               kThreads, kind.variant.shared_bytes),
-          "plan a launch");
-    const int64_t blocks_of_task = kind.heads * slices(kind.variant.shape, job.values.dim);
-    const int64_t at_once = std::max<int64_t>(gpu.multiprocessors * resident / blocks_of_task, 1);
-    double tokens = 1e-9;
-    for_units([&](Task, int64_t visible) { tokens += visible; });
-    const auto parts_of = [&](int64_t visible, int rounds) {
-      const auto share = static_cast<int64_t>(visible * (at_once * rounds + 0.01) / tokens);
-      return std::clamp<int64_t>(std::min(share, visible / kLeastSplitTokens), 1, kMostParts);
-    };
-    // The multiprocessors work in rounds, and a round that is not full takes as long as one that
-    // is.
-    std::pair<int64_t, int> best{INT64_MAX, 1};
-    for (const int rounds : {1, 2, 3, 4, 6, 8}) {
-      int64_t tasks = 0, longest = 0;
-      for_units([&](Task, int64_t visible) {
-        tasks += parts_of(visible, rounds);
-        longest = std::max(longest, visible / parts_of(visible, rounds));
-      });
-      best = std::min(best, {ceil_div(tasks, at_once) * (longest + kLeastPartTokens), rounds});
-    }
-    const int64_t task_bytes =
-        weighs ? 0 : int64_t{kind.heads} * kind.unit_rows * partial_stride(job.values.dim) * 4;
-    for_units([&](Task task, int64_t visible) {
-      task.parts = static_cast<int32_t>(parts_of(visible, best.second));
-      add_unit(kind, task_bytes, task);
-    });
-  }
-
-  bytes_.assign(tasks_.size() * sizeof(Task) + units_.size() * sizeof(int32_t), std::byte{0});
-  std::ranges::copy(std::as_bytes(std::span(units_)),
-                    std::ranges::copy(std::as_bytes(std::span(tasks_)), bytes_.begin()).out);
+  const std::span task_bytes = std::as_bytes(std::span(tasks_));
+  const std::span unit_bytes = std::as_bytes(std::span(units_));
+  bytes_.resize(task_bytes.size() + unit_bytes.size());
+  std::ranges::copy(task_bytes, bytes_.begin());
+  std::ranges::copy(unit_bytes, bytes_.begin() + task_bytes.size());
 }
 
 void Schedule::run(Work& work, AttendArguments job, const void* copy, float* partials) const {

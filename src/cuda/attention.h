@@ -10,10 +10,10 @@
 
 namespace kvx::cuda {
 
-// Why the GPU's shared memory is too small for such pools, or nothing.
+// Why the GPU's shared memory is too small for such keys and values, or nothing.
 std::string why_no_attention(const Gpu& gpu, const StoredRows& keys, const StoredRows& values);
 
-// All but the tables, and what Schedule::run adds.
+// Fills in all arguments but the tables and those that Schedule::run adds.
 AttendArguments attend_arguments(Work& work, const AttendJob& job);
 
 // A job's tasks. Its segments' lengths only guide the split: the kernels go by the tables.
@@ -26,7 +26,7 @@ class Schedule {
   std::span<const std::byte> bytes() const { return bytes_; }
   int64_t partial_bytes() const { return partial_bytes_; }
   void run(Work& work, AttendArguments arguments, const void* copy, float* partials) const;
-  // With a copy and partials of its own.
+  // This one uploads the copy and allocates the partials.
   void run(Work& work, Uploads& uploads, const AttendArguments& arguments) const;
 
  private:
@@ -42,6 +42,14 @@ class Schedule {
     int64_t first_task, first_unit, tasks = 0, units = 0;
   };
 
+  // The segments that one kernel serves with one grid, wherever they are in the batch.
+  struct Kind {
+    Wave wave;
+    std::vector<int32_t> segments;
+  };
+
+  std::vector<Kind> sort_into_kinds(const Gpu& gpu, const AttendJob& job) const;
+  void add_kind(const Gpu& gpu, const AttendJob& job, const Kind& kind);
   Variant variant_for(const Gpu& gpu, const AttendJob& job, int64_t rows) const;
   void add_unit(const Wave& kind, int64_t task_bytes, Task task);
 

@@ -21,7 +21,7 @@ SummaryArgument summary_argument(const Summaries& summaries) {
 
 void launch_summarize(Work& work, const SummarizeJob& job) {
   const StoredRows& keys = job.keys;
-  const SummarizeArguments arguments{.keys = pool_argument(keys),
+  const SummarizeArguments arguments{.keys = stored_argument(keys),
                                      .summaries = summary_argument(job.summaries),
                                      .blocks = work.upload(job.blocks),
                                      .heads = keys.heads,

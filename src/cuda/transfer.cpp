@@ -12,12 +12,13 @@ void launch_transfer(Work& work, const TransferJob& job, Direction direction, co
   const auto argument = [&](const TensorRows& rows) {
     return stores ? work.input(rows) : work.output(rows);
   };
-  const TransferArguments arguments{.tables = tables,
-                                    .pools = {pool_argument(job.keys), pool_argument(job.values)},
-                                    .rows = {argument(job.k), argument(job.v)},
-                                    .scales = {argument(job.k_scales), argument(job.v_scales)},
-                                    .heads = job.keys.heads,
-                                    .raw = job.raw};
+  const TransferArguments arguments{
+      .tables = tables,
+      .stored = {stored_argument(job.keys), stored_argument(job.values)},
+      .rows = {argument(job.k), argument(job.v)},
+      .scales = {argument(job.k_scales), argument(job.v_scales)},
+      .heads = job.keys.heads,
+      .raw = job.raw};
   const CUfunction kernel = stores ? work.gpu.kernels.store_tokens : work.gpu.kernels.gather_tokens;
   const int widest_row = std::max(job.keys.dim, job.values.dim);
   // The keys are one list of rows, and the values another.

@@ -12,7 +12,7 @@ namespace kvx::cuda {
 namespace {
 
 TensorArgument argument_of(const TensorRows& rows) {
-  return {.data = reinterpret_cast<uint8_t*>(rows.at(0, 0, 0)),
+  return {.start = reinterpret_cast<uint8_t*>(rows.at(0, 0, 0)),
           .batch_stride = rows.batch_stride,
           .token_stride = rows.token_stride,
           .head_stride = rows.head_stride,
@@ -22,7 +22,7 @@ TensorArgument argument_of(const TensorRows& rows) {
 
 }  // namespace
 
-PoolArgument pool_argument(const StoredRows& stored) {
+StoredArgument stored_argument(const StoredRows& stored) {
   return {.codes = reinterpret_cast<uint8_t*>(stored.codes),
           .scales = stored.scales,
           .block_stride = stored.block_stride,
@@ -145,7 +145,7 @@ Tensor Work::copy_to_host(const Tensor& tensor) {
 }
 
 TensorArgument Work::input(const TensorRows& rows) {
-  if (!rows.data) return {};
+  if (!rows.data) return {.type = kAbsent};
   if (is_host(rows.device)) {
     const Tensor on_gpu = to_gpu(as_tensor(rows));
     return argument_of(as_rows(on_gpu));

@@ -14,7 +14,7 @@ namespace kvx::cuda {
 // The number of thread blocks along each axis of a launch.
 using Grid = std::array<int64_t, 3>;
 
-PoolArgument pool_argument(const StoredRows& stored);
+StoredArgument stored_argument(const StoredRows& stored);
 
 // While it lives, the GPU's context is current. Memory that is said to last for the Work is dropped
 // with it, which is safe because the stream orders any reuse after the launches.

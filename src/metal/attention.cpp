@@ -112,11 +112,15 @@ void AttentionRunner::run(const AttendJob& job, Stream& stream) {
   const Binding blocks = stream.upload(tables_.blocks());
   const Binding positions = stream.upload(tables_.positions());
 
-  const PoolOperand keys = stream.pool(job.keys), values = stream.pool(job.values);
-  const Operand q = stream.input(job.q), mask = stream.input(job.mask);
+  const StoredOperand keys = stream.stored(job.keys);
+  const StoredOperand values = stream.stored(job.values);
+  const Operand q = stream.input(job.q);
+  const Operand mask = stream.input(job.mask);
   const Operand sink_logits = stream.input(job.sink_logits);
-  const Operand prior_out = stream.input(job.prior_out), prior_lse = stream.input(job.prior_lse);
-  const Operand out = stream.output(job.out), lse = stream.output(job.lse);
+  const Operand prior_out = stream.input(job.prior_out);
+  const Operand prior_lse = stream.input(job.prior_lse);
+  const Operand out = stream.output(job.out);
+  const Operand lse = stream.output(job.lse);
   const AttendArguments arguments{.keys = keys.argument,
                                   .values = values.argument,
                                   .q = q.argument,

@@ -3,10 +3,13 @@
 
 #include <cstdint>
 
+#include "backend/attention_rule.h"
 #include "backend/jobs.h"
+#include "backend/strided_rows.h"
 
 namespace kvx::metal {
 
+// The headers that it includes come first, above, so that they stay out of this namespace.
 #include "metal/shaders/arguments.h"
 
 // These return a pipeline that lives as long as the process, or throw DeviceError.

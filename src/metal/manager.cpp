@@ -176,14 +176,14 @@ bool MetalKVCacheManager::transfer(const TransferJob& job, Direction direction) 
   // The launch for the keys, or for the values.
   struct Side {
     void* kernel;
-    PoolOperand stored;
+    StoredOperand stored;
     Operand rows;
     Operand scales;
   };
   const auto make_side = [&](const StoredRows& stored, const TensorRows& rows,
                              const TensorRows& scales) {
     return Side{.kernel = transfer_kernel(stored, stores, job.raw),
-                .stored = stream_.pool(stored),
+                .stored = stream_.stored(stored),
                 .rows = operand(rows),
                 .scales = operand(scales)};
   };

@@ -17,11 +17,11 @@ constexpr int64_t kChunkBytes = 1 << 20;
 constexpr int64_t kMostPendingBytes = 16 << 20;
 constexpr int64_t kMostPendingLaunches = 1024;
 
-TensorArgument describe(const Tensor& tensor, int64_t offset, int64_t type) {
+TensorArgument describe(const Tensor& tensor, int64_t offset, Element type) {
   const auto stride = [&](int axis) {
     return tensor.shape[axis] > 1 ? tensor.strides[axis] * tensor.dtype.bytes() : 0;
   };
-  return {.offset = offset,
+  return {.start = offset,
           .batch_stride = stride(0),
           .token_stride = stride(1),
           .head_stride = stride(2),
@@ -101,7 +101,7 @@ Operand Stream::output(const TensorRows& rows) {
   return staged.operand;
 }
 
-PoolOperand Stream::pool(const StoredRows& stored) {
+StoredOperand Stream::stored(const StoredRows& stored) {
   const std::span<const float> static_scales(stored.scales, stored.scales ? stored.heads : 0);
   const Binding codes = stored.code_buffer ? Binding{stored.code_buffer} : allocate(0).first;
   const Binding scales = stored.scale_buffer ? Binding{stored.scale_buffer} : upload(static_scales);

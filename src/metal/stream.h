@@ -21,10 +21,10 @@ struct Operand {
 };
 
 // A layer's stored keys, or values, as a kernel takes them.
-struct PoolOperand {
+struct StoredOperand {
   Binding codes;
   Binding scales;
-  PoolArgument argument;
+  StoredArgument argument;
 };
 
 // Points the rows at memory that the CPU can read. If that is a copy, the result keeps it alive.
@@ -47,7 +47,7 @@ class Stream {
   Operand input(const TensorRows& rows, int64_t copy_limit = 0);
   // A host tensor is filled by the next wait that succeeds.
   Operand output(const TensorRows& rows);
-  PoolOperand pool(const StoredRows& stored);
+  StoredOperand stored(const StoredRows& stored);
 
   template <class Arguments>
   void launch(void* pipeline, const Arguments& arguments, std::span<const Binding> buffers,

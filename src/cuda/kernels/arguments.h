@@ -4,7 +4,9 @@
 #include <cstdint>
 
 #include "backend/attention_rule.h"
+#include "backend/strided_rows.h"
 #include "backend/tables.h"
+#include "base/portable.h"
 #include "formats/traits.h"
 
 namespace kvx::cuda {
@@ -20,15 +22,10 @@ enum : int32_t {
   kMostAccepted = kDraftBytes / 16,
 };
 
-// A caller's tensor as [batch, tokens, heads, dim], with strides in bytes.
-struct TensorArgument {
-  uint8_t* data;
-  int64_t batch_stride, token_stride, head_stride, dim_stride;
-  int32_t type = kAbsent;
-};
+using TensorArgument = StridedRows<uint8_t*>;
 
 // See kvx::StoredRows.
-struct PoolArgument {
+struct StoredArgument {
   uint8_t* codes;
   float* scales;
   int64_t block_stride, slot_stride, head_stride;
@@ -38,7 +35,7 @@ struct PoolArgument {
 
 struct TransferArguments {
   Tables tables;
-  PoolArgument pools[2];  // keys, then values
+  StoredArgument stored[2];  // keys, then values
   TensorArgument rows[2], scales[2];
   int32_t heads;
   int32_t raw;  // whether the rows are codes
@@ -50,14 +47,9 @@ struct AttentionShape {
   bool splits_rows;       // whether its warps share their tokens, or else their rows
   int32_t slabs;          // the block sums 64 values for each
 
-#ifdef __CUDACC__
-#define KVX_SHARED_FUNCTION __host__ __device__ constexpr
-#else
-#define KVX_SHARED_FUNCTION constexpr
-#endif
-  KVX_SHARED_FUNCTION int rows() const { return 8 * groups * (splits_rows ? kWarps : 1); }
-  KVX_SHARED_FUNCTION int tokens() const { return 8 * tiles * (splits_rows ? 1 : kWarps); }
-  KVX_SHARED_FUNCTION int values() const { return 64 * slabs; }
+  KVX_CONSTEXPR int rows() const { return 8 * groups * (splits_rows ? kWarps : 1); }
+  KVX_CONSTEXPR int tokens() const { return 8 * tiles * (splits_rows ? 1 : kWarps); }
+  KVX_CONSTEXPR int values() const { return 64 * slabs; }
 };
 
 inline constexpr AttentionShape kDecode{1, 2, false, 2};
@@ -66,10 +58,10 @@ inline constexpr AttentionShape kDecodeTall{2, 2, false, 2};
 inline constexpr AttentionShape kPrefill{2, 4, true, 2};
 inline constexpr AttentionShape kWeigh{1, 2, false, 0};
 
-KVX_SHARED_FUNCTION int padded(int dim) { return (dim + 31) / 32 * 32; }
+KVX_CONSTEXPR int padded(int dim) { return (dim + 31) / 32 * 32; }
 // In floats. The 4 more spread the rows over the banks of shared memory.
-KVX_SHARED_FUNCTION int query_stride(int dim) { return padded(dim) + 4; }
-KVX_SHARED_FUNCTION int partial_stride(int dim) { return padded(dim) + kPartialTail; }
+KVX_CONSTEXPR int query_stride(int dim) { return padded(dim) + 4; }
+KVX_CONSTEXPR int partial_stride(int dim) { return padded(dim) + kPartialTail; }
 
 // How rows go to shared memory, a piece of `values` at a time.
 struct PieceArgument {
@@ -85,21 +77,23 @@ struct PieceArgument {
 struct Task {
   int64_t first_row;
   int32_t segment, part, parts;
-  int32_t unused;  // no padding, so that equal tasks have equal bytes
+  int32_t unused;  // It replaces padding, so that equal tasks have equal bytes.
 };
 
 struct AttendArguments {
   Tables tables;
-  PoolArgument keys, values;
+  StoredArgument keys, values;
   PieceArgument key_piece, value_piece;
   int32_t stage_bytes;
   const Task* tasks;
   const int32_t* units;  // each one's first task
   float* partials;       // [tasks, heads, unit_rows, partial_stride]
-  int32_t heads, unit_rows, heads_per_kv_head;
+  int32_t heads;         // the KV heads of each task
+  int32_t unit_rows;
+  int32_t heads_per_kv_head;
   TensorArgument q, out, lse, mask, sink_logits, prior_out, prior_lse;
   AttentionRule rule;
-  // Only for weighing.
+  // Only weigh_tokens reads the rest.
   Tables sequences;
   float* importance;
   int32_t kv_heads;
@@ -130,7 +124,7 @@ struct SummaryArgument {
 };
 
 struct SummarizeArguments {
-  PoolArgument keys;
+  StoredArgument keys;
   SummaryArgument summaries;
   const int32_t* blocks;
   int32_t heads, block_size;

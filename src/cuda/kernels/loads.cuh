@@ -30,7 +30,7 @@ struct OneGroup {
 
 // Calls body(loads) with what decode_eight takes for these rows: their codec, or OneGroup of it.
 template <class Body>
-KVX_INLINE void with_loads(const PoolArgument& stored, const Body& body) {
+KVX_INLINE void with_loads(const StoredArgument& stored, const Body& body) {
   with_codec(stored.format, [&](auto codec) {
     using Codec = decltype(codec);
     static_assert(Codec::kRowShape == RowShape::kAnySize || 2 * Codec::kGroupBytes + 15 <= 256,

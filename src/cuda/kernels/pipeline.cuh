@@ -48,7 +48,8 @@ class Pipeline {
   // Eight threads copy a token's piece, so a warp reads four runs of 128 bytes.
   static constexpr int kTokensAtOnce = kThreads / 8, kPasses = Tokens / kTokensAtOnce;
 
-  KVX_INLINE int skew_of(const PoolArgument& stored, const PieceArgument& piece, int index) const {
+  KVX_INLINE int skew_of(const StoredArgument& stored, const PieceArgument& piece,
+                         int index) const {
     const unsigned head = stretch_.head * static_cast<unsigned>(stored.head_stride);
     return piece.skewed ? static_cast<int>((head + index * piece.bytes) % 16) : 0;
   }
@@ -94,7 +95,7 @@ class Pipeline {
     return slot;
   }
 
-  KVX_INLINE void copy_piece(const PoolArgument& stored, const PieceArgument& piece,
+  KVX_INLINE void copy_piece(const StoredArgument& stored, const PieceArgument& piece,
                              uint8_t* stage) const {
     const int start = piece.start + index_ * piece.bytes;
     const int begin = start - skew_of(stored, piece, index_);

@@ -12,11 +12,6 @@ KVX_INLINE float* warp_rows(int dim, int count = 1) {
   return reinterpret_cast<float*>(shared_memory()) + warp_index() * count * padded(dim);
 }
 
-KVX_INLINE uint8_t* row_at(const TensorArgument& rows, int64_t batch, int64_t token, int64_t head) {
-  return rows.data +
-         (batch * rows.batch_stride + token * rows.token_stride + head * rows.head_stride);
-}
-
 KVX_INLINE void clear_row(float* row, int dim, float value = 0.0f) {
   for (int i = lane_index(); i < padded(dim); i += kWarp) row[i] = value;
 }
@@ -36,20 +31,20 @@ KVX_CALLED void rotate_row(float* row, int dim) {
   rotate_chunks<Warp>(row + lane_index(), dim, lane_index());
 }
 
-KVX_INLINE int64_t slot_offset(const PoolArgument& stored, Slot slot) {
+KVX_INLINE int64_t slot_offset(const StoredArgument& stored, Slot slot) {
   return slot.block * stored.block_stride + slot.offset * stored.slot_stride;
 }
 
-KVX_INLINE uint8_t* codes_at(const PoolArgument& stored, Slot slot, int head) {
+KVX_INLINE uint8_t* codes_at(const StoredArgument& stored, Slot slot, int head) {
   return stored.codes + (slot_offset(stored, slot) + head * stored.head_stride);
 }
 
-KVX_INLINE float* scale_at(const PoolArgument& stored, Slot slot, int head) {
+KVX_INLINE float* scale_at(const StoredArgument& stored, Slot slot, int head) {
   return stored.scales +
          (slot.block * stored.scale_block_stride + slot.offset * stored.scale_slot_stride + head);
 }
 
-KVX_INLINE bool has_token_scales(const PoolArgument& stored) {
+KVX_INLINE bool has_token_scales(const StoredArgument& stored) {
   return stored.scale_slot_stride != 0;
 }
 
@@ -73,7 +68,7 @@ KVX_INLINE int code_type_of(int format) {
 }
 
 // The row stays rotated, if it was stored so.
-KVX_CALLED void decode_row(const PoolArgument& stored, Slot slot, int head, float* row) {
+KVX_CALLED void decode_row(const StoredArgument& stored, Slot slot, int head, float* row) {
   const uint8_t* const codes = codes_at(stored, slot, head);
   const float scale = stored.scales ? *scale_at(stored, slot, head) : 1.0f;
   const auto value = [&](int i) {
@@ -87,7 +82,7 @@ KVX_CALLED void decode_row(const PoolArgument& stored, Slot slot, int head, floa
 }
 
 // Changes `row`, which is already rotated if need be.
-KVX_INLINE void encode_row(const PoolArgument& stored, Slot slot, int head, float* row) {
+KVX_INLINE void encode_row(const StoredArgument& stored, Slot slot, int head, float* row) {
   uint8_t* const codes = codes_at(stored, slot, head);
   float* const scale = scale_at(stored, slot, head);
   with_codec(stored.format, [&](auto codec) {

@@ -27,7 +27,7 @@ KVX_INLINE void transfer(const TransferArguments& job) {
   const PackedSegment& segment = segment_with(job.tables, token);
   const int64_t in_segment = token - segment.tokens_before;
   if (in_segment >= segment.count) return;
-  const PoolArgument& stored = job.pools[blockIdx.y];
+  const StoredArgument& stored = job.stored[blockIdx.y];
   const TensorArgument& rows = job.rows[blockIdx.y];
   const Slot slot = slot_of(job.tables, segment.first_block,
                             static_cast<int>(segment.end - segment.count + in_segment));

@@ -2,18 +2,12 @@
 #pragma once
 
 #include "backend/attention_rule.h"
+#include "backend/strided_rows.h"
 
-// A caller's tensor as [batch, tokens, heads, dim] in its buffer. All but `type` are in bytes.
-struct TensorArgument {
-  int64_t offset;
-  int64_t batch_stride;
-  int64_t token_stride;
-  int64_t head_stride;
-  int64_t dim_stride;
-  int64_t type;
-};
+// The tensor starts at an offset in its buffer.
+typedef kvx::StridedRows<int64_t> TensorArgument;
 
-struct PoolArgument {
+struct StoredArgument {
   int64_t slot_stride;        // in bytes
   int32_t scale_slot_stride;  // in floats; 0 for static scales
   int32_t rotated;
@@ -26,7 +20,7 @@ struct TokenPlace {
 };
 
 struct TransferArguments {
-  PoolArgument pool;
+  StoredArgument stored;
   TensorArgument rows;
   TensorArgument scales;  // where the rows are codes
 };
@@ -66,8 +60,8 @@ struct Task {
 };
 
 struct AttendArguments {
-  PoolArgument keys;
-  PoolArgument values;
+  StoredArgument keys;
+  StoredArgument values;
   TensorArgument q;
   TensorArgument out;
   TensorArgument lse;

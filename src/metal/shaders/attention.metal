@@ -9,8 +9,6 @@
 #include "backend/attention_rule.h"
 #include "metal/shaders/rows.metal"
 
-using namespace kvx;
-
 enum : int32_t {
   kKeyWidth = 32 * chunks_of(KVX_KEY_DIM),
   kValueWidth = 32 * chunks_of(KVX_VALUE_DIM),
@@ -51,7 +49,7 @@ KVX_INLINE int64_t first_row_of(constant AttendArguments& job, int entry, int he
 // The caller's mask, as Visibility::term reads it.
 struct Mask {
   KVX_INLINE float read(int batch, int row, int head, int column) const {
-    const int64_t offset = row_offset(*rows, batch, row, head) + column * rows->dim_stride;
+    const int64_t offset = row_at(*rows, batch, row, head) + column * rows->dim_stride;
     return load_number(buffer + offset, rows->type);
   }
 
@@ -80,7 +78,7 @@ class UnitView {
 
   // Where a query row starts in the buffer of one of the caller's tensors.
   KVX_INLINE int64_t offset_in(constant TensorArgument& rows, QueryRow row) const {
-    return row_offset(rows, segment_->batch, segment_->first + row.query, row.head);
+    return row_at(rows, segment_->batch, segment_->first + row.query, row.head);
   }
 
   // Which token is at `place` among the unit's visible ones.
@@ -215,8 +213,8 @@ kernel void finish(KVX_ATTENTION_ARGUMENTS) {
   }
 
   if (job.sink_logits.type != kAbsent) {
-    const float sink = load_number(sink_logits + row_offset(job.sink_logits, 0, 0, row.head),
-                                   job.sink_logits.type);
+    const float sink =
+        load_number(sink_logits + row_at(job.sink_logits, 0, 0, row.head), job.sink_logits.type);
     const float no_values[kValueWidth / 32] = {};
     absorb(state, sink_score(sink), 1.0f, no_values);
   }

@@ -5,11 +5,6 @@
 #include "metal/shaders/arguments.h"
 #include "metal/shaders/loads.metal"
 
-KVX_INLINE int64_t row_offset(constant TensorArgument& rows, int batch, int64_t token, int head) {
-  return rows.offset + batch * rows.batch_stride + token * rows.token_stride +
-         head * rows.head_stride;
-}
-
 // These two convert a row of a caller's tensor.
 template <int Dim>
 KVX_INLINE void read_row(device const uchar* at, constant TensorArgument& rows, int lane,
@@ -42,17 +37,17 @@ constexpr bool has_scales() {
 }
 
 template <typename Codec, int Dim>
-KVX_INLINE device const uchar* stored_row(device const uchar* codes, constant PoolArgument& stored,
-                                          int slot, int head) {
+KVX_INLINE device const uchar* stored_row(device const uchar* codes,
+                                          constant StoredArgument& stored, int slot, int head) {
   return codes + (slot * stored.slot_stride + head * row_bytes<Codec>(Dim));
 }
 
-KVX_INLINE int64_t scale_index(constant PoolArgument& stored, int slot, int head) {
+KVX_INLINE int64_t scale_index(constant StoredArgument& stored, int slot, int head) {
   return int64_t(slot) * stored.scale_slot_stride + head;
 }
 
 template <typename Codec>
-KVX_INLINE float row_scale(device const float* scales, constant PoolArgument& stored, int slot,
+KVX_INLINE float row_scale(device const float* scales, constant StoredArgument& stored, int slot,
                            int head) {
   return has_scales<Codec>() ? scales[scale_index(stored, slot, head)] : 1.0f;
 }
@@ -60,7 +55,7 @@ KVX_INLINE float row_scale(device const float* scales, constant PoolArgument& st
 // The row stays rotated, if it was stored so.
 template <typename Codec, int Dim>
 KVX_INLINE void decode_row(device const uchar* codes, device const float* scales,
-                           constant PoolArgument& stored, int slot, int head, int lane,
+                           constant StoredArgument& stored, int slot, int head, int lane,
                            thread float* row) {
   device const uchar* at = stored_row<Codec, Dim>(codes, stored, slot, head);
   const float scale = row_scale<Codec>(scales, stored, slot, head);

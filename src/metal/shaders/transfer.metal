@@ -12,14 +12,14 @@ kernel void store_rows(constant TransferArguments& job [[buffer(0)]],
   const int head = int(position.y);
   const int lane = int(simd_lane);
   float row[chunks_of(KVX_DIM)];
-  read_row<KVX_DIM>(tensor_bytes + row_offset(job.rows, place.batch, place.token, head), job.rows,
-                    lane, row);
-  if (job.pool.rotated != 0) rotate_row<KVX_DIM>(row, lane);
+  read_row<KVX_DIM>(tensor_bytes + row_at(job.rows, place.batch, place.token, head), job.rows, lane,
+                    row);
+  if (job.stored.rotated != 0) rotate_row<KVX_DIM>(row, lane);
   device uchar* stored =
-      codes + (place.slot * job.pool.slot_stride + head * row_bytes<KVX_FORMAT>(KVX_DIM));
-  device float* scale = scales + scale_index(job.pool, place.slot, head);
+      codes + (place.slot * job.stored.slot_stride + head * row_bytes<KVX_FORMAT>(KVX_DIM));
+  device float* scale = scales + scale_index(job.stored, place.slot, head);
   encode_chunks<KVX_FORMAT, Warp>(row, KVX_DIM, lane, stored, scale,
-                                  job.pool.scale_slot_stride != 0);
+                                  job.stored.scale_slot_stride != 0);
 }
 
 kernel void gather_rows(constant TransferArguments& job [[buffer(0)]],
@@ -33,9 +33,9 @@ kernel void gather_rows(constant TransferArguments& job [[buffer(0)]],
   const int head = int(position.y);
   const int lane = int(simd_lane);
   float row[chunks_of(KVX_DIM)];
-  decode_row<KVX_FORMAT, KVX_DIM>(codes, scales, job.pool, place.slot, head, lane, row);
-  if (job.pool.rotated != 0) rotate_row<KVX_DIM>(row, lane);
-  write_row<KVX_DIM>(tensor_bytes + row_offset(job.rows, place.batch, place.token, head), job.rows,
+  decode_row<KVX_FORMAT, KVX_DIM>(codes, scales, job.stored, place.slot, head, lane, row);
+  if (job.stored.rotated != 0) rotate_row<KVX_DIM>(row, lane);
+  write_row<KVX_DIM>(tensor_bytes + row_at(job.rows, place.batch, place.token, head), job.rows,
                      lane, row);
 }
 
@@ -46,8 +46,8 @@ KVX_INLINE void copy_codes(constant TransferArguments& job, device const TokenPl
                            device uchar* scale_bytes, int head, int lane) {
   constexpr int kBytes = row_bytes<KVX_FORMAT>(KVX_DIM);
   constexpr int kItem = element_bytes(KVX_FORMAT::kCodeType);
-  device uchar* stored = codes + (place.slot * job.pool.slot_stride + head * kBytes);
-  device uchar* row = tensor_bytes + row_offset(job.rows, place.batch, place.token, head);
+  device uchar* stored = codes + (place.slot * job.stored.slot_stride + head * kBytes);
+  device uchar* row = tensor_bytes + row_at(job.rows, place.batch, place.token, head);
   for (int i = lane; i < kBytes; i += 32) {
     device uchar* in_tensor = row + (i / kItem * job.rows.dim_stride + i % kItem);
     if (Stores) {
@@ -56,10 +56,10 @@ KVX_INLINE void copy_codes(constant TransferArguments& job, device const TokenPl
       *in_tensor = stored[i];
     }
   }
-  if (lane != 0 || job.pool.scale_slot_stride == 0) return;
+  if (lane != 0 || job.stored.scale_slot_stride == 0) return;
   device uint* scale = reinterpret_cast<device uint*>(
-      scale_bytes + row_offset(job.scales, place.batch, place.token, head));
-  const int64_t index = scale_index(job.pool, place.slot, head);
+      scale_bytes + row_at(job.scales, place.batch, place.token, head));
+  const int64_t index = scale_index(job.stored, place.slot, head);
   if (Stores) {
     scales[index] = *scale;
   } else {
