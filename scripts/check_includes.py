@@ -27,7 +27,9 @@ HOSTS = "src/hosts"
 KIND_BLIND = ["backend", *ABOVE_BACK_ENDS, *INTERFACES]
 DEVICE_KIND = re.compile(r"\b(kDLCUDA\w*|kDLMetal|KVX_CUDA|KVX_METAL)\b")
 # The files in those folders that must name a kind, each by its path with the reason.
-MAY_NAME_A_KIND: dict[str, str] = {}
+MAY_NAME_A_KIND = {
+    "src/cpp/backend/current_stream.cpp": "The public API takes a CUDA stream and its index.",
+}
 
 SOURCE_SUFFIXES = {".h", ".hpp", ".inc", ".c", ".cc", ".cpp", ".m", ".mm", ".cu", ".cuh", ".metal"}
 INCLUDE_ROOTS = ["src/cpp/include", "src/cpp", "src"]

@@ -5,12 +5,12 @@ namespace {
 
 // Returns the geometry of a cache that has only that layer.
 Layout layout_of_one_layer(Layout cache, LayerLayout layer) {
-  const int64_t window = cache.groups[layer.group].window;
+  const int64_t window = cache.layer_groups[layer.layer_group].window;
   const int64_t block_bytes = layer.block_bytes(cache.block_size);
-  layer.group = 0;
+  layer.layer_group = 0;
   // New vectors replace the copied ones, whose capacity each spilled layer would otherwise keep.
   cache.layers = std::vector<LayerLayout>{layer};
-  cache.groups = std::vector<LayerGroup>{
+  cache.layer_groups = std::vector<LayerGroup>{
       {.window = window, .layers = {Layer::kHostLayer}, .block_bytes = block_bytes}};
   return cache;
 }

@@ -31,14 +31,14 @@ class FixedPlan final : public DevicePlan {
     int64_t partial_bytes = 0;
     for (Layer& layer : manager.layers_) {
       const LayerPlanes planes = layer.planes();
-      const int layer_group = layer.layout.group;
+      const int layer_group = layer.layout.layer_group;
       const AttendJob job{
           .keys = planes.keys,
           .values = planes.values,
           .segments = longest[layer_group],
           .query_heads = shape.query_heads,
           .rule = {.causal = true,
-                   .window = static_cast<int32_t>(layout_.groups[layer_group].window),
+                   .window = static_cast<int32_t>(layout_.layer_groups[layer_group].window),
                    .sink_tokens = static_cast<int32_t>(layout_.sink_tokens)}};
       LayerTasks& tasks = layers_.emplace_back();
       tasks.schedule.make(manager.gpu_, job);
@@ -122,7 +122,7 @@ class FixedPlan final : public DevicePlan {
   }
 
   void launch(Work& work, int layer, const TransferJob* store, const AttendJob& job) const {
-    const GroupTables& tables = tables_[layout_.layers[layer].group];
+    const GroupTables& tables = tables_[layout_.layers[layer].layer_group];
     const LayerTasks& tasks = layers_[layer];
     AttendArguments arguments = attend_arguments(work, job);
     arguments.tables = tables.packed.at(start_ + tables.offset);

@@ -128,10 +128,11 @@ LayerLayout layer_layout(const CacheOptions& options, size_t index) {
 }
 
 // Returns the index of the layer group with that window, which is added if there is none.
-int find_or_add_group(std::vector<LayerGroup>& groups, int64_t window) {
-  const auto found = std::ranges::find(groups, window, &LayerGroup::window);
-  const int index = static_cast<int>(found - groups.begin());
-  if (found == groups.end()) groups.push_back({.window = window, .layers = {}, .block_bytes = 0});
+int find_or_add_group(std::vector<LayerGroup>& layer_groups, int64_t window) {
+  const auto found = std::ranges::find(layer_groups, window, &LayerGroup::window);
+  const int index = static_cast<int>(found - layer_groups.begin());
+  if (found == layer_groups.end())
+    layer_groups.push_back({.window = window, .layers = {}, .block_bytes = 0});
   return index;
 }
 
@@ -151,15 +152,15 @@ Layout::Layout(const CacheOptions& options)
     if (window && (!least_window || window < least_window)) least_window = window;
     if (layer.has_exact_copy) ++exact_layers;
 
-    layer.group = find_or_add_group(groups, window);
-    LayerGroup& group = groups[layer.group];
-    group.layers.push_back(static_cast<int>(index));
-    group.block_bytes += layer.block_bytes(block_size);
+    layer.layer_group = find_or_add_group(layer_groups, window);
+    LayerGroup& layer_group = layer_groups[layer.layer_group];
+    layer_group.layers.push_back(static_cast<int>(index));
+    layer_group.block_bytes += layer.block_bytes(block_size);
     layers.push_back(std::move(layer));
   }
   if (exact_layers > 0) exact = options.exact_tokens.value_or(kDefaultExactTokens);
 
-  if (sparse && std::ranges::all_of(groups, &LayerGroup::window)) {
+  if (sparse && std::ranges::all_of(layer_groups, &LayerGroup::window)) {
     fail("Cache: sparse is given, but it is for layers without a window, and there is none.");
   }
   if (sink_tokens > 0 && !least_window) {
@@ -184,11 +185,12 @@ void check_rule(const char* operation, const SparseRule& rule, int64_t layers) {
 
 double Layout::steady_bytes(int64_t tokens) const {
   double bytes = 0;
-  for (const LayerGroup& group : groups) {
-    const int64_t first_needed = group.window ? tokens - 1 - max_rollback - group.window : 0;
+  for (const LayerGroup& layer_group : layer_groups) {
+    const int64_t first_needed =
+        layer_group.window ? tokens - 1 - max_rollback - layer_group.window : 0;
     const int64_t freed_blocks = std::max<int64_t>(first_needed / block_size - sink_blocks, 0);
     const int64_t held_blocks = ceil_div(tokens, block_size) - freed_blocks;
-    bytes += static_cast<double>(held_blocks) * group.block_bytes;
+    bytes += static_cast<double>(held_blocks) * layer_group.block_bytes;
   }
   const int64_t exact_tokens = std::min(tokens, exact.first + exact.last + 1);
   for (const LayerLayout& layer : layers) bytes += exact_tokens * layer.exact_bytes();

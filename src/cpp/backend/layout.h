@@ -33,7 +33,7 @@ struct RowLayout {
 struct LayerLayout {
   RowLayout keys;
   RowLayout values;
-  int group = 0;  // an index into Layout::groups
+  int layer_group = 0;  // an index into Layout::groups
   bool has_exact_copy = false;
   Summaries summaries = {};  // without their planes
 
@@ -67,7 +67,7 @@ struct Layout {
   double steady_bytes(int64_t tokens) const;
 
   std::vector<LayerLayout> layers;
-  std::vector<LayerGroup> groups;
+  std::vector<LayerGroup> layer_groups;
   int64_t block_size;
   int64_t sink_tokens;
   int64_t sink_blocks = 0;  // the blocks that hold the sinks

@@ -20,12 +20,12 @@ void check_one_each(const char* operation, const char* name, size_t given, size_
 
 Batch::Batch(std::shared_ptr<core::CacheState> cache, std::vector<Sequence> sequences)
     : cache_(std::move(cache)), sequences_(std::move(sequences)) {
-  const std::lock_guard lock(cache_->mutex);
+  const auto lock = cache_->lock();
   std::unordered_map<const core::SequenceState*, size_t> places;
   for (const Sequence& sequence : sequences_) {
     core::SequenceState* const state = sequence.state_.get();
     const size_t place = states_.size();
-    if (state->cache != cache_) {
+    if (state->shared_cache() != cache_) {
       fail("batch: sequence ", place, " belongs to another cache. Batch it with that cache.");
     }
     state->check_live("batch");
@@ -38,12 +38,12 @@ Batch::Batch(std::shared_ptr<core::CacheState> cache, std::vector<Sequence> sequ
 }
 
 void Batch::append(int64_t layer, const Tensor& k, const Tensor& v, Counts counts) {
-  core::LayerStep("append", *cache_, layer, states_, true, counts).append(k, v);
+  core::LayerStep("append", *cache_, layer, {states_, true, counts}).append(k, v);
 }
 
 Attention Batch::attend(int64_t layer, const Tensor& q, const AttendOptions& options,
                         Counts counts) {
-  return core::LayerStep("attend", *cache_, layer, states_, true, counts).attend(q, options);
+  return core::LayerStep("attend", *cache_, layer, {states_, true, counts}).attend(q, options);
 }
 
 void Batch::reorder(std::span<const int64_t> indices) {
@@ -61,10 +61,10 @@ void Batch::reorder(std::span<const int64_t> indices) {
                               " but the batch has sequences 0 to ", size - 1, ".");
     }
     if (indices[i] == i) continue;
-    changes.emplace_back(&states_[i]->contents, states_[indices[i]]->contents.clone());
+    changes.emplace_back(&states_[i]->contents(), states_[indices[i]]->contents());
   }
-  // Hold all before releasing any, so that no block is free in between.
-  for (const auto& [target, contents] : changes) cache_->hold(contents);
+  // All are shared before any is released, so that no block is free in between.
+  for (const auto& [target, contents] : changes) cache_->share(contents);
   for (auto& [target, contents] : changes) {
     cache_->truncate(*target, 0);
     *target = std::move(contents);
@@ -76,8 +76,9 @@ void Batch::accept(std::span<const int64_t> drafted,
   check_one_each("accept", "drafted", drafted.size(), states_.size());
   check_one_each("accept", "indices", indices.size(), states_.size());
   std::vector<core::Selection> selections;
-  for (size_t i = 0; i < states_.size(); ++i)
+  for (size_t i = 0; i < states_.size(); ++i) {
     selections.push_back({states_[i], drafted[i], indices[i]});
+  }
   const auto lock = cache_->enter();
   core::select_tokens("accept", *cache_, selections);
 }
@@ -85,7 +86,9 @@ void Batch::accept(std::span<const int64_t> drafted,
 void Batch::keep(std::span<const std::vector<int64_t>> indices) {
   check_one_each("keep", "indices", indices.size(), states_.size());
   std::vector<core::Selection> selections;
-  for (size_t i = 0; i < states_.size(); ++i) selections.push_back({states_[i], {}, indices[i]});
+  for (size_t i = 0; i < states_.size(); ++i) {
+    selections.push_back({states_[i], std::nullopt, indices[i]});
+  }
   const auto lock = cache_->enter();
   core::select_tokens("keep", *cache_, selections);
 }

@@ -1,7 +1,5 @@
 #include "kvx/cache.h"
 
-#include <algorithm>
-
 #include "base/message.h"
 #include "cache/state.h"
 
@@ -13,51 +11,47 @@ Sequence Cache::sequence() { return Sequence(state_); }
 
 Batch Cache::batch(std::vector<Sequence> sequences) { return Batch(state_, std::move(sequences)); }
 
+Sequence Cache::match(TokenIds tokens, std::string_view salt) {
+  Sequence sequence(state_);
+  const auto lock = state_->enter();
+  // This gives back the pages that were readied for chunks which then did not come.
+  state_->storage().trim();
+  if (std::optional<core::Contents> found = state_->prefixes().match(tokens, salt)) {
+    state_->share(*found);
+    sequence.state_->contents() = std::move(*found);
+  }
+  return sequence;
+}
+
 void Cache::reserve(int64_t tokens) {
   if (tokens < 0) fail("reserve: tokens is ", tokens, " but must be 0 or more.");
-  const int64_t block_size = state_->layout.block_size;
   const auto lock = state_->enter();
-  std::ranges::fill(state_->scratch.demand, tokens / block_size + (tokens % block_size != 0));
-  state_->storage.make_room("reserve", state_->scratch.demand);
+  state_->pager().reserve("reserve", tokens);
 }
 
 void Cache::clear() {
-  const auto lock = state_->enter_to_release();
+  const auto lock = state_->lock_after_queue();
   state_->clear();
-  state_->storage.manager().release_workspace();
 }
 
 int64_t Cache::release_memory(bool spill) {
   const auto lock = state_->enter();
-  if (spill && !state_->storage.can_spill()) {
-    fail("release_memory: spill is asked for, but the cache has no spill_dir. Build it with one.");
-  }
-  state_->storage.manager().check_ready();
-  while (state_->prefixes.evict()) continue;
-  state_->scratch.prior = {};
-  const int64_t bytes = state_->storage.release(spill);
-  return bytes + state_->exact.release_memory(spill);
+  return state_->release_memory(spill);
 }
 
 Buffers Cache::buffers(int64_t layer) const {
   const auto lock = state_->enter();
-  return state_->storage.buffers(state_->checked_layer("buffers", layer));
+  return state_->storage().buffers(state_->checked_layer("buffers", layer));
 }
 
 uint64_t Cache::generation() const {
   const auto lock = state_->enter();
-  return state_->generation();
+  return state_->pager().generation();
 }
 
 Stats Cache::stats() const {
-  const auto lock = state_->enter_to_release();
-  Stats stats = state_->storage.stats();
-  stats.sequences = std::ssize(state_->sequences);
-  stats.prefix_blocks = state_->prefixes.held_blocks();
-  stats.prefix_hits = state_->prefix_hits;
-  stats.prefix_hit_tokens = state_->prefix_hit_tokens;
-  stats.exact_bytes = state_->exact.used_bytes();
-  return stats;
+  const auto lock = state_->lock_after_queue();
+  return state_->stats();
 }
 
 }  // namespace kvx

@@ -1,18 +1,30 @@
 #include "cache/private_api.h"
 
-#include "cache/state.h"
+#include "cache/handles.h"
 
 namespace kvx::core {
 
-DLDevice device_of(const Cache& cache) { return Access::cache(cache)->storage.device().id(); }
-DLDevice device_of(const Sequence& sequence) {
-  return Access::cache(sequence)->storage.device().id();
+DLDevice device_of(const Cache& cache) { return cache_of(cache).device().id(); }
+DLDevice device_of(const Sequence& sequence) { return cache_of(sequence).device().id(); }
+DLDevice device_of(const Batch& batch) { return cache_of(batch).device().id(); }
+const Layout& layout_of(const Cache& cache) { return cache_of(cache).layout(); }
+const Layout& layout_of(const Sequence& sequence) { return cache_of(sequence).layout(); }
+const Layout& layout_of(const Batch& batch) { return cache_of(batch).layout(); }
+
+Sequence fork_in_mid_step(const Sequence& sequence) {
+  Sequence child = make_sibling(sequence);
+  const auto lock = state_of(sequence).enter("fork");
+  Contents& contents = state_of(child).contents();
+  contents = Contents(state_of(sequence).contents());
+  cache_of(child).share(contents);
+  // Both sequences will write the slots of the open step, so the child gets its own.
+  cache_of(child).pager().unshare_open_step("fork", contents.tokens);
+  return child;
 }
-DLDevice device_of(const Batch& batch) { return Access::cache(batch)->storage.device().id(); }
-const Layout& layout_of(const Cache& cache) { return Access::cache(cache)->layout; }
-const Layout& layout_of(const Sequence& sequence) { return Access::cache(sequence)->layout; }
-const Layout& layout_of(const Batch& batch) { return Access::cache(batch)->layout; }
-Sequence fork_in_mid_step(const Sequence& sequence) { return Access::fork_in_mid_step(sequence); }
-void set_checkpoint(Sequence& sequence, bool on) { Access::set_checkpoint(sequence, on); }
+
+void set_checkpoint(Sequence& sequence, bool on) {
+  const auto lock = state_of(sequence).enter("checkpoint");
+  state_of(sequence).contents().tokens.set_checkpoint(on);
+}
 
 }  // namespace kvx::core

@@ -12,8 +12,11 @@
 namespace kvx::core {
 namespace {
 
-// Enough tokens for attention to be split and merged.
-constexpr int64_t kTokens = 300, kHeads = 2, kGroup = 4, kDim = 64;
+// These are enough tokens for attention to be split and merged.
+constexpr int64_t kTokens = 300;
+constexpr int64_t kHeads = 2;
+constexpr int64_t kQueryHeads = 8;
+constexpr int64_t kDim = 64;
 
 struct Result {
   const char* operation;
@@ -35,8 +38,8 @@ std::vector<Result> run_case(const std::string& device, std::vector<float>& data
   // The tolerances allow for a key whose code rounds the other way.
   return {{"stored keys", to_host(stored.keys), 0.01f},
           {"stored values", to_host(stored.values), 0},
-          {"decode", sequence.attend(0, rows(2, 1, kGroup * kHeads)).out, 0.001f},
-          {"prefill", sequence.attend(0, rows(3, 10, kGroup * kHeads)).out, 0.001f}};
+          {"decode", sequence.attend(0, rows(2, 1, kQueryHeads)).out, 0.001f},
+          {"prefill", sequence.attend(0, rows(3, 10, kQueryHeads)).out, 0.001f}};
 }
 
 void check_against_host(const std::string& device) {
@@ -46,7 +49,8 @@ void check_against_host(const std::string& device) {
     state = state * 1664525 + 1013904223;
     value = static_cast<float>(state >> 8) * 0x1p-22f - 2;
   }
-  const std::vector<Result> wanted = run_case("cpu", data), found = run_case(device, data);
+  const std::vector<Result> wanted = run_case("cpu", data);
+  const std::vector<Result> found = run_case(device, data);
   for (size_t i = 0; i < wanted.size(); ++i) {
     const auto* const right = reinterpret_cast<const float*>(wanted[i].values.bytes());
     const auto* const given = reinterpret_cast<const float*>(found[i].values.bytes());

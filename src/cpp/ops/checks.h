@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
+#include <string>
 #include <vector>
 
 #include "backend/checks.h"
@@ -17,12 +19,16 @@ inline Device& device_for(const Tensor* leading) {
   return device.operations() ? device : host_device();
 }
 
+// The name of an entry of a list, such as "pools[2]".
+inline std::string entry_name(const char* list, size_t index) {
+  return std::string(list) + "[" + std::to_string(index) + "]";
+}
+
+// The further checks that operations on a caller's pools need.
 struct OpChecks : Checks {
-  OpChecks(const char* name, Device& runner)
-      : Checks{name, runner.id()}, operations(*runner.operations()) {}
+  OpChecks(const char* name, const Device& runner) : Checks{name, runner.id()} {}
 
-  Operations& operations;
-
+  // Checks a pool that the operation writes.
   void pool(const char* name, const Tensor& tensor) const {
     resident(name, tensor);
     writable(name, tensor);
@@ -34,30 +40,34 @@ struct OpChecks : Checks {
     fail(operation, ": ", name, " has shape ", shape_text(tensor), " but must be ", meaning, ".");
   }
 
-  // A 1-D tensor of indices. `count` is how many it must have, if that is known.
-  void indices(const char* name, const Tensor& tensor, int64_t count = -1,
-               const char* each = "") const {
+  // Checks a 1-D tensor of indices.
+  void indices(const char* name, const Tensor& tensor) const {
     axes(name, tensor, 1, "1-D");
-    if (count >= 0 && tensor.shape[0] != count) {
+    integers(name, tensor);
+  }
+  // Checks one that must have an index for each of `count` things, such as a "request".
+  void indices(const char* name, const Tensor& tensor, int64_t count, const char* thing) const {
+    axes(name, tensor, 1, "1-D");
+    if (tensor.shape[0] != count) {
       fail(operation, ": ", name, " has ", tensor.shape[0], " entries but must have ", count,
-           ": one for each ", each, ".");
+           ": one for each ", thing, ".");
     }
     integers(name, tensor);
   }
 
-  // Those of such a tensor on the host, or of none.
-  std::vector<int64_t> list(const char* name, const Tensor* tensor) const {
+  // Returns the indices of such a tensor on the host, or none for null.
+  std::vector<int64_t> read_indices(const char* name, const Tensor* tensor) const {
     std::vector<int64_t> values;
     if (tensor) append_integers(name, *tensor, values);
     return values;
   }
 
-  // Returns entry `place` of `name`, which must be from 0 to below `size`.
-  int64_t index(const char* name, int64_t place, int64_t value, int64_t size,
-                const char* things) const {
-    if (value >= 0 && value < size) return value;
-    fail<std::out_of_range>(operation, ": ", name, "[", place, "] is ", value, " but there are ",
-                            size, " ", things, ", counted from 0.");
+  // Returns values[entry], which must name one of `count` things.
+  int64_t checked_index(const char* name, std::span<const int64_t> values, int64_t entry,
+                        int64_t count, const char* things) const {
+    if (values[entry] >= 0 && values[entry] < count) return values[entry];
+    fail<std::out_of_range>(operation, ": ", name, "[", entry, "] is ", values[entry],
+                            " but there are ", count, " ", things, ", counted from 0.");
   }
 };
 

@@ -1,4 +1,4 @@
-// store and copy_slots.
+// ops::store and ops::copy_slots.
 #include <algorithm>
 
 #include "base/host_tensor.h"
@@ -32,7 +32,8 @@ int64_t checked_slots(const OpChecks& checks, const char* name, const Tensor& ro
 
 void store(const Tensor& k, const Tensor& v, const Tensor& k_pool, const Tensor& v_pool,
            const Tensor& slots) {
-  const OpChecks checks("store", device_for(&k_pool));
+  Device& device = device_for(&k_pool);
+  const OpChecks checks("store", device);
   const int64_t key_slots = checked_slots(checks, "k", k, "k_pool", k_pool);
   const int64_t value_slots = checked_slots(checks, "v", v, "v_pool", v_pool);
   if (k.shape[0] != v.shape[0]) {
@@ -44,25 +45,26 @@ void store(const Tensor& k, const Tensor& v, const Tensor& k_pool, const Tensor&
   const Tensor pools[] = {k_pool, v_pool};
   StoreRowsJob job{rows, pools, slots, std::min(key_slots, value_slots)};
   if (all_on_host({&slots})) {
-    const std::vector<int64_t> targets = checks.list("slots", &slots);
+    const std::vector<int64_t> targets = checks.read_indices("slots", &slots);
     std::vector<RowMove>& moves = job.moves.emplace();
     moves.reserve(targets.size());
     for (int64_t row = 0; row < k.shape[0]; ++row) {
       if (targets[row] == -1) continue;
       const int64_t slot =
-          checks.index("slots", row, targets[row], job.pool_slots, "slots in the pools");
+          checks.checked_index("slots", targets, row, job.pool_slots, "slots in the pools");
       moves.push_back({slot, row});
     }
     if (moves.size() > 1) keep_last_moves(moves);
   }
-  checks.operations.store_rows(std::move(job));
+  device.operations()->store_rows(std::move(job));
 }
 
 void copy_slots(std::span<const Tensor> pools, const Tensor& dst, const Tensor& src) {
-  const OpChecks checks("copy_slots", device_for(pools.empty() ? &dst : &pools[0]));
+  Device& device = device_for(pools.empty() ? &dst : &pools[0]);
+  const OpChecks checks("copy_slots", device);
   CopyRowsJob job{pools, dst, src, INT64_MAX};
   for (size_t i = 0; i < pools.size(); ++i) {
-    const std::string name = "pools[" + std::to_string(i) + "]";
+    const std::string name = entry_name("pools", i);
     checks.axes(name.c_str(), pools[i], std::max(pools[i].ndim, 1), "(slots, ...)");
     checks.pool(name.c_str(), pools[i]);
     job.pool_slots = std::min(job.pool_slots, pools[i].shape[0]);
@@ -70,15 +72,17 @@ void copy_slots(std::span<const Tensor> pools, const Tensor& dst, const Tensor& 
   checks.indices("dst", dst);
   checks.indices("src", src, dst.size(), "entry of dst");
   if (all_on_host({&dst, &src})) {
-    const std::vector<int64_t> to = checks.list("dst", &dst);
-    const std::vector<int64_t> from = checks.list("src", &src);
+    const std::vector<int64_t> to = checks.read_indices("dst", &dst);
+    const std::vector<int64_t> from = checks.read_indices("src", &src);
     std::vector<RowMove>& moves = job.moves.emplace(to.size());
     for (int64_t i = 0; i < std::ssize(moves); ++i) {
-      moves[i].to = checks.index("dst", i, to[i], job.pool_slots, "slots in the smallest pool");
-      moves[i].from = checks.index("src", i, from[i], job.pool_slots, "slots in the smallest pool");
+      moves[i].to =
+          checks.checked_index("dst", to, i, job.pool_slots, "slots in the smallest pool");
+      moves[i].from =
+          checks.checked_index("src", from, i, job.pool_slots, "slots in the smallest pool");
     }
   }
-  checks.operations.copy_rows(std::move(job));
+  device.operations()->copy_rows(std::move(job));
 }
 
 }  // namespace kvx::ops

@@ -7,36 +7,36 @@
 
 #include "cache/state.h"
 #include "persist/chunks.h"
-#include "persist/identity.h"
+#include "persist/stored_planes.h"
 
 namespace kvx::persist {
 
 int64_t blocks_per_chunk(const Layout& layout);
-// Whether it is the group after the last, which holds the exact copies of the first tokens.
+// Whether the chunk holds exact copies, and not the tokens of a layer group.
 bool is_exact(const Layout& layout, ChunkId id);
-// How many tokens such a chunk has.
-int64_t exact_tokens(const Layout& layout, int64_t index);
+// The tokens that a chunk holds. One of exact copies has only those among the first tokens.
+core::TokenSpan tokens_in(const Layout& layout, ChunkId id);
 int64_t bytes_of(const Layout& layout, ChunkId id);
-// All but the checksum.
+// Checks all but the checksum.
 bool looks_whole(const Layout& layout, const Chunk& chunk);
 
-// The planes of a group's chunks, until one grows. `blocks` are a chunk's own or, for exact copies,
-// each layer's slots in turn.
-class ChunkPlanes {
+// Copies between chunks of one part and the planes, and is valid until those grow. `blocks` are a
+// chunk's own blocks or, for exact copies, a list of their slots.
+class ChunkCopier {
  public:
-  ChunkPlanes(core::CacheState& cache, int64_t group);
+  ChunkCopier(core::CacheState& cache, int64_t part);
 
-  void write_chunk(std::span<const int32_t> blocks, std::string_view key, std::byte* to) const;
+  void write_chunk(std::span<const int32_t> blocks, std::string_view key, std::byte* chunk) const;
   // Returns whether the checksum matches.
-  bool read_chunk(std::span<const int32_t> blocks, std::string_view bytes) const;
+  bool read_chunk(std::span<const int32_t> blocks, std::string_view chunk) const;
 
  private:
   template <class Copy>
   uint64_t copy_all(std::span<const int32_t> blocks, const void* chunk, const Copy& copy) const;
 
-  std::vector<std::vector<PlaneSlots>> layers_;
-  const bool exact_;
+  const bool is_exact_;
   const int64_t block_size_;
+  std::vector<std::vector<StoredPlane>> layers_;
 };
 
 }  // namespace kvx::persist

@@ -12,35 +12,38 @@ namespace kvx::persist {
 
 inline constexpr size_t kKeyBytes = 32;
 
-// A chunk holds `chunk_tokens` tokens, the index-th such, of the layers with one window. The group
-// after the last holds the exact copies of the first tokens.
+// Names the chunk that holds one part of the index-th run of `chunk_tokens` tokens. The part is a
+// layer group or, for the number after the last of those, the exact copies of the first tokens.
 struct ChunkId {
   int64_t index;
-  int64_t group;
+  int64_t part;
 };
 
 struct Chunk {
   ChunkId id;
-  std::string_view key, bytes;
+  std::string_view key;
+  std::string_view bytes;
 };
 
-// The fewest whole blocks that have 16 tokens.
+// The tokens in a chunk, which has the fewest whole blocks that hold 16.
 int64_t chunk_tokens(const Cache& cache);
 int64_t chunk_bytes(const Cache& cache, ChunkId id);
 // Whether no prefix can reach past the chunk without it.
 bool is_required(const Cache& cache, ChunkId id);
 
-// All of these list chunks by rising index. The chunks that a sequence could publish:
+// Every list below has its chunks by rising index.
+
+// Lists the chunks that a sequence could publish.
 std::vector<ChunkId> held_chunks(const Sequence& sequence, TokenIds tokens);
 void export_chunk(const Sequence& sequence, ChunkId id, std::string_view key, std::byte* to);
 
-// The chunks of these tokens that are not in memory.
+// Lists the chunks of these tokens that are not in memory.
 std::vector<ChunkId> lacking_chunks(const Cache& cache, TokenIds tokens, std::string_view salt);
-// Those of `offered`, which is sorted, that the longest possible match would use. It readies
+// Lists those of `offered`, which is sorted, that the longest possible match would use. It readies
 // memory for them, until the next Cache::match.
 std::vector<ChunkId> wanted_chunks(const Cache& cache, TokenIds tokens, std::string_view salt,
                                    std::span<const ChunkId> offered);
-// Publishes them in memory, except the damaged ones, which it returns.
+// Publishes the chunks in memory, except the damaged ones, which it returns.
 std::vector<ChunkId> import_chunks(const Cache& cache, TokenIds tokens, std::string_view salt,
                                    std::span<const Chunk> chunks);
 

@@ -16,7 +16,8 @@ namespace {
 constexpr char kVersion[] = "1";
 // The header's checksum follows these words, and covers all bytes after itself.
 constexpr std::string_view kOpening = R"({"__metadata__":{"header_checksum":")";
-constexpr size_t kLengthBytes = 8, kHexDigits = 16;
+constexpr size_t kLengthBytes = 8;
+constexpr size_t kHexDigits = 16;
 constexpr std::pair<std::string_view, DType> kTypes[] = {
     {"I64", kInt64}, {"F32", kFloat32}, {"F16", kFloat16},   {"BF16", kBFloat16},
     {"I8", kInt8},   {"U8", kUInt8},    {"F8_E4M3", kFloat8}};
@@ -30,7 +31,7 @@ std::string hex(uint64_t number) {
   return text(std::hex, std::setw(kHexDigits), std::setfill('0'), number);
 }
 
-std::string own_checksum(std::string_view json) {
+std::string header_checksum(std::string_view json) {
   json.remove_prefix(kOpening.size() + kHexDigits);
   return hex(Checksum().add(json.data(), json.size()).value());
 }
@@ -43,40 +44,50 @@ std::string json_string(const std::string& words) {
   }
 }
 
-// Takes only what a safetensors header may hold, so nesting and memory stay bounded.
+// Takes only what a safetensors header may hold, so nesting and memory stay bounded. A handler
+// that returns false ends the parse.
 class Reader final : public nlohmann::json::json_sax_t {
  public:
   explicit Reader(Header& header) : header_(header) {}
 
   bool start_object(size_t) override {
-    if (++depth_ == 2 && !in_metadata()) header_.entries.push_back({outer_, {0, 0}, {}, -1, -1});
+    ++depth_;
+    if (depth_ == 2 && !in_metadata()) {
+      header_.entries.push_back(
+          {.name = outer_key_, .dtype = kUnknownType, .begin = kUnset, .end = kUnset});
+    }
     return depth_ <= 2;
   }
-  bool end_object() override { return depth_--; }
+  bool end_object() override { return leave(); }
   bool key(std::string& name) override {
-    (depth_ == 1 ? outer_ : inner_) = std::move(name);
+    std::string& key = depth_ == 1 ? outer_key_ : inner_key_;
+    key = std::move(name);
     return true;
   }
   bool string(std::string& value) override {
     if (depth_ != 2) return false;
-    if (in_metadata()) return header_.metadata.emplace(inner_, std::move(value)).second;
+    if (in_metadata()) return header_.metadata.emplace(inner_key_, std::move(value)).second;
     for (const auto& [name, dtype] : kTypes) {
       if (name == value) header_.entries.back().dtype = dtype;
     }
-    return inner_ == "dtype";
+    return inner_key_ == "dtype";
   }
   bool start_array(size_t) override {
-    return ++depth_ == 3 && !in_metadata() && (inner_ == "shape" || inner_ == "data_offsets");
+    ++depth_;
+    return depth_ == 3 && !in_metadata() && (inner_key_ == "shape" || inner_key_ == "data_offsets");
   }
-  bool end_array() override { return depth_--; }
+  bool end_array() override { return leave(); }
   bool number_unsigned(uint64_t number) override {
     if (depth_ != 3 || number > INT64_MAX / 2) return false;
     Entry& entry = header_.entries.back();
-    if (inner_ == "shape") {
+    if (inner_key_ == "shape") {
       entry.shape.push_back(number);
       return entry.shape.size() <= Tensor::kMaxAxes;
     }
-    return std::exchange(entry.begin < 0 ? entry.begin : entry.end, number) < 0;
+    int64_t& offset = entry.begin == kUnset ? entry.begin : entry.end;
+    if (offset != kUnset) return false;
+    offset = number;
+    return true;
   }
 
   bool null() override { return false; }
@@ -89,11 +100,19 @@ class Reader final : public nlohmann::json::json_sax_t {
   }
 
  private:
-  bool in_metadata() const { return outer_ == "__metadata__"; }
+  static constexpr DType kUnknownType{0, 0};
+  static constexpr int64_t kUnset = -1;
+
+  bool leave() {
+    --depth_;
+    return true;
+  }
+  bool in_metadata() const { return outer_key_ == "__metadata__"; }
 
   Header& header_;
   int depth_ = 0;
-  std::string outer_, inner_;
+  std::string outer_key_;
+  std::string inner_key_;
 };
 
 std::string read_json(const File& file) {
@@ -116,7 +135,7 @@ std::string read_json(const File& file) {
   return json;
 }
 
-void check_entries(const Header& header, int64_t file_size) {
+void check_offsets(const Header& header, int64_t file_size) {
   int64_t end = 0;
   for (const Entry& entry : header.entries) {
     int64_t bytes = entry.dtype.bytes();
@@ -165,7 +184,7 @@ std::string encode_header(const Header& header) {
            ". Use fewer static scales.");
   }
   json.resize(length, ' ');
-  json.replace(kOpening.size(), kHexDigits, own_checksum(json));
+  json.replace(kOpening.size(), kHexDigits, header_checksum(json));
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + json;
 }
 
@@ -185,10 +204,10 @@ Header read_header(const File& file) {
            kVersion, ". Upgrade kvx.");
   }
   if (!json.starts_with(kOpening) || json.size() < kOpening.size() + kHexDigits ||
-      json.substr(kOpening.size(), kHexDigits) != own_checksum(json)) {
+      json.substr(kOpening.size(), kHexDigits) != header_checksum(json)) {
     refuse("it is damaged: its header does not match its checksum.");
   }
-  check_entries(header, file.size());
+  check_offsets(header, file.size());
   const std::string checksums = std::move(header.metadata["checksums"]);
   if (checksums.size() != kHexDigits * header.entries.size()) {
     refuse("it is damaged: it lacks a checksum for each tensor.");

@@ -11,11 +11,13 @@
 
 namespace kvx::persist {
 
+// One tensor of the file.
 struct Entry {
   std::string name;
   DType dtype;
   std::vector<int64_t> shape;
-  int64_t begin = 0, end = 0;  // bytes after the header
+  int64_t begin = 0;  // in bytes, from the end of the header
+  int64_t end = 0;
   uint64_t checksum = 0;
 };
 
@@ -25,12 +27,12 @@ struct Header {
   int64_t data_start = 0;      // set by read_header
 };
 
-// Its length does not depend on the checksums.
+// The length of the result does not depend on the checksums.
 std::string encode_header(const Header& header);
 // Throws SnapshotError with the cause alone. The entries of the result cover the rest of the file.
 Header read_header(const File& file);
 
-// A stranger's text, made fit for a message.
+// Quotes and shortens text from a file, to make it fit for a message.
 std::string shown_text(const std::string& words);
 
 }  // namespace kvx::persist

@@ -2,94 +2,82 @@
 
 #include <iomanip>
 
-#include "backend/planes.h"
-#include "base/host_tensor.h"
 #include "base/message.h"
 
 namespace kvx::persist {
+namespace {
+
+// Returns the one value that all layers have, or else each layer's.
+template <class ValueOf>
+std::string for_layers(const Layout& layout, const ValueOf& value_of) {
+  const std::string first = text(value_of(layout.layers[0]));
+  std::string all;
+  bool differ = false;
+  for (const LayerLayout& layer : layout.layers) {
+    const std::string value = text(value_of(layer));
+    differ |= value != first;
+    all += "," + value;
+  }
+  return differ ? all.substr(1) : first;
+}
+
+std::string scales_text(const std::vector<float>& scales) {
+  if (scales.empty()) return "none";
+  std::string all;
+  for (const float scale : scales) all += text(" ", std::setprecision(9), scale);
+  return all.substr(1);
+}
+
+// Adds the fields of the keys, or of the values.
+void add_side(Fields& fields, const Layout& layout, RowLayout LayerLayout::* side,
+              const std::string& prefix, const char* dim_name) {
+  const auto add = [&](std::string name, const auto& value_of) {
+    fields.emplace_back(std::move(name), for_layers(layout, [&](const LayerLayout& layer) {
+                          return value_of(layer.*side);
+                        }));
+  };
+  add(dim_name, [](const RowLayout& rows) { return rows.dim; });
+  add(prefix + "format", [](const RowLayout& rows) { return info(rows.format).name; });
+  add(prefix + "scale", [](const RowLayout& rows) { return scales_text(rows.static_scales); });
+  add(prefix + "rotate", [](const RowLayout& rows) { return rows.rotated ? "true" : "false"; });
+}
+
+}  // namespace
 
 Fields identity(const Layout& layout) {
-  Fields fields{{"model_id", layout.model_id}, {"layers", text(layout.layers.size())}};
-  const auto per_layer = [&](std::string name, const auto& value_of) {
-    const std::string first = text(value_of(layout.layers[0]));
-    std::string all;
-    bool differ = false;
-    for (const LayerLayout& layer : layout.layers) {
-      const std::string own = text(value_of(layer));
-      differ |= own != first;
-      all += "," + own;
-    }
-    fields.emplace_back(std::move(name), differ ? all.substr(1) : first);
+  const auto kv_heads = [](const LayerLayout& layer) { return layer.keys.heads; };
+  const auto window = [&](const LayerLayout& layer) {
+    const int64_t tokens = layout.layer_groups[layer.layer_group].window;
+    return tokens ? text(tokens) : "none";
   };
-  per_layer("kv_heads", [](const LayerLayout& layer) { return layer.keys.heads; });
-  for (const auto side : {&LayerLayout::keys, &LayerLayout::values}) {
-    const std::string name = side == &LayerLayout::keys ? "key" : "value";
-    per_layer(name == "key" ? "head_dim" : "value_dim",
-              [&](const LayerLayout& layer) { return (layer.*side).dim; });
-    per_layer(name + "_format",
-              [&](const LayerLayout& layer) { return info((layer.*side).format).name; });
-    per_layer(name + "_scale", [&](const LayerLayout& layer) {
-      std::string scales;
-      for (const float scale : (layer.*side).static_scales) {
-        scales += text(" ", std::setprecision(9), scale);
-      }
-      return scales.empty() ? "none" : scales.substr(1);
-    });
-    per_layer(name + "_rotate",
-              [&](const LayerLayout& layer) { return (layer.*side).rotated ? "true" : "false"; });
-  }
-  per_layer("window", [&](const LayerLayout& layer) {
-    const int64_t window = layout.groups[layer.group].window;
-    return window ? text(window) : "none";
-  });
-  fields.emplace_back("sink_tokens", text(layout.sink_tokens));
-  per_layer("exact_tokens", [&](const LayerLayout& layer) {
+  const auto exact_tokens = [&](const LayerLayout& layer) {
     return layer.has_exact_copy ? text(layout.exact.first, " ", layout.exact.last) : "none";
-  });
+  };
+  Fields fields{{"model_id", layout.model_id},
+                {"layers", text(layout.layers.size())},
+                {"kv_heads", for_layers(layout, kv_heads)}};
+  add_side(fields, layout, &LayerLayout::keys, "key_", "head_dim");
+  add_side(fields, layout, &LayerLayout::values, "value_", "value_dim");
+  fields.emplace_back("window", for_layers(layout, window));
+  fields.emplace_back("sink_tokens", text(layout.sink_tokens));
+  fields.emplace_back("exact_tokens", for_layers(layout, exact_tokens));
   return fields;
 }
 
 Fields prefix_identity(const Layout& layout) {
   Fields fields = identity(layout);
   if (!layout.sparse) return fields;
+  // A new field of these options does not compile here until it has a place in the text.
   const auto& [anchor, samples, rule] = *layout.sparse;
+  const auto& [retrieval, pick, init, local, layer_step, token_step, layer_offset] = rule;
   std::string numbers = text(layout.block_size);
   for (const int64_t number :
-       {int64_t{static_cast<int>(anchor)}, samples, int64_t{static_cast<int>(rule.retrieval)},
-        rule.pick_tokens, rule.init_tokens, rule.local_tokens, rule.layer_step, rule.token_step,
-        rule.layer_offset}) {
+       {static_cast<int64_t>(anchor), samples, static_cast<int64_t>(retrieval), pick, init, local,
+        layer_step, token_step, layer_offset}) {
     numbers += text(" ", number);
   }
   fields.emplace_back("sparse", numbers);
   return fields;
-}
-
-std::vector<PlaneSlots> planes_of(const LayerLayout& layer, const LayerPlanes& pools) {
-  std::vector<PlaneSlots> planes;
-  const Codes shapes = code_shapes(layer, 1);
-  const auto add = [&](const char* name, const Tensor& slot, void* data) {
-    planes.push_back({name,
-                      slot.dtype,
-                      {&slot.shape[1], &slot.shape[slot.ndim]},
-                      row_major_bytes(slot),
-                      static_cast<std::byte*>(data),
-                      pools.keys.memory});
-  };
-  add("keys", shapes.keys, pools.keys.codes);
-  if (shapes.key_scales) add("key_scales", *shapes.key_scales, pools.keys.scales);
-  add("values", shapes.values, pools.values.codes);
-  if (shapes.value_scales) add("value_scales", *shapes.value_scales, pools.values.scales);
-  if (layer.importance_bytes()) planes.push_back(importance_of(layer, pools));
-  return planes;
-}
-
-PlaneSlots importance_of(const LayerLayout& layer, const LayerPlanes& pools) {
-  return {"importance",
-          kFloat32,
-          {layer.keys.heads},
-          layer.keys.heads * int64_t{sizeof(float)},
-          reinterpret_cast<std::byte*>(pools.summaries.importance),
-          pools.keys.memory};
 }
 
 }  // namespace kvx::persist

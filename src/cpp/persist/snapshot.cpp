@@ -9,25 +9,19 @@
 
 #include "backend/limits.h"
 #include "base/message.h"
-#include "cache/sparse/sparse_step.h"
+#include "cache/handles.h"
+#include "cache/sparse/summaries.h"
+#include "persist/identity.h"
 #include "persist/snapshot_tensors.h"
 
-namespace kvx {
+namespace kvx::persist {
 namespace {
 
-using core::Contents;
-using persist::Entry;
-using persist::Extent;
-using persist::Header;
-using persist::Kept;
-using persist::shown_text;
-using persist::SlotRun;
-using persist::Tensors;
-using Run = core::PositionMap::Run;
+using PositionRun = core::PositionMap::Run;
 
 // Puts the operation and the path before the cause of an error.
 template <class Action>
-auto on_file(const char* operation, const std::string& path, const Action& action) {
+auto naming_file(const char* operation, const std::string& path, const Action& action) {
   try {
     return action();
   } catch (const std::system_error& error) {
@@ -38,7 +32,7 @@ auto on_file(const char* operation, const std::string& path, const Action& actio
   }
 }
 
-// Opening a named pipe would wait for a writer.
+// Without O_NONBLOCK, opening a named pipe would wait for a writer.
 File open_snapshot(const std::string& path) { return File(path, O_RDONLY | O_NONBLOCK); }
 
 const Entry* find_entry(const Header& header, std::string_view name) {
@@ -64,11 +58,11 @@ int64_t count_field(const Header& header, const std::string& name, int64_t most)
 }
 
 void check_identity(const Header& header, const Layout& layout) {
-  for (const auto& [name, own] : persist::identity(layout)) {
+  for (const auto& [name, wanted] : identity(layout)) {
     const std::string& saved = field(header, name);
-    if (saved == own) continue;
+    if (saved == wanted) continue;
     fail<SnapshotError>("its ", name, " is ", shown_text(saved), " but the cache's is ",
-                        shown_text(own), ". Load it into a cache like the one that saved it.");
+                        shown_text(wanted), ". Load it into a cache like the one that saved it.");
   }
 }
 
@@ -83,9 +77,9 @@ void check_entries(const Header& header, const std::vector<Entry>& wanted) {
                       " does not fit its length and geometry.");
 }
 
-void check_positions(const std::vector<Run>& runs, int64_t length) {
-  Run last{-1, 1};
-  for (const Run& run : runs) {
+void check_positions(const std::vector<PositionRun>& runs, int64_t length) {
+  PositionRun last{-1, 1};
+  for (const PositionRun& run : runs) {
     if (run.index <= last.index || run.index > length || run.offset < last.offset ||
         run.offset > INT64_MAX / 4) {
       fail<SnapshotError>("it is damaged: its position_offsets do not increase.");
@@ -94,168 +88,171 @@ void check_positions(const std::vector<Run>& runs, int64_t length) {
   }
 }
 
-Extent extent_of(const Header& header, const Layout& layout) {
+SnapshotShape shape_in(const Header& header, const Layout& layout) {
   const int64_t length = count_field(header, "length", kMaxTokens);
-  Extent extent{length, count_field(header, "reach", layout.least_window ? length : 0), false};
+  const int64_t floor = count_field(header, "reach", layout.least_window ? length : 0);
+  SnapshotShape shape{length, floor, false};
   std::map<std::string_view, int64_t> rows;
   for (const Entry& entry : header.entries) {
-    extent.has_importance |= entry.name.ends_with(".importance");
+    shape.has_importance |= entry.name.ends_with(".importance");
     rows[entry.name] = entry.shape.empty() ? 0 : entry.shape[0];
   }
-  for (size_t layer = 0; layout.exact_layers && layer < layout.layers.size(); ++layer) {
-    const auto count = [&](const char* end, int64_t most) {
+  if (layout.exact_layers == 0) return shape;
+  for (size_t layer = 0; layer < layout.layers.size(); ++layer) {
+    const auto count_copies = [&](const char* end, int64_t most) {
       const auto found = rows.find(text("layers.", layer, ".", end, "_keys"));
       return found == rows.end() ? 0 : std::min(found->second, most);
     };
-    const int64_t first = count("first", std::min(layout.exact.first, length));
-    extent.exact.push_back({first, count("last", std::min(layout.exact.last, length - first))});
+    const int64_t first = count_copies("first", std::min(layout.exact.first, length));
+    const int64_t last = count_copies("last", std::min(layout.exact.last, length - first));
+    shape.exact.push_back({first, last});
   }
-  return extent;
+  return shape;
 }
 
-void take_exact_slots(core::CacheState& cache, Contents& contents, const Extent& extent) {
-  for (int layer = 0; layer < std::ssize(extent.exact); ++layer) {
-    if (!cache.layout.layers[layer].has_exact_copy) continue;
-    const auto [first, last] = extent.exact[layer];
-    core::ExactCopy& copy = contents.exact[layer];
-    copy.slots.reserve(first + last);
-    cache.exact.make_room("load", layer, first + last);
-    copy.head = first;
-    copy.from = extent.length - last;
-    cache.exact.extend(layer, copy, first + last);
+SnapshotShape shape_of(const core::Contents& contents, const Layout& layout) {
+  const int64_t length = contents.tokens.length();
+  SnapshotShape shape{length, std::min(contents.tokens.rollback_floor(), length),
+                      layout.sparse.has_value()};
+  if (layout.exact_layers == 0) return shape;
+  for (int layer = 0; layer < std::ssize(layout.layers); ++layer) {
+    const core::ExactCopy& copy = contents.exact[layer];
+    const int64_t latest = copy.length() - copy.latest_begin();
+    shape.exact.push_back({copy.first_end(), std::min(latest, layout.exact.last)});
+  }
+  return shape;
+}
+
+void write_snapshot(const core::SequenceState& sequence, const std::string& path,
+                    std::optional<TokenIds> tokens, const std::string& model_id) {
+  auto lock = sequence.enter("save");
+  sequence.check_between_steps("save");
+  core::CacheState& cache = sequence.cache();
+  const core::Contents& contents = sequence.contents();
+  const SnapshotShape shape = shape_of(contents, cache.layout());
+  if (tokens && std::ssize(*tokens) != shape.length) {
+    fail("save: tokens has ", tokens->size(), " ids but the sequence holds ", shape.length,
+         " tokens. Pass one id for each, or none.");
+  }
+  Header header;
+  for (auto& field : identity(cache.layout())) header.metadata.insert(std::move(field));
+  header.metadata["model_id"] = model_id;
+  header.metadata["length"] = text(shape.length);
+  header.metadata["reach"] = text(shape.rollback_floor);
+  if (const std::optional<int64_t> first_edited = contents.history.first_edited()) {
+    header.metadata["edited_from"] = text(std::min(*first_edited, shape.length));
+  }
+  SnapshotTensors tensors;
+  if (tokens) tensors.add_integers("tokens", {shape.length}, tokens->data());
+  const std::vector<PositionRun>& runs = contents.history.positions().runs();
+  if (!runs.empty()) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
+  tensors.add_layers(cache, shape, &contents);
+  FileOrder order = tensors.in_file_order();
+  header.entries = std::move(order.entries);
+  header.data_start = std::ssize(encode_header(header));
+
+  Replacement replacement(path);
+  write_entries(replacement.file(), header, order.places);
+  lock.unlock();  // other calls need not wait for the disk
+  // The header comes last, as it holds the tensors' checksums.
+  const std::string start = encode_header(header);
+  replacement.file().write(0, start.data(), start.size());
+  replacement.commit();
+}
+
+// Gives an empty sequence the slots of such a snapshot.
+void take_slots(core::CacheState& cache, core::Contents& contents, const SnapshotShape& shape) {
+  cache.pager().take_blocks("load", contents.tokens, shape.length, shape.rollback_floor);
+  for (int layer = 0; layer < std::ssize(shape.exact); ++layer) {
+    if (!cache.layout().layers[layer].has_exact_copy) continue;
+    cache.exact().take_slots("load", contents.exact, layer, shape.exact[layer], shape.length);
   }
 }
 
-// Gives empty contents the blocks of such a snapshot.
-void take_blocks(core::CacheState& cache, Contents& contents, int64_t length, int64_t reach) {
-  const Layout& layout = cache.layout;
-  const int64_t size = layout.block_size;
-  const auto gap = [&](int group) {
-    return std::max<int64_t>(Kept(layout, group, length, reach).first / size - layout.sink_blocks,
-                             0);
+Sequence read_snapshot(Cache& handle, const std::string& path) {
+  core::CacheState& cache = core::cache_of(handle);
+  const File file = open_snapshot(path);
+  const Header header = read_header(file);
+  check_identity(header, cache.layout());
+  const SnapshotShape shape = shape_in(header, cache.layout());
+  const int64_t length = shape.length;
+  std::vector<PositionRun> runs;
+  const Entry* const offsets = find_entry(header, "position_offsets");
+  if (offsets) {
+    const int64_t rows = (offsets->end - offsets->begin) / int64_t{sizeof(PositionRun)};
+    runs.resize(std::min(rows, length + 1));
+  }
+  const auto tensors_of = [&](const core::Contents* contents) {
+    SnapshotTensors tensors;
+    if (find_entry(header, "tokens")) tensors.add_integers("tokens", {length}, nullptr);
+    if (offsets) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
+    tensors.add_layers(cache, shape, contents);
+    return tensors;
   };
-  std::vector<int64_t> counts;
-  for (int group = 0; group < cache.groups(); ++group) {
-    counts.push_back(ceil_div(length, size) - gap(group));
+  // The header is checked in full before it can make the cache take any memory.
+  check_entries(header, tensors_of(nullptr).in_file_order().entries);
+  std::optional<int64_t> first_edited;
+  if (header.metadata.contains("edited_from"))
+    first_edited = count_field(header, "edited_from", length);
+
+  Sequence sequence = handle.sequence();
+  const auto lock = cache.enter();
+  core::Contents& contents = core::state_of(sequence).contents();
+  take_slots(cache, contents, shape);
+  const SnapshotTensors tensors = tensors_of(&contents);
+  read_entries(file, header, tensors.in_file_order().places);
+  check_positions(runs, length);
+  contents.history = {core::PositionMap(std::move(runs)), first_edited};
+  for (int layer = 0; layer < std::ssize(cache.layout().layers); ++layer) {
+    if (!shape.has_importance)
+      core::zero_importance(cache.storage(), contents.tokens, layer, {0, length});
+    core::refresh_anchors(cache.storage(), contents.tokens, layer, {0, length}, length);
   }
-  cache.storage.make_room("load", counts);
-  for (int group = 0; group < cache.groups(); ++group)
-    contents.tables[group].reserve(counts[group] + 1);
-  for (int group = 0; group < cache.groups(); ++group) {
-    core::BlockTable& table = contents.tables[group];
-    table.skip(gap(group));
-    cache.fill_table(table, group, length - gap(group) * size, 0);
+  return sequence;
+}
+
+SnapshotInfo read_info(const std::string& path, bool verify) {
+  const File file = open_snapshot(path);
+  Header header = read_header(file);
+  const int64_t length = count_field(header, "length", kMaxTokens);
+  SnapshotInfo info{file.size(), header.metadata};
+  if (!verify) std::erase_if(header.entries, [](auto& entry) { return entry.name != "tokens"; });
+  std::vector<TensorPlace> places(header.entries.size());
+  const SlotRun all_tokens{0, length};
+  if (const Entry* const tokens = find_entry(header, "tokens")) {
+    check_entries({.entries = {*tokens}}, {{"tokens", kInt64, {length}}});
+    info.tokens.emplace(length);
+    places[tokens - header.entries.data()] = {
+        .data = reinterpret_cast<std::byte*>(info.tokens->data()),
+        .slot_bytes = sizeof(int64_t),
+        .runs = {&all_tokens, 1}};
   }
-  contents.start_at(length, reach);
-  contents.loaded_reach = reach;
-  cache.storage.trim();
+  read_entries(file, header, places);
+  return info;
 }
 
 }  // namespace
 
-void Sequence::save(const std::string& path, std::optional<TokenIds> tokens) const {
-  persist::save_snapshot(*this, path, tokens, state_->cache->layout.model_id);
+void save_snapshot(const Sequence& sequence, const std::string& path,
+                   std::optional<TokenIds> tokens, const std::string& model_id) {
+  naming_file("save", path,
+              [&] { write_snapshot(core::state_of(sequence), path, tokens, model_id); });
 }
 
-void persist::save_snapshot(const Sequence& sequence, const std::string& path,
-                            std::optional<TokenIds> tokens, const std::string& model_id) {
-  on_file("save", path, [&] {
-    auto lock = core::Access::state(sequence).enter("save");
-    core::Access::state(sequence).check_between_steps("save");
-    core::CacheState& cache = *core::Access::state(sequence).cache;
-    const Contents& contents = core::Access::state(sequence).contents;
-    const int64_t length = contents.claimed, reach = std::min(contents.reach, length);
-    if (tokens && std::ssize(*tokens) != length) {
-      fail("save: tokens has ", tokens->size(), " ids but the sequence holds ", length,
-           " tokens. Pass one id for each, or none.");
-    }
-    Header header;
-    for (auto& pair : persist::identity(cache.layout)) header.metadata.insert(std::move(pair));
-    header.metadata["model_id"] = model_id;
-    header.metadata["length"] = text(length);
-    header.metadata["reach"] = text(reach);
-    if (contents.edited_from) {
-      header.metadata["edited_from"] = text(std::min(*contents.edited_from, length));
-    }
-    Tensors tensors;
-    if (tokens) tensors.add_integers("tokens", {length}, tokens->data());
-    const std::vector<Run>& runs = contents.positions.runs();
-    if (!runs.empty()) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
-    Extent extent{length, reach, cache.layout.sparse.has_value()};
-    for (const core::ExactCopy& copy : contents.exact) {
-      extent.exact.push_back(
-          {copy.head, std::min(copy.length() - copy.from, cache.layout.exact.last)});
-    }
-    tensors.add_planes(cache, extent, &contents);
-    auto [entries, places] = tensors.lay_out();
-    header.entries = std::move(entries);
-    header.data_start = std::ssize(persist::encode_header(header));
+}  // namespace kvx::persist
 
-    Replacement replacement(path);
-    persist::write_entries(replacement.file(), header, places);
-    lock.unlock();
-    const std::string start = persist::encode_header(header);
-    replacement.file().write(0, start.data(), start.size());
-    replacement.commit();
-  });
+namespace kvx {
+
+void Sequence::save(const std::string& path, std::optional<TokenIds> tokens) const {
+  persist::save_snapshot(*this, path, tokens, state_->cache().layout().model_id);
 }
 
 Sequence Cache::load(const std::string& path) {
-  return on_file("load", path, [&] {
-    const File file = open_snapshot(path);
-    const Header header = persist::read_header(file);
-    check_identity(header, state_->layout);
-    const Extent extent = extent_of(header, state_->layout);
-    const int64_t length = extent.length;
-    const Entry* const offsets = find_entry(header, "position_offsets");
-    std::vector<Run> runs(offsets ? std::min((offsets->end - offsets->begin) / 16, length + 1) : 0);
-    const auto tensors_of = [&](const Contents* contents) {
-      Tensors tensors;
-      if (find_entry(header, "tokens")) tensors.add_integers("tokens", {length}, nullptr);
-      if (offsets) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
-      tensors.add_planes(*state_, extent, contents);
-      return tensors;
-    };
-    check_entries(header, tensors_of(nullptr).lay_out().first);
-
-    Sequence sequence(state_);
-    const auto lock = state_->enter();
-    Contents& contents = sequence.state_->contents;
-    if (header.metadata.contains("edited_from")) {
-      contents.edited_from = count_field(header, "edited_from", length);
-    }
-    take_blocks(*state_, contents, length, extent.reach);
-    take_exact_slots(*state_, contents, extent);
-    persist::read_entries(file, header, tensors_of(&contents).lay_out().second);
-    check_positions(runs, length);
-    contents.positions = core::PositionMap(std::move(runs));
-    for (int layer = 0; layer < std::ssize(contents.choices); ++layer) {
-      if (!extent.has_importance) core::zero_importance(*state_, contents, layer, 0, length);
-      core::refresh_anchors(*state_, contents, layer, 0, length, length);
-    }
-    return sequence;
-  });
+  return persist::naming_file("load", path, [&] { return persist::read_snapshot(*this, path); });
 }
 
 SnapshotInfo inspect_snapshot(const std::string& path, bool verify) {
-  return on_file("inspect", path, [&] {
-    const File file = open_snapshot(path);
-    Header header = persist::read_header(file);
-    const int64_t length = count_field(header, "length", kMaxTokens);
-    SnapshotInfo info{file.size(), header.metadata};
-    if (!verify) std::erase_if(header.entries, [](auto& entry) { return entry.name != "tokens"; });
-    std::vector<persist::Place> places(header.entries.size());
-    const SlotRun all{0, length};
-    if (const Entry* const tokens = find_entry(header, "tokens")) {
-      check_entries({{}, {*tokens}}, {{"tokens", kInt64, {length}}});
-      places[tokens - header.entries.data()] = {
-          reinterpret_cast<std::byte*>(info.tokens.emplace(length).data()),
-          sizeof(int64_t),
-          {&all, 1}};
-    }
-    persist::read_entries(file, header, places);
-    return info;
-  });
+  return persist::naming_file("inspect", path, [&] { return persist::read_info(path, verify); });
 }
 
 }  // namespace kvx

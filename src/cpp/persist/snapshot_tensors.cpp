@@ -12,87 +12,91 @@ void add_run(std::vector<SlotRun>& runs, int64_t slot, int64_t count) {
 
 }  // namespace
 
-Kept::Kept(const Layout& layout, int group, int64_t length_, int64_t reach) : length(length_) {
-  const int64_t window = layout.groups[group].window;
-  if (!window || reach - window <= layout.sink_tokens) return;
-  sinks = layout.sink_tokens;
-  first = reach - window;
+void SnapshotTensors::add(const std::string& prefix, StoredPlane plane, int64_t slots,
+                          std::span<const SlotRun> runs) {
+  std::vector<int64_t> shape = std::move(plane.slot_shape);
+  shape.insert(shape.begin(), slots);
+  added_.entries.push_back({.name = prefix + plane.name,
+                            .dtype = plane.dtype,
+                            .shape = std::move(shape),
+                            .end = slots * plane.slot_bytes});
+  added_.places.push_back({plane.data, plane.slot_bytes, runs, plane.memory});
 }
 
-void Tensors::add(const std::string& prefix, PlaneSlots plane, int64_t tokens,
-                  std::span<const SlotRun> runs) {
-  plane.shape.insert(plane.shape.begin(), tokens);
-  all_.emplace_back(
-      Entry{prefix + plane.name, plane.dtype, std::move(plane.shape), 0, tokens * plane.slot_bytes},
-      Place{plane.data, plane.slot_bytes, runs, plane.memory});
-}
-
-void Tensors::add_integers(const char* name, std::vector<int64_t> shape, const void* data) {
-  const int64_t rows = shape[0], row_bytes = sizeof(int64_t) * (shape.size() > 1 ? shape[1] : 1);
+void SnapshotTensors::add_integers(const char* name, std::vector<int64_t> shape, const void* data) {
+  const int64_t rows = shape[0];
+  const int64_t columns = shape.size() > 1 ? shape[1] : 1;
   shape.erase(shape.begin());
-  add("",
-      {name, kInt64, std::move(shape), row_bytes, static_cast<std::byte*>(const_cast<void*>(data))},
-      rows, runs_.emplace_back(1, SlotRun{0, rows}));
+  StoredPlane plane{.name = name,
+                    .dtype = kInt64,
+                    .slot_shape = std::move(shape),
+                    .slot_bytes = columns * kInt64.bytes(),
+                    .data = static_cast<std::byte*>(const_cast<void*>(data))};
+  add("", std::move(plane), rows, runs_.emplace_back(1, SlotRun{0, rows}));
 }
 
-void Tensors::add_planes(core::CacheState& cache, const Extent& extent,
-                         const core::Contents* contents) {
-  const Layout& layout = cache.layout;
-  if (contents) cache.storage.manager().synchronize();
-  for (int group = 0; group < cache.groups(); ++group) {
-    const Kept kept(layout, group, extent.length, extent.reach);
+void SnapshotTensors::add_layers(core::CacheState& cache, const SnapshotShape& shape,
+                                 const core::Contents* contents) {
+  const Layout& layout = cache.layout();
+  KVCacheManager& manager = cache.storage().manager();
+  if (contents) manager.synchronize();
+  for (int layer_group = 0; layer_group < std::ssize(layout.layer_groups); ++layer_group) {
+    const core::TokenSpan left_out =
+        core::unneeded_tokens(layout, layer_group, shape.rollback_floor);
     std::vector<SlotRun>& runs = runs_.emplace_back();
-    const auto add_slots = [&runs](int64_t slot, int64_t count) { add_run(runs, slot, count); };
     if (contents) {
-      contents->for_slots(group, 0, kept.sinks, add_slots);
-      contents->for_slots(group, kept.first, kept.length, add_slots);
+      const auto add_slots = [&](int64_t slot, int64_t count) { add_run(runs, slot, count); };
+      contents->tokens.for_slot_runs(layer_group, {0, left_out.begin}, add_slots);
+      contents->tokens.for_slot_runs(layer_group, {left_out.end, shape.length}, add_slots);
     }
-    for (const int layer : layout.groups[group].layers) {
-      const LayerPlanes pools = contents ? cache.storage.manager().planes(layer) : LayerPlanes{};
-      std::vector<PlaneSlots> planes = planes_of(layout.layers[layer], pools);
-      // A sparse cache and a dense one load each other's snapshots.
-      if (layout.layers[layer].importance_bytes()) planes.pop_back();
-      if (extent.has_importance && !layout.groups[group].window) {
-        planes.push_back(importance_of(layout.layers[layer], pools));
+    for (const int index : layout.layer_groups[layer_group].layers) {
+      const LayerLayout& layer = layout.layers[index];
+      const LayerPlanes planes = contents ? manager.planes(index) : LayerPlanes{};
+      std::vector<StoredPlane> stored = token_planes(layer, planes);
+      // This goes by the snapshot, so that a sparse cache and a dense one load each other's.
+      if (shape.has_importance && !layout.layer_groups[layer_group].window) {
+        stored.push_back(importance_plane(layer, planes));
       }
-      for (PlaneSlots& plane : planes)
-        add(text("layers.", layer, "."), std::move(plane), kept.count(), runs);
-      if (!layout.layers[layer].has_exact_copy) continue;
-      add_exact(cache, layer, extent.exact[layer], contents ? &contents->exact[layer] : nullptr);
+      for (StoredPlane& plane : stored) {
+        add(text("layers.", index, "."), std::move(plane), shape.length - left_out.size(), runs);
+      }
+      if (!layer.has_exact_copy) continue;
+      add_exact_copies(cache.exact(), index, shape.exact[index],
+                       contents ? &contents->exact[index] : nullptr);
     }
   }
 }
 
-void Tensors::add_exact(core::CacheState& cache, int layer, ExactTokens counts,
-                        const core::ExactCopy* copy) {
-  KVCacheManager& manager = cache.exact.storage(layer).manager();
-  if (copy) manager.synchronize();
-  const LayerPlanes pools = copy ? manager.planes(0) : LayerPlanes{};
-  for (const bool is_first : {true, false}) {
-    const int64_t count = is_first ? counts.first : counts.last;
+void SnapshotTensors::add_exact_copies(core::ExactStore& exact, int layer, ExactTokens counts,
+                                       const core::ExactCopy* copy) {
+  if (copy) exact.manager(layer).synchronize();
+  const LayerPlanes planes = copy ? exact.planes(layer) : LayerPlanes{};
+  const auto add_end = [&](const char* end, int64_t count, std::span<const int32_t> slots) {
     std::vector<SlotRun>& runs = runs_.emplace_back();
-    for (int64_t i = 0; copy && i < count; ++i) {
-      add_run(runs, copy->slots[is_first ? i : std::ssize(copy->slots) - count + i], 1);
+    for (const int32_t slot : slots) add_run(runs, slot, 1);
+    for (StoredPlane& plane : token_planes(exact.layout(layer), planes)) {
+      add(text("layers.", layer, ".", end, "_"), std::move(plane), count, runs);
     }
-    for (PlaneSlots& plane : planes_of(cache.exact.layout(layer), pools)) {
-      add(text("layers.", layer, is_first ? ".first_" : ".last_"), std::move(plane), count, runs);
-    }
-  }
+  };
+  const std::span<const int32_t> none;
+  add_end("first", counts.first, copy ? copy->slots().first(counts.first) : none);
+  add_end("last", counts.last, copy ? copy->slots().last(counts.last) : none);
 }
 
-std::pair<std::vector<Entry>, std::vector<Place>> Tensors::lay_out() const {
-  std::pair<std::vector<Entry>, std::vector<Place>> result;
+FileOrder SnapshotTensors::in_file_order() const {
+  FileOrder order;
   int64_t offset = 0;
   for (const int bits : {64, 32, 16, 8}) {
-    for (const auto& [entry, place] : all_) {
-      if (entry.dtype.bits != bits) continue;
-      Entry& placed = result.first.emplace_back(entry);
-      placed.begin = offset;
-      offset = placed.end += offset;
-      result.second.push_back(place);
+    for (size_t i = 0; i < added_.entries.size(); ++i) {
+      if (added_.entries[i].dtype.bits != bits) continue;
+      Entry& entry = order.entries.emplace_back(added_.entries[i]);
+      entry.begin += offset;
+      entry.end += offset;
+      offset = entry.end;
+      order.places.push_back(added_.places[i]);
     }
   }
-  return result;
+  return order;
 }
 
 }  // namespace kvx::persist

@@ -2,46 +2,47 @@
 #pragma once
 
 #include <deque>
-#include <utility>
+#include <string>
 #include <vector>
 
 #include "cache/state.h"
-#include "persist/identity.h"
-#include "persist/streaming.h"
+#include "persist/file_transfer.h"
+#include "persist/stored_planes.h"
 
 namespace kvx::persist {
 
-// A group's tokens in a snapshot: [0, sinks) and [first, length). No block size changes them.
-struct Kept {
-  Kept(const Layout& layout, int group, int64_t length, int64_t reach);
-  int64_t count() const { return sinks + length - first; }
-
-  int64_t sinks = 0, first = 0, length;
-};
-
-// What the tensors' shapes follow from, beside the cache's layout.
-struct Extent {
-  int64_t length, reach;
+// What the tensors' shapes follow from, beside the cache's layout. No block size changes them.
+struct SnapshotShape {
+  int64_t length;
+  int64_t rollback_floor;  // the file calls it `reach`
   bool has_importance;
-  std::vector<ExactTokens> exact;  // for each layer, if any has a copy
+  std::vector<ExactTokens> exact = {};  // for each layer, if any layer keeps copies
 };
 
-class Tensors {
- public:
-  void add_integers(const char* name, std::vector<int64_t> shape, const void* data);
-  // Without `contents`, they have no places.
-  void add_planes(core::CacheState& cache, const Extent& extent, const core::Contents* contents);
+// Entries for the header, and one place for each.
+struct FileOrder {
+  std::vector<Entry> entries;
+  std::vector<TensorPlace> places;
+};
 
-  // In file order: wider elements first, so that every tensor is aligned.
-  std::pair<std::vector<Entry>, std::vector<Place>> lay_out() const;
+class SnapshotTensors {
+ public:
+  // Adds an int64 tensor of one or two axes.
+  void add_integers(const char* name, std::vector<int64_t> shape, const void* data);
+  // Adds every layer's tensors. Without `contents`, their places are empty.
+  void add_layers(core::CacheState& cache, const SnapshotShape& shape,
+                  const core::Contents* contents);
+
+  // Puts wider elements first, so that every tensor is aligned. The places point into this object.
+  FileOrder in_file_order() const;
 
  private:
-  void add(const std::string& prefix, PlaneSlots plane, int64_t tokens,
+  void add(const std::string& prefix, StoredPlane plane, int64_t slots,
            std::span<const SlotRun> runs);
-  void add_exact(core::CacheState& cache, int layer, ExactTokens counts,
-                 const core::ExactCopy* copy);
+  void add_exact_copies(core::ExactStore& exact, int layer, ExactTokens counts,
+                        const core::ExactCopy* copy);
 
-  std::vector<std::pair<Entry, Place>> all_;
+  FileOrder added_;  // each entry starts at 0
   std::deque<std::vector<SlotRun>> runs_;
 };
 

@@ -4,34 +4,50 @@
 #include <mutex>
 
 #include "backend/checks.h"
-#include "cache/paging/reservation.h"
 #include "cache/state.h"
 #include "kvx/cache.h"
 
 namespace kvx::core {
 
-// One `append` or `attend` on one layer, for a lone sequence or a batch. It holds the cache's lock.
+// The sequences of a step, and how the caller's tensors hold their tokens.
+struct StepTarget {
+  Sequences members;
+  bool is_batch = false;
+  Counts counts = {};  // for a batch whose tensors are packed
+
+  // The size of the tensors' batch axis, if they have one.
+  std::optional<int64_t> batch_axis() const {
+    if (!is_batch || counts) return std::nullopt;
+    return std::ssize(members);
+  }
+};
+
+// Throws unless `q` can be the queries of that step and layer. This needs no lock.
+void check_queries(const Checks& checks, const Layout& layout, int layer, const StepTarget& target,
+                   const Tensor& q);
+
+// One `append` or `attend` on one layer. It holds the cache's lock.
 class LayerStep {
  public:
-  LayerStep(const char* operation, CacheState& cache, int64_t layer, Sequences members,
-            bool batched, Counts counts);
+  LayerStep(const char* operation, CacheState& cache, int64_t layer, const StepTarget& target);
 
   void append(const Tensor& k, const Tensor& v);
   Attention attend(const Tensor& q, const AttendOptions& options);
 
  private:
-  std::optional<int64_t> batch_axis() const;
+  PagedTokens& tokens_of(const Segment& segment) const {
+    return target_.members[segment.batch]->contents().tokens;
+  }
   void check_keys_and_values(const Tensor& k, const Tensor& v) const;
-  // Sets the segments to the tokens of `tensor`, which are the last or, if `appended`, the next.
-  void split(const char* name, const Tensor& tensor, bool appended);
-  // Unless they are packed, the queries may be fewer or more than the appended tokens.
+  void check_attend_tensors(const Tensor& q, const AttendOptions& options) const;
+  void make_segments(const char* name, const Tensor& tensor, bool is_appended);
   void set_counts(const Tensor& tensor);
-  void add_importance(const AttendJob& job, const std::optional<AttendJob>& exact_job);
-  SlotReservation claim() const { return {cache_, members_, layer_, segments_}; }
-  // Appends `k` and `v`, runs `then`, and moves the cursors unless the device fails. It is
-  // `awaited` if `then` delivers.
+  void set_planes(AttendJob& job);
+  void wait_before_copying(const Tensor& q, const AttendOptions& options);
   template <class Then>
-  void store_then(const Tensor& k, const Tensor& v, bool awaited, Then then);
+  void store_then(const Tensor& k, const Tensor& v, bool is_awaited, const Then& then);
+  void store(const Tensor& k, const Tensor& v, bool is_awaited);
+  void add_importance(const AttendJob& job, const std::optional<AttendJob>& exact_job);
 
   const std::unique_lock<std::mutex> lock_;
   CacheState& cache_;
@@ -39,9 +55,8 @@ class LayerStep {
   const Checks checks_;
   const int layer_;
   const LayerLayout& layout_;
-  const Sequences members_;
-  const bool batched_;
-  const Counts counts_;
+  const StepTarget target_;
+  StepMemory& memory_;
   std::vector<Segment>& segments_;
 };
 

@@ -1,3 +1,4 @@
+// `accept` and `keep`, which both choose some of a sequence's tokens and drop the others.
 #pragma once
 
 #include <cstdint>
@@ -8,15 +9,14 @@
 
 namespace kvx::core {
 
-// One sequence's part in an `accept` or a `keep`.
+// One sequence's part in such a call.
 struct Selection {
   SequenceState* sequence;
   std::optional<int64_t> drafted;  // none for `keep`, which chooses among all tokens
   std::span<const int64_t> indices;
 };
 
-// Packs the chosen tokens together in every layer, and drops the others: in all of the sequences,
-// or in none. The caller holds the cache's lock.
+// Changes all of the sequences, or none. The caller holds the cache's lock.
 void select_tokens(const char* operation, CacheState& cache, std::span<const Selection> selections);
 
 }  // namespace kvx::core

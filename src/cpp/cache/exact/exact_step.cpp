@@ -3,83 +3,103 @@
 #include <algorithm>
 
 #include "backend/checks.h"
-#include "backend/limits.h"
-#include "base/host_tensor.h"
+#include "base/arithmetic.h"
 
 namespace kvx::core {
 namespace {
 
-// A longer copy goes as soon as the step has moved on to another layer.
-constexpr int64_t kLongChunk = 256;
-constexpr int64_t kKeptPriorFloats = 1 << 18;
+constexpr int64_t kMostKeptFloats = 1 << 18;
 
-// Only the exact tokens within the chosen blocks that join up with either end stay exact.
-void clip_to_chosen(const Segment& segment, int64_t block_size, int64_t& head, int64_t& from) {
-  const int64_t entries = ceil_div(segment.end, block_size), length = segment.end + segment.gap;
-  int64_t leading = 0, first = ceil_div(length, block_size);
-  while (leading < entries && leading * block_size < head && segment.chosen[leading] == leading)
-    ++leading;
-  for (int64_t i = entries - 1;
-       i >= 0 && first * block_size > from && segment.chosen[i] == first - 1; --i) {
-    --first;
+// In a sparse step, a token stays exact only if chosen blocks join it to its end of the sequence.
+void clip_to_chosen(Segment& segment, int64_t block_size) {
+  const int64_t entries = ceil_div(segment.end, block_size);
+  const int64_t length = segment.end + segment.gap;
+  int64_t leading_blocks = 0;
+  while (leading_blocks < entries && leading_blocks * block_size < segment.exact_head &&
+         segment.chosen[leading_blocks] == leading_blocks) {
+    ++leading_blocks;
   }
-  head = std::min(head, leading * block_size);
-  from = std::clamp(first * block_size, from, length);
+  int64_t first_trailing = ceil_div(length, block_size);
+  for (int64_t entry = entries - 1; entry >= 0; --entry) {
+    if (first_trailing * block_size <= segment.exact_from) break;
+    if (segment.chosen[entry] != first_trailing - 1) break;
+    --first_trailing;
+  }
+  segment.exact_head = std::min(segment.exact_head, leading_blocks * block_size);
+  segment.exact_from = std::clamp(first_trailing * block_size, segment.exact_from, length);
 }
 
 }  // namespace
 
-void ExactStep::reserve(const char* operation, std::span<const Segment> segments) {
+void ExactStep::prepare_store(const char* operation, Sequences members, int layer,
+                              std::span<const Segment> segments) {
   int64_t tokens = 0;
   for (const Segment& segment : segments) {
-    std::vector<int32_t>& slots = copy_of(segment.batch).slots;
-    const int64_t most = cache_.layout.exact.first + cache_.layout.exact.last + segment.count;
-    const int64_t needed = std::min(std::ssize(slots) + segment.count, most);
-    if (std::cmp_less(slots.capacity(), needed)) slots.reserve(std::min(2 * needed, most));
+    store_.prepare_append(members[segment.batch]->contents().exact, layer, segment.count);
     tokens += segment.count;
-    // Here, so that the new tokens get that memory.
-    std::optional<int>& earlier = members_[segment.batch]->contents.long_copy_layer;
-    if (!earlier || segment.count == 0) continue;
-    ExactCopy& long_copy = members_[segment.batch]->contents.exact[*earlier];
-    if (long_copy.attended) cache_.exact.shorten(*earlier, long_copy);
-    earlier.reset();
   }
-  cache_.exact.make_room(operation, layer_, tokens);
-  cache_.scratch.exact_segments.reserve(segments.size());
+  store_.make_room(operation, layer, tokens);
+  segments_.reserve(segments.size());
 }
 
-void ExactStep::store(TransferJob job) {
-  std::vector<Segment>& own = cache_.scratch.exact_segments;
-  own.clear();
+void ExactStep::store(Sequences members, int layer, TransferJob job) {
+  segments_.clear();
   for (const Segment& segment : job.segments) {
     if (segment.count == 0) continue;
-    ExactCopy& copy = copy_of(segment.batch);
-    cache_.exact.shorten(layer_, copy);
-    cache_.exact.extend(layer_, copy, segment.count);
-    if (segment.count > kLongChunk) members_[segment.batch]->contents.long_copy_layer = layer_;
-    own.push_back(
-        {copy.slots.data(), std::ssize(copy.slots), segment.count, segment.batch, segment.first});
+    ExactCopies& copies = members[segment.batch]->contents().exact;
+    store_.append(copies, layer, segment.count);
+    const std::span<const int32_t> slots = copies[layer].slots();
+    segments_.push_back({.blocks = slots.data(),
+                         .end = std::ssize(slots),
+                         .count = segment.count,
+                         .batch = segment.batch,
+                         .first = segment.first});
   }
-  if (own.empty()) return;
-  cache_.exact.trim();
-  KVCacheManager& manager = cache_.exact.storage(layer_).manager();
-  const LayerPlanes pools = manager.planes(0);
-  job.keys = pools.keys;
-  job.values = pools.values;
-  job.segments = own;
-  manager.store(job);
+  if (segments_.empty()) return;
+  store_.trim();
+  const LayerPlanes planes = store_.planes(layer);
+  job.keys = planes.keys;
+  job.values = planes.values;
+  job.segments = segments_;
+  store_.manager(layer).store(job);
 }
 
-void ExactStep::place_prior(AttendJob& job, const Tensor& out) {
-  const int64_t floats = out.size() + out.size() / job.values.dim;
-  Tensor& kept = cache_.scratch.prior;
-  prior_ = kept;
-  if (!kept.data || kept.size() < floats) {
-    Tensor wanted(nullptr, kFloat32, {floats});
-    prior_ = cache_.storage.device().allocate(wanted);
-    if (floats <= kKeptPriorFloats) kept = prior_;
+// Tells each segment which of its tokens are exact, and makes a segment of just those copies. The
+// tokens between the first and the latest are that segment's gap.
+void ExactStep::list_copies(Sequences members, int layer, std::span<Segment> segments,
+                            int64_t block_size) {
+  segments_.clear();
+  int64_t slot_count = 0;
+  for (Segment& segment : segments) {
+    ExactCopies& copies = members[segment.batch]->contents().exact;
+    if (segment.count > 0) store_.note_attended(copies, layer);
+    segment.exact_head = copies[layer].first_end();
+    segment.exact_from = copies[layer].latest_begin();
+    if (segment.chosen) clip_to_chosen(segment, block_size);
+    Segment& of_copies = segments_.emplace_back(segment);
+    of_copies.chosen = nullptr;
+    of_copies.gap_begin = segment.exact_head;
+    of_copies.gap = segment.exact_from - segment.exact_head;
+    of_copies.end = copies[layer].length() - of_copies.gap;
+    slot_count += of_copies.end;
   }
-  Tensor view = prior_;
+  slots_.clear();
+  slots_.reserve(slot_count);
+  for (Segment& segment : segments_) {
+    const std::span<const int32_t> all = members[segment.batch]->contents().exact[layer].slots();
+    segment.blocks = slots_.data() + slots_.size();
+    slots_.insert(slots_.end(), all.begin(), all.begin() + segment.exact_head);
+    slots_.insert(slots_.end(), all.end() - (segment.end - segment.exact_head), all.end());
+  }
+}
+
+// Points the job's prior results at float32 memory in the shape of `out`.
+void ExactStep::place_result(int layer, AttendJob& job, const Tensor& out) {
+  const int64_t floats = out.size() + out.size() / job.values.dim;
+  if (!result_.data || result_.size() < floats) {
+    result_ = store_.device(layer).allocate({nullptr, kFloat32, {floats}});
+  }
+  Tensor view = result_;
   view.ndim = out.ndim;
   view.shape = out.shape;
   view.set_row_major_strides();
@@ -90,50 +110,31 @@ void ExactStep::place_prior(AttendJob& job, const Tensor& out) {
   job.prior_lse = as_head_numbers(view);
 }
 
-AttendJob ExactStep::attend(AttendJob& job, std::span<Segment> segments, const Tensor& out) {
-  std::vector<Segment>& own = cache_.scratch.exact_segments;
-  std::vector<int32_t>& slots = cache_.scratch.exact_slots;
-  own.clear();
-  size_t entries = 0;
-  for (Segment& segment : segments) {
-    ExactCopy& copy = copy_of(segment.batch);
-    copy.attended |= segment.count > 0;
-    segment.exact_head = copy.head;
-    segment.exact_from = copy.from;
-    if (segment.chosen)
-      clip_to_chosen(segment, job.keys.block_size, segment.exact_head, segment.exact_from);
-    Segment& copied = own.emplace_back(segment);
-    copied.chosen = nullptr;
-    copied.gap_begin = segment.exact_head;
-    copied.gap = segment.exact_from - segment.exact_head;
-    entries += copied.end = copy.length() - copied.gap;
-  }
-  slots.clear();
-  slots.reserve(entries);
-  for (Segment& copied : own) {
-    const std::vector<int32_t>& all = copy_of(copied.batch).slots;
-    copied.blocks = slots.data() + slots.size();
-    slots.insert(slots.end(), all.begin(), all.begin() + copied.exact_head);
-    slots.insert(slots.end(), all.end() - (copied.end - copied.exact_head), all.end());
-  }
-
+AttendJob ExactStep::attend(Sequences members, int layer, AttendJob& job,
+                            std::span<Segment> segments, const Tensor& out) {
+  list_copies(members, layer, segments, job.keys.block_size);
   job.rule.exact = ExactPart::kExcept;
-  job.rule.exact_last = static_cast<int32_t>(cache_.layout.exact.last);
-  AttendJob part = job;
-  place_prior(job, out);
-  KVCacheManager& manager = cache_.exact.storage(layer_).manager();
-  const LayerPlanes pools = manager.planes(0);
-  part.keys = pools.keys;
-  part.values = pools.values;
-  part.segments = own;
-  part.rule.exact = ExactPart::kOnly;
-  part.sink_logits = {};
-  part.out = job.prior_out;
-  part.lse = job.prior_lse;
-  manager.prepare(part);
-  manager.attend(part);
+  job.rule.exact_last = static_cast<int32_t>(store_.exact_tokens().last);
+  AttendJob over_copies = job;
+  place_result(layer, job, out);
+
+  const LayerPlanes planes = store_.planes(layer);
+  over_copies.keys = planes.keys;
+  over_copies.values = planes.values;
+  over_copies.segments = segments_;
+  over_copies.rule.exact = ExactPart::kOnly;
+  over_copies.sink_logits = {};  // the job over the rest counts them
+  over_copies.out = job.prior_out;
+  over_copies.lse = job.prior_lse;
+  KVCacheManager& manager = store_.manager(layer);
+  manager.prepare(over_copies);
+  manager.attend(over_copies);
   manager.deliver();
-  return part;
+  return over_copies;
+}
+
+void ExactStep::finish() noexcept {
+  if (result_.size() > kMostKeptFloats) result_ = {};
 }
 
 }  // namespace kvx::core

@@ -1,33 +1,42 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
-#include "cache/state.h"
+#include "cache/exact/exact_store.h"
+#include "cache/sequence_state.h"
 
 namespace kvx::core {
 
-// The exact copy's part in one call on a layer that has one. Segments are the sequences' own.
+// The exact copies' part in an append or an attend, on a layer that keeps copies. A segment's
+// `batch` is its place among the `members`.
 class ExactStep {
  public:
-  ExactStep(CacheState& cache, Sequences members, int layer)
-      : cache_(cache), members_(members), layer_(layer) {}
+  explicit ExactStep(ExactStore& store) : store_(store) {}
 
-  // Before the tokens are stored, and then with the job that stored them.
-  void reserve(const char* operation, std::span<const Segment> segments);
-  void store(TransferJob job);
+  // Gets all the memory that `store` will need.
+  void prepare_store(const char* operation, Sequences members, int layer,
+                     std::span<const Segment> segments);
+  // Stores a copy of the tokens that the job has just quantized.
+  void store(Sequences members, int layer, TransferJob job);
 
-  // Attends to the copies, and makes `job` the rest. `segments` are the job's.
-  // Returns the job that it ran, which is valid until the next call.
-  AttendJob attend(AttendJob& job, std::span<Segment> segments, const Tensor& out);
+  // Attends to the copies, and changes `job` and its `segments` to attend to the rest and to merge
+  // that result in. Returns the job that it ran, which is valid until `finish`.
+  AttendJob attend(Sequences members, int layer, AttendJob& job, std::span<Segment> segments,
+                   const Tensor& out);
+  // Drops the result of `attend` if it is too large to keep for the next step.
+  void finish() noexcept;
+  void release_memory() noexcept { result_ = {}; }
 
  private:
-  ExactCopy& copy_of(int64_t member) const { return members_[member]->contents.exact[layer_]; }
-  void place_prior(AttendJob& job, const Tensor& out);
+  void list_copies(Sequences members, int layer, std::span<Segment> segments, int64_t block_size);
+  void place_result(int layer, AttendJob& job, const Tensor& out);
 
-  CacheState& cache_;
-  const Sequences members_;
-  const int layer_;
-  Tensor prior_;
+  ExactStore& store_;
+  // These are kept between calls, so that a steady step allocates nothing.
+  std::vector<Segment> segments_;
+  std::vector<int32_t> slots_;
+  Tensor result_;  // float32: the output over the copies, and then its log-sum-exp
 };
 
 }  // namespace kvx::core

@@ -3,136 +3,268 @@
 #include <algorithm>
 #include <map>
 #include <tuple>
+#include <utility>
 
 namespace kvx::core {
+namespace {
 
 // Decoding stays under this, so only the copies of long chunks spill.
-constexpr int64_t kLeastLimit = 16 << 20;
+constexpr int64_t kLeastMemoryLimit = 16 << 20;
+// The copy of a longer chunk is dropped as soon as the step has moved on to another layer.
+constexpr int64_t kLongChunk = 256;
 
-ExactStore::ExactStore(const Layout& layout, const CacheOptions& options) : wanted_(layout.exact) {
-  std::map<std::tuple<int, int, int, Format, Format>, int> known;
-  for (const LayerLayout& layer : layout.layers) {
-    pool_of_.push_back(-1);
-    if (!layer.has_exact_copy) continue;
-    const Encoding keys{layer.keys.dim, layer.keys.exact_format()};
-    const Encoding values{layer.values.dim, layer.values.exact_format()};
-    const auto [entry, is_new] = known.try_emplace(
-        {layer.keys.heads, layer.keys.dim, layer.values.dim, keys.format, values.format},
-        static_cast<int>(pools_.size()));
-    pool_of_.back() = entry->second;
-    if (!is_new) continue;
-    CacheOptions own{
-        .layers = {{layer.keys.heads, keys, values}}, .block_size = 1, .device = options.device};
-    own.spill_dir = options.spill_dir;
-    own.metal_queue = options.metal_queue;
-    own.spill_to_host = options.spill_to_host;
-    if ((own.spill_dir || own.spill_to_host) && options.memory_limit) {
-      own.memory_limit = std::max(*options.memory_limit / 4, kLeastLimit);
-    }
-    pools_.push_back(std::make_unique<CopyStorage>(own));
+CacheOptions options_for_copies(const LayerLayout& layer, const CacheOptions& cache) {
+  const Encoding keys{layer.keys.dim, layer.keys.exact_format()};
+  const Encoding values{layer.values.dim, layer.values.exact_format()};
+  CacheOptions options{.layers = {{layer.keys.heads, keys, values}},
+                       .block_size = 1,
+                       .device = cache.device,
+                       .spill_dir = cache.spill_dir,
+                       .spill_to_host = cache.spill_to_host,
+                       .metal_queue = cache.metal_queue};
+  if ((cache.spill_dir || cache.spill_to_host) && cache.memory_limit) {
+    options.memory_limit = std::max(*cache.memory_limit / 4, kLeastMemoryLimit);
   }
+  return options;
+}
+
+}  // namespace
+
+ExactStore::ExactStore(const Layout& layout, const CacheOptions& options)
+    : layout_(layout), shape_of_layer_(layout.layers.size(), -1) {
+  std::map<std::tuple<int, int, int, Format, Format>, int> known_shapes;
+  for (int index = 0; index < std::ssize(layout.layers); ++index) {
+    const LayerLayout& layer = layout.layers[index];
+    if (!layer.has_exact_copy) continue;
+    const std::tuple shape{layer.keys.heads, layer.keys.dim, layer.values.dim,
+                           layer.keys.exact_format(), layer.values.exact_format()};
+    const auto [entry, is_new] = known_shapes.try_emplace(shape, static_cast<int>(shapes_.size()));
+    if (is_new) shapes_.push_back(std::make_unique<Shape>(options_for_copies(layer, options)));
+    shape_of_layer_[index] = entry->second;
+    layers_.push_back(index);
+  }
+}
+
+void ExactStore::add_slots(ExactCopy& copy, int layer, int64_t count) noexcept {
+  for (int64_t i = 0; i < count; ++i) copy.slots_.push_back(slots_of(layer).take(kNoBlock));
+  copy.was_attended_ = false;
+  // While no token lacks a copy, the run of first tokens can still grow.
+  if (copy.first_end_ == copy.latest_begin_) {
+    const int64_t first_end = std::min(layout_.exact.first, copy.length());
+    copy.first_end_ = first_end;
+    copy.latest_begin_ = first_end;
+  }
+}
+
+void ExactStore::erase_slots(ExactCopy& copy, int layer, int64_t first_entry,
+                             int64_t count) noexcept {
+  const auto first = copy.slots_.begin() + first_entry;
+  for (const int32_t slot : std::span(first, count)) slots_of(layer).release(slot);
+  copy.slots_.erase(first, first + count);
+}
+
+// Keeps only the copies that the next query needs.
+void ExactStore::shorten(ExactCopies& copies, int layer) noexcept {
+  const ExactCopy& copy = copies[layer];
+  forget(copies, layer, {copy.latest_begin(), copy.length() - layout_.exact.last});
+}
+
+void ExactStore::prepare_append(ExactCopies& copies, int layer, int64_t count) {
+  std::vector<int32_t>& slots = copies.layers_[layer].slots_;
+  const int64_t most = layout_.exact.first + layout_.exact.last + count;
+  const int64_t needed = std::min(std::ssize(slots) + count, most);
+  if (std::cmp_less(slots.capacity(), needed)) slots.reserve(std::min(2 * needed, most));
+  if (count == 0 || !copies.long_layer_) return;
+  // Dropping an earlier layer's long copy now lets the new tokens have its memory.
+  if (copies[*copies.long_layer_].was_attended_) shorten(copies, *copies.long_layer_);
+  copies.long_layer_.reset();
 }
 
 void ExactStore::make_room(const char* operation, int layer, int64_t tokens) {
   storage(layer).make_room(operation, {&tokens, 1});
 }
 
-void ExactStore::grow_head(ExactCopy& copy) const noexcept {
-  if (copy.head == copy.from) copy.head = copy.from = std::min(wanted_.first, copy.length());
+void ExactStore::append(ExactCopies& copies, int layer, int64_t count) noexcept {
+  shorten(copies, layer);
+  add_slots(copies.layers_[layer], layer, count);
+  if (count > kLongChunk) copies.long_layer_ = layer;
 }
 
-void ExactStore::extend(int layer, ExactCopy& copy, int64_t tokens) noexcept {
-  BlockAllocator& blocks = storage(layer).blocks(0);
-  for (int64_t i = 0; i < tokens; ++i) copy.slots.push_back(blocks.take(kNoBlock));
-  copy.attended = false;
-  grow_head(copy);
+void ExactStore::note_attended(ExactCopies& copies, int layer) noexcept {
+  copies.layers_[layer].was_attended_ = true;
 }
 
-void ExactStore::share(int layer, std::span<const int32_t> slots) noexcept {
-  for (const int32_t slot : slots) storage(layer).blocks(0).share(slot);
-}
-
-void ExactStore::release(int layer, std::span<const int32_t> slots) noexcept {
-  for (const int32_t slot : slots) storage(layer).blocks(0).release(slot);
-}
-
-void ExactStore::erase(int layer, ExactCopy& copy, int64_t first_entry, int64_t count) noexcept {
-  release(layer, std::span(copy.slots).subspan(first_entry, count));
-  copy.slots.erase(copy.slots.begin() + first_entry, copy.slots.begin() + first_entry + count);
-}
-
-void ExactStore::truncate(int layer, ExactCopy& copy, int64_t length) noexcept {
-  if (pool_of_[layer] < 0 || length >= copy.length()) return;
-  copy.head = std::min(copy.head, length);
-  copy.from = std::min(copy.from, length);
-  const int64_t kept = copy.head + length - copy.from;
-  erase(layer, copy, kept, std::ssize(copy.slots) - kept);
-}
-
-void ExactStore::forget(int layer, ExactCopy& copy, int64_t start, int64_t stop) noexcept {
-  if (pool_of_[layer] < 0 || start >= stop) return;
-  if (stop > copy.from) {
-    erase(layer, copy, copy.head, stop - copy.from);
-    copy.from = stop;
-  }
-  if (start < copy.head) {
-    erase(layer, copy, start, copy.head - start);
-    copy.head = start;
+void ExactStore::share(const ExactCopies& copies) noexcept {
+  for (const int layer : layers_) {
+    for (const int32_t slot : copies[layer].slots()) slots_of(layer).share(slot);
   }
 }
 
-void ExactStore::shorten(int layer, ExactCopy& copy) noexcept {
-  forget(layer, copy, copy.from, copy.length() - wanted_.last);
+void ExactStore::truncate(ExactCopies& copies, const PagedTokens& tokens) noexcept {
+  for (const int layer : layers_) {
+    ExactCopy& copy = copies.layers_[layer];
+    const int64_t length = tokens.length(layer);
+    if (length >= copy.length()) continue;
+    copy.first_end_ = std::min(copy.first_end_, length);
+    copy.latest_begin_ = std::min(copy.latest_begin_, length);
+    const int64_t kept = copy.first_end_ + length - copy.latest_begin_;
+    erase_slots(copy, layer, kept, std::ssize(copy.slots_) - kept);
+  }
+  trim();
 }
 
-void ExactStore::select(int layer, ExactCopy& copy, int64_t base,
-                        std::span<const int64_t> indices) noexcept {
-  if (pool_of_[layer] < 0) return;
+void ExactStore::forget(ExactCopies& copies, int layer, TokenSpan tokens) noexcept {
+  if (!layout_.layers[layer].has_exact_copy || tokens.empty()) return;
+  ExactCopy& copy = copies.layers_[layer];
+  if (tokens.end > copy.latest_begin_) {
+    erase_slots(copy, layer, copy.first_end_, tokens.end - copy.latest_begin_);
+    copy.latest_begin_ = tokens.end;
+  }
+  if (tokens.begin < copy.first_end_) {
+    erase_slots(copy, layer, tokens.begin, copy.first_end_ - tokens.begin);
+    copy.first_end_ = tokens.begin;
+  }
+}
+
+void ExactStore::pack(ExactCopies& copies, int64_t base,
+                      std::span<const int64_t> indices) noexcept {
+  for (const int layer : layers_) pack_layer(copies.layers_[layer], layer, base, indices);
+}
+
+void ExactStore::pack_layer(ExactCopy& copy, int layer, int64_t base,
+                            std::span<const int64_t> indices) noexcept {
   const int64_t length = base + std::ssize(indices);
-  const auto source = [&](int64_t index) {
+  const auto old_index = [&](int64_t index) {
     return index < base ? index : base + indices[index - base];
   };
-  int64_t head = 0, from = length;
-  while (head < std::min(wanted_.first, length) && copy.slot_of(source(head)) >= 0) ++head;
-  while (from > head && copy.slot_of(source(from - 1)) >= 0) --from;
-  // The kept slots rise as the old ones do, so one pass packs them.
-  int64_t kept = 0, next = head > 0 ? 0 : from;
-  for (int64_t entry = 0; entry < std::ssize(copy.slots); ++entry) {
-    const int64_t index = entry < copy.head ? entry : copy.from + entry - copy.head;
-    if (next < length && source(next) == index) {
-      copy.slots[kept++] = copy.slots[entry];
-      if (++next == head) next = from;
+  const int64_t most_first = std::min(layout_.exact.first, length);
+  int64_t first_end = 0;
+  while (first_end < most_first && copy.has(old_index(first_end))) ++first_end;
+  int64_t latest_begin = length;
+  while (latest_begin > first_end && copy.has(old_index(latest_begin - 1))) --latest_begin;
+
+  // The kept slots come in the order of the old ones, so one pass packs them.
+  int64_t kept = 0;
+  int64_t next_index = first_end > 0 ? 0 : latest_begin;
+  for (int64_t entry = 0; entry < std::ssize(copy.slots_); ++entry) {
+    const int64_t index =
+        entry < copy.first_end_ ? entry : copy.latest_begin_ + entry - copy.first_end_;
+    if (next_index < length && old_index(next_index) == index) {
+      copy.slots_[kept] = copy.slots_[entry];
+      ++kept;
+      ++next_index;
+      if (next_index == first_end) next_index = latest_begin;
     } else {
-      release(layer, {&copy.slots[entry], 1});
+      slots_of(layer).release(copy.slots_[entry]);
     }
   }
-  copy.slots.resize(kept);
-  copy.head = head;
-  copy.from = from;
+  copy.slots_.resize(kept);
+  copy.first_end_ = first_end;
+  copy.latest_begin_ = latest_begin;
+}
+
+void ExactStore::take_slots(const char* operation, ExactCopies& copies, int layer,
+                            ExactTokens counts, int64_t length) {
+  ExactCopy& copy = copies.layers_[layer];
+  const int64_t count = counts.first + counts.last;
+  copy.slots_.reserve(count);
+  make_room(operation, layer, count);
+  copy.first_end_ = counts.first;
+  copy.latest_begin_ = length - counts.last;
+  add_slots(copy, layer, count);
+}
+
+// Calls body(layer, its slots) for each layer of a list.
+template <class Body>
+void ExactStore::for_each_layer(const ExactSlots& list, const Body& body) const {
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    const size_t tokens = list.size() / layers_.size();
+    body(layers_[i], std::span(list).subspan(i * tokens, tokens));
+  }
+}
+
+ExactSlots ExactStore::list_first(const ExactCopies& copies, TokenSpan tokens) const {
+  ExactSlots list;
+  for (const int layer : layers_) {
+    if (tokens.empty() || copies[layer].first_end() < tokens.end) return {};
+    const auto slots = copies[layer].slots().subspan(tokens.begin, tokens.size());
+    list.insert(list.end(), slots.begin(), slots.end());
+  }
+  return list;
+}
+
+ExactCopies ExactStore::from_lists(std::span<const ExactSlots* const> lists, int64_t length) const {
+  ExactCopies copies(layout_);
+  for (const int layer : layers_) copies.layers_[layer].latest_begin_ = length;
+  for (const ExactSlots* list : lists) {
+    for_each_layer(*list, [&](int layer, std::span<const int32_t> slots) {
+      ExactCopy& copy = copies.layers_[layer];
+      copy.slots_.insert(copy.slots_.end(), slots.begin(), slots.end());
+      copy.first_end_ += std::ssize(slots);
+    });
+  }
+  return copies;
+}
+
+ExactSlots ExactStore::take_list(const char* operation, int64_t tokens) {
+  const int64_t count = tokens * std::ssize(layers_);
+  ExactSlots list;
+  list.reserve(count);
+  // All layers may share one shape's planes.
+  for (const int layer : layers_) make_room(operation, layer, count);
+  for (const int layer : layers_) {
+    for (int64_t i = 0; i < tokens; ++i) list.push_back(slots_of(layer).take(kNoBlock));
+  }
+  return list;
+}
+
+ExactSlots ExactStore::part_of_list(const ExactSlots& list, TokenSpan tokens) const {
+  ExactSlots part;
+  for_each_layer(list, [&](int, std::span<const int32_t> slots) {
+    part.insert(part.end(), slots.begin() + tokens.begin, slots.begin() + tokens.end);
+  });
+  return part;
+}
+
+void ExactStore::share_list(const ExactSlots& list) noexcept {
+  for_each_layer(list, [this](int layer, std::span<const int32_t> slots) {
+    for (const int32_t slot : slots) slots_of(layer).share(slot);
+  });
+}
+
+void ExactStore::release_list(const ExactSlots& list) noexcept {
+  if (list.empty()) return;
+  for_each_layer(list, [this](int layer, std::span<const int32_t> slots) {
+    for (const int32_t slot : slots) slots_of(layer).release(slot);
+  });
 }
 
 void ExactStore::check_process() const {
-  for (const auto& pool : pools_) pool->storage.check_process();
+  for (const auto& shape : shapes_) shape->storage.check_process();
 }
 
 void ExactStore::trim() noexcept {
-  for (const auto& pool : pools_) pool->storage.trim();
+  for (const auto& shape : shapes_) shape->storage.trim();
 }
 
-int64_t ExactStore::release_memory(bool spill) {
+int64_t ExactStore::release(bool spill) {
   int64_t bytes = 0;
-  for (const auto& pool : pools_) bytes += pool->storage.release(spill);
+  for (const auto& shape : shapes_) bytes += shape->storage.release(spill);
   return bytes;
-}
-
-void ExactStore::clear() noexcept {
-  for (const auto& pool : pools_) pool->storage.clear();
 }
 
 int64_t ExactStore::used_bytes() const {
   int64_t bytes = 0;
-  for (const auto& pool : pools_) bytes += pool->storage.stats().used_bytes;
+  for (const auto& shape : shapes_) bytes += shape->storage.stats().used_bytes;
   return bytes;
+}
+
+void ExactStore::clear() noexcept {
+  for (const auto& shape : shapes_) shape->storage.clear();
+}
+
+void ExactStore::forget_slots(ExactCopies& copies) noexcept {
+  for (ExactCopy& copy : copies.layers_) copy = {};
 }
 
 }  // namespace kvx::core

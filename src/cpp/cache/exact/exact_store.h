@@ -1,4 +1,3 @@
-// The unquantized copies of a sequence's first and latest tokens.
 #pragma once
 
 #include <cstdint>
@@ -6,70 +5,95 @@
 #include <span>
 #include <vector>
 
-#include "backend/layout.h"
+#include "cache/exact/exact_copy.h"
+#include "cache/paging/paged_tokens.h"
 #include "cache/paging/storage.h"
 
 namespace kvx::core {
 
-// One layer of one sequence: the slots of the tokens [0, head), then of those from `from` on.
-struct ExactCopy {
-  int64_t length() const { return from + std::ssize(slots) - head; }
-  // Negative for a token without a copy.
-  int32_t slot_of(int64_t index) const {
-    return index < head ? slots[index] : index < from ? kNoBlock : slots[head + index - from];
-  }
+// The slots of the copies of some tokens, as [layers that keep copies, tokens].
+using ExactSlots = std::vector<int32_t>;
 
-  std::vector<int32_t> slots;
-  int64_t head = 0, from = 0;
-  bool attended = false;  // since the latest append
-};
-
-// Each token has a block to itself, which is written once. So forks and edits only change tables.
-// Layers of one shape share a pool, so a long prompt's copy takes the same memory layer after
-// layer.
+// Holds the unquantized copies of all sequences. Each token has a block to itself, which is written
+// once, so forks and edits only change lists of slots. Layers of one shape share their planes, so
+// the copy of a long prompt takes the same memory layer after layer.
 class ExactStore {
  public:
   ExactStore(const Layout& layout, const CacheOptions& options);
 
-  // Its only layer is 0.
-  Storage& storage(int layer) const { return pools_[pool_of_[layer]]->storage; }
-  const LayerLayout& layout(int layer) const { return pools_[pool_of_[layer]]->layout.layers[0]; }
+  ExactTokens exact_tokens() const { return layout_.exact; }
 
+  // These describe where a layer's copies are. The layer must be one that keeps copies.
+  Device& device(int layer) const { return storage(layer).device(); }
+  KVCacheManager& manager(int layer) const { return storage(layer).manager(); }
+  LayerPlanes planes(int layer) const { return manager(layer).planes(0); }
+  const LayerLayout& layout(int layer) const { return storage(layer).layout().layers[0]; }
+
+  // ---- Steps ----
+
+  // Readies one sequence's list for `count` more tokens in a layer.
+  void prepare_append(ExactCopies& copies, int layer, int64_t count);
   void make_room(const char* operation, int layer, int64_t tokens);
-  // Needs that room, and as much in `copy.slots`.
-  void extend(int layer, ExactCopy& copy, int64_t tokens) noexcept;
-  void share(int layer, std::span<const int32_t> slots) noexcept;
-  void release(int layer, std::span<const int32_t> slots) noexcept;
+  // Takes slots for the new tokens. Both of the calls above come first.
+  void append(ExactCopies& copies, int layer, int64_t count) noexcept;
+  void note_attended(ExactCopies& copies, int layer) noexcept;
 
-  void truncate(int layer, ExactCopy& copy, int64_t length) noexcept;
-  // Forgets the copies of the tokens [start, stop), and so of those that are then cut off.
-  void forget(int layer, ExactCopy& copy, int64_t start, int64_t stop) noexcept;
-  // Keeps only what the next query needs.
-  void shorten(int layer, ExactCopy& copy) noexcept;
-  // Of the tokens from `base` on, only `indices` stay.
-  void select(int layer, ExactCopy& copy, int64_t base, std::span<const int64_t> indices) noexcept;
+  // ---- Edits ----
+
+  void share(const ExactCopies& copies) noexcept;
+  // Drops the copies past each layer's length.
+  void truncate(ExactCopies& copies, const PagedTokens& tokens) noexcept;
+  // Drops the copies of some tokens, and of those that they cut off from either end.
+  void forget(ExactCopies& copies, int layer, TokenSpan tokens) noexcept;
+  // Of the tokens from `base` on, keeps only those at base + indices[i].
+  void pack(ExactCopies& copies, int64_t base, std::span<const int64_t> indices) noexcept;
+
+  // ---- Snapshots and prefixes ----
+
+  // Gives a layer with no copies fresh slots for some first and last of its `length` tokens.
+  void take_slots(const char* operation, ExactCopies& copies, int layer, ExactTokens counts,
+                  int64_t length);
+  // Lists the slots of some of the first tokens. The list is empty if any copy is lost.
+  ExactSlots list_first(const ExactCopies& copies, TokenSpan tokens) const;
+  // Starts a sequence of `length` tokens with these lists, in order, as its first tokens' copies.
+  ExactCopies from_lists(std::span<const ExactSlots* const> lists, int64_t length) const;
+  ExactSlots take_list(const char* operation, int64_t tokens);
+  ExactSlots part_of_list(const ExactSlots& list, TokenSpan tokens) const;
+  void share_list(const ExactSlots& list) noexcept;
+  void release_list(const ExactSlots& list) noexcept;
+
+  // ---- Memory. These do what Storage's do, for the planes of every shape. ----
 
   void check_process() const;
   void trim() noexcept;
-  // Returns the fall in resident bytes.
-  int64_t release_memory(bool spill);
-  void clear() noexcept;
+  int64_t release(bool spill);
   int64_t used_bytes() const;
+  // Every sequence's copies must then be passed to `forget_slots`.
+  void clear() noexcept;
+  void forget_slots(ExactCopies& copies) noexcept;
 
  private:
-  struct CopyStorage {
-    explicit CopyStorage(const CacheOptions& options)
-        : layout(options), storage(layout, options, [] { return false; }) {}
+  // The planes of one shape, as a cache of one layer.
+  struct Shape {
+    explicit Shape(const CacheOptions& options) : layout(options), storage(layout, options) {}
     Layout layout;
     Storage storage;
   };
 
-  void erase(int layer, ExactCopy& copy, int64_t first_entry, int64_t count) noexcept;
-  void grow_head(ExactCopy& copy) const noexcept;
+  Storage& storage(int layer) const { return shapes_[shape_of_layer_[layer]]->storage; }
+  BlockAllocator& slots_of(int layer) const { return storage(layer).blocks(0); }
+  template <class Body>
+  void for_each_layer(const ExactSlots& list, const Body& body) const;
+  void add_slots(ExactCopy& copy, int layer, int64_t count) noexcept;
+  void erase_slots(ExactCopy& copy, int layer, int64_t first_entry, int64_t count) noexcept;
+  void shorten(ExactCopies& copies, int layer) noexcept;
+  void pack_layer(ExactCopy& copy, int layer, int64_t base,
+                  std::span<const int64_t> indices) noexcept;
 
-  const ExactTokens wanted_;
-  std::vector<std::unique_ptr<CopyStorage>> pools_;
-  std::vector<int> pool_of_;
+  const Layout& layout_;
+  std::vector<int> layers_;  // those that keep copies
+  std::vector<std::unique_ptr<Shape>> shapes_;
+  std::vector<int> shape_of_layer_;
 };
 
 }  // namespace kvx::core

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "backend/limits.h"
+#include "base/arithmetic.h"
 
 namespace kvx::core {
 
@@ -32,11 +32,11 @@ int32_t BlockAllocator::lowest_free() noexcept {
 
 int32_t BlockAllocator::take(int32_t previous) noexcept {
   int32_t block = previous + 1;
-  if (block >= capacity_ || used_bits_[block / 64] >> (block % 64) & 1) block = lowest_free();
+  if (block >= capacity_ || is_used(block)) block = lowest_free();
   // Entries appear on first use, so that reserved blocks cost no memory.
   if (block >= std::ssize(blocks_)) blocks_.resize(block + 1);
-  if (blocks_[block].filled) --idle_;
-  blocks_[block] = {.holders = 1, .filled = 1};
+  if (blocks_[block].fill_mark) --idle_;
+  blocks_[block] = {.holders = 1, .fill_mark = 1};
   used_bits_[block / 64] |= uint64_t{1} << (block % 64);
   ++used_;
   return block;
@@ -50,12 +50,12 @@ void BlockAllocator::release(int32_t block) noexcept {
   ++idle_;
 }
 
-int64_t BlockAllocator::count_wholly_listed(std::vector<int64_t>& listed) const {
-  std::ranges::sort(listed);
+int64_t BlockAllocator::count_freed_by(std::vector<int64_t>& released) const {
+  std::ranges::sort(released);
   int64_t count = 0;
-  for (auto run = listed.begin(); run != listed.end();) {
-    const auto next = std::upper_bound(run, listed.end(), *run);
-    count += next - run == blocks_[*run].holders;
+  for (auto run = released.begin(); run != released.end();) {
+    const auto next = std::upper_bound(run, released.end(), *run);
+    if (next - run == blocks_[*run].holders) ++count;
     run = next;
   }
   return count;
@@ -67,8 +67,8 @@ void BlockAllocator::drain_idle(const std::function<void(int64_t, int64_t)>& dis
     const int64_t first = block;
     bool any_idle = false;
     for (; block < known && blocks_[block].holders == 0; ++block) {
-      any_idle |= blocks_[block].filled != 0;
-      blocks_[block].filled = 0;
+      any_idle |= blocks_[block].fill_mark != 0;
+      blocks_[block].fill_mark = 0;
     }
     if (any_idle) discard(first, (block == known ? capacity_ : block) - first);
   }

@@ -13,12 +13,24 @@ namespace kvx::core {
 // exported array alive when it grows.
 class BlockTable {
  public:
+  BlockTable() = default;
+  // The copy has room for one more block, as a fork's next step will want it.
+  BlockTable(const BlockTable& other) {
+    reserve(other.size_ + 1);
+    std::copy_n(other.data(), other.size_, entries_.get());
+    size_ = other.size_;
+    gap_ = other.gap_;
+  }
+  BlockTable(BlockTable&&) noexcept = default;
+  BlockTable& operator=(BlockTable&&) noexcept = default;
+
   int64_t size() const { return size_; }
   int64_t gap() const { return gap_; }  // in blocks
   const int32_t* data() const { return entries_.get(); }
-  int32_t& operator[](int64_t index) { return entries_[index]; }
-  int32_t operator[](int64_t index) const { return entries_[index]; }
-  int32_t last() const { return size_ ? entries_[size_ - 1] : kNoBlock; }
+  int32_t& operator[](int64_t entry) { return entries_[entry]; }
+  int32_t operator[](int64_t entry) const { return entries_[entry]; }
+  int32_t before(int64_t entry) const { return entry > 0 ? entries_[entry - 1] : kNoBlock; }
+  int32_t last() const { return before(size_); }
 
   void reserve(int64_t count) {
     if (count <= capacity_) return;
@@ -28,33 +40,21 @@ class BlockTable {
     entries_ = std::move(entries);
     capacity_ = capacity;
   }
-  // Needs reserved room.
+  // The table must have reserved room.
   void push(int32_t block) noexcept { entries_[size_++] = block; }
   int32_t pop() noexcept { return entries_[--size_]; }
 
-  // Widens the gap, which starts at `index`, over the next `count` entries.
-  void drop(int64_t index, int64_t count) noexcept {
-    std::copy(&entries_[0] + index + count, &entries_[0] + size_, &entries_[0] + index);
+  // Widens the gap, which lies before `entry`, over the next `count` entries.
+  void widen_gap(int64_t entry, int64_t count) noexcept {
+    int32_t* const entries = entries_.get();
+    std::copy(entries + entry + count, entries + size_, entries + entry);
     size_ -= count;
     gap_ += count;
   }
-  // Opens a gap after the entries so far.
-  void skip(int64_t count) noexcept { gap_ = count; }
-  // The entries after the gap now follow those before it.
-  void close_gap() noexcept { gap_ = 0; }
+  void set_gap(int64_t blocks) noexcept { gap_ = blocks; }
 
-  // With room for one more block.
-  BlockTable clone() const {
-    BlockTable copy;
-    copy.reserve(size_ + 1);
-    std::copy_n(entries_.get(), size_, copy.entries_.get());
-    copy.size_ = size_;
-    copy.gap_ = gap_;
-    return copy;
-  }
-
-  // The entries, without a copy.
-  Tensor share() {
+  // Exports the entries, read-only and without a copy.
+  Tensor export_entries() {
     reserve(1);
     Tensor tensor(entries_.get(), kInt32, {size_});
     tensor.read_only = true;

@@ -19,45 +19,50 @@ namespace {
 // (beams, drafts) causes no page faults.
 constexpr int64_t kIdleAllowance = 8 << 20;
 
-// Absolute, so that a later change of the working folder does not move it. Empty for the host.
-std::optional<std::string> spill_place(const CacheOptions& options, const Device& device) {
-  const std::optional<std::string>& folder = options.spill_dir;
-  if (options.spill_to_host) {
-    if (!device.shares_host_memory() && !folder) return "";
-    fail("Cache: spill_to_host is set, but ",
-         folder ? "so is spill_dir. Choose one."
-                : "only a CUDA cache has other memory. Use spill_dir.");
-  }
-  if (!folder) return {};
+// The result is absolute, so that a later change of the working folder does not move it.
+std::string checked_spill_dir(const std::string& folder) {
   try {
-    File::nameless(folder->empty() ? throw std::system_error(ENOENT, std::generic_category())
-                                   : *folder);
+    if (folder.empty()) throw std::system_error(ENOENT, std::generic_category());
+    File::nameless(folder);
   } catch (const std::system_error& error) {
-    fail("Cache: spill_dir is '", *folder, "', where no file can be made: ", error.code().message(),
+    fail("Cache: spill_dir is '", folder, "', where no file can be made: ", error.code().message(),
          ". Name a folder that you may write to.");
   }
   char absolute[PATH_MAX];
-  return realpath(folder->c_str(), absolute) ? absolute : *folder;
+  return realpath(folder.c_str(), absolute) ? absolute : folder;
+}
+
+// Returns a folder, an empty string for the host's memory, or nothing if layers may not spill.
+std::optional<std::string> spill_place(const CacheOptions& options, const Device& device) {
+  if (options.spill_to_host) {
+    if (options.spill_dir) fail("Cache: spill_to_host is set, but so is spill_dir. Choose one.");
+    if (device.shares_host_memory()) {
+      fail("Cache: spill_to_host is set, but only a CUDA cache has other memory. Use spill_dir.");
+    }
+    return "";
+  }
+  if (!options.spill_dir) return std::nullopt;
+  return checked_spill_dir(*options.spill_dir);
 }
 
 }  // namespace
 
-Storage::Storage(const Layout& layout, const CacheOptions& options, std::function<bool()> evict)
+Storage::Storage(const Layout& layout, const CacheOptions& options)
     : layout_(layout),
       device_(get_device(parse_device(options.device))),
       manager_(device_.make_manager()),
-      evict_(std::move(evict)),
+
       memory_limit_(options.memory_limit),
       spill_dir_(spill_place(options, device_)),
-      room_(std::min(memory_limit_.value_or(INT64_MAX), manager_->memory_size())),
-      comfort_(memory_limit_ ? room_ : manager_->fast_memory_size() / 2),
-      blocks_(layout.groups.size()),
-      spilled_by_block_(layout.groups.size()) {
+      hard_limit_(std::min(memory_limit_.value_or(INT64_MAX), manager_->memory_size())),
+      soft_limit_(memory_limit_ ? hard_limit_ : manager_->fast_memory_size() / 2),
+      blocks_(layout.layer_groups.size()),
+      spilled_block_bytes_(layout.layer_groups.size()) {
   int64_t least_bytes = 0;
   for (const LayerLayout& layer : layout.layers) {
     if (std::string reason; !manager_->supports(layer, reason)) fail("Cache: ", reason);
   }
-  for (const LayerGroup& group : layout.groups) least_bytes += group.block_bytes;
+  for (const LayerGroup& layer_group : layout.layer_groups) least_bytes += layer_group.block_bytes;
   if (memory_limit_ && *memory_limit_ < 0) {
     fail("Cache: memory_limit is ", *memory_limit_, " but must be 0 or more bytes.");
   }
@@ -72,33 +77,45 @@ Storage::Storage(const Layout& layout, const CacheOptions& options, std::functio
   manager_->resize(layout);
 }
 
+double Storage::bytes_of(std::span<const int64_t> counts) const {
+  double bytes = 0;
+  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group)
+    bytes += 1.0 * counts[layer_group] * block_bytes(layer_group);
+  return bytes;
+}
+
+// Returns the bytes in memory once the layer groups use this many more blocks.
 double Storage::memory_with(std::span<const int64_t> counts) const {
   double bytes = 0;
-  for (int group = 0; group < groups(); ++group) {
-    bytes += (1.0 * blocks_[group].used() + counts[group]) *
-             (block_bytes(group) - spilled_by_block_[group]);
+  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
+    bytes += (1.0 * blocks_[layer_group].used() + counts[layer_group]) *
+             (block_bytes(layer_group) - spilled_block_bytes_[layer_group]);
   }
   return bytes;
 }
 
-bool Storage::must_grow(std::span<const int64_t> counts) const {
-  for (int group = 0; group < groups(); ++group) {
-    if (counts[group] > blocks_[group].capacity() - blocks_[group].used()) return true;
-  }
-  return false;
+bool Storage::lacks_blocks(int layer_group, int64_t count) const {
+  return count > blocks_[layer_group].capacity() - blocks_[layer_group].used();
 }
 
 bool Storage::evict_for(std::span<const int64_t> counts) {
-  double wanted = 0;
-  for (int group = 0; group < groups(); ++group) wanted += 1.0 * counts[group] * block_bytes(group);
-  if (!spill_dir_ && wanted > room_) return true;  // it would not help
-  while ((memory_with(counts) > comfort_ || (has_spilled() && must_grow(counts))) && evict_()) {
+  if (!spill_dir_ && bytes_of(counts) > hard_limit_) return true;  // evicting would not help
+  // Once layers are in files, evicting is also better than making those files longer.
+  const auto files_must_grow = [&] {
+    for (int layer_group = 0; has_spilled() && layer_group < layer_groups(); ++layer_group) {
+      if (lacks_blocks(layer_group, counts[layer_group])) return true;
+    }
+    return false;
+  };
+  while (memory_with(counts) > soft_limit_ || files_must_grow()) {
+    if (!evict()) break;
   }
-  return memory_with(counts) <= comfort_;
+  return memory_with(counts) <= soft_limit_;
 }
 
+// Runs `action`, and gives its errors the operation's name and the type CacheFullError.
 template <class Action>
-void Storage::naming_errors(const char* operation, const Action& action) {
+void Storage::with_named_errors(const char* operation, const Action& action) {
   try {
     action();
   } catch (const CacheFullError& error) {
@@ -116,38 +133,47 @@ void Storage::naming_errors(const char* operation, const Action& action) {
 void Storage::make_room(const char* operation, std::span<const int64_t> counts) {
   manager_->check_ready();
   if (std::ranges::max(counts) <= 0) return;
-  for (int group = 0; group < groups(); ++group) {
-    if (counts[group] > kMaxBlocks - blocks_[group].used()) refuse(operation, counts);
+  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
+    if (counts[layer_group] > kMaxBlocks - blocks_[layer_group].used()) refuse(operation, counts);
   }
   evict_for(counts);
-  while (spill_dir_ && memory_with(counts) > comfort_) {
-    naming_errors(operation, [this] { spill_next_layer(); });
+  while (spill_dir_ && memory_with(counts) > soft_limit_) {
+    with_named_errors(operation, [this] { spill_next_layer(); });
   }
-  if (memory_with(counts) > room_) refuse(operation, counts);
-  for (int group = 0; group < groups(); ++group) {
-    const BlockAllocator& blocks = blocks_[group];
-    const auto is_short = [&] { return blocks.used() + counts[group] > blocks.capacity(); };
-    try {
-      if (is_short()) naming_errors(operation, [&] { grow(group, blocks.used() + counts[group]); });
-    } catch (const CacheFullError&) {
-      while (is_short() && evict_()) continue;
-      if (!is_short()) continue;
-      if (has_spilled() && stats().used_blocks == 0) clear();
+  if (memory_with(counts) > hard_limit_) refuse(operation, counts);
+  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
+    if (lacks_blocks(layer_group, counts[layer_group]))
+      grow_or_evict(operation, layer_group, counts[layer_group]);
+  }
+}
+
+void Storage::grow_or_evict(const char* operation, int layer_group, int64_t count) {
+  try {
+    with_named_errors(operation, [&] { grow(layer_group, blocks_[layer_group].used() + count); });
+  } catch (const CacheFullError&) {
+    while (lacks_blocks(layer_group, count)) {
+      if (evict()) continue;
+      if (has_spilled() && stats().used_blocks == 0) clear();  // this frees the disk
       throw;
     }
   }
 }
 
-// From the last layer to the first, and then once more for the anchors and the importance.
+// Spills the layers from the last to the first, and then once more for their summaries.
 void Storage::spill_next_layer() {
-  const int layers = static_cast<int>(layout_.layers.size()), index = layers - 1 - spills_ % layers;
+  const int layers = static_cast<int>(layout_.layers.size());
+  const int index = layers - 1 - spills_ % layers;
   const LayerLayout& layer = layout_.layers[index];
-  const int64_t size = layout_.block_size;
+  const int64_t block_size = layout_.block_size;
   ++generation_;
-  manager_->spill(index, *spill_dir_, blocks_[layer.group].extent() * size);
-  spilled_by_block_[layer.group] +=
-      spills_++ < layers ? layer.slot_bytes() * size
-                         : layer.importance_bytes() * size + layer.summaries.block_bytes;
+  manager_->spill(index, *spill_dir_, blocks_[layer.layer_group].extent() * block_size);
+  int64_t& spilled_bytes = spilled_block_bytes_[layer.layer_group];
+  if (spills_ < layers) {
+    spilled_bytes += layer.slot_bytes() * block_size;
+  } else {
+    spilled_bytes += layer.importance_bytes() * block_size + layer.summaries.block_bytes;
+  }
+  ++spills_;
   forks_at_spill_ = forks_so_far();
 }
 
@@ -158,88 +184,97 @@ void Storage::check_process() const {
       " parent's. Call cache.clear() here, or pass a sequence on with save and load.");
 }
 
-void Storage::grow(int group, int64_t needed) {
-  const int64_t most = spill_dir_ ? kMaxBlocks : std::min(room_ / block_bytes(group), kMaxBlocks);
-  const int64_t capacity = blocks_[group].capacity();
+void Storage::grow(int layer_group, int64_t needed) {
+  const int64_t most =
+      spill_dir_ ? kMaxBlocks : std::min(hard_limit_ / block_bytes(layer_group), kMaxBlocks);
+  const int64_t capacity = blocks_[layer_group].capacity();
   int64_t spare = manager_->spare_blocks(capacity);
   // Unlike address space, spare room in a file is taken at once.
-  if (spilled_by_block_[group]) spare = std::min(spare, std::max<int64_t>(capacity / 8, 16));
-  // Where even address space is short, ask for less.
-  for (spare = std::clamp(capacity + spare, needed, std::max(most, needed)) - needed;; spare /= 4) {
+  if (spilled_block_bytes_[layer_group])
+    spare = std::min(spare, std::max<int64_t>(capacity / 8, 16));
+  spare = std::clamp(capacity + spare, needed, std::max(most, needed)) - needed;
+  // Where even address space is short, this asks for less and less to spare.
+  for (;; spare /= 4) {
     try {
-      return resize(group, needed + spare);
-    } catch (const std::runtime_error& error) {
-      if (dynamic_cast<const DeviceError*>(&error)) throw;
+      resize(layer_group, needed + spare);
+      return;
+    } catch (const DeviceError&) {
+      throw;
+    } catch (const std::runtime_error&) {
       if (spare > 0) continue;
-      if (spilled_by_block_[group])
-        resize(group, std::max<int64_t>(capacity, 1));  // frees the disk
+      // Some files may have grown already, and going back frees the disk.
+      if (spilled_block_bytes_[layer_group]) resize(layer_group, std::max<int64_t>(capacity, 1));
       throw;
     }
   }
 }
 
-void Storage::resize(int group, int64_t count) {
+void Storage::resize(int layer_group, int64_t count) {
   ++generation_;
-  BlockAllocator& blocks = blocks_[group];
+  BlockAllocator& blocks = blocks_[layer_group];
   const int64_t slots = count * layout_.block_size;
   const int64_t live_slots = blocks.extent() * layout_.block_size;
-  for (const int layer : layout_.groups[group].layers) {
-    blocks.capacity() ? manager_->realloc(layer, slots, live_slots) : manager_->alloc(layer, slots);
+  for (const int layer : layout_.layer_groups[layer_group].layers) {
+    if (blocks.capacity() == 0) {
+      manager_->alloc(layer, slots);
+    } else {
+      manager_->realloc(layer, slots, live_slots);
+    }
   }
   blocks.reserve(count);
   blocks.grow(count);
 }
 
 void Storage::refuse(const char* operation, std::span<const int64_t> counts) const {
-  double wanted = 0;
-  for (int group = 0; group < groups(); ++group) {
-    wanted += static_cast<double>(counts[group]) * block_bytes(group);
-  }
+  const std::string cause =
+      memory_limit_ == hard_limit_
+          ? text("memory_limit is ", bytes_text(hard_limit_), ". Raise it, free")
+          : text("the device has room for ", bytes_text(hard_limit_), ". Free");
   fail<CacheFullError>(operation, ": the cache holds ", bytes_text(stats().used_bytes),
-                       " and needs ", bytes_text(wanted), " more, but ",
-                       memory_limit_ == room_
-                           ? text("memory_limit is ", bytes_text(room_), ". Raise it, free")
-                           : text("the device has room for ", bytes_text(room_), ". Free"),
+                       " and needs ", bytes_text(bytes_of(counts)), " more, but ", cause,
                        " or truncate a sequence, ", spill_dir_ ? "" : "give a spill_dir, ",
                        "or use a smaller format.");
 }
 
-void Storage::populate(int group, int64_t first_block, int64_t count) noexcept {
+void Storage::populate(int layer_group, int64_t first_block, int64_t count) noexcept {
   const int64_t size = layout_.block_size;
-  manager_->populate(layout_.groups[group].layers, first_block * size, count * size);
+  manager_->populate(layout_.layer_groups[layer_group].layers, first_block * size, count * size);
 }
 
-void Storage::move(int group, std::span<const SlotMove> moves) noexcept {
-  if (!moves.empty()) manager_->move(layout_.groups[group].layers, moves);
+void Storage::move(int layer_group, std::span<const SlotMove> moves) noexcept {
+  if (!moves.empty()) manager_->move(layout_.layer_groups[layer_group].layers, moves);
 }
 
 void Storage::trim() noexcept {
   const Stats now = stats();
   if (has_spilled() && now.used_bytes == 0 && std::ranges::any_of(blocks_, &BlockAllocator::idle)) {
-    return clear();  // the files go, and the next tokens start in memory
-  }
-  const int64_t in_memory = now.used_bytes - now.spilled_bytes;
-  if (now.resident_bytes - in_memory <= kIdleAllowance + in_memory / 32 &&
-      now.resident_bytes <= room_) {
+    clear();  // the files go, and the next tokens start in memory
     return;
   }
-  discard_idle();
+  const int64_t in_memory = now.used_bytes - now.spilled_bytes;
+  const int64_t idle_bytes = now.resident_bytes - in_memory;
+  if (idle_bytes > kIdleAllowance + in_memory / 32 || now.resident_bytes > hard_limit_)
+    discard_idle();
 }
 
 int64_t Storage::release(bool spill) {
   const int64_t before = stats().resident_bytes;
-  stats().used_blocks > 0 ? discard_idle() : clear();
+  if (stats().used_blocks > 0) {
+    discard_idle();
+  } else {
+    clear();
+  }
   manager_->release_workspace();
   while (spill && stats().used_blocks > 0 && spills_ < 2 * std::ssize(layout_.layers)) {
-    naming_errors("release_memory", [this] { spill_next_layer(); });
+    with_named_errors("release_memory", [this] { spill_next_layer(); });
   }
   return before - stats().resident_bytes;
 }
 
 void Storage::discard_idle() noexcept {
-  for (int group = 0; group < groups(); ++group) {
-    blocks_[group].drain_idle([this, group](int64_t first, int64_t count) {
-      for (const int layer : layout_.groups[group].layers) {
+  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
+    blocks_[layer_group].drain_idle([this, layer_group](int64_t first, int64_t count) {
+      for (const int layer : layout_.layer_groups[layer_group].layers) {
         manager_->discard(layer, first * layout_.block_size, count * layout_.block_size);
       }
     });
@@ -251,25 +286,27 @@ void Storage::clear() noexcept {
   manager_->clear();
   for (BlockAllocator& blocks : blocks_) blocks = {};
   spills_ = 0;
-  std::ranges::fill(spilled_by_block_, 0);
+  std::ranges::fill(spilled_block_bytes_, 0);
 }
 
 Buffers Storage::buffers(int layer) const {
   manager_->synchronize();
-  const int64_t blocks = blocks_[layout_.layers[layer].group].capacity();
+  const int64_t blocks = blocks_[layout_.layers[layer].layer_group].capacity();
   return manager_->buffers(layer, blocks * layout_.block_size);
 }
 
 std::optional<Tensor> Storage::copy_if_in_planes(int layer, const Tensor& tensor) const {
-  const bool has_handle = has_buffer_handles(tensor.device);
-  const std::optional<Tensor> view = has_handle ? host_view(tensor) : std::nullopt;
-  if (has_handle && !view) return std::nullopt;
-  const Tensor& memory = has_handle ? *view : tensor;
-  const int64_t blocks = blocks_[layout_.layers[layer].group].capacity();
-  const auto [keys, values, _] = manager_->planes(layer);
-  for (const StoredRows* pool : {&keys, &values}) {
-    if (may_overlap(memory, pool->codes, blocks * pool->block_stride) ||
-        may_overlap(memory, pool->scales, blocks * pool->scale_block_stride * sizeof(float))) {
+  std::optional<Tensor> view;
+  if (has_buffer_handles(tensor.device)) {
+    view = host_view(tensor);
+    if (!view) return std::nullopt;  // such a device's planes can all be viewed
+  }
+  const Tensor& memory = view ? *view : tensor;
+  const int64_t blocks = blocks_[layout_.layers[layer].layer_group].capacity();
+  const LayerPlanes planes = manager_->planes(layer);
+  for (const StoredRows* stored : {&planes.keys, &planes.values}) {
+    if (may_overlap(memory, stored->codes, blocks * stored->block_stride) ||
+        may_overlap(memory, stored->scales, blocks * stored->scale_block_stride * sizeof(float))) {
       manager_->synchronize();
       return copy_to(memory, memory.device);
     }
@@ -279,13 +316,13 @@ std::optional<Tensor> Storage::copy_if_in_planes(int layer, const Tensor& tensor
 
 Stats Storage::stats() const {
   Stats stats;
-  for (int group = 0; group < groups(); ++group) {
-    const BlockAllocator& blocks = blocks_[group];
-    stats.used_bytes += blocks.used() * block_bytes(group);
-    stats.spilled_bytes += blocks.used() * spilled_by_block_[group];
-    stats.resident_bytes +=
-        (blocks.used() + blocks.idle()) * (block_bytes(group) - spilled_by_block_[group]);
-    stats.reserved_bytes += blocks.capacity() * block_bytes(group);
+  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
+    const BlockAllocator& blocks = blocks_[layer_group];
+    stats.used_bytes += blocks.used() * block_bytes(layer_group);
+    stats.spilled_bytes += blocks.used() * spilled_block_bytes_[layer_group];
+    stats.resident_bytes += (blocks.used() + blocks.idle()) *
+                            (block_bytes(layer_group) - spilled_block_bytes_[layer_group]);
+    stats.reserved_bytes += blocks.capacity() * block_bytes(layer_group);
     stats.used_blocks += blocks.used();
     stats.free_blocks += blocks.capacity() - blocks.used();
   }

@@ -4,51 +4,116 @@
 #include <utility>
 
 #include "base/checksum.h"
+#include "base/scope_exit.h"
 
 namespace kvx::core {
 
-std::string_view PrefixIndex::label(TokenIds tokens, std::string_view salt, size_t depth) const {
+// Returns those of a block's tokens that are among the first, exact ones.
+TokenSpan PrefixIndex::exact_tokens_in(int64_t block) const {
+  const int64_t begin = block * layout_.block_size;
+  return {begin, std::min(begin + layout_.block_size, layout_.exact.first)};
+}
+
+void PrefixIndex::publish(const Contents& contents, TokenIds tokens, std::string_view salt) {
+  const int64_t block_size = layout_.block_size;
+  const int64_t blocks = std::ssize(tokens) / block_size;
+  std::vector<ExactSlots> exact;
+  for (int64_t block = 0; block < blocks && !exact_tokens_in(block).empty(); ++block) {
+    exact.push_back(exact_.list_first(contents.exact, exact_tokens_in(block)));
+  }
+  const Path path = insert(tokens, salt);
+
+  for (int64_t block = 0; block < std::ssize(exact); ++block) {
+    attach_exact(path, block, std::move(exact[block]));
+  }
+  for (int layer_group = 0; layer_group < std::ssize(layout_.layer_groups); ++layer_group) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      if (!contents.tokens.holds(layer_group, {block * block_size, (block + 1) * block_size}))
+        continue;
+      attach(path, block, layer_group, contents.tokens.block_of(layer_group, block * block_size));
+    }
+  }
+  touch(path);
+}
+
+std::optional<Contents> PrefixIndex::match(TokenIds tokens, std::string_view salt) {
+  const Path path = find(tokens, salt);
+  const PrefixBlocks prefix =
+      longest_prefix(layout_, std::ssize(tokens), path.blocks(),
+                     [&](int part, int64_t block) { return has(path, part, block); });
+  if (prefix.blocks == 0) return std::nullopt;
+  const int64_t length = prefix.blocks * layout_.block_size;
+
+  std::vector<const ExactSlots*> exact;
+  for (int64_t block = 0; block < prefix.blocks && !exact_tokens_in(block).empty(); ++block) {
+    exact.push_back(&path[block].exact);
+  }
+  Contents contents(layout_);
+  contents.exact = exact_.from_lists(exact, length);
+  contents.tokens = PagedTokens(layout_, prefix, [&](int layer_group, int64_t block) {
+    return path[block].blocks[layer_group];
+  });
+  touch(path);
+  ++hits_;
+  hit_tokens_ += length;
+  return contents;
+}
+
+std::string_view PrefixIndex::label_at(TokenIds tokens, std::string_view salt, size_t depth) const {
   if (depth == 0) return salt;
   const TokenIds block = tokens.subspan((depth - 1) * layout_.block_size, layout_.block_size);
   return {reinterpret_cast<const char*>(block.data()), block.size_bytes()};
 }
 
-PrefixIndex::Node* PrefixIndex::child(Node* parent, std::string_view label, uint64_t& hash) const {
-  hash = Checksum(parent ? parent->hash : 0).add(label.data(), label.size()).value();
-  for (auto [entry, end] = by_hash_.equal_range(hash); entry != end; ++entry) {
-    if (entry->second->parent == parent && entry->second->label == label) return entry->second;
+uint64_t PrefixIndex::hash_of(const Node* parent, std::string_view label) {
+  return Checksum(parent ? parent->hash : 0).add(label.data(), label.size()).value();
+}
+
+// The hash only finds candidates. Comparing the labels means that no collision can give a hit.
+PrefixIndex::Node* PrefixIndex::find_child(const Node* parent, std::string_view label) const {
+  const auto [begin, end] = by_hash_.equal_range(hash_of(parent, label));
+  for (auto entry = begin; entry != end; ++entry) {
+    Node* const node = entry->second;
+    if (node->parent == parent && node->label == label) return node;
   }
   return nullptr;
+}
+
+PrefixIndex::Node* PrefixIndex::add_child(Node* parent, std::string_view label) {
+  // The node starts in a list of its own, so that a failed allocation leaves no trace.
+  std::list<Node> added;
+  added.push_back({.parent = parent,
+                   .hash = hash_of(parent, label),
+                   .label = std::string(label),
+                   .blocks = std::vector(layout_.layer_groups.size(), kNoBlock)});
+  Node* const node = &added.back();
+  node->entry = added.begin();
+  by_hash_.emplace(node->hash, node);
+  nodes_.splice(nodes_.end(), added);
+  if (parent) ++parent->children;
+  return node;
 }
 
 PrefixIndex::Path PrefixIndex::find(TokenIds tokens, std::string_view salt) const {
   Path path;
   Node* node = nullptr;
-  for (uint64_t hash; path.size() <= tokens.size() / layout_.block_size; path.push_back(node)) {
-    node = child(node, label(tokens, salt, path.size()), hash);
+  for (size_t depth = 0; depth <= tokens.size() / layout_.block_size; ++depth) {
+    node = find_child(node, label_at(tokens, salt, depth));
     if (!node) break;
+    path.nodes_.push_back(node);
   }
   return path;
 }
 
 PrefixIndex::Path PrefixIndex::insert(TokenIds tokens, std::string_view salt) {
   Path path = find(tokens, salt);
+  std::vector<Node*>& nodes = path.nodes_;
   const size_t depths = tokens.size() / layout_.block_size + 1;
-  path.reserve(depths);
+  nodes.reserve(depths);
   try {
-    while (path.size() < depths) {
-      Node* const parent = path.empty() ? nullptr : path.back();
-      const std::string_view own = label(tokens, salt, path.size());
-      uint64_t hash;
-      child(parent, own, hash);
-      std::list<Node> made;
-      made.push_back(
-          {parent, hash, std::string(own), std::vector(layout_.groups.size(), kNoBlock)});
-      made.back().place = made.begin();
-      by_hash_.emplace(hash, &made.back());
-      path.push_back(&made.back());
-      nodes_.splice(nodes_.end(), made);
-      if (parent) ++parent->children;
+    while (nodes.size() < depths) {
+      Node* const parent = nodes.empty() ? nullptr : nodes.back();
+      nodes.push_back(add_child(parent, label_at(tokens, salt, nodes.size())));
     }
   } catch (...) {
     touch(path);
@@ -57,88 +122,106 @@ PrefixIndex::Path PrefixIndex::insert(TokenIds tokens, std::string_view salt) {
   return path;
 }
 
-void PrefixIndex::attach(Node& node, int group, int32_t block) noexcept {
-  if (node.blocks[group] != kNoBlock) return;
-  storage_.blocks(group).share(node.blocks[group] = block);
+bool PrefixIndex::has(const Path& path, int part, int64_t block) const {
+  const bool is_exact = part == exact_part(layout_);
+  if (is_exact && exact_tokens_in(block).empty()) return true;
+  if (block >= path.blocks()) return false;
+  return is_exact ? !path[block].exact.empty() : path[block].blocks[part] != kNoBlock;
+}
+
+void PrefixIndex::attach(const Path& path, int64_t block, int layer_group,
+                         int32_t stored_block) noexcept {
+  int32_t& held = path[block].blocks[layer_group];
+  if (held != kNoBlock) return;
+  held = stored_block;
+  storage_.blocks(layer_group).share(stored_block);
   ++held_blocks_;
 }
 
-void PrefixIndex::attach_exact(Node& node, std::vector<int32_t> slots) noexcept {
+void PrefixIndex::attach_exact(const Path& path, int64_t block, ExactSlots slots) noexcept {
+  Node& node = path[block];
   if (!node.exact.empty()) return;
   node.exact = std::move(slots);
-  for_exact(node.exact, [this](int layer, auto own) { exact_.share(layer, own); });
+  exact_.share_list(node.exact);
 }
 
-int64_t PrefixIndex::exact_tokens(int64_t block) const {
-  return std::clamp<int64_t>(layout_.exact.first - block * layout_.block_size, 0,
-                             layout_.block_size);
-}
-
-bool PrefixIndex::has(const Path& path, int group, int64_t block) const {
-  const bool is_exact = group == std::ssize(layout_.groups);
-  if (is_exact && exact_tokens(block) == 0) return true;
-  if (block + 1 >= std::ssize(path)) return false;
-  return is_exact ? !path[block + 1]->exact.empty() : path[block + 1]->blocks[group] != kNoBlock;
+void PrefixIndex::make_room_beside(const char* operation, const Path& path,
+                                   std::span<const int64_t> counts) {
+  for (Node* node : path.nodes_) node->is_protected = true;
+  const ScopeExit unprotect([&] {
+    for (Node* node : path.nodes_) node->is_protected = false;
+  });
+  storage_.make_room(operation, counts);
 }
 
 void PrefixIndex::touch(const Path& path) noexcept {
-  for (auto entry = path.rbegin(); entry != path.rend(); ++entry) {
+  for (auto entry = path.nodes_.rbegin(); entry != path.nodes_.rend(); ++entry) {
     Node& node = **entry;
-    if (node.children == 0 && std::ranges::max(node.blocks) == kNoBlock) {
+    const bool holds_nothing = std::ranges::max(node.blocks) == kNoBlock;
+    if (node.children == 0 && holds_nothing) {
       erase(node);
     } else {
-      nodes_.splice(nodes_.begin(), nodes_, node.place);
+      mark_used(node);
     }
   }
 }
 
-bool PrefixIndex::release(Node& node, bool even_if_used) noexcept {
-  bool freed = false;
-  for (int group = 0; group < std::ssize(node.blocks); ++group) {
-    int32_t& block = node.blocks[group];
-    BlockAllocator& blocks = storage_.blocks(group);
-    if (block == kNoBlock || (blocks.holders(block) > 1 && !even_if_used)) continue;
-    blocks.release(std::exchange(block, kNoBlock));
-    --held_blocks_;
-    freed = true;
+void PrefixIndex::release_block(Node& node, int layer_group) noexcept {
+  storage_.blocks(layer_group).release(std::exchange(node.blocks[layer_group], kNoBlock));
+  --held_blocks_;
+}
+
+// Releases the blocks that the node holds alone. Returns whether there were any.
+bool PrefixIndex::release_unused_blocks(Node& node) noexcept {
+  bool has_freed = false;
+  for (int layer_group = 0; layer_group < std::ssize(node.blocks); ++layer_group) {
+    const int32_t block = node.blocks[layer_group];
+    if (block == kNoBlock || storage_.blocks(layer_group).holders(block) > 1) continue;
+    release_block(node, layer_group);
+    has_freed = true;
   }
-  return freed;
+  return has_freed;
 }
 
 void PrefixIndex::erase(Node& node) noexcept {
-  release(node, true);
-  for_exact(node.exact, [this](int layer, auto own) { exact_.release(layer, own); });
+  for (int layer_group = 0; layer_group < std::ssize(node.blocks); ++layer_group) {
+    if (node.blocks[layer_group] != kNoBlock) release_block(node, layer_group);
+  }
+  exact_.release_list(node.exact);
   if (node.parent) --node.parent->children;
   auto entry = by_hash_.equal_range(node.hash).first;
   while (entry->second != &node) ++entry;
   by_hash_.erase(entry);
-  nodes_.erase(node.place);
+  nodes_.erase(node.entry);
 }
 
 bool PrefixIndex::evict() noexcept {
   for (size_t unseen = nodes_.size(); unseen > 0; --unseen) {
     Node& node = nodes_.back();
-    const bool freed = !node.guarded && release(node, false);
+    if (node.is_protected) {
+      mark_used(node);
+      continue;
+    }
+    const bool has_freed = release_unused_blocks(node);
     // No match can end at a node that lacks a block, but one may pass through it.
-    if (!node.guarded && node.children == 0 && std::ranges::min(node.blocks) == kNoBlock) {
+    const bool lacks_a_block = std::ranges::min(node.blocks) == kNoBlock;
+    if (node.children == 0 && lacks_a_block) {
       erase(node);
     } else {
-      nodes_.splice(nodes_.begin(), nodes_, node.place);
+      mark_used(node);
     }
-    if (freed) return true;
+    if (has_freed) return true;
   }
   return false;
 }
 
-void PrefixIndex::evict_listed(int group, std::span<const int64_t> listed) noexcept {
-  if (listed.empty()) return;
-  BlockAllocator& blocks = storage_.blocks(group);
+void PrefixIndex::evict_with_others(int layer_group, std::span<const int64_t> released) noexcept {
+  if (released.empty()) return;
   for (Node& node : nodes_) {
-    int32_t& block = node.blocks[group];
-    const int64_t others = std::ssize(std::ranges::equal_range(listed, block));
-    if (others == 0 || others + 1 != blocks.holders(block)) continue;
-    blocks.release(std::exchange(block, kNoBlock));
-    --held_blocks_;
+    const int32_t block = node.blocks[layer_group];
+    const int64_t others = std::ssize(std::ranges::equal_range(released, block));
+    if (others > 0 && others + 1 == storage_.blocks(layer_group).holders(block))
+      release_block(node, layer_group);
   }
 }
 

@@ -2,76 +2,89 @@
 
 #include <cstdint>
 #include <list>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
-#include "backend/layout.h"
 #include "cache/exact/exact_store.h"
 #include "cache/paging/storage.h"
+#include "cache/prefix/longest_prefix.h"
 
 namespace kvx::core {
 
-// Published prefixes, as a tree with a root for each salt and a node for each block of tokens. A
-// node is one more holder of its blocks, so no sequence writes to them.
-class PrefixIndex {
- public:
+// The published prefixes, as a tree with a root for each salt and a node for each block of tokens.
+// A node is one more holder of its blocks, so no sequence writes to them.
+class PrefixIndex final : public Evictor {
   struct Node {
     Node* parent;
     uint64_t hash;                // of the label and of all labels before it
-    std::string label;            // the salt, or the tokens' bytes
-    std::vector<int32_t> blocks;  // for each group; kNoBlock where it is not held
-    std::vector<int32_t> exact =
-        {};  // [layers with a copy, its share of the first tokens], or none
+    std::string label;            // the salt, or the bytes of the token ids
+    std::vector<int32_t> blocks;  // for each layer group; kNoBlock where it has none
+    ExactSlots exact = {};        // of its share of the first tokens, or empty
     int64_t children = 0;
-    bool guarded = false;  // against eviction
-    std::list<Node>::iterator place = {};
+    bool is_protected = false;  // from eviction
+    std::list<Node>::iterator entry = {};
   };
-  // From the root on, so that block i has node i + 1. Empty for an unknown salt.
-  using Path = std::vector<Node*>;
 
-  PrefixIndex(const Layout& layout, Storage& storage, ExactStore& exact)
-      : layout_(layout), storage_(storage), exact_(exact) {}
+ public:
+  // The nodes of a prompt's first blocks. It is valid until anything is evicted or `touch`ed.
+  class Path {
+   public:
+    int64_t blocks() const { return std::max<int64_t>(std::ssize(nodes_) - 1, 0); }
 
-  // Whether a path has a block in a group, or in the group after the last, all its exact tokens.
-  bool has(const Path& path, int group, int64_t block) const;
-  // How many of a block's tokens are among the first exact ones.
-  int64_t exact_tokens(int64_t block) const;
-  // Calls body(layer, slots) for each layer of such a list.
-  template <class Body>
-  void for_exact(std::span<const int32_t> slots, const Body& body) const {
-    const size_t each = slots.size() / std::max<int64_t>(layout_.exact_layers, 1);
-    for (int layer = 0; !slots.empty(); ++layer) {
-      if (!layout_.layers[layer].has_exact_copy) continue;
-      body(layer, slots.first(each));
-      slots = slots.subspan(each);
-    }
-  }
+   private:
+    friend class PrefixIndex;
+    Node& operator[](int64_t block) const { return *nodes_[block + 1]; }
 
-  // The nodes of the tokens' whole blocks, as far as they are known.
+    std::vector<Node*> nodes_;  // from the root on; empty for an unknown salt
+  };
+
+  PrefixIndex(Storage& storage, ExactStore& exact)
+      : layout_(storage.layout()), storage_(storage), exact_(exact) {}
+
+  // The contents must have passed check_publishable.
+  void publish(const Contents& contents, TokenIds tokens, std::string_view salt);
+  // Returns the longest usable prefix, if any. The caller must then have the cache share it.
+  std::optional<Contents> match(TokenIds tokens, std::string_view salt);
+  int64_t hits() const { return hits_; }
+  int64_t hit_tokens() const { return hit_tokens_; }
+
+  // ---- For prefixes that come from a store, block by block ----
+
+  // Finds the nodes of the tokens' whole blocks, as far as they are known.
   Path find(TokenIds tokens, std::string_view salt) const;
-  // The nodes of all of them. New ones hold no blocks yet.
+  // Also adds the others, which hold nothing yet. The caller must `touch` the result.
   Path insert(TokenIds tokens, std::string_view salt);
-  // Makes the node a holder of the block, unless it has one for that group.
-  void attach(Node& node, int group, int32_t block) noexcept;
-  void attach_exact(Node& node, std::vector<int32_t> slots) noexcept;
+  // Whether the path has that part of a block. See exact_part.
+  bool has(const Path& path, int part, int64_t block) const;
+  // These two make a node a holder of a block or of exact copies, unless it has such already.
+  void attach(const Path& path, int64_t block, int layer_group, int32_t stored_block) noexcept;
+  void attach_exact(const Path& path, int64_t block, ExactSlots slots) noexcept;
+  // Does what Storage::make_room does, but evicts nothing of the path.
+  void make_room_beside(const char* operation, const Path& path, std::span<const int64_t> counts);
   // Marks the path as just used, and drops the nodes at its end that hold nothing.
   void touch(const Path& path) noexcept;
 
-  // Frees the least recently used blocks that nothing else holds. False if there are none.
-  bool evict() noexcept;
-  // Lets go of the blocks that a sorted list names once for each of their other holders.
-  void evict_listed(int group, std::span<const int64_t> listed) noexcept;
-  // Forgets all, without releasing the blocks.
+  // ---- Eviction. The least recently used blocks go first. ----
+
+  int64_t held_blocks() const override { return held_blocks_; }
+  bool evict() noexcept override;
+  void evict_with_others(int layer_group, std::span<const int64_t> released) noexcept override;
+  // Forgets all nodes without releasing their blocks, for when those are freed all at once.
   void clear() noexcept;
-  int64_t held_blocks() const { return held_blocks_; }
 
  private:
-  Node* child(Node* parent, std::string_view label, uint64_t& hash) const;
-  std::string_view label(TokenIds tokens, std::string_view salt, size_t depth) const;
-  bool release(Node& node, bool even_if_used) noexcept;
+  TokenSpan exact_tokens_in(int64_t block) const;
+  std::string_view label_at(TokenIds tokens, std::string_view salt, size_t depth) const;
+  static uint64_t hash_of(const Node* parent, std::string_view label);
+  Node* find_child(const Node* parent, std::string_view label) const;
+  Node* add_child(Node* parent, std::string_view label);
+  void release_block(Node& node, int layer_group) noexcept;
+  bool release_unused_blocks(Node& node) noexcept;
+  void mark_used(Node& node) noexcept { nodes_.splice(nodes_.begin(), nodes_, node.entry); }
   void erase(Node& node) noexcept;
 
   const Layout& layout_;
@@ -80,6 +93,8 @@ class PrefixIndex {
   std::list<Node> nodes_;  // the most recently used first; a parent comes before its children
   std::unordered_multimap<uint64_t, Node*> by_hash_;
   int64_t held_blocks_ = 0;
+  int64_t hits_ = 0;
+  int64_t hit_tokens_ = 0;
 };
 
 }  // namespace kvx::core

@@ -5,30 +5,36 @@
 
 namespace kvx::core {
 
-// Orders a cache's queued calls among themselves, and its direct calls after them.
+// Orders a cache's queued calls among themselves, and its direct calls after them. Each queued call
+// takes a ticket, and runs once all earlier tickets are finished.
 class CallOrder {
  public:
   using Ticket = uint32_t;
 
-  Ticket take() { return issued_++; }
-  // Returns once all earlier tickets are done.
-  void await(Ticket ticket) const {
-    for (Ticket done; static_cast<int32_t>(ticket - (done = done_)) > 0;) done_.wait(done);
+  Ticket take_ticket() { return issued_++; }
+  void wait_for_turn(Ticket ticket) const {
+    for (;;) {
+      const Ticket finished = finished_;
+      // The signed difference stays right when the counters wrap around.
+      if (static_cast<int32_t>(ticket - finished) <= 0) return;
+      finished_.wait(finished);
+    }
   }
-  void finish() {
-    ++done_;
-    done_.notify_all();
-  }
-  // For a call with no ticket: waits for all that were queued before it.
-  void await_queued() const {
-    if (!on_queue_thread) await(issued_);
+  void finish_turn() {
+    ++finished_;
+    finished_.notify_all();
   }
 
-  static inline thread_local bool on_queue_thread = false;
+  // Waits for all calls that are queued so far, unless this thread is the one that runs them.
+  void wait_for_queued() const {
+    if (!is_queue_thread_) wait_for_turn(issued_);
+  }
+  static void mark_queue_thread() { is_queue_thread_ = true; }
 
  private:
+  static inline thread_local bool is_queue_thread_ = false;
   std::atomic<Ticket> issued_ = 0;
-  std::atomic<Ticket> done_ = 0;
+  std::atomic<Ticket> finished_ = 0;
 };
 
 }  // namespace kvx::core

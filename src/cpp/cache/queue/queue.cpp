@@ -18,6 +18,7 @@
 namespace kvx {
 namespace {
 
+// A call stays in one node from its making to its end, and only moves from list to list.
 using Calls = std::list<core::QueuedCall>;
 
 // fork() waits until all queues are idle, since a child has no thread to finish their calls.
@@ -26,18 +27,23 @@ struct AllQueues {
   std::atomic<uint32_t> unfinished = 0;
 };
 
+AllQueues& all_queues();
+
+void wait_and_block_submitting() {
+  AllQueues& all = all_queues();
+  all.submitting.lock();
+  for (uint32_t count = all.unfinished; count > 0; count = all.unfinished)
+    all.unfinished.wait(count);
+}
+
+void allow_submitting() { all_queues().submitting.unlock(); }
+
 AllQueues& all_queues() {
   static AllQueues* const instance = [] {
     // Handlers that are registered later run first, and the caches must still be unlocked then.
     const ForkSafeMutex registers_its_handlers;
-    auto* made = new AllQueues;
-    pthread_atfork(
-        [] {
-          AllQueues& all = all_queues();
-          all.submitting.lock();
-          for (uint32_t count; (count = all.unfinished) > 0;) all.unfinished.wait(count);
-        },
-        [] { all_queues().submitting.unlock(); }, [] { all_queues().submitting.unlock(); });
+    auto* const made = new AllQueues;
+    pthread_atfork(wait_and_block_submitting, allow_submitting, allow_submitting);
     return made;
   }();
   return *instance;
@@ -45,15 +51,16 @@ AllQueues& all_queues() {
 
 }  // namespace
 
-// The thread never destroys a call: that releases tensors, which may need their framework's lock.
+// The queue's thread never destroys a call, as that releases tensors, which may need their
+// framework's lock. Instead, each method takes the finished calls and drops them as it returns.
 class Queue::Worker {
  public:
   Worker() = default;
   Worker(void* stream, int device)
-      : gpu_(&get_streams(cuda_device(device))), stream_(stream), device_(device) {}
+      : streams_(&get_streams(cuda_device(device))), stream_(stream), device_(device) {}
 
   ~Worker() {
-    Thread& thread = this_process();
+    Thread& thread = thread_of_this_process();
     {
       const std::lock_guard lock(thread.mutex);
       thread.stopping = true;
@@ -63,13 +70,13 @@ class Queue::Worker {
   }
 
   void submit(Calls call) {
-    if (gpu_) hold_until_stream(call.front());
+    if (streams_) start_after_stream(call.front());
     Calls finished;
     const std::lock_guard order(all_queues().submitting);
-    Thread& thread = this_process();
+    Thread& thread = thread_of_this_process();
     if (!thread.handle.joinable()) thread.handle = std::thread([this, &thread] { work(thread); });
     const std::lock_guard lock(thread.mutex);
-    call.front().ticket = call.front().turns().take();
+    call.front().take_ticket();
     ++all_queues().unfinished;
     ++submitted_;
     waiting_.splice(waiting_.end(), call);
@@ -91,7 +98,7 @@ class Queue::Worker {
   void sync() {
     Calls finished;
     std::unique_lock order(all_queues().submitting);
-    Thread& thread = this_process();
+    Thread& thread = thread_of_this_process();
     order.unlock();
     std::unique_lock lock(thread.mutex);
     thread.changed.wait(lock, [this, wanted = submitted_] { return completed_ >= wanted; });
@@ -100,27 +107,27 @@ class Queue::Worker {
   }
 
   void sync_stream() {
-    if (!gpu_) fail("sync_stream: the queue has no CUDA stream. Call sync.");
+    if (!streams_) fail("sync_stream: the queue has no CUDA stream. Call sync.");
     Calls finished;
     std::unique_lock lock(thread_->mutex);
     const uint64_t wanted = submitted_;
     finished.swap(finished_);
     lock.unlock();
-    const ScopedCudaStream own(stream_, device_);
-    gpu_->wait_for_counter(*counter_, static_cast<uint32_t>(wanted));
+    const ScopedCudaStream scope(stream_, device_);
+    streams_->wait_for_counter(*counter_, static_cast<uint32_t>(wanted));
     lock.lock();
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
 
  private:
-  void hold_until_stream(core::QueuedCall& call) const {
-    // Its work would queue up behind the stream, which is waiting for it.
-    if (find_streams(call.device())) {
+  void start_after_stream(core::QueuedCall& call) const {
+    // A GPU cache's work would queue up behind the stream, which is waiting for that work.
+    if (call.device().streams()) {
       fail("a queue with a CUDA stream is for caches on the CPU, but this one is on ",
-           device_text(call.device()), ". Call it without a queue.");
+           device_text(call.device().id()), ". Call it without a queue.");
     }
-    const ScopedCudaStream own(stream_, device_);
-    call.after = gpu_->mark_for_host();
+    const ScopedCudaStream scope(stream_, device_);
+    call.start_after(streams_->mark_for_host());
   }
 
   struct Thread {
@@ -131,32 +138,26 @@ class Queue::Worker {
     const int64_t forks = forks_so_far();
   };
 
-  // A forked child cannot use or destroy its parent's, so it starts afresh in the same place.
-  Thread& this_process() {
+  // A forked child can neither use nor destroy its parent's Thread, so it makes a new one in place.
+  Thread& thread_of_this_process() {
     if (thread_->forks != forks_so_far()) new (thread_.get()) Thread;
     return *thread_;
   }
 
   void work(Thread& thread) {
-    core::CallOrder::on_queue_thread = true;
+    core::CallOrder::mark_queue_thread();
     std::unique_lock lock(thread.mutex);
     for (;;) {
       thread.changed.wait(lock, [&] { return !waiting_.empty() || thread.stopping; });
       if (waiting_.empty()) return;
       core::QueuedCall& call = waiting_.front();
       std::exception_ptr error = error_;
-      const bool skipped = error != nullptr;
+      const bool is_skipped = error != nullptr;
       lock.unlock();
-      call.turns().await(call.ticket);
-      try {
-        if (!skipped) call.run();
-      } catch (...) {
-        error = std::current_exception();
-      }
-      if (error) call.spoil();
-      call.turns().finish();
+      error = call.run_in_turn(std::move(error));
       lock.lock();
-      if (!skipped) error_ = std::move(error);
+      // `sync` may have reported the earlier error meanwhile, and it must not come back.
+      if (!is_skipped) error_ = std::move(error);
       finished_.splice(finished_.end(), waiting_, waiting_.begin());
       ++completed_;
       if (counter_) ++*counter_;
@@ -167,11 +168,13 @@ class Queue::Worker {
   }
 
   const std::unique_ptr<Thread> thread_ = std::make_unique<Thread>();
-  Calls waiting_, finished_;
-  uint64_t submitted_ = 0, completed_ = 0;
-  Streams* const gpu_ = nullptr;
-  std::atomic<uint32_t>* const counter_ =
-      gpu_ ? &gpu_->make_counter() : nullptr;  // of completed calls
+  Calls waiting_;
+  Calls finished_;
+  uint64_t submitted_ = 0;
+  uint64_t completed_ = 0;
+  Streams* const streams_ = nullptr;
+  // A copy of `completed_` that the stream can wait for.
+  std::atomic<uint32_t>* const counter_ = streams_ ? &streams_->make_counter() : nullptr;
   void* const stream_ = nullptr;
   const int device_ = 0;
   std::exception_ptr error_;
@@ -179,10 +182,10 @@ class Queue::Worker {
 
 namespace {
 
-template <class Target>
-Calls make_call(const Target& target, int64_t layer, Counts counts) {
+template <class... Arguments>
+Calls make_call(const Arguments&... arguments) {
   Calls call;
-  call.emplace_back(target, layer, counts);
+  call.emplace_back(arguments...);
   return call;
 }
 
@@ -196,7 +199,7 @@ Queue::Queue(void* cuda_stream, int cuda_device)
 Queue::~Queue() = default;
 
 void Queue::append(const Sequence& sequence, int64_t layer, const Tensor& k, const Tensor& v) {
-  worker_->append(make_call(sequence, layer, {}), k, v);
+  worker_->append(make_call(sequence, layer), k, v);
 }
 
 void Queue::append(const Batch& batch, int64_t layer, const Tensor& k, const Tensor& v,
@@ -206,7 +209,7 @@ void Queue::append(const Batch& batch, int64_t layer, const Tensor& k, const Ten
 
 Attention Queue::attend(const Sequence& sequence, int64_t layer, const Tensor& q,
                         const AttendOptions& options) {
-  return worker_->attend(make_call(sequence, layer, {}), q, options);
+  return worker_->attend(make_call(sequence, layer), q, options);
 }
 
 Attention Queue::attend(const Batch& batch, int64_t layer, const Tensor& q,

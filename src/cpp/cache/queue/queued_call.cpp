@@ -1,70 +1,94 @@
 #include "cache/queue/queued_call.h"
 
-#include <cstring>
-
-#include "backend/devices.h"
 #include "cache/attend/attend_call.h"
-#include "cache/attend/step.h"
+#include "cache/handles.h"
 
 namespace kvx::core {
 
-const Tensor* QueuedCall::hold(const Tensor* tensor) {
-  return tensor ? &tensors_.emplace_back(*tensor) : nullptr;
+QueuedCall::QueuedCall(const Sequence& sequence, int64_t layer)
+    : handle_(sequence),
+      cache_(cache_of(sequence)),
+      layer_(layer),
+      lone_member_(&state_of(sequence)),
+      target_{.members = {&lone_member_, 1}} {
+  mark_current_stream();
+}
+
+QueuedCall::QueuedCall(const Batch& batch, int64_t layer, Counts counts)
+    : handle_(batch),
+      cache_(cache_of(batch)),
+      layer_(layer),
+      target_{.members = members_of(std::get<Batch>(handle_)), .is_batch = true} {
+  if (counts) {
+    counts_.assign(counts->begin(), counts->end());
+    target_.counts = counts_;
+  }
+  mark_current_stream();
+}
+
+void QueuedCall::mark_current_stream() {
+  if (Streams* const streams = device().streams()) start_after(streams->mark());
 }
 
 void QueuedCall::set_append(const Tensor& k, const Tensor& v) {
-  options_.k = hold(&k);
-  options_.v = hold(&v);
+  arguments_.copy_from({.k = &k, .v = &v});
 }
 
 Attention QueuedCall::set_attend(const Tensor& q, const AttendOptions& options) {
-  const int layer = cache_->checked_layer("attend", layer_);
-  const LayerLayout& layout = cache_->layout.layers[layer];
-  const bool has_batch_axis = std::holds_alternative<Batch>(target_) && !counts_;
-  const Checks checks{"attend", device()};
-  checks.floats("q", q);
-  checks.token_shape("q", q, layer,
-                     has_batch_axis ? std::optional(std::ssize(members_)) : std::nullopt,
-                     layout.keys.heads, layout.keys.dim, true);
-
-  Attention result = AttendCall::result_shapes(q, layout.values.dim);
-  result.out = options.out ? *options.out : allocate_like(result.out);
-  result.lse = options.lse          ? std::optional(*options.lse)
-               : options.return_lse ? std::optional(allocate_like(*result.lse))
-                                    : std::nullopt;
-  made_out_ = !options.out;
-  made_lse_ = !options.lse;
-  options_ = options;
-  options_.out = &result.out;
-  for (const Tensor** tensor : {&options_.k, &options_.v, &options_.mask, &options_.positions,
-                                &options_.sink_logits, &options_.out, &options_.blocks}) {
-    *tensor = hold(*tensor);
+  const int layer = cache_.checked_layer("attend", layer_);
+  check_queries({"attend", device().id()}, cache_.layout(), layer, target_, q);
+  const Attention shapes = result_shapes(q, cache_.layout().layers[layer].values.dim);
+  const auto allocate = [this](const Tensor& like) {
+    return allocated_results_.emplace_back(allocate_like(like));
+  };
+  Attention results{options.out ? *options.out : allocate(shapes.out), std::nullopt};
+  if (options.lse) {
+    results.lse = *options.lse;
+  } else if (options.return_lse) {
+    results.lse = allocate(*shapes.lse);
   }
-  q_ = hold(&q);
-  options_.lse = hold(result.lse ? &*result.lse : nullptr);
-  return result;
+
+  AttendOptions with_results = options;
+  with_results.out = &results.out;
+  with_results.lse = results.lse ? &*results.lse : nullptr;
+  arguments_.copy_from(with_results);
+  q_ = q;
+  return results;
+}
+
+std::exception_ptr QueuedCall::run_in_turn(std::exception_ptr earlier_error) noexcept {
+  std::exception_ptr error = std::move(earlier_error);
+  cache_.call_order().wait_for_turn(ticket_);
+  try {
+    if (!error) run();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  if (error) fill_results_with_nan();
+  cache_.call_order().finish_turn();
+  return error;
 }
 
 void QueuedCall::run() {
-  if (after) after->wait();
-  LayerStep step(q_ ? "attend" : "append", *cache_, layer_, members_,
-                 std::holds_alternative<Batch>(target_), counts_ ? Counts(*counts_) : std::nullopt);
+  if (inputs_ready_) inputs_ready_->wait();
+  LayerStep step(q_ ? "attend" : "append", cache_, layer_, target_);
   if (q_) {
-    step.attend(*q_, options_);
+    step.attend(*q_, arguments_.options);
   } else {
-    step.append(*options_.k, *options_.v);
+    step.append(*arguments_.options.k, *arguments_.options.v);
   }
-  if (find_streams(device())) cache_->storage.manager().synchronize();
+  // The caller cannot order its own work after this thread's stream.
+  if (device().streams()) cache_.storage().manager().synchronize();
 }
 
-void QueuedCall::spoil() const noexcept {
-  for (const Tensor* result :
-       {made_out_ ? options_.out : nullptr, made_lse_ ? options_.lse : nullptr}) {
-    if (!result) continue;
-    constexpr uint8_t kNan = 0xff;  // in every float type
+void QueuedCall::fill_results_with_nan() const noexcept {
+  constexpr uint8_t kNanByte = 0xff;  // in every float type
+  for (const Tensor& result : allocated_results_) {
     try {
-      if (after) after->wait();
-      get_device(result->device).fill(*result, kNan);
+      Device& holder = get_device(result.device);
+      // The stream that the result was allocated in may still be using its memory.
+      if (inputs_ready_ && holder.streams()) inputs_ready_->wait();
+      holder.fill(result, kNanByte);
     } catch (const std::exception&) {
       // The GPU has failed, so nobody can read the result either.
     }

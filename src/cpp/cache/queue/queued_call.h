@@ -6,8 +6,8 @@
 #include <variant>
 #include <vector>
 
-#include "backend/devices.h"
-#include "cache/state.h"
+#include "cache/attend/step.h"
+#include "cache/attend/tensor_options.h"
 #include "kvx/cache.h"
 
 namespace kvx::core {
@@ -15,43 +15,40 @@ namespace kvx::core {
 // An `append` or an `attend` with its own copy of every argument. It points into itself.
 class QueuedCall {
  public:
-  template <class Target>
-  QueuedCall(const Target& target, int64_t layer, Counts counts)
-      : target_(target),
-        cache_(Access::cache(target)),
-        members_(Access::members(target)),
-        layer_(layer) {
-    if (Streams* streams = find_streams(device())) after = streams->mark();
-    if (counts) counts_.emplace(counts->begin(), counts->end());
-  }
+  QueuedCall(const Sequence& sequence, int64_t layer);
+  QueuedCall(const Batch& batch, int64_t layer, Counts counts);
   QueuedCall(const QueuedCall&) = delete;
   QueuedCall& operator=(const QueuedCall&) = delete;
 
   void set_append(const Tensor& k, const Tensor& v);
   // Returns the tensors that the call will fill.
   Attention set_attend(const Tensor& q, const AttendOptions& options);
+  // Makes the call wait for the GPU work that computes its tensors.
+  void start_after(std::shared_ptr<const Mark> mark) { inputs_ready_ = std::move(mark); }
 
-  DLDevice device() const { return cache_->storage.device().id(); }
-  CallOrder& turns() const { return cache_->turns; }
-  void run();
-  // Marks the results that kvx made for a call that did not run.
-  void spoil() const noexcept;
-
-  CallOrder::Ticket ticket = 0;
-  std::shared_ptr<const Mark> after;  // the GPU work that makes its tensors
+  Device& device() const { return cache_.device(); }
+  // Gives the call its place among all queued calls on its cache.
+  void take_ticket() { ticket_ = cache_.call_order().take_ticket(); }
+  // Waits for that place, and runs the call unless there is an `earlier_error`. Returns the error
+  // that kept it from running, if any.
+  std::exception_ptr run_in_turn(std::exception_ptr earlier_error) noexcept;
 
  private:
-  const Tensor* hold(const Tensor* tensor);
+  void mark_current_stream();
+  void run();
+  void fill_results_with_nan() const noexcept;
 
-  const std::variant<Sequence, Batch> target_;  // keeps the members alive
-  const std::shared_ptr<CacheState> cache_;
-  const std::vector<SequenceState*> members_;
+  const std::variant<Sequence, Batch> handle_;  // keeps the cache and the members alive
+  CacheState& cache_;
   const int64_t layer_;
-  std::optional<std::vector<int64_t>> counts_;
-  std::list<Tensor> tensors_;
-  const Tensor* q_ = nullptr;
-  bool made_out_ = false, made_lse_ = false;
-  AttendOptions options_;
+  SequenceState* lone_member_ = nullptr;
+  std::vector<int64_t> counts_;
+  StepTarget target_;
+  std::optional<Tensor> q_;  // none for an append
+  OwnedAttendOptions arguments_;
+  std::vector<Tensor> allocated_results_;
+  std::shared_ptr<const Mark> inputs_ready_;
+  CallOrder::Ticket ticket_ = 0;
 };
 
 }  // namespace kvx::core

@@ -2,42 +2,46 @@
 
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "backend/checks.h"
-#include "cache/state.h"
+#include "cache/paging/storage.h"
+#include "cache/sequence_state.h"
 
 namespace kvx::core {
 
-// Which blocks the queries of one `attend` see.
+// Decides which blocks the queries of an `attend` see. A segment's `batch` is its place among the
+// `members`.
 class SparseStep {
  public:
-  // Checks the options. The segments need their `count`, `end` and gap.
-  SparseStep(CacheState& cache, Sequences members, int layer, const Checks& checks,
-             const AttendOptions& options, const AttendJob& job, bool batched);
+  explicit SparseStep(Storage& storage) : storage_(storage), layout_(storage.layout()) {}
 
-  bool may_skip_blocks() const { return rule_ || named_lists_; }
-  // The job's segments, with one for each list of blocks where a query sees only some.
-  std::span<Segment> narrow(const AttendJob& job);
+  // Checks a call's options, before anything is stored. Returns whether it may skip any block.
+  bool begin(const Checks& checks, int layer, const AttendOptions& options, const AttendJob& job,
+             bool is_batched);
+  // Returns the job's segments, each replaced by one for each list of blocks that its query sees.
+  // They are valid until the next call.
+  std::span<Segment> narrow(Sequences members, const AttendJob& job);
 
  private:
-  void take_named(const Checks& checks, const Tensor& blocks, const AttendJob& job, bool batched);
-  // Null if the budget covers everything.
-  const Choice* choose(const AttendJob& job, const Segment& segment);
-  const Choice* reusable(const Contents& contents, int lists, int64_t length) const;
+  void take_named_blocks(const Checks& checks, const Tensor& blocks, const AttendJob& job,
+                         bool is_batched);
+  const BlockChoice* choose(SparseState& state, const AttendJob& job, const Segment& segment);
+  const BlockChoice* find_reusable(const SparseState& state, int lists, int64_t length) const;
+  void add_segments(const AttendJob& job, const Segment& whole, const BlockChoice& choice);
+  void make_tables();
 
-  CacheState& cache_;
-  const Sequences members_;
-  const int layer_;
+  Storage& storage_;
+  const Layout& layout_;
+  // These describe the present call. It has a rule, or named blocks, or neither.
+  int layer_ = 0;
   std::optional<SparseRule> rule_;
-  int named_lists_ = 0;
+  BlockChoice named_;
+  // These are kept between calls, so that a steady step allocates nothing.
+  std::vector<int64_t> given_blocks_;
+  std::vector<int32_t> chosen_blocks_;
+  std::vector<Segment> segments_;
+  std::vector<int32_t> tables_;
 };
-
-// Makes the anchors of the full blocks that have any of the tokens [start, stop).
-void refresh_anchors(CacheState& cache, const Contents& contents, int layer, int64_t start,
-                     int64_t stop, int64_t length);
-void zero_importance(CacheState& cache, const Contents& contents, int layer, int64_t start,
-                     int64_t stop);
-// Throws unless the layer has anchors and importance.
-void check_summarized(const char* operation, const CacheState& cache, int layer);
 
 }  // namespace kvx::core

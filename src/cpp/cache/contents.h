@@ -1,0 +1,21 @@
+#pragma once
+
+#include "cache/edit/history.h"
+#include "cache/exact/exact_copy.h"
+#include "cache/paging/paged_tokens.h"
+#include "cache/sparse/sparse_state.h"
+
+namespace kvx::core {
+
+// What a sequence holds: one piece for each part of the cache, which only that part changes.
+// A fork copies this, and then has the cache share its blocks.
+struct Contents {
+  explicit Contents(const Layout& layout) : tokens(layout), exact(layout), sparse(layout) {}
+
+  PagedTokens tokens;
+  EditHistory history;
+  ExactCopies exact;
+  SparseState sparse;
+};
+
+}  // namespace kvx::core

@@ -1,0 +1,50 @@
+// Which of a sequence's first and latest tokens also have an unquantized copy, and where it is.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "backend/layout.h"
+#include "cache/paging/block_allocator.h"
+
+namespace kvx::core {
+
+// One layer's copies: those of the tokens [0, first_end()), then of [latest_begin(), length()).
+class ExactCopy {
+ public:
+  int64_t first_end() const { return first_end_; }
+  int64_t latest_begin() const { return latest_begin_; }
+  int64_t length() const { return latest_begin_ + std::ssize(slots_) - first_end_; }
+  std::span<const int32_t> slots() const { return slots_; }
+
+  bool has(int64_t index) const { return index < first_end_ || index >= latest_begin_; }
+
+ private:
+  friend class ExactStore;
+
+  std::vector<int32_t> slots_;
+  int64_t first_end_ = 0;
+  int64_t latest_begin_ = 0;
+  bool was_attended_ = false;  // since the latest append
+};
+
+// All layers' copies. Copying this shares no slot: only the ExactStore changes who holds one.
+class ExactCopies {
+ public:
+  explicit ExactCopies(const Layout& layout)
+      : layers_(layout.exact_layers ? layout.layers.size() : 0) {}
+
+  // The layer must be one that keeps copies.
+  const ExactCopy& operator[](int layer) const { return layers_[layer]; }
+
+ private:
+  friend class ExactStore;
+
+  std::vector<ExactCopy> layers_;  // empty if no layer keeps copies
+  // The layer that still has a copy of a whole long chunk, until the step moves on.
+  std::optional<int> long_layer_;
+};
+
+}  // namespace kvx::core

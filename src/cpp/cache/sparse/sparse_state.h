@@ -1,0 +1,52 @@
+// What sparse attention remembers about one sequence.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backend/layout.h"
+
+namespace kvx::core {
+
+// The blocks that a sparse step saw, as one list for each set of heads that chose alone. A list has
+// the sequence's first blocks, then the picked ones, then the last.
+struct BlockChoice {
+  int64_t list_size() const { return std::ssize(blocks) / lists; }
+  std::span<const int32_t> list(int index) const {
+    return std::span(blocks).subspan(index * list_size(), list_size());
+  }
+
+  int lists = 0;  // 0 if there is no choice
+  std::vector<int32_t> blocks;
+  SparseRule rule;
+  int64_t picked_at = 0;  // the sequence's length when the picks were made
+  int64_t used_at = 0;    // and when they were last used
+};
+
+class SparseState {
+ public:
+  explicit SparseState(const Layout& layout) : choices_(layout.sparse ? layout.layers.size() : 0) {}
+
+  // What the layer's latest sparse step saw.
+  const BlockChoice& choice(int layer) const { return choices_[layer]; }
+
+  // Whether a caller has written anchors, which then may differ from those of the keys.
+  bool has_written_anchors() const { return has_written_anchors_; }
+  void set_has_written_anchors(bool has) noexcept { has_written_anchors_ = has; }
+
+  // Forgets the choices that were used for tokens which are gone.
+  void note_rollback(int64_t length) noexcept {
+    for (BlockChoice& choice : choices_) {
+      if (choice.used_at > length) choice.lists = 0;
+    }
+  }
+
+ private:
+  friend class SparseStep;
+
+  std::vector<BlockChoice> choices_;  // for each layer of a sparse cache
+  bool has_written_anchors_ = false;
+};
+
+}  // namespace kvx::core

@@ -1,0 +1,22 @@
+// Keeping a layer's summaries, its anchors and importance, in step with its keys. The functions
+// that change them do nothing on a layer that has none.
+#pragma once
+
+#include <span>
+
+#include "cache/paging/paged_tokens.h"
+#include "cache/paging/storage.h"
+
+namespace kvx::core {
+
+// Throws unless the layer has anchors and importance.
+void check_has_summaries(const char* operation, const Layout& layout, int layer);
+
+// Makes the anchors of full blocks.
+void summarize_blocks(Storage& storage, int layer, std::span<const int32_t> blocks);
+// Does so for those that hold any of the `changed` tokens, in a layer of `length` tokens.
+void refresh_anchors(Storage& storage, const PagedTokens& tokens, int layer, TokenSpan changed,
+                     int64_t length);
+void zero_importance(Storage& storage, const PagedTokens& tokens, int layer, TokenSpan changed);
+
+}  // namespace kvx::core

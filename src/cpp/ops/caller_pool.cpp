@@ -1,0 +1,91 @@
+#include "ops/caller_pool.h"
+
+#include "backend/limits.h"
+#include "formats/table.h"
+
+namespace kvx::ops {
+namespace {
+
+// A pool's dtype names its format, which therefore must have one code for each value.
+const FormatInfo& format_of(const char* name, const Tensor& codes) {
+  for (const FormatInfo& format : kFormats) {
+    if (format.code_type == codes.dtype && format.row_shape == RowShape::kAnySize) return format;
+  }
+  fail<TypeError>(
+      "paged_attention: ", name, " is ", codes.dtype.name(),
+      " but must be float32, float16, bfloat16, int8 or float8_e4m3fn. View it as one.");
+}
+
+void check_geometry(const char* name, const Tensor& codes) {
+  const int64_t blocks = codes.shape[0];
+  const int64_t block_size = codes.shape[1];
+  const int64_t heads = codes.shape[2];
+  const int64_t dim = codes.shape[3];
+  if (blocks > kMaxBlocks || block_size < 1 || block_size > kMaxTokens || heads < 1 ||
+      heads > kMaxHeads || dim < 1 || dim > kMaxDim) {
+    fail("paged_attention: ", name, " has shape ", shape_text(codes),
+         " but needs a block size of 1 or more, 1 to ", kMaxHeads, " heads and a size from 1 to ",
+         kMaxDim, ".");
+  }
+  if (dim > 1 && codes.strides[3] != 1 && codes.size() > 0) {
+    fail("paged_attention: the last axis of ", name, " has stride ", codes.strides[3],
+         ", but the kernels read rows in place. Make that axis contiguous.");
+  }
+}
+
+}  // namespace
+
+CallerPool::CallerPool(const OpChecks& checks, const char* name, const Tensor& codes,
+                       const char* scale_name, const Tensor* scale) {
+  checks.resident(name, codes);
+  checks.axes(name, codes, 4, "(blocks, block_size, heads, dim)");
+  const FormatInfo& format = format_of(name, codes);
+  check_geometry(name, codes);
+  const Scaling refused = scale ? Scaling::kNone : Scaling::kPerToken;
+  if (format.scaling == refused) {
+    fail("paged_attention: ", name, " is ", codes.dtype.name(), ", which ",
+         scale ? "takes no " : "needs ", scale_name, ". Scales are for int8 and fp8 pools.");
+  }
+  const int64_t heads = codes.shape[2];
+  const int64_t dim = codes.shape[3];
+  const int64_t code_bytes = codes.dtype.bytes();
+  rows_ = {.format = format.format,
+           .heads = static_cast<int>(heads),
+           .dim = static_cast<int>(dim),
+           .block_size = codes.shape[1],
+           .codes = codes.bytes(),
+           .block_stride = codes.strides[0] * code_bytes,
+           .slot_stride = codes.strides[1] * code_bytes,
+           .head_stride = (heads > 1 ? codes.strides[2] : dim) * code_bytes,
+           .memory = checks.device};
+  if (scale) set_scales(checks, scale_name, *scale, codes.shape[0]);
+}
+
+void CallerPool::set_scales(const OpChecks& checks, const char* name, Tensor scale,
+                            int64_t blocks) {
+  checks.reachable(name, scale);
+  if (scale.dtype != kFloat32) {
+    fail<TypeError>("paged_attention: ", name, " is ", scale.dtype.name(), " but must be float32.");
+  }
+  if (scale.ndim <= 1 && scale.size() == 1) {
+    // One number serves every head.
+    scale.ndim = 1;
+    scale.shape[0] = rows_.heads;
+    scale.strides[0] = 0;
+  }
+  const bool is_per_token = scale.ndim > 1;
+  const Tensor wanted = is_per_token
+                            ? Tensor(nullptr, kFloat32, {blocks, rows_.block_size, rows_.heads})
+                            : Tensor(nullptr, kFloat32, {rows_.heads});
+  checks.same_shape(name, scale, wanted);
+  const bool has_adjacent_heads = rows_.heads == 1 || scale.strides[scale.ndim - 1] == 1;
+  const bool is_aligned = reinterpret_cast<uintptr_t>(scale.bytes()) % sizeof(float) == 0;
+  const bool is_readable =
+      has_adjacent_heads && is_aligned && same_device(scale.device, checks.device);
+  scales_ = is_readable ? scale : copy_to(scale, checks.device);
+  rows_.scales = reinterpret_cast<float*>(scales_.bytes());
+  rows_.scale_block_stride = is_per_token ? scales_.strides[0] : 0;
+  rows_.scale_slot_stride = is_per_token ? scales_.strides[1] : 0;
+}
+
+}  // namespace kvx::ops
