@@ -61,5 +61,3 @@ class File {
 std::string temporary_path(const std::string& folder);
 
 }  // namespace kvx
-
-#include "base/replacement.h"

@@ -23,9 +23,9 @@ int64_t blocks_per_chunk(const Layout& layout) {
 
 bool is_exact(const Layout& layout, ChunkId id) { return id.part == core::exact_part(layout); }
 
-core::TokenSpan tokens_in(const Layout& layout, ChunkId id) {
+core::TokenRange tokens_in(const Layout& layout, ChunkId id) {
   const int64_t size = blocks_per_chunk(layout) * layout.block_size;
-  core::TokenSpan tokens{id.index * size, (id.index + 1) * size};
+  core::TokenRange tokens{id.index * size, (id.index + 1) * size};
   if (is_exact(layout, id)) tokens.end = std::clamp(layout.exact.first, tokens.begin, tokens.end);
   return tokens;
 }

@@ -15,7 +15,7 @@ int64_t blocks_per_chunk(const Layout& layout);
 // Whether the chunk holds exact copies, and not the tokens of a layer group.
 bool is_exact(const Layout& layout, ChunkId id);
 // The tokens that a chunk holds. One of exact copies has only those among the first tokens.
-core::TokenSpan tokens_in(const Layout& layout, ChunkId id);
+core::TokenRange tokens_in(const Layout& layout, ChunkId id);
 int64_t bytes_of(const Layout& layout, ChunkId id);
 // Checks all but the checksum.
 bool looks_whole(const Layout& layout, const Chunk& chunk);

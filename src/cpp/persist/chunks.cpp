@@ -33,7 +33,7 @@ std::vector<ChunkId> chunks_where(const Layout& layout, TokenIds tokens, const T
 std::vector<int32_t> blocks_of(const core::SequenceState& sequence, ChunkId id) {
   const Layout& layout = sequence.cache().layout();
   const core::Contents& contents = sequence.contents();
-  const core::TokenSpan tokens = tokens_in(layout, id);
+  const core::TokenRange tokens = tokens_in(layout, id);
   if (is_exact(layout, id)) return sequence.cache().exact().list_first(contents.exact, tokens);
   const int layer_group = static_cast<int>(id.part);
   if (tokens.end > contents.tokens.length() || !contents.tokens.holds(layer_group, tokens))
@@ -70,7 +70,7 @@ bool import_exact_copies(CacheState& cache, const Path& path, const Chunk& chunk
   if (!ChunkCopier(cache, chunk.id.part).read_chunk(slots, chunk.bytes)) return false;
   int64_t block = chunk.id.index * blocks_per_chunk(layout);
   for (int64_t begin = 0; begin < tokens; begin += layout.block_size, ++block) {
-    const core::TokenSpan in_block{begin, std::min(begin + layout.block_size, tokens)};
+    const core::TokenRange in_block{begin, std::min(begin + layout.block_size, tokens)};
     cache.prefixes().attach_exact(path, block, exact.part_of_list(slots, in_block));
   }
   return true;

@@ -9,6 +9,7 @@
 
 #include "backend/limits.h"
 #include "base/message.h"
+#include "base/replacement.h"
 #include "cache/handles.h"
 #include "cache/sparse/summaries.h"
 #include "persist/identity.h"

@@ -41,7 +41,7 @@ void SnapshotTensors::add_layers(core::CacheState& cache, const SnapshotShape& s
   KVCacheManager& manager = cache.storage().manager();
   if (contents) manager.synchronize();
   for (int layer_group = 0; layer_group < std::ssize(layout.layer_groups); ++layer_group) {
-    const core::TokenSpan left_out =
+    const core::TokenRange left_out =
         core::unneeded_tokens(layout, layer_group, shape.rollback_floor);
     std::vector<SlotRun>& runs = runs_.emplace_back();
     if (contents) {

@@ -85,7 +85,7 @@ void LayerStep::make_segments(const char* name, const Tensor& tensor, bool is_ap
     }
     const int64_t gap =
         tokens.gap_blocks_at(layout_.layer_group, length) * cache_.layout().block_size;
-    const TokenSpan missing = tokens.missing(layout_.layer_group);
+    const TokenRange missing = tokens.missing(layout_.layer_group);
     segments_.push_back({.blocks = tokens.table(layout_.layer_group).data(),
                          .end = length - gap,
                          .count = count,
@@ -152,7 +152,7 @@ void LayerStep::store(const Tensor& k, const Tensor& v, bool is_awaited) {
   if (layout_.has_exact_copy) memory_.exact_.store(target_.members, layer_, job);
   if (layout_.summaries.count == 0) return;
   for (const Segment& segment : segments_) {
-    const TokenSpan stored{segment.end - segment.count, segment.end};
+    const TokenRange stored{segment.end - segment.count, segment.end};
     zero_importance(cache_.storage(), tokens_of(segment), layer_, stored);
     refresh_anchors(cache_.storage(), tokens_of(segment), layer_, stored, segment.end);
   }

@@ -72,7 +72,7 @@ void select_tokens(const char* operation, CacheState& cache,
 
   if (!cache.layout().sparse) return;
   for (const Packing& packing : packings) {
-    const TokenSpan moved{packing.first_moved(), packing.new_length()};
+    const TokenRange moved{packing.first_moved(), packing.new_length()};
     for (int layer = 0; layer < std::ssize(cache.layout().layers); ++layer) {
       refresh_anchors(cache.storage(), *packing.tokens, layer, moved, moved.end);
     }

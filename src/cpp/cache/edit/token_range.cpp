@@ -12,7 +12,7 @@
 namespace kvx {
 namespace {
 
-using core::TokenSpan;
+using core::TokenRange;
 
 constexpr const char* kCodeNames[] = {"keys", "values", "key_scales", "value_scales"};
 
@@ -53,7 +53,7 @@ class RangeAccess {
         layout_(cache_.layout().layers[layer_]) {}
 
   KeysValues read(int64_t start, std::optional<int64_t> stop, DType dtype, bool exact) {
-    const TokenSpan range = checked_range(start, stop);
+    const TokenRange range = checked_range(start, stop);
     if (!plain_format(dtype)) {
       fail<TypeError>("read: dtype is ", dtype.name(),
                       " but must be float32, float16 or bfloat16.");
@@ -68,7 +68,7 @@ class RangeAccess {
   }
 
   Codes read_codes(int64_t start, std::optional<int64_t> stop) {
-    const TokenSpan range = checked_range(start, stop);
+    const TokenRange range = checked_range(start, stop);
     Codes result = code_shapes(layout_, range.size());
     for (Tensor* tensor : tensors_of(result)) {
       if (tensor) *tensor = cache_.device().allocate(*tensor);
@@ -94,9 +94,9 @@ class RangeAccess {
   }
 
  private:
-  TokenSpan checked_range(int64_t start, std::optional<int64_t> stop) const {
+  TokenRange checked_range(int64_t start, std::optional<int64_t> stop) const {
     const int64_t length = contents_.tokens.length(layer_);
-    const TokenSpan range{start, stop.value_or(length)};
+    const TokenRange range{start, stop.value_or(length)};
     checks_.range(range.begin, range.end, layer_, length, "tokens");
     contents_.tokens.check_held(checks_.operation, layout_.layer_group, range);
     return range;
@@ -118,14 +118,14 @@ class RangeAccess {
     checks_.same_shape(name, *given, *wanted);
   }
 
-  void gather(TokenSpan range, const Codes& rows, Holding holding) {
+  void gather(TokenRange range, const Codes& rows, Holding holding) {
     const Segment segment = contents_.tokens.segment(layout_.layer_group, range);
     manager_.gather(make_job(manager_.planes(layer_), rows, holding, {&segment, 1}));
     manager_.deliver();
   }
 
   // Overwrites the rows of those tokens that have an exact copy.
-  void gather_exact_copies(TokenSpan range, const Codes& rows) {
+  void gather_exact_copies(TokenRange range, const Codes& rows) {
     const core::ExactCopy& copy = contents_.exact[layer_];
     const int64_t first_end = std::min(range.end, copy.first_end());
     const Segment first{.blocks = copy.slots().data(),
@@ -147,7 +147,7 @@ class RangeAccess {
   }
 
   void store(int64_t start, Codes rows, Holding holding) {
-    const TokenSpan range = checked_range(start, core::end_of_rows(start, rows.keys));
+    const TokenRange range = checked_range(start, core::end_of_rows(start, rows.keys));
     for (Tensor* source : tensors_of(rows)) {
       if (source) *source = cache_.storage().copy_if_in_planes(layer_, *source).value_or(*source);
     }

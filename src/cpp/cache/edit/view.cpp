@@ -55,7 +55,7 @@ KeysValues Sequence::view(int64_t given_layer) const {
   const LayerLayout& layout = cache.layout().layers[layer];
   check_viewable("keys", layout.keys, layer);
   check_viewable("values", layout.values, layer);
-  if (const core::TokenSpan missing = tokens.missing(layout.layer_group); !missing.empty()) {
+  if (const core::TokenRange missing = tokens.missing(layout.layer_group); !missing.empty()) {
     fail("view: the window of layer ", layer, " has freed some of its tokens. Use read from token ",
          missing.end, " on.");
   }

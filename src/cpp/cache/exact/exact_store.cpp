@@ -113,7 +113,7 @@ void ExactStore::truncate(ExactCopies& copies, const PagedTokens& tokens) noexce
   trim();
 }
 
-void ExactStore::forget(ExactCopies& copies, int layer, TokenSpan tokens) noexcept {
+void ExactStore::forget(ExactCopies& copies, int layer, TokenRange tokens) noexcept {
   if (!layout_.layers[layer].has_exact_copy || tokens.empty()) return;
   ExactCopy& copy = copies.layers_[layer];
   if (tokens.end > copy.latest_begin_) {
@@ -183,7 +183,7 @@ void ExactStore::for_each_layer(const ExactSlots& list, const Body& body) const 
   }
 }
 
-ExactSlots ExactStore::list_first(const ExactCopies& copies, TokenSpan tokens) const {
+ExactSlots ExactStore::list_first(const ExactCopies& copies, TokenRange tokens) const {
   ExactSlots list;
   for (const int layer : layers_) {
     if (tokens.empty() || copies[layer].first_end() < tokens.end) return {};
@@ -218,7 +218,7 @@ ExactSlots ExactStore::take_list(const char* operation, int64_t tokens) {
   return list;
 }
 
-ExactSlots ExactStore::part_of_list(const ExactSlots& list, TokenSpan tokens) const {
+ExactSlots ExactStore::part_of_list(const ExactSlots& list, TokenRange tokens) const {
   ExactSlots part;
   for_each_layer(list, [&](int, std::span<const int32_t> slots) {
     part.insert(part.end(), slots.begin() + tokens.begin, slots.begin() + tokens.end);

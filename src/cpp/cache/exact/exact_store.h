@@ -44,7 +44,7 @@ class ExactStore {
   // Drops the copies past each layer's length.
   void truncate(ExactCopies& copies, const PagedTokens& tokens) noexcept;
   // Drops the copies of some tokens, and of those that they cut off from either end.
-  void forget(ExactCopies& copies, int layer, TokenSpan tokens) noexcept;
+  void forget(ExactCopies& copies, int layer, TokenRange tokens) noexcept;
   // Of the tokens from `base` on, keeps only those at base + indices[i].
   void pack(ExactCopies& copies, int64_t base, std::span<const int64_t> indices) noexcept;
 
@@ -54,11 +54,11 @@ class ExactStore {
   void take_slots(const char* operation, ExactCopies& copies, int layer, ExactTokens counts,
                   int64_t length);
   // Lists the slots of some of the first tokens. The list is empty if any copy is lost.
-  ExactSlots list_first(const ExactCopies& copies, TokenSpan tokens) const;
+  ExactSlots list_first(const ExactCopies& copies, TokenRange tokens) const;
   // Starts a sequence of `length` tokens with these lists, in order, as its first tokens' copies.
   ExactCopies from_lists(std::span<const ExactSlots* const> lists, int64_t length) const;
   ExactSlots take_list(const char* operation, int64_t tokens);
-  ExactSlots part_of_list(const ExactSlots& list, TokenSpan tokens) const;
+  ExactSlots part_of_list(const ExactSlots& list, TokenRange tokens) const;
   void share_list(const ExactSlots& list) noexcept;
   void release_list(const ExactSlots& list) noexcept;
 

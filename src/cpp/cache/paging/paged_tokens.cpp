@@ -5,7 +5,7 @@
 
 namespace kvx::core {
 
-TokenSpan unneeded_tokens(const Layout& layout, int layer_group, int64_t floor) {
+TokenRange unneeded_tokens(const Layout& layout, int layer_group, int64_t floor) {
   const int64_t window = layout.layer_groups[layer_group].window;
   if (!window || floor - window <= layout.sink_tokens) return {};
   return {layout.sink_tokens, floor - window};
@@ -43,7 +43,7 @@ int64_t PagedTokens::gap_blocks_at(int layer_group, int64_t new_length) const {
   return std::max(gap, first_needed / layout_->block_size - layout_->sink_blocks);
 }
 
-Segment PagedTokens::segment(int layer_group, TokenSpan tokens) const {
+Segment PagedTokens::segment(int layer_group, TokenRange tokens) const {
   return {.blocks = tables_[layer_group].data(),
           .end = end_place(layer_group, tokens.end),
           .count = tokens.size(),
@@ -63,20 +63,20 @@ Tensor PagedTokens::export_table(int layer_group) {
   return spread;
 }
 
-TokenSpan PagedTokens::missing(int layer_group) const {
-  const TokenSpan freed{gap_begin(), gap_begin() + gap(layer_group)};
-  TokenSpan never_loaded = unneeded_tokens(*layout_, layer_group, loaded_floor_);
+TokenRange PagedTokens::missing(int layer_group) const {
+  const TokenRange freed{gap_begin(), gap_begin() + gap(layer_group)};
+  TokenRange never_loaded = unneeded_tokens(*layout_, layer_group, loaded_floor_);
   if (never_loaded.empty()) return freed;
   if (!freed.empty()) never_loaded.end = std::max(never_loaded.end, freed.end);
   return never_loaded;
 }
 
-bool PagedTokens::holds(int layer_group, TokenSpan tokens) const {
-  const TokenSpan lacking = missing(layer_group);
+bool PagedTokens::holds(int layer_group, TokenRange tokens) const {
+  const TokenRange lacking = missing(layer_group);
   return std::max(tokens.begin, lacking.begin) >= std::min(tokens.end, lacking.end);
 }
 
-void PagedTokens::check_held(const char* operation, int layer_group, TokenSpan tokens) const {
+void PagedTokens::check_held(const char* operation, int layer_group, TokenRange tokens) const {
   if (holds(layer_group, tokens)) return;
   const auto [begin, end] = missing(layer_group);
   fail<std::out_of_range>(

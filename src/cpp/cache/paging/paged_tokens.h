@@ -13,7 +13,7 @@
 namespace kvx::core {
 
 // The tokens [begin, end) of a sequence.
-struct TokenSpan {
+struct TokenRange {
   int64_t begin = 0;
   int64_t end = 0;
 
@@ -27,7 +27,7 @@ inline int64_t end_of_rows(int64_t start, const Tensor& rows) {
 }
 
 // The tokens that no query of a layer group needs, if the sequence never goes back below `floor`.
-TokenSpan unneeded_tokens(const Layout& layout, int layer_group, int64_t floor);
+TokenRange unneeded_tokens(const Layout& layout, int layer_group, int64_t floor);
 
 // The first `blocks` blocks of a prompt. Each layer group has the blocks of the sink tokens, and
 // those from its entry of `first_blocks` on.
@@ -74,7 +74,7 @@ class PagedTokens {
 
   // Calls body(first slot, count) for each run of consecutive slots of some held tokens.
   template <class Body>
-  void for_slot_runs(int layer_group, TokenSpan tokens, const Body& body) const {
+  void for_slot_runs(int layer_group, TokenRange tokens, const Body& body) const {
     const int64_t block_size = layout_->block_size;
     int64_t run_begin = 0;
     int64_t run_end = 0;
@@ -91,14 +91,14 @@ class PagedTokens {
     if (run_begin < run_end) body(run_begin, run_end - run_begin);
   }
   // Describes some held tokens to the kernels that store and gather.
-  Segment segment(int layer_group, TokenSpan tokens) const;
+  Segment segment(int layer_group, TokenRange tokens) const;
   // See Sequence::block_table.
   Tensor export_table(int layer_group);
 
   // The tokens that a layer group lacks: the freed ones, and those that a snapshot did not have.
-  TokenSpan missing(int layer_group) const;
-  bool holds(int layer_group, TokenSpan tokens) const;
-  void check_held(const char* operation, int layer_group, TokenSpan tokens) const;
+  TokenRange missing(int layer_group) const;
+  bool holds(int layer_group, TokenRange tokens) const;
+  void check_held(const char* operation, int layer_group, TokenRange tokens) const;
   void check_between_steps(const char* operation) const;
   void check_can_go_back(const char* operation, int64_t length) const;
 

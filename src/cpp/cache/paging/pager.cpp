@@ -149,17 +149,17 @@ void Pager::unshare_places(const char* operation, PagedTokens& tokens, const Pla
 }
 
 void Pager::unshare(const char* operation, PagedTokens& tokens, int layer_group,
-                    TokenSpan written) {
+                    TokenRange written) {
   const int64_t end = tokens.end_place(layer_group, written.end);
-  const TokenSpan places{end - written.size(), end};
+  const TokenRange places{end - written.size(), end};
   unshare_places(operation, tokens,
-                 [&](int other) { return other == layer_group ? places : TokenSpan{}; });
+                 [&](int other) { return other == layer_group ? places : TokenRange{}; });
 }
 
 void Pager::unshare_open_step(const char* operation, PagedTokens& tokens) {
   unshare_places(operation, tokens, [&](int layer_group) {
-    return TokenSpan{tokens.end_place(layer_group, tokens.length()),
-                     tokens.end_place(layer_group, tokens.reserved_length())};
+    return TokenRange{tokens.end_place(layer_group, tokens.length()),
+                      tokens.end_place(layer_group, tokens.reserved_length())};
   });
 }
 

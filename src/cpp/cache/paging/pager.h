@@ -45,7 +45,7 @@ class Pager {
   bool release_unwritten(PagedTokens& tokens) noexcept;
 
   // Copies the shared blocks among those of some held tokens, so that those can be overwritten.
-  void unshare(const char* operation, PagedTokens& tokens, int layer_group, TokenSpan written);
+  void unshare(const char* operation, PagedTokens& tokens, int layer_group, TokenRange written);
   // Does so in every layer group, for the tokens that some layers have yet to write.
   void unshare_open_step(const char* operation, PagedTokens& tokens);
 
@@ -71,7 +71,7 @@ class Pager {
 
   // Calls body(entry) for the shared blocks that hold any of the places [begin, end) of a table.
   template <class Body>
-  void for_shared_entries(const BlockTable& table, int layer_group, TokenSpan places,
+  void for_shared_entries(const BlockTable& table, int layer_group, TokenRange places,
                           const Body& body) {
     if (places.empty()) return;
     const int64_t block_size = layout_.block_size;

@@ -8,7 +8,6 @@
 #include "backend/devices.h"
 #include "backend/limits.h"
 #include "base/file.h"
-#include "base/fork_safe_mutex.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
 
@@ -174,11 +173,11 @@ void Storage::spill_next_layer() {
     spilled_bytes += layer.importance_bytes() * block_size + layer.summaries.block_bytes;
   }
   ++spills_;
-  forks_at_spill_ = forks_so_far();
+  spilling_process_ = {};
 }
 
 void Storage::check_process() const {
-  if (!has_spilled() || forks_at_spill_ == forks_so_far()) return;
+  if (!has_spilled() || !spilling_process_.is_in_child()) return;
   fail<DeviceError>(
       "this cache spilled to files before the process was forked, and they are the",
       " parent's. Call cache.clear() here, or pass a sequence on with save and load.");

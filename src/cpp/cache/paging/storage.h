@@ -9,6 +9,7 @@
 
 #include "backend/devices.h"
 #include "backend/layout.h"
+#include "base/fork_safe_mutex.h"
 #include "cache/paging/block_allocator.h"
 #include "kvx/cache.h"
 
@@ -98,7 +99,7 @@ class Storage {
   std::vector<BlockAllocator> blocks_;
   int spills_ = 0;
   std::vector<int64_t> spilled_block_bytes_;  // for each layer group
-  int64_t forks_at_spill_ = 0;
+  ForkDetector spilling_process_;
   uint64_t generation_ = 0;
 };
 

@@ -19,8 +19,8 @@ class TablePacking {
   }
 
   // The places that get another token.
-  TokenSpan overwritten() const {
-    TokenSpan places{first_, first_ + std::ssize(packing_.indices)};
+  TokenRange overwritten() const {
+    TokenRange places{first_, first_ + std::ssize(packing_.indices)};
     while (!places.empty() && source(places.begin) == places.begin) ++places.begin;
     return places;
   }
@@ -52,7 +52,7 @@ void TokenPacker::prepare(const char* operation, std::span<const Packing> packin
     overwritten_.clear();
     for (const Packing& packing : packings) {
       const BlockTable& table = packing.tokens->table(layer_group);
-      const TokenSpan places = TablePacking(packing, layer_group).overwritten();
+      const TokenRange places = TablePacking(packing, layer_group).overwritten();
       moves += places.size() + 1;  // one more copies the start of a shared block
       pager_.for_shared_entries(table, layer_group, places,
                                 [&](int64_t entry) { overwritten_.push_back(table[entry]); });
@@ -88,7 +88,7 @@ void TokenPacker::add_moves(const Packing& packing, int layer_group) noexcept {
   BlockTable& table = packing.tokens->tables_[layer_group];
   const int64_t block_size = layout_.block_size;
   const TablePacking in_table(packing, layer_group);
-  const TokenSpan places = in_table.overwritten();
+  const TokenRange places = in_table.overwritten();
   for (int64_t place = places.begin; place < places.end;) {
     const int64_t entry = place / block_size;
     const int64_t block_end = std::min(places.end, (entry + 1) * block_size);

@@ -9,7 +9,7 @@
 namespace kvx::core {
 
 // Returns those of a block's tokens that are among the first, exact ones.
-TokenSpan PrefixIndex::exact_tokens_in(int64_t block) const {
+TokenRange PrefixIndex::exact_tokens_in(int64_t block) const {
   const int64_t begin = block * layout_.block_size;
   return {begin, std::min(begin + layout_.block_size, layout_.exact.first)};
 }

@@ -77,7 +77,7 @@ class PrefixIndex final : public Evictor {
   void clear() noexcept;
 
  private:
-  TokenSpan exact_tokens_in(int64_t block) const;
+  TokenRange exact_tokens_in(int64_t block) const;
   std::string_view label_at(TokenIds tokens, std::string_view salt, size_t depth) const;
   static uint64_t hash_of(const Node* parent, std::string_view label);
   Node* find_child(const Node* parent, std::string_view label) const;

@@ -135,12 +135,12 @@ class Queue::Worker {
     std::condition_variable changed;
     std::thread handle;
     bool stopping = false;
-    const int64_t forks = forks_so_far();
+    ForkDetector process;
   };
 
   // A forked child can neither use nor destroy its parent's Thread, so it makes a new one in place.
   Thread& thread_of_this_process() {
-    if (thread_->forks != forks_so_far()) new (thread_.get()) Thread;
+    if (thread_->process.is_in_child()) new (thread_.get()) Thread;
     return *thread_;
   }
 

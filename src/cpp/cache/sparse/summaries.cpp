@@ -21,7 +21,7 @@ void summarize_blocks(Storage& storage, int layer, std::span<const int32_t> bloc
   storage.manager().summarize({planes.keys, planes.summaries, blocks});
 }
 
-void refresh_anchors(Storage& storage, const PagedTokens& tokens, int layer, TokenSpan changed,
+void refresh_anchors(Storage& storage, const PagedTokens& tokens, int layer, TokenRange changed,
                      int64_t length) {
   const LayerLayout& layout = storage.layout().layers[layer];
   const int64_t block_size = storage.layout().block_size;
@@ -32,7 +32,7 @@ void refresh_anchors(Storage& storage, const PagedTokens& tokens, int layer, Tok
   summarize_blocks(storage, layer, {blocks + first, blocks + end});
 }
 
-void zero_importance(Storage& storage, const PagedTokens& tokens, int layer, TokenSpan changed) {
+void zero_importance(Storage& storage, const PagedTokens& tokens, int layer, TokenRange changed) {
   const LayerLayout& layout = storage.layout().layers[layer];
   if (layout.summaries.count == 0) return;
   tokens.for_slot_runs(layout.layer_group, changed, [&](int64_t slot, int64_t count) {

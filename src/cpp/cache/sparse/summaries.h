@@ -15,8 +15,8 @@ void check_has_summaries(const char* operation, const Layout& layout, int layer)
 // Makes the anchors of full blocks.
 void summarize_blocks(Storage& storage, int layer, std::span<const int32_t> blocks);
 // Does so for those that hold any of the `changed` tokens, in a layer of `length` tokens.
-void refresh_anchors(Storage& storage, const PagedTokens& tokens, int layer, TokenSpan changed,
+void refresh_anchors(Storage& storage, const PagedTokens& tokens, int layer, TokenRange changed,
                      int64_t length);
-void zero_importance(Storage& storage, const PagedTokens& tokens, int layer, TokenSpan changed);
+void zero_importance(Storage& storage, const PagedTokens& tokens, int layer, TokenRange changed);
 
 }  // namespace kvx::core

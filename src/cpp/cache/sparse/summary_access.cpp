@@ -9,7 +9,7 @@
 namespace kvx {
 namespace {
 
-using core::TokenSpan;
+using core::TokenRange;
 
 // One call on one layer's summaries. It holds the cache's lock.
 class SummaryAccess {
@@ -25,7 +25,7 @@ class SummaryAccess {
   }
 
   Tensor read_importance(int64_t start, std::optional<int64_t> stop) const {
-    const TokenSpan tokens{start, stop.value_or(length())};
+    const TokenRange tokens{start, stop.value_or(length())};
     checks_.range(tokens.begin, tokens.end, layer_, length(), "tokens");
     const Tensor floats = allocate_host({nullptr, kFloat32, {tokens.size(), layout_.keys.heads}});
     for_importance(tokens, floats, [](Device& device, float* plane, void* given, int64_t bytes) {
@@ -37,7 +37,7 @@ class SummaryAccess {
   void write_importance(int64_t start, const Tensor& given, bool adds) {
     const Tensor rows =
         checked_rows("importance", given, {nullptr, kFloat32, {0, layout_.keys.heads}});
-    const TokenSpan tokens{start, core::end_of_rows(start, rows)};
+    const TokenRange tokens{start, core::end_of_rows(start, rows)};
     checks_.range(tokens.begin, tokens.end, layer_, length(), "tokens");
     const Tensor floats = as_floats(rows);
     if (adds) {
@@ -127,7 +127,7 @@ class SummaryAccess {
     return to_host(tensor);
   }
 
-  void unshare(TokenSpan tokens) {
+  void unshare(TokenRange tokens) {
     cache_.pager().unshare(checks_.operation, contents_.tokens, layout_.layer_group, tokens);
   }
 
@@ -138,7 +138,7 @@ class SummaryAccess {
 
   // Calls copy(device, place in the plane, place in `floats`, bytes) for each run of slots.
   template <class Copy>
-  void for_importance(TokenSpan tokens, const Tensor& floats, const Copy& copy) const {
+  void for_importance(TokenRange tokens, const Tensor& floats, const Copy& copy) const {
     const LayerPlanes planes = settled_planes();
     Device& device = get_device(planes.keys.memory);
     std::byte* given = floats.bytes();
