@@ -141,3 +141,17 @@ def test_a_tree_verifies_as_each_of_its_paths_would(isa):
     for path in mask:
         alone = seq.fork().attend(0, q[path], k=k[path], v=v[path])
         np.testing.assert_allclose(together[path], alone, atol=1e-6)
+
+
+def test_overwriting_shared_blocks_keeps_resident_memory_within_the_limit():
+    block_bytes = 16 * 2 * 32 * 2 * 2
+    limit = 8 * block_bytes
+    cache = kvx.Cache(2, 2, 32, window=[1000, None], memory_limit=limit)
+    seq = cache.sequence()
+    step(cache, seq, 64, seed=0)
+    seq.truncate(48)  # Each layer group is left with an idle block.
+    fork = seq.fork()
+    k, v = normal(1, 2, 32, 2, 32)
+    fork.write(1, 0, k, v)  # Layer 1 copies two blocks, so the other's idle one has to go.
+    assert cache.stats().used_bytes == limit
+    assert cache.stats().resident_bytes == limit

@@ -146,6 +146,8 @@ void Pager::unshare_places(const char* operation, PagedTokens& tokens, const Pla
     });
     storage_.move(layer_group, moves_);
   }
+  // The copies may have taken fresh pages, while another layer group has idle ones to give back.
+  if (std::ranges::max(demand_) > 0) storage_.trim();
 }
 
 void Pager::unshare(const char* operation, PagedTokens& tokens, int layer_group,
