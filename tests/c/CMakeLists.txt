@@ -10,3 +10,4 @@ kvx_add_c_tests(kvx_c_tests main.c host_test.c misuse_test.c ops_test.c sequence
 if(KVX_METAL)
   kvx_add_c_tests(kvx_c_metal_tests metal_test.c)
 endif()
+add_subdirectory(versions)

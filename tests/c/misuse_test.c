@@ -85,18 +85,18 @@ static void bad_options(void) {
   /* A program built with a later header works until it sets a field that this library lacks. */
   struct {
     kvx_cache_options known;
-    int64_t added;
-  } later = {one_layer("int8"), 1};
+    int64_t added[32]; /* more than the library's own version has */
+  } later = {one_layer("int8"), {[31] = 1}};
   later.known.size = sizeof later;
   REFUSED("does not know", kvx_cache_create(&later.known, &cache));
-  later.added = 0;
+  later.added[31] = 0;
   OK(kvx_cache_create(&later.known, &cache));
   struct {
     kvx_stats known;
-    int64_t added;
-  } stats = {{.size = sizeof stats}, 1};
+    int64_t added[32];
+  } stats = {{.size = sizeof stats}, {[31] = 1}};
   OK(kvx_cache_stats(cache, &stats.known));
-  CHECK(stats.added == 0);
+  CHECK(stats.added[31] == 0);
   OK(kvx_cache_free(cache));
 }
 

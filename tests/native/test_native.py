@@ -27,5 +27,10 @@ def test_the_c_abi(native):
     assert run(native / "kvx_c_tests") == f"ok, kvx {kvx.__version__}\n"
 
 
+@pytest.mark.parametrize("program", ["first_release", "struct_size", "added_field"])
+def test_the_first_c_header_with_a_library_whose_structs_are_longer(native, program):
+    assert run(native / f"kvx_c_{program}_tests").startswith("ok")
+
+
 def test_the_cpp_example(native):
     assert run(native / "kvx_example") == "101 tokens, first output 0.50\n"

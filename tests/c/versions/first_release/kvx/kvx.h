@@ -1,0 +1,335 @@
+/* The C ABI of kvx. docs/embedding.md introduces it; the calls mean what those of docs/api.md do.
+ *
+ * A call that fails returns a status, leaves a message in kvx_last_error, and has changed nothing.
+ * Any thread may call anything. Tensors are [tokens, heads, dim], and are only borrowed.
+ *
+ * Option structs start with their size, so that later versions can add fields. Start each from its
+ * kvx_*_defaults(). A null pointer to options that have no required field means the defaults.
+ * In a struct that kvx fills, the fields that this library does not know become 0. */
+#ifndef KVX_KVX_H_
+#define KVX_KVX_H_
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "dlpack/dlpack.h"
+#include "export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef int32_t kvx_status;
+enum {
+  KVX_OK = 0,
+  KVX_ERROR_VALUE = 1, /* also a null, freed or wrong handle */
+  KVX_ERROR_TYPE = 2,
+  KVX_ERROR_INDEX = 3,
+  KVX_ERROR_CACHE_FULL = 4,
+  KVX_ERROR_SNAPSHOT = 5,
+  KVX_ERROR_DEVICE = 6,
+  KVX_ERROR_OUT_OF_MEMORY = 7,
+  KVX_ERROR_INTERNAL = 8
+};
+
+/* For a `stop`: up to the end. For a `layer`: all layers. */
+enum { KVX_ALL = -1 };
+
+/* Handles. They may be freed in any order, and freeing a null one does nothing. */
+typedef struct kvx_cache kvx_cache;
+typedef struct kvx_sequence kvx_sequence;
+typedef struct kvx_batch kvx_batch;
+typedef struct kvx_plan kvx_plan;
+
+/* A tensor that kvx made. It keeps its memory alive until kvx_tensor_free, or its own deleter. */
+typedef struct DLManagedTensorVersioned kvx_tensor;
+
+/* ---- The library ---- */
+
+/* Such as "0.1.0". */
+KVX_API const char* kvx_version(void);
+/* The message of this thread's latest failed call. It lasts until the next. */
+KVX_API const char* kvx_last_error(void);
+KVX_API void kvx_tensor_free(kvx_tensor* tensor);
+/* KVX_OK if this build can use that device here. If not, the message says why. */
+KVX_API kvx_status kvx_check_device(const char* device);
+
+KVX_API kvx_status kvx_set_num_threads(int64_t count);
+KVX_API int64_t kvx_get_num_threads(void);
+/* Calls task(argument, i) for each i below `count`, on any threads, and returns when all have.
+ * While it waits, its thread must make no other kvx call: isolate it in a pool that steals work. */
+typedef void (*kvx_parallel_for)(void* context, size_t count,
+                                 void (*task)(void* argument, size_t index), void* argument);
+/* For all threads' later calls. kvx then starts no thread of its own. Null undoes it. */
+KVX_API kvx_status kvx_set_parallel_for(kvx_parallel_for function, void* context);
+
+/* Makes a cudaStream_t this thread's current stream for that GPU. Null is the default stream. */
+KVX_API kvx_status kvx_set_cuda_stream(void* stream, int32_t device);
+/* Waits for that GPU. KVX_ERROR_INDEX if a kernel met a bad index. */
+KVX_API kvx_status kvx_cuda_synchronize(int32_t device);
+
+/* ---- Caches ---- */
+
+typedef struct kvx_layer_options {
+  size_t size;
+  int64_t kv_heads, head_dim;
+  int64_t value_dim;                      /* 0 for head_dim */
+  const char *key_format, *value_format;  /* null for the cache's `format` */
+  const float *key_scales, *value_scales; /* static scales: one, or one for each head */
+  int64_t key_scale_count, value_scale_count;
+  int64_t rotate; /* 1, 0, or -1 for the format's default */
+  int64_t window; /* 0 for none */
+} kvx_layer_options;
+
+static inline kvx_layer_options kvx_layer_defaults(int64_t kv_heads, int64_t head_dim) {
+  kvx_layer_options options = {sizeof options, kv_heads, head_dim, 0, NULL, NULL,
+                               NULL,           NULL,     0,        0, -1,   0};
+  return options;
+}
+
+enum { KVX_ANCHOR_QUEST, KVX_ANCHOR_MEAN, KVX_ANCHOR_MAX, KVX_ANCHOR_FIXED, KVX_ANCHOR_DYNAMIC };
+enum { KVX_RETRIEVAL_LAYER, KVX_RETRIEVAL_KV_HEAD, KVX_RETRIEVAL_QUERY_HEAD };
+
+typedef struct kvx_sparse_options {
+  size_t size;
+  int64_t anchor, anchor_samples; /* in attention, these two must be the cache's */
+  int64_t retrieval, pick_tokens, init_tokens, local_tokens, layer_step, token_step, layer_offset;
+} kvx_sparse_options;
+
+static inline kvx_sparse_options kvx_sparse_defaults(void) {
+  kvx_sparse_options options = {
+      sizeof options, KVX_ANCHOR_QUEST, 4, KVX_RETRIEVAL_KV_HEAD, 3008, 64, 1024, 1, 1, 0};
+  return options;
+}
+
+typedef struct kvx_cache_options {
+  size_t size;
+  int64_t layers;
+  const kvx_layer_options* layer_options;
+  int64_t layer_option_count; /* 1 for all layers, or `layers` */
+  const char* format;
+  const char* device;
+  int64_t block_size, sink_tokens, max_rollback;
+  int64_t exact_first, exact_last; /* both -1 for the format's default */
+  int64_t memory_limit;            /* in bytes; -1 for none */
+  const char* spill_dir;
+  const char* model_id;
+  const kvx_sparse_options* sparse;
+  void* metal_queue;     /* an id<MTLCommandQueue>, which the cache retains; null for its own */
+  int64_t spill_to_host; /* for CUDA: 1 instead of a spill_dir */
+} kvx_cache_options;
+
+/* `each_layer` must last until kvx_cache_create. */
+static inline kvx_cache_options kvx_cache_defaults(int64_t layers,
+                                                   const kvx_layer_options* each_layer) {
+  kvx_cache_options options = {
+      sizeof options, layers, each_layer, 1,    "float16", "cpu", 16, 0, 64, -1, -1, -1,
+      NULL,           NULL,   NULL,       NULL, 0};
+  return options;
+}
+
+typedef struct kvx_stats {
+  size_t size; /* set it before the call */
+  int64_t used_bytes, resident_bytes, reserved_bytes, spilled_bytes, exact_bytes;
+  int64_t used_blocks, free_blocks, prefix_blocks, sequences, prefix_hits, prefix_hit_tokens;
+} kvx_stats;
+
+/* A layer's keys, or its values. On Metal, a tensor's `data` is its id<MTLBuffer>. */
+typedef struct kvx_planes {
+  size_t size; /* set it before the call */
+  const char* format;
+  int64_t rotated;
+  kvx_tensor* codes;         /* [slots, heads, dim]; bytes for the block formats */
+  kvx_tensor* scales;        /* [slots, heads], or null */
+  kvx_tensor* static_scales; /* [heads] on the host, or null */
+} kvx_planes;
+
+KVX_API kvx_status kvx_cache_create(const kvx_cache_options* options, kvx_cache** cache);
+/* Its memory goes with its last sequence. */
+KVX_API kvx_status kvx_cache_free(kvx_cache* cache);
+KVX_API kvx_status kvx_cache_reserve(kvx_cache* cache, int64_t tokens);
+KVX_API kvx_status kvx_cache_clear(kvx_cache* cache);
+/* For memory warnings: drops unused prefixes, returns free pages and, with `spill`, moves the rest
+ * to spill_dir. `released_bytes` may be null. */
+KVX_API kvx_status kvx_cache_release_memory(kvx_cache* cache, bool spill, int64_t* released_bytes);
+KVX_API kvx_status kvx_cache_stats(kvx_cache* cache, kvx_stats* stats);
+/* Planes and block tables are current until the generation changes. */
+KVX_API kvx_status kvx_cache_planes(kvx_cache* cache, int64_t layer, kvx_planes* keys,
+                                    kvx_planes* values);
+KVX_API kvx_status kvx_cache_generation(kvx_cache* cache, uint64_t* generation);
+
+/* ---- Sequences ---- */
+
+typedef struct kvx_attend_options {
+  size_t size;
+  const DLTensor *k, *v; /* tokens to append first */
+  const DLTensor *mask, *positions, *sink_logits;
+  const DLTensor* lse; /* float32; where to put the log-sum-exp */
+  const double* scale; /* null for 1 / sqrt(head size) */
+  double softcap;      /* 0 for none */
+  int64_t causal;
+  int64_t dense; /* either of these three replaces the cache's sparse rule */
+  const kvx_sparse_options* sparse;
+  const DLTensor* blocks;
+  int64_t importance;
+} kvx_attend_options;
+
+static inline kvx_attend_options kvx_attend_defaults(void) {
+  kvx_attend_options options = {sizeof options, NULL, NULL, NULL, NULL, NULL, NULL,
+                                NULL,           0,    1,    0,    NULL, NULL, 0};
+  return options;
+}
+
+KVX_API kvx_status kvx_sequence_create(kvx_cache* cache, kvx_sequence** sequence);
+KVX_API kvx_status kvx_sequence_fork(kvx_sequence* sequence, kvx_sequence** fork);
+KVX_API kvx_status kvx_sequence_free(kvx_sequence* sequence);
+/* Of one layer or, for KVX_ALL, what every layer holds. */
+KVX_API kvx_status kvx_sequence_length(kvx_sequence* sequence, int64_t layer, int64_t* length);
+KVX_API kvx_status kvx_sequence_position(kvx_sequence* sequence, int64_t* position);
+
+KVX_API kvx_status kvx_sequence_append(kvx_sequence* sequence, int64_t layer, const DLTensor* k,
+                                       const DLTensor* v);
+KVX_API kvx_status kvx_sequence_attend(kvx_sequence* sequence, int64_t layer, const DLTensor* q,
+                                       const DLTensor* out, const kvx_attend_options* options);
+
+KVX_API kvx_status kvx_sequence_truncate(kvx_sequence* sequence, int64_t length);
+KVX_API kvx_status kvx_sequence_accept(kvx_sequence* sequence, int64_t drafted,
+                                       const int64_t* indices, int64_t count);
+KVX_API kvx_status kvx_sequence_keep(kvx_sequence* sequence, const int64_t* indices, int64_t count);
+
+KVX_API kvx_status kvx_sequence_read(kvx_sequence* sequence, int64_t layer, int64_t start,
+                                     int64_t stop, DLDataType dtype, bool exact, kvx_tensor** k,
+                                     kvx_tensor** v);
+KVX_API kvx_status kvx_sequence_write(kvx_sequence* sequence, int64_t layer, int64_t start,
+                                      const DLTensor* k, const DLTensor* v);
+/* The keys, the values, the keys' scales and the values' scales. Scales may be null. */
+KVX_API kvx_status kvx_sequence_read_codes(kvx_sequence* sequence, int64_t layer, int64_t start,
+                                           int64_t stop, kvx_tensor* codes[4]);
+KVX_API kvx_status kvx_sequence_write_codes(kvx_sequence* sequence, int64_t layer, int64_t start,
+                                            const DLTensor* const codes[4]);
+KVX_API kvx_status kvx_sequence_view(kvx_sequence* sequence, int64_t layer, kvx_tensor** k,
+                                     kvx_tensor** v);
+KVX_API kvx_status kvx_sequence_block_table(kvx_sequence* sequence, int64_t layer,
+                                            kvx_tensor** table);
+
+/* For a sparse cache. */
+KVX_API kvx_status kvx_sequence_read_importance(kvx_sequence* sequence, int64_t layer,
+                                                int64_t start, int64_t stop,
+                                                kvx_tensor** importance);
+KVX_API kvx_status kvx_sequence_write_importance(kvx_sequence* sequence, int64_t layer,
+                                                 int64_t start, const DLTensor* importance);
+KVX_API kvx_status kvx_sequence_add_importance(kvx_sequence* sequence, int64_t layer, int64_t start,
+                                               const DLTensor* importance);
+KVX_API kvx_status kvx_sequence_clear_importance(kvx_sequence* sequence, int64_t layer);
+KVX_API kvx_status kvx_sequence_read_anchors(kvx_sequence* sequence, int64_t layer, int64_t start,
+                                             int64_t stop, kvx_tensor** anchors);
+KVX_API kvx_status kvx_sequence_write_anchors(kvx_sequence* sequence, int64_t layer, int64_t start,
+                                              const DLTensor* anchors);
+KVX_API kvx_status kvx_sequence_rebuild_anchors(kvx_sequence* sequence, int64_t layer);
+/* Null if the latest step saw everything. */
+KVX_API kvx_status kvx_sequence_chosen_blocks(kvx_sequence* sequence, int64_t layer,
+                                              kvx_tensor** blocks);
+
+/* ---- Snapshots and prefixes ---- */
+
+/* `tokens` is null, or has an id for every token. */
+KVX_API kvx_status kvx_sequence_save(kvx_sequence* sequence, const char* path,
+                                     const int64_t* tokens, int64_t count);
+KVX_API kvx_status kvx_cache_load(kvx_cache* cache, const char* path, kvx_sequence** sequence);
+/* The int64 ids that a snapshot was saved with, or null. `verify` checks all its bytes. */
+KVX_API kvx_status kvx_snapshot_tokens(const char* path, bool verify, kvx_tensor** tokens);
+/* `salt` is any bytes, or null. */
+KVX_API kvx_status kvx_sequence_publish(kvx_sequence* sequence, const int64_t* tokens,
+                                        int64_t count, const void* salt, int64_t salt_bytes);
+KVX_API kvx_status kvx_cache_match(kvx_cache* cache, const int64_t* tokens, int64_t count,
+                                   const void* salt, int64_t salt_bytes, kvx_sequence** sequence);
+
+/* ---- Batches ----
+ * Tensors are [batch, tokens, heads, dim] or, with `counts`, packed. Each list has `size` entries,
+ * which must be one for each sequence. */
+
+KVX_API kvx_status kvx_batch_create(kvx_cache* cache, kvx_sequence* const* sequences, int64_t size,
+                                    kvx_batch** batch);
+KVX_API kvx_status kvx_batch_free(kvx_batch* batch);
+KVX_API kvx_status kvx_batch_append(kvx_batch* batch, int64_t layer, const DLTensor* k,
+                                    const DLTensor* v, const int64_t* counts, int64_t size);
+KVX_API kvx_status kvx_batch_attend(kvx_batch* batch, int64_t layer, const DLTensor* q,
+                                    const DLTensor* out, const kvx_attend_options* options,
+                                    const int64_t* counts, int64_t size);
+KVX_API kvx_status kvx_batch_reorder(kvx_batch* batch, const int64_t* indices, int64_t size);
+/* `indices` has counts[i] entries for each sequence in turn. */
+KVX_API kvx_status kvx_batch_accept(kvx_batch* batch, const int64_t* drafted,
+                                    const int64_t* indices, const int64_t* counts, int64_t size);
+KVX_API kvx_status kvx_batch_keep(kvx_batch* batch, const int64_t* indices, const int64_t* counts,
+                                  int64_t size);
+
+/* ---- Plans, for CUDA graphs ---- */
+
+typedef struct kvx_plan_options {
+  size_t size;
+  int64_t query_heads, max_tokens, queries;
+} kvx_plan_options;
+
+static inline kvx_plan_options kvx_plan_defaults(int64_t query_heads, int64_t max_tokens) {
+  kvx_plan_options options = {sizeof options, query_heads, max_tokens, 1};
+  return options;
+}
+
+/* It fails, and the message says why, if there can be no such plan. */
+KVX_API kvx_status kvx_plan_workspace_bytes(kvx_batch* batch, const kvx_plan_options* options,
+                                            int64_t* bytes);
+/* `workspace` may be null. */
+KVX_API kvx_status kvx_plan_create(kvx_batch* batch, const kvx_plan_options* options,
+                                   const DLTensor* workspace, kvx_plan** plan);
+KVX_API kvx_status kvx_plan_free(kvx_plan* plan);
+KVX_API kvx_status kvx_plan_advance(kvx_plan* plan);
+KVX_API kvx_status kvx_plan_run(kvx_plan* plan, int64_t layer, const DLTensor* q,
+                                const DLTensor* out, const kvx_attend_options* options);
+
+/* ---- Operations on the caller's own pools; see kvx/ops.h ---- */
+
+typedef struct kvx_draft_options {
+  size_t size;
+  int64_t rewind;
+  const DLTensor *rewinds, *slot_remap, *batch_slots, *block_table;
+  int64_t head_major;
+} kvx_draft_options;
+
+static inline kvx_draft_options kvx_draft_defaults(void) {
+  kvx_draft_options options = {sizeof options, 0, NULL, NULL, NULL, NULL, 0};
+  return options;
+}
+
+typedef struct kvx_pool_options {
+  size_t size;
+  const DLTensor *key_scale, *value_scale;
+  int64_t window, sink_tokens; /* 0 for none */
+} kvx_pool_options;
+
+static inline kvx_pool_options kvx_pool_defaults(void) {
+  kvx_pool_options options = {sizeof options, NULL, NULL, 0, 0};
+  return options;
+}
+
+KVX_API kvx_status kvx_ops_store(const DLTensor* k, const DLTensor* v, const DLTensor* k_pool,
+                                 const DLTensor* v_pool, const DLTensor* slots);
+KVX_API kvx_status kvx_ops_copy_slots(const DLTensor* pools, int64_t count, const DLTensor* dst,
+                                      const DLTensor* src);
+KVX_API kvx_status kvx_ops_accept_drafts(const DLTensor* pools, int64_t count,
+                                         const DLTensor* offsets, const DLTensor* indices,
+                                         const DLTensor* lengths, const kvx_draft_options* options);
+KVX_API kvx_status kvx_ops_paged_attention(const DLTensor* q, const DLTensor* k_pool,
+                                           const DLTensor* v_pool, const DLTensor* block_table,
+                                           const DLTensor* lengths, const DLTensor* out,
+                                           const kvx_attend_options* options,
+                                           const kvx_pool_options* pools);
+KVX_API kvx_status kvx_ops_merge_attention(const DLTensor* outs, const DLTensor* lses,
+                                           int64_t count, kvx_tensor** out, kvx_tensor** lse);
+KVX_API kvx_status kvx_ops_rotate(const DLTensor* x, kvx_tensor** rotated);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
