@@ -192,7 +192,8 @@ def converter(like: Any, *, pending: bool = False) -> Converter:
 
     A `pending` result is not written yet, so it stays an Array where that might take a copy.
     """
-    framework = _framework(cast(Hashable, type(like)))
+    kind: Any = type(like)
+    framework = _framework(kind)
     if framework == "numpy":
         return to_numpy
     if framework == "torch" and like.is_cpu:

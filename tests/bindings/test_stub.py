@@ -26,9 +26,19 @@ def generated(tmp_path_factory):
     return declarations((folder / "generated.pyi").read_text())
 
 
+def fold_attend_keywords(arguments):
+    """The stub writes `**options` for attend's keywords, which come last, from `causal` on."""
+    names = [argument.arg for argument in arguments.kwonlyargs]
+    if "causal" in names:
+        first = names.index("causal")
+        del arguments.kwonlyargs[first:], arguments.kw_defaults[first:]
+        arguments.kwarg = ast.arg("options")
+
+
 def call_form(function):
     """Such as `(_, _, /, copy=...)`. A caller cannot see the names before the slash."""
     arguments = function.args
+    fold_attend_keywords(arguments)
     for argument in ast.walk(arguments):
         if isinstance(argument, ast.arg):
             argument.annotation = None

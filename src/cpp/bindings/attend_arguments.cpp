@@ -1,44 +1,48 @@
-// The one place where Python's keywords become AttendOptions.
 #include "bindings/attend_arguments.h"
 
-#include <nanobind/stl/string_view.h>
-
-#include "base/message.h"
 #include "cache/sparse/sparse_override.h"
 
 namespace kvx::python {
 
-AttendArguments::AttendArguments(Call& call, const nb::kwargs& keywords,
-                                 const std::optional<SparseOptions>& cache_sparse) {
-  AttendOptions& options = owned_.options;
-  for (const auto [keyword, value] : keywords) {
-    const auto name = nb::cast<std::string_view>(keyword);
-    if (name == "causal") {
-      options.causal = call.flag("causal", value);
-    } else if (name == "return_lse") {
-      options.return_lse = call.flag("return_lse", value);
-    } else if (name == "importance") {
-      options.importance = call.flag("importance", value);
-    } else if (value.is_none()) {
-      // A flag refuses None, but for any other option it means the default.
-    } else if (const core::TensorOption* const option = core::find_tensor_option(name)) {
-      set_tensor(call, *option, value);
-    } else if (name == "scale") {
-      options.scale = call.number("scale", value);
-    } else if (name == "softcap") {
-      options.softcap = call.number("softcap", value);
-    } else if (name == "sparse" && value.is(nb::handle(Py_False))) {
-      options.dense = true;
-    } else if (name == "sparse") {
-      const auto sparse = nb::cast<SparseOptions>(value);
-      options.sparse = core::checked_override(call.operation(), sparse, cache_sparse);
-    } else {
-      fail<TypeError>(call.operation(), ": there is no option named ", name, ".");
-    }
+std::vector<Keyword> attend_keywords() {
+  const AttendOptions defaults;
+  std::vector<Keyword> keywords;
+  for (const auto& option : kFlagOptions) {
+    keywords.push_back({option.name, nb::bool_(defaults.*option.member)});
   }
+  for (const auto& option : kNumberOptions) keywords.push_back({option.name, nb::none()});
+  keywords.push_back({"sparse", nb::none()});
+  for (const auto& option : core::kTensorOptions) keywords.push_back({option.name, nb::none()});
+  return keywords;
+}
+
+AttendArguments::AttendArguments(Call& call, const AttendValues& values,
+                                 const std::optional<SparseOptions>& cache_sparse) {
+  size_t taken = 0;
+  const auto next_value = [&] { return values[taken++]; };
+
+  AttendOptions options;
+  for (const auto& option : kFlagOptions) {
+    options.*option.member = call.flag(option.name, next_value());
+  }
+  for (const auto& option : kNumberOptions) {
+    options.*option.member = call.optional_number(option.name, next_value());
+  }
+
+  const nb::handle sparse = next_value();
+  if (sparse.is(nb::handle(Py_False))) {
+    options.dense = true;
+  } else if (!sparse.is_none()) {
+    const auto of_call = nb::cast<SparseOptions>(sparse);
+    options.sparse = core::checked_override(call.operation(), of_call, cache_sparse);
+  }
+
+  owned_.options = options;
+  for (const auto& option : core::kTensorOptions) set_tensor(call, option, next_value());
 }
 
 void AttendArguments::set_tensor(Call& call, const core::TensorOption& option, nb::handle value) {
+  if (value.is_none()) return;
   if (option.role == core::TensorRole::kHostIndices) {
     owned_.set(option, call.host_indices(option.name, value));
   } else {

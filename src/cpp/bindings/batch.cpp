@@ -19,8 +19,8 @@ void append_to_batch(Batch& self, Object layer, Object k, Object v, Object count
   });
 }
 
-nb::tuple attend_in_batch(Batch& self, Object layer, Object q, Object counts, Queue* queue,
-                          nb::kwargs options) {
+nb::tuple attend_in_batch(const AttendValues& options, Batch& self, Object layer, Object q,
+                          Object counts, Queue* queue) {
   Call call("attend", device_of(self));
   const int64_t layer_index = call.integer("layer", layer);
   const Tensor queries = call.tensor("q", q);
@@ -56,8 +56,8 @@ void keep_in_batch(Batch& self, Object indices) {
 void bind_batch(nb::module_& module) {
   nb::class_<Batch> type(module, "Batch");
   define(type, "append", append_to_batch);
-  type.def("attend", attend_in_batch, "layer"_a.none(), "q"_a.none(), "counts"_a.none(),
-           "queue"_a.none(), "options"_a);
+  define_attending(type, "attend", attend_in_batch, "layer"_a.none(), "q"_a.none(),
+                   "counts"_a.none(), "queue"_a.none(), nb::kw_only());
   define(type, "reorder", reorder_batch);
   define(type, "accept", accept_in_batch);
   define(type, "keep", keep_in_batch);

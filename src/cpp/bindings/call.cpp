@@ -58,12 +58,6 @@ bool Call::flag(const char* name, nb::handle value) const {
   return PyObject_IsTrue(value.ptr());
 }
 
-double Call::number(const char* name, nb::handle value) const {
-  const double result = PyFloat_AsDouble(value.ptr());
-  if (result == -1 && PyErr_Occurred()) refuse(name, value, "a number");
-  return result;
-}
-
 int64_t Call::integer(const char* name, nb::handle value) const {
   const nb::object index = nb::steal(PyNumber_Index(value.ptr()));
   if (!index.is_valid() || PyBool_Check(value.ptr())) refuse(name, value, "an integer");
@@ -146,6 +140,13 @@ Tensor Call::host_indices(const char* name, nb::handle value) const {
   const Tensor given = download.indices(name, value);
   if (is_host(given.device) || !has_backend(given.device)) return given;
   return download.run([&] { return to_host(given); });
+}
+
+std::optional<double> Call::optional_number(const char* name, nb::handle value) const {
+  if (value.is_none()) return std::nullopt;
+  const double number = PyFloat_AsDouble(value.ptr());
+  if (number == -1 && PyErr_Occurred()) refuse(name, value, "a number");
+  return number;
 }
 
 std::optional<int64_t> Call::optional_integer(const char* name, nb::handle value) const {

@@ -44,7 +44,6 @@ class Call {
   const char* operation() const { return operation_; }
 
   bool flag(const char* name, nb::handle value) const;
-  double number(const char* name, nb::handle value) const;
   int64_t integer(const char* name, nb::handle value) const;
   std::vector<int64_t> integers(const char* name, nb::handle values) const;
   std::vector<std::vector<int64_t>> integer_lists(const char* name, nb::handle lists) const;
@@ -59,6 +58,7 @@ class Call {
   Tensor host_indices(const char* name, nb::handle value) const;
 
   // These return nothing for None.
+  std::optional<double> optional_number(const char* name, nb::handle value) const;
   std::optional<int64_t> optional_integer(const char* name, nb::handle value) const;
   std::optional<std::vector<int64_t>> optional_integers(const char* name, nb::handle values) const;
   std::optional<Tensor> optional_tensor(const char* name, nb::handle value);

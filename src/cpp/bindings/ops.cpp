@@ -46,9 +46,9 @@ void accept_drafts(Object pools, Object offsets, Object indices, Object lengths,
   call.run([&] { ops::accept_drafts(pool_tensors, starts, accepted, sequence_lengths, options); });
 }
 
-nb::tuple paged_attention(Object q, Object k_pool, Object v_pool, Object block_table,
-                          Object lengths, Object key_scale, Object value_scale, Object window,
-                          Object sink_tokens, nb::kwargs options) {
+nb::tuple paged_attention(const AttendValues& options, Object q, Object k_pool, Object v_pool,
+                          Object block_table, Object lengths, Object key_scale, Object value_scale,
+                          Object window, Object sink_tokens) {
   Call call("paged_attention");
   const Tensor queries = call.tensor("q", q);
   const Tensor key_pool = call.tensor("k_pool", k_pool);
@@ -90,9 +90,10 @@ void bind_ops(nb::module_& module) {
              "indices"_a.none(), "lengths"_a.none(), nb::kw_only(), "rewind"_a.none(),
              "rewinds"_a.none(), "slot_remap"_a.none(), "batch_slots"_a.none(),
              "block_table"_a.none(), "head_major"_a);
-  module.def("paged_attention", paged_attention, "q"_a.none(), "k_pool"_a.none(), "v_pool"_a.none(),
-             "block_table"_a.none(), "lengths"_a.none(), nb::kw_only(), "key_scale"_a.none(),
-             "value_scale"_a.none(), "window"_a.none(), "sink_tokens"_a.none(), "options"_a);
+  define_attending(module, "paged_attention", paged_attention, "q"_a.none(), "k_pool"_a.none(),
+                   "v_pool"_a.none(), "block_table"_a.none(), "lengths"_a.none(), nb::kw_only(),
+                   "key_scale"_a.none(), "value_scale"_a.none(), "window"_a.none(),
+                   "sink_tokens"_a.none());
   define(module, "merge_attention", merge_attention);
   define(module, "rotate", rotate_rows);
 }

@@ -44,7 +44,7 @@ void advance_plan(PlanOnDevice& self) {
   Call("advance", self.device).run([&] { self.plan.advance(); });
 }
 
-void run_plan(PlanOnDevice& self, Object layer, Object q, nb::kwargs options) {
+void run_plan(const AttendValues& options, PlanOnDevice& self, Object layer, Object q) {
   Call call("run", self.device);
   const int64_t layer_index = call.integer("layer", layer);
   const Tensor queries = call.tensor("q", q);
@@ -61,7 +61,7 @@ void bind_plan(nb::module_& module) {
   nb::class_<PlanOnDevice> type(module, "Plan");
   define(type, "__init__", make_plan);
   type.def("advance", advance_plan);
-  type.def("run", run_plan, "layer"_a.none(), "q"_a.none(), "options"_a);
+  define_attending(type, "run", run_plan, "layer"_a.none(), "q"_a.none(), nb::kw_only());
 }
 
 }  // namespace kvx::python

@@ -34,8 +34,8 @@ void append_to_sequence(Sequence& self, Object layer, Object k, Object v, Queue*
   });
 }
 
-nb::tuple attend_in_sequence(Sequence& self, Object layer, Object q, Queue* queue,
-                             nb::kwargs options) {
+nb::tuple attend_in_sequence(const AttendValues& options, Sequence& self, Object layer, Object q,
+                             Queue* queue) {
   Call call("attend", device_of(self));
   const int64_t layer_index = call.integer("layer", layer);
   const Tensor queries = call.tensor("q", q);
@@ -169,8 +169,8 @@ void bind_sequence(nb::module_& module) {
   bind_queue(module);
   nb::class_<Sequence> type(module, "Sequence");
   define(type, "append", append_to_sequence);
-  type.def("attend", attend_in_sequence, "layer"_a.none(), "q"_a.none(), "queue"_a.none(),
-           "options"_a);
+  define_attending(type, "attend", attend_in_sequence, "layer"_a.none(), "q"_a.none(),
+                   "queue"_a.none(), nb::kw_only());
 
   define(type, "read", read_tokens);
   define(type, "read_codes", read_codes);
