@@ -4,6 +4,7 @@
 #include <new>
 #include <utility>
 
+#include "backend/current_stream.h"
 #include "backend/devices.h"
 #include "backend/limits.h"
 #include "base/dlpack_export.h"
@@ -27,7 +28,7 @@ kvx_status Call::run_erased(const char* function, void (*invoke)(const void*, co
                             const void* body) noexcept {
   try {
     const ScopedThreadHost threads(supplied_threads());
-    invoke(body, Call(function));
+    in_chosen_streams([&] { invoke(body, Call(function)); });
     return KVX_OK;
   } catch (const TypeError& error) {
     return report(KVX_ERROR_TYPE, error.what());

@@ -12,7 +12,7 @@
 namespace kvx {
 
 // While it lives, `stream` (a cudaStream_t) is this thread's current one for that GPU. Outside any
-// such scope, that is the stream of kvx_set_cuda_stream, or else the legacy default stream.
+// such scope, that is the legacy default stream.
 class KVX_API ScopedCudaStream {
  public:
   explicit ScopedCudaStream(void* stream, int device = 0);
