@@ -10,6 +10,12 @@
 namespace kvx::cpu {
 namespace {
 
+// Conversions come in many small calls, so they keep the kernels that the first one found.
+const Kernels& converters() {
+  static const Kernels& kernels = chosen_kernels();
+  return kernels;
+}
+
 // Runs a kernel that stores or gathers tokens over plain arrays, cut into rows that it can take.
 void transfer_values(TransferKernel kernel, std::byte* codes, DType dtype, float* values,
                      int64_t count) {
@@ -42,10 +48,10 @@ class CpuDevice final : public HostDevice {
   Operations* operations() override { return &operations_; }
 
   void widen(float* to, const std::byte* from, DType dtype, int64_t count) override {
-    transfer_values(chosen_kernels().gather, const_cast<std::byte*>(from), dtype, to, count);
+    transfer_values(converters().gather, const_cast<std::byte*>(from), dtype, to, count);
   }
   void narrow(std::byte* to, DType dtype, const float* from, int64_t count) override {
-    transfer_values(chosen_kernels().store, to, dtype, const_cast<float*>(from), count);
+    transfer_values(converters().store, to, dtype, const_cast<float*>(from), count);
   }
 
   std::vector<std::string_view> instruction_sets() const override {

@@ -188,7 +188,7 @@ void AttendCall::set_results(int value_dim) {
 
 void AttendCall::require_lse() {
   if (results_.lse) return;
-  temporaries_.push_front(allocate_like(*result_shapes(*q_, 0).lse));
+  temporaries_.push_front(allocate_like(*result_shapes(results_.out, 0).lse));
   job_.lse = as_head_numbers(temporaries_.front());
 }
 

@@ -128,8 +128,9 @@ void LayerStep::store_then(const Tensor& k, const Tensor& v, bool is_awaited, co
   }
   cache_.reserver().commit(memory_.growths_);
   // The tables may have grown.
-  for (Segment& segment : segments_)
+  for (Segment& segment : segments_) {
     segment.blocks = tokens_of(segment).table(layout_.layer_group).data();
+  }
   try {
     store(k_copy ? *k_copy : k, v_copy ? *v_copy : v, is_awaited);
     then();
@@ -167,6 +168,7 @@ void LayerStep::append(const Tensor& k, const Tensor& v) {
 // Queries that a result will overwrite are copied first. Where the host makes that copy, earlier
 // work on the device may still be computing them.
 void LayerStep::wait_before_copying(const Tensor& q, const AttendOptions& options) {
+  if (is_host(q.device)) return;
   for (const Tensor* result : {options.out, options.lse}) {
     if (result && may_overlap(q, *result) && get_device(q.device).shares_host_memory()) {
       manager_.synchronize();

@@ -42,8 +42,7 @@ Packing checked_packing(const char* operation, const Layout& layout, const Selec
 void select_tokens(const char* operation, CacheState& cache,
                    std::span<const Selection> selections) {
   // All that can fail comes first.
-  std::vector<Packing> packings;
-  packings.reserve(selections.size());
+  std::vector<Packing>& packings = cache.packer().empty_list();
   std::vector<PositionMap> kept_positions;
   for (const Selection& selection : selections) {
     packings.push_back(checked_packing(operation, cache.layout(), selection));

@@ -96,10 +96,11 @@ void ExactStep::list_copies(Sequences members, int layer, std::span<Segment> seg
 // Points the job's prior results at float32 memory in the shape of `out`.
 void ExactStep::place_result(int layer, AttendJob& job, const Tensor& out) {
   const int64_t floats = out.size() + out.size() / job.values.dim;
-  if (!result_.data || result_.size() < floats) {
-    result_ = store_.device(layer).allocate({nullptr, kFloat32, {floats}});
+  Tensor& result = floats > kMostKeptFloats ? large_result_ : kept_result_;
+  if (!result.data || result.size() < floats) {
+    result = store_.device(layer).allocate({nullptr, kFloat32, {floats}});
   }
-  Tensor view = result_;
+  Tensor view = result;
   view.ndim = out.ndim;
   view.shape = out.shape;
   view.set_row_major_strides();
@@ -131,10 +132,6 @@ AttendJob ExactStep::attend(Sequences members, int layer, AttendJob& job,
   manager.attend(over_copies);
   manager.deliver();
   return over_copies;
-}
-
-void ExactStep::finish() noexcept {
-  if (result_.size() > kMostKeptFloats) result_ = {};
 }
 
 }  // namespace kvx::core

@@ -9,7 +9,7 @@
 namespace kvx::core {
 
 // The exact copies' part in an append or an attend, on a layer that keeps copies. A segment's
-// `batch` is its place among the `members`.
+// `batch` is its index among the `members`.
 class ExactStep {
  public:
   explicit ExactStep(ExactStore& store) : store_(store) {}
@@ -25,8 +25,8 @@ class ExactStep {
   AttendJob attend(Sequences members, int layer, AttendJob& job, std::span<Segment> segments,
                    const Tensor& out);
   // Drops the result of `attend` if it is too large to keep for the next step.
-  void finish() noexcept;
-  void release_memory() noexcept { result_ = {}; }
+  void finish() noexcept { large_result_ = {}; }
+  void release_memory() noexcept { kept_result_ = {}; }
 
  private:
   void list_copies(Sequences members, int layer, std::span<Segment> segments, int64_t block_size);
@@ -36,7 +36,9 @@ class ExactStep {
   // These are kept between calls, so that a steady step allocates nothing.
   std::vector<Segment> segments_;
   std::vector<int32_t> slots_;
-  Tensor result_;  // float32: the output over the copies, and then its log-sum-exp
+  // A result is float32: the output over the copies, and then its log-sum-exp.
+  Tensor kept_result_;
+  Tensor large_result_;  // only until `finish`
 };
 
 }  // namespace kvx::core

@@ -10,12 +10,13 @@ class TablePacking {
  public:
   TablePacking(const Packing& packing, int layer_group)
       : packing_(packing),
-        group_(layer_group),
+        layer_group_(layer_group),
         first_(packing.tokens->end_place(layer_group, packing.base)) {}
 
   // The place whose token goes to `place`.
   int64_t source(int64_t place) const {
-    return packing_.tokens->place_of(group_, packing_.base + packing_.indices[place - first_]);
+    return packing_.tokens->place_of(layer_group_,
+                                     packing_.base + packing_.indices[place - first_]);
   }
 
   // The places that get another token.
@@ -27,7 +28,7 @@ class TablePacking {
 
  private:
   const Packing& packing_;
-  const int group_;
+  const int layer_group_;
   const int64_t first_;
 };
 
@@ -44,6 +45,11 @@ TokenPacker::TokenPacker(Pager& pager)
       storage_(pager.storage_),
       layout_(pager.layout_),
       demand_(layout_.layer_groups.size()) {}
+
+std::vector<Packing>& TokenPacker::empty_list() {
+  list_.clear();
+  return list_;
+}
 
 void TokenPacker::prepare(const char* operation, std::span<const Packing> packings) {
   int64_t most_moves = 0;

@@ -24,6 +24,8 @@ class TokenPacker {
  public:
   explicit TokenPacker(Pager& pager);
 
+  // Returns an empty list to gather packings in, which keeps its memory from call to call.
+  std::vector<Packing>& empty_list();
   // Gets all the memory that `commit` will need.
   void prepare(const char* operation, std::span<const Packing> packings);
   // Moves the tokens. The caller then truncates each sequence to its new length.
@@ -37,6 +39,7 @@ class TokenPacker {
   Storage& storage_;
   const Layout& layout_;
   // These are kept between calls, as a loop with drafts packs tokens in every step.
+  std::vector<Packing> list_;
   std::vector<int64_t> demand_;  // blocks, for each layer group
   std::vector<int64_t> overwritten_;
   std::vector<SlotMove> moves_;
