@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .. import Cache, _core
+from .. import _core
 from .._bench.tables import print_table
 from . import arguments, models
 from .errors import UserError, as_user_errors
@@ -24,13 +24,13 @@ def add_command(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     with as_user_errors(ModuleNotFoundError):
-        from ..transformers import Cache as ModelCache
+        from ..transformers import Cache
     from transformers import AutoConfig
 
     config = models.load(AutoConfig.from_pretrained, options.model)
     try:
         context = models.causal_context(config, options.model)
-        cache = ModelCache(config)
+        layers = Cache(config)._batch.model_cache.layout.layers
     except (AttributeError, ValueError) as error:
         raise UserError(f"{options.model} has no cache that kvx can hold: {error}") from None
     tokens = options.tokens or context
@@ -40,15 +40,14 @@ def run(options: argparse.Namespace) -> None:
     rows = []
     for format in _core.format_names():
         try:
-            in_format: Cache = ModelCache(config, format=format)._batch.model_cache.cache
+            model_cache = Cache(config, format=format)._batch.model_cache
         except ValueError:
             rows.append([format, "-", "its head size does not fit"])
             continue
-        total = _core.steady_bytes(in_format._native, tokens)
+        total = _core.steady_bytes(model_cache.cache._native, tokens)
         rows.append([format, size_text(total / tokens), size_text(total)])
-    windows = [spec.window for spec in cache._batch.model_cache.layout.layers]
-    title = f"{options.model}: {tokens:,} tokens in {len(windows)} layers"
-    if windowed := sum(map(bool, windows)):
+    title = f"{options.model}: {tokens:,} tokens in {len(layers)} layers"
+    if windowed := sum(1 for layer in layers if layer.window):
         title += f", {windowed} with a window"
     print_table(title, ("format", "a token", "cache"), rows)
     if context and tokens > context:

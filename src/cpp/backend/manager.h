@@ -99,8 +99,7 @@ class KVCacheManager {
   // Exports their first `slots` slots, as tensors that keep them alive.
   virtual Buffers buffers(int layer, int64_t slots) = 0;
 
-  // ---- Kernels. They take tensors on the device or on the host, and may run after they return.
-  // ----
+  // ---- Kernels take tensors on the device or the host, and may run after they return. ----
 
   virtual void store(const TransferJob& job) = 0;
   virtual void gather(const TransferJob& job) = 0;

@@ -54,11 +54,11 @@ NB_MODULE(_core, module) {
   bind_persist(module);
 
   module.attr("version") = KVX_VERSION;
-  module.def("devices", devices);
+  module.def("devices", devices, "List the devices that this build can use on this machine.");
   module.def("device_name", [](std::string_view name) { return device_text(parse_device(name)); });
   module.def("hardware_name",
              [](std::string_view name) { return get_device(parse_device(name)).hardware_name(); });
-  module.def("get_num_threads", get_num_threads);
+  module.def("get_num_threads", get_num_threads, "Tell how many threads the CPU's kernels use.");
   define(module, "set_num_threads", [](Object count) {
     set_num_threads(Call("set_num_threads").integer("the count", count));
   });

@@ -11,7 +11,7 @@
 namespace kvx::python {
 namespace {
 
-// Python names a chunk by the pair of its index and its layer group.
+// Python names a chunk by the pair of its index and its part.
 using ChunkPairs = std::vector<std::pair<int64_t, int64_t>>;
 
 // This needs the GIL, but its result can be read without.
@@ -29,13 +29,13 @@ TokenIds ids_of(const Array& tokens) {
 
 ChunkPairs to_pairs(const std::vector<persist::ChunkId>& ids) {
   ChunkPairs pairs;
-  for (const auto [index, group] : ids) pairs.emplace_back(index, group);
+  for (const auto [index, part] : ids) pairs.emplace_back(index, part);
   return pairs;
 }
 
 std::vector<persist::ChunkId> from_pairs(const ChunkPairs& pairs) {
   std::vector<persist::ChunkId> ids;
-  for (const auto& [index, group] : pairs) ids.push_back({index, group});
+  for (const auto& [index, part] : pairs) ids.push_back({index, part});
   return ids;
 }
 
@@ -84,14 +84,14 @@ ChunkPairs list_held_chunks(Sequence& sequence, const Array& tokens) {
   return to_pairs(call.run([&] { return persist::held_chunks(sequence, ids_of(tokens)); }));
 }
 
-nb::bytes export_one_chunk(Cache& cache, Sequence& sequence, int64_t index, int64_t group,
+nb::bytes export_one_chunk(Cache& cache, Sequence& sequence, int64_t index, int64_t part,
                            nb::bytes key) {
   const Call call("publish", device_of(sequence));
   const std::string_view key_bytes = view_of(key);
   // Python lets the maker of a bytes object fill it, which saves a copy.
-  const nb::bytes chunk(nullptr, persist::chunk_bytes(cache, {index, group}));
+  const nb::bytes chunk(nullptr, persist::chunk_bytes(cache, {index, part}));
   auto* const contents = reinterpret_cast<std::byte*>(const_cast<char*>(chunk.c_str()));
-  call.run([&] { persist::export_chunk(sequence, {index, group}, key_bytes, contents); });
+  call.run([&] { persist::export_chunk(sequence, {index, part}, key_bytes, contents); });
   return chunk;
 }
 
@@ -138,11 +138,11 @@ void bind_persist(nb::module_& module) {
   module.def("match", match);
 
   module.def("chunk_tokens", persist::chunk_tokens);
-  module.def("chunk_bytes", [](Cache& cache, int64_t index, int64_t group) {
-    return persist::chunk_bytes(cache, {index, group});
+  module.def("chunk_bytes", [](Cache& cache, int64_t index, int64_t part) {
+    return persist::chunk_bytes(cache, {index, part});
   });
-  module.def("is_required", [](Cache& cache, int64_t index, int64_t group) {
-    return persist::is_required(cache, {index, group});
+  module.def("is_required", [](Cache& cache, int64_t index, int64_t part) {
+    return persist::is_required(cache, {index, part});
   });
   module.def("held_chunks", list_held_chunks);
   module.def("export_chunk", export_one_chunk);

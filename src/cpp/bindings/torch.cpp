@@ -1,11 +1,11 @@
 #include "bindings/torch.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 
 #include <atomic>
 
 #include "backend/devices.h"
+#include "base/fork_safe_mutex.h"
 #include "base/threads.h"
 #include "bindings/array.h"
 #include "bindings/capsule.h"
@@ -44,7 +44,8 @@ PyObject* tensor_type = nullptr;
 const DLPackExchangeAPI* exchange = nullptr;
 std::atomic<ThreadHost*> host = nullptr;
 
-std::atomic<bool> forked = false;
+// GNU OpenMP waits for ever in a child for the threads that only its parent has.
+const ForkDetector importing_process;
 // Until torch has shown a CUDA tensor, asking for its stream would make it open the GPU.
 bool uses_cuda = false;
 
@@ -135,11 +136,9 @@ void* torch_stream(int device) {
   return stream;
 }
 
-ThreadHost* torch_threads() { return forked ? nullptr : host.load(); }
+ThreadHost* torch_threads() { return importing_process.is_in_child() ? nullptr : host.load(); }
 
 void bind_torch(nb::module_& module) {
-  // GNU OpenMP waits for ever in a child for the threads that only its parent has.
-  pthread_atfork(nullptr, nullptr, [] { forked = true; });
   module.def("follow_torch_streams", [] { uses_cuda = true; });
   module.def("connect_torch", connect_torch);
   module.def("to_torch", [](nb::handle_t<Array> array) {

@@ -6,7 +6,7 @@
 
 namespace kvx::core {
 
-// These take no lock, as neither answer ever changes.
+// These take no lock, as a cache's device and layout never change.
 DLDevice device_of(const Cache& cache);
 DLDevice device_of(const Sequence& sequence);
 DLDevice device_of(const Batch& batch);

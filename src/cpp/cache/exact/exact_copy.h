@@ -43,7 +43,7 @@ class ExactCopies {
   friend class ExactStore;
 
   std::vector<ExactCopy> layers_;  // empty if no layer keeps copies
-  // The layer that still has a copy of a whole long chunk, until the step moves on.
+  // The layer that still has a copy of a whole long append, until the step moves on.
   std::optional<int> long_layer_;
 };
 

@@ -8,10 +8,10 @@
 namespace kvx::core {
 namespace {
 
-// Decoding stays under this, so only the copies of long chunks spill.
+// Decoding stays under this, so only the copies of long appends spill.
 constexpr int64_t kLeastMemoryLimit = 16 << 20;
-// The copy of a longer chunk is dropped as soon as the step has moved on to another layer.
-constexpr int64_t kLongChunk = 256;
+// The copy of a longer append is dropped as soon as the step has moved on to another layer.
+constexpr int64_t kLongAppend = 256;
 
 CacheOptions options_for_copies(const LayerLayout& layer, const CacheOptions& cache) {
   const Encoding keys{layer.keys.dim, layer.keys.exact_format()};
@@ -87,7 +87,7 @@ void ExactStore::make_room(const char* operation, int layer, int64_t tokens) {
 void ExactStore::append(ExactCopies& copies, int layer, int64_t count) noexcept {
   shorten(copies, layer);
   add_slots(copies.layers_[layer], layer, count);
-  if (count > kLongChunk) copies.long_layer_ = layer;
+  if (count > kLongAppend) copies.long_layer_ = layer;
 }
 
 void ExactStore::note_attended(ExactCopies& copies, int layer) noexcept {

@@ -31,8 +31,8 @@ class BlockAllocator {
   // list, and counts the blocks that will then be free.
   int64_t count_freed_by(std::vector<int64_t>& released) const;
 
-  // A block's fill mark is the most slots of it that any holder sees. A holder that sees exactly
-  // that many may append in place, even though the block is shared.
+  // No holder of a block sees more of its slots than its fill mark. A holder that sees exactly that
+  // many may append in place, even though the block is shared.
   int64_t fill_mark(int32_t block) const { return blocks_[block].fill_mark; }
   void set_fill_mark(int32_t block, int64_t slots) { blocks_[block].fill_mark = slots; }
 

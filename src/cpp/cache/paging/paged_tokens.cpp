@@ -38,7 +38,7 @@ int64_t PagedTokens::gap_blocks_at(int layer_group, int64_t new_length) const {
   const int64_t window = layout_->layer_groups[layer_group].window;
   const int64_t gap = tables_[layer_group].gap();
   if (!window || new_length <= reserved_length_) return gap;
-  // This counts from the length before the step, so that a chunk longer than the window works.
+  // This counts from the length before the step, so that an append longer than the window works.
   const int64_t first_needed = wanted_floor(length()) - window;
   return std::max(gap, first_needed / layout_->block_size - layout_->sink_blocks);
 }

@@ -38,7 +38,7 @@ struct PrefixBlocks {
 
 // Where one sequence's tokens are: a block table for each layer group, and a length for each layer.
 // A token's *index* counts all tokens, and its *place* only those that the table still holds.
-// Copying this shares no block: only the Pager and its two helpers change who holds one.
+// Copying this shares no block: Pager::share does.
 class PagedTokens {
  public:
   explicit PagedTokens(const Layout& layout);

@@ -18,7 +18,7 @@ struct PinnedBlocks {
 };
 
 // Gives blocks to sequences and takes them back. It keeps each block's count of holders equal to
-// the tables that name it, and lets nobody overwrite slots that another holder sees.
+// the tables, views and prefixes that name it, and lets nobody overwrite what another one sees.
 class Pager {
  public:
   explicit Pager(Storage& storage);

@@ -22,7 +22,7 @@ class SlotReserver {
  public:
   explicit SlotReserver(Pager& pager);
 
-  // Gets all the memory that `commit` will need, so that a step can only fail before it starts.
+  // Gets all the memory that `commit` will need.
   void prepare(const char* operation, std::span<const Growth> growths);
   void commit(std::span<const Growth> growths) noexcept;
 

@@ -50,7 +50,6 @@ Storage::Storage(const Layout& layout, const CacheOptions& options)
     : layout_(layout),
       device_(get_device(parse_device(options.device))),
       manager_(device_.make_manager()),
-
       memory_limit_(options.memory_limit),
       spill_dir_(spill_place(options, device_)),
       hard_limit_(std::min(memory_limit_.value_or(INT64_MAX), manager_->memory_size())),

@@ -10,7 +10,7 @@
 
 namespace kvx::core {
 
-// Decides which blocks the queries of an `attend` see. A segment's `batch` is its place among the
+// Decides which blocks the queries of an `attend` see. A segment's `batch` is its index among the
 // `members`.
 class SparseStep {
  public:
