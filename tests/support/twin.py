@@ -111,8 +111,12 @@ class Twin:
         }
         counts, tokens = kvx._core.exact_tokens(self.cache._native), len(self.layers[layer])
         if any(counts) and tokens:
-            seen = model.exact_for(len(q), tokens, *counts, options.get("positions", ()))
-            options["exact"] = *self.exact(layer), seen
+            exact = self.exact(layer)
+            # The first tokens count as exact only up to the first one that has lost its copy.
+            has_copy = (exact == self.dense(layer, slice(2, 4))).all((0, 2, 3))
+            first = min([counts[0], *np.flatnonzero(~has_copy)])
+            seen = model.exact_for(len(q), tokens, first, counts[1], options.get("positions", ()))
+            options["exact"] = *exact, seen
         if self.options.get("sparse") and len(q) == 1 and not window["window"]:
             options["mask"] = self.sparse_mask(layer, q, options.get("mask"))
         expected = model.attention(q, *self.dense(layer), **window, **options)[: len(results)]
