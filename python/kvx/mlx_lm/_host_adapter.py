@@ -7,7 +7,6 @@ from typing import Any
 
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.models import cache as mlx_cache
 
 from .._adapter.adapter import Adapter
 from .._adapter.layout import check_no_other_states
@@ -15,6 +14,7 @@ from .._adapter.model_cache import Options
 from .._adapter.prefixes import PrefixScope
 from .._adapter.rope import Settings
 from .._sequence import Sequence
+from . import _stock
 from ._batch import MlxBatch, MlxModelCache
 from ._host import HOST
 from ._layers import Layer
@@ -62,13 +62,13 @@ class _MlxAdapter(Adapter[TracedLayout, MlxModelCache, list[Any]]):
         self, model: Any, model_cache: MlxModelCache, sequence: Sequence, scope: PrefixScope | None
     ) -> list[Any]:
         batch = MlxBatch(model_cache, [sequence], scope)
-        caches = list(mlx_cache.make_prompt_cache(model))
-        for index, spec in enumerate(model_cache.layout.layers):
-            caches[spec.model_index] = Layer(batch, index)
-        return caches
+        specs = model_cache.layout.layers
+        layers = {spec.model_index: Layer(batch, index) for index, spec in enumerate(specs)}
+        return _stock.replace(_stock.stock_caches(model), layers)
 
     def unwrap(self, operation: str, cache: Any) -> MlxBatch:
-        if not isinstance(cache, list | tuple) or not any(isinstance(x, Layer) for x in cache):
+        cache = _stock.flatten(cache) if isinstance(cache, list | tuple) else []
+        if not any(isinstance(x, Layer) for x in cache):
             raise TypeError(f"{operation}: cache must be a prompt cache from kvx.mlx_lm.")
         other_states = {type(layer).__name__ for layer in cache if not isinstance(layer, Layer)}
         check_no_other_states(operation, other_states)
