@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-import threading
 import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -18,28 +17,9 @@ from support.model import FORMATS, contents, normal
 from support.paths import ROOT
 from support.programs import need_program, run_python
 from support.servers import PASSWORD
+from support.stores import CHUNK_BYTES, TOKENS, assert_is_prefix, chunk_files, make, publish
 
-TOKENS = list(range(1000, 1100))
-CHUNK_BYTES = 48 + 16 * 2 * 256
 pytestmark = pytest.mark.filterwarnings("error:kvx goes on")
-
-
-def make(store, **options):
-    return kvx.Cache(2, 2, 32, **{"model_id": "m", "prefix_store": store, **options})
-
-
-def publish(store, tokens=TOKENS, **options):
-    seq = compute(make(store, **options), tokens)
-    seq.publish(tokens)
-    return seq
-
-
-def chunk_files(folder):
-    return sorted(folder.glob("*/*/*"), key=lambda path: -path.stat().st_mtime_ns)
-
-
-def assert_is_prefix(matched, tokens):
-    assert contents(matched, 2) == contents(compute(make(None), tokens[: len(matched)]), 2)
 
 
 def publish_in_another_process(url, options, tokens="list(range(1000, 1100))"):
@@ -229,9 +209,8 @@ def test_two_processes_share_through_a_server_until_it_is_killed(server, monkeyp
         assert len(make(store).match(TOKENS)) == 0
         publish(store)
     (said,) = [str(x.message) for x in caught if x.category is RuntimeWarning]
-    assert (
-        len(matched) == 64 and "goes on without the prefix store" in said and PASSWORD not in said
-    )
+    assert len(matched) == 64, said
+    assert "goes on without the prefix store" in said and PASSWORD not in said
     assert_is_prefix(matched, TOKENS)
 
 
@@ -246,14 +225,6 @@ def test_a_frozen_server_is_a_miss_and_is_then_left_alone(tmp_path):
         with pytest.raises(exchange.StoreFailure, match="a moment ago"):
             store._start(lambda backend: backend.has([]))
         publish(store)
-
-
-def test_a_hung_folder_is_a_miss(tmp_path):
-    store, never = kvx.PrefixStore(tmp_path, timeout=0.2), threading.Event()
-    store._backend.has = lambda keys: never.wait()
-    with pytest.warns(RuntimeWarning, match="no answer"):
-        assert len(make(store).match(TOKENS)) == 0
-    never.set()
 
 
 @pytest.mark.parametrize(

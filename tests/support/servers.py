@@ -36,7 +36,7 @@ class Server:
                 if self._process.poll() is not None or time.monotonic() > deadline:
                     self.kill()
                     raise RuntimeError((folder / "log").read_text()[-3000:]) from None
-                time.sleep(0.2)
+                time.sleep(0.05)
 
     def freeze(self):
         """Stops the server from answering, and leaves its connections open."""
@@ -53,23 +53,26 @@ class Server:
         self.kill()
 
 
-def valkey(program, folder):
-    """Starts a Valkey server with a password."""
+def valkey(program, folder, *settings):
+    """Starts a Valkey server with a password, and with any further words on its command line."""
     import valkey
 
     (port,) = free_ports(1)
-    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", *settings]
     url = f"valkey://:{PASSWORD}@127.0.0.1:{port}/0"
     return Server([*command, "--requirepass", PASSWORD], folder, url, {}, valkey.from_url(url).ping)
 
 
 def s3(program, folder):
-    """Starts SeaweedFS as an S3 server with one user and one bucket."""
+    """Starts SeaweedFS as an S3 server with one bucket. The key "reader" may not write."""
     import s3fs
 
-    user = {"accessKey": "tester", "secretKey": PASSWORD}
-    identity = {"name": "tester", "credentials": [user], "actions": ["Admin", "Read", "Write"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    rights = {"tester": ["Admin", "Read", "Write"], "reader": ["Read", "List"]}
+    identities = [
+        {"name": key, "credentials": [{"accessKey": key, "secretKey": PASSWORD}], "actions": may}
+        for key, may in rights.items()
+    ]
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     parts = [
         f"{part}.port{kind}"
         for part in ("s3", "master", "volume", "filer")

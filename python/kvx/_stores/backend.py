@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
-Chunks = Sequence[bytes | memoryview | None]  # None for one that is absent
+Chunk = bytes | memoryview
 
 
 class Key(NamedTuple):
@@ -18,19 +18,24 @@ class Key(NamedTuple):
 
 
 class Backend(Protocol):
-    """A place for chunks. Its calls may raise anything or hang: `PrefixStore` guards them."""
+    """A place for chunks. Its calls may raise anything or hang: `PrefixStore` guards them.
+
+    Each call yields as it goes, which restarts the timeout and is where it can be stopped. The
+    constructor only checks its arguments, and opens nothing.
+    """
 
     evicts_by_use: bool
     """Whether it evicts the least recently used chunks. `has` then counts as a use."""
 
-    def has(self, keys: list[Key]) -> list[bool]: ...
+    def has(self, keys: list[Key]) -> Iterator[bool]: ...
 
-    def get(self, keys: list[Key], max_bytes: int) -> Chunks:
-        """Read chunks. One that is longer than `max_bytes` may be cut off."""
+    def get(self, keys: list[Key], max_bytes: int) -> Iterator[Chunk | None]:
+        """Read chunks, with None for an absent one. One longer than `max_bytes` may be cut off."""
 
-    def put(self, chunks: list[tuple[Key, bytes]]) -> None: ...
+    def put(self, chunks: list[tuple[Key, bytes]]) -> Iterator[None]:
+        """Write chunks, in place of any that have the same keys."""
 
-    def delete(self, keys: list[Key]) -> None: ...
+    def delete(self, keys: list[Key]) -> Iterator[None]: ...
 
 
 def missing_extra(error: ModuleNotFoundError, extra: str) -> ModuleNotFoundError:

@@ -6,7 +6,9 @@ import hashlib
 import itertools
 import json
 import time
+import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import methodcaller
 from typing import NoReturn
 
@@ -15,8 +17,9 @@ import numpy as np
 from .. import _core
 from .._core import Array
 from .._frameworks import from_dlpack
-from .backend import Chunks, Key
-from .store import PrefixStore, StoreFailure
+from .backend import Backend, Chunk, Key
+from .failure import Access, StoreFailure
+from .store import PrefixStore
 
 ChunkId = tuple[int, int]  # the chunk's index in the prefix, and its group of layers
 KeyOf = Callable[[ChunkId], Key]
@@ -27,6 +30,14 @@ _BATCH_CHUNKS = 256
 # A match first asks about only a few chunks: a miss is common, and costs an object store a request
 # for each chunk.
 _FIRST_BATCH_CHUNKS = 16
+
+
+def _has_until_miss(keys: list[Key], is_needed: list[bool], backend: Backend) -> Iterator[bool]:
+    """Ends before a needed chunk that is absent, which spares a slow store the rest."""
+    for is_stored, ends_match in zip(backend.has(keys), is_needed, strict=True):
+        if ends_match and not is_stored:
+            return
+        yield is_stored
 
 
 class Exchange:
@@ -41,22 +52,26 @@ class Exchange:
         frozen = sequence.fork()  # another thread may go on with the sequence
         try:
             if held := _core.held_chunks(frozen, tokens):
-                self._warn_on_failure("publish", lambda: self._put(frozen, tokens, salt, held))
+                self._warn_on_failure(lambda: self._put(frozen, tokens, salt, held))
         finally:
             frozen.free()  # a failure's traceback would hold it until the next garbage collection
 
     def fetch(self, tokens: Array, salt: bytes) -> None:
         """Bring into memory the chunks that a match can use."""
         if lacking := _core.lacking_chunks(self._cache, tokens, salt):
-            self._warn_on_failure("match", lambda: self._get(tokens, salt, lacking))
+            self._warn_on_failure(lambda: self._get(tokens, salt, lacking))
 
-    def _warn_on_failure(self, operation: str, work: Callable[[], None]) -> None:
-        failure = None
+    def _warn_on_failure(self, work: Callable[[], list[Access]]) -> None:
+        """`work` returns the accesses that it has seen to work."""
+        reporter = self._store._reporter.get()
         try:
-            work()
-        except StoreFailure as error:
-            failure = str(error)
-        self._store._report(operation, failure)
+            reporter.note_success(work())
+            return
+        except StoreFailure as failure:
+            warning = reporter.note_failure(failure)
+        # A filter may turn this into an error, which out here has no failure attached to it.
+        if warning is not None:
+            warnings.warn(warning, RuntimeWarning, stacklevel=4)  # the caller of match or publish
 
     def _keys(self, tokens: Array, salt: bytes) -> KeyOf:
         """A chain of hashes, so that a chunk's key depends on all the tokens up to its end."""
@@ -96,37 +111,44 @@ class Exchange:
         start = 0
         count = _FIRST_BATCH_CHUNKS if stop_at_miss else _BATCH_CHUNKS
         while batch := chunks[start : start + count]:
-            answers = self._store._ask(methodcaller("has", [key_of(chunk) for chunk in batch]))
-            for chunk, is_stored in zip(batch, answers, strict=True):
-                if is_stored:
-                    found.append(chunk)
-                elif stop_at_miss and _core.is_required(self._cache, *chunk):
-                    return found
+            keys = [key_of(chunk) for chunk in batch]
+            is_needed = [stop_at_miss and _core.is_required(self._cache, *chunk) for chunk in batch]
+            answers = self._store._ask(partial(_has_until_miss, keys, is_needed), "find")
+            found += itertools.compress(batch, answers)
+            if len(answers) < len(batch):
+                return found
             start += count
             count = _BATCH_CHUNKS
         return found
 
     def _put(
         self, sequence: _core.Sequence, tokens: Array, salt: bytes, held: list[ChunkId]
-    ) -> None:
+    ) -> list[Access]:
         key_of = self._keys(tokens, salt)
-        stored = set(self._find(held, key_of, stop_at_miss=False))
-        for batch in self._batches([chunk for chunk in held if chunk not in stored]):
+        damaged = self._store._damaged
+        stored = self._find(held, key_of, stop_at_miss=False)
+        intact = {chunk for chunk in stored if key_of(chunk).digest not in damaged}
+        batches = list(self._batches([chunk for chunk in held if chunk not in intact]))
+        for batch in batches:
             exported = []
             for chunk in batch:
                 key = key_of(chunk)
                 exported.append(
                     (key, _core.export_chunk(self._cache, sequence, *chunk, key.digest))
                 )
-            self._store._ask(methodcaller("put", exported))
+            self._store._ask(methodcaller("put", exported), "write")
+            damaged.difference_update([key.digest for key, _ in exported])
+        return ["find", "write"] if batches else ["find"]
 
-    def _start_reading(self, batch: list[ChunkId], key_of: KeyOf) -> Callable[[], Chunks]:
+    def _start_reading(
+        self, batch: list[ChunkId], key_of: KeyOf
+    ) -> Callable[[], list[Chunk | None]]:
         keys = [key_of(chunk) for chunk in batch]
         # One more byte is read than a chunk should have, so that one that is too long shows.
         max_bytes = 1 + max(_core.chunk_bytes(self._cache, *chunk) for chunk in batch)
-        return self._store._start(lambda backend: backend.get(keys, max_bytes))
+        return self._store._start(lambda backend: backend.get(keys, max_bytes), "read")
 
-    def _get(self, tokens: Array, salt: bytes, lacking: list[ChunkId]) -> None:
+    def _get(self, tokens: Array, salt: bytes, lacking: list[ChunkId]) -> list[Access]:
         key_of = self._keys(tokens, salt)
         offered = self._find(lacking, key_of, stop_at_miss=True)
         if offered and self._store._backend.evicts_by_use:
@@ -139,7 +161,7 @@ class Exchange:
 
         batches = list(self._batches(_core.wanted_chunks(self._cache, tokens, salt, offered)))
         if not batches:
-            return
+            return ["find"]
         wait_for_batch = self._start_reading(batches[0], key_of)
         for batch, next_batch in zip(batches, [*batches[1:], None], strict=True):
             received = zip(batch, wait_for_batch(), strict=True)
@@ -153,17 +175,19 @@ class Exchange:
                     self._cache, tokens, salt, list(found), digests, contents
                 )
             except _core.CacheFullError:
-                return
+                break
             if damaged:
                 self._remove_and_fail([key_of(chunk) for chunk in damaged])
             if len(found) < len(batch):  # the store has evicted some meanwhile
-                return
+                break
+        return ["find", "read"]
 
     def _remove_and_fail(self, damaged: list[Key]) -> NoReturn:
         """Damaged chunks are removed, so that the next `publish` replaces them."""
+        reason = f"{len(damaged)} of its chunks are damaged"
         try:
-            self._store._ask(lambda backend: backend.delete(damaged))
-            outcome = "were removed"
+            self._store._ask(lambda backend: backend.delete(damaged), "write")
         except StoreFailure as error:
-            outcome = f"cannot be removed: {error}"
-        raise StoreFailure(f"{len(damaged)} of its chunks are damaged, and {outcome}")
+            self._store._damaged.update(key.digest for key in damaged)
+            raise StoreFailure("write", f"{reason}, and cannot be removed: {error}") from None
+        raise StoreFailure("read", f"{reason}, and were removed")

@@ -3,29 +3,54 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
+import errno
+import math
 import os
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from .backend import Chunks, Key
+from .backend import Key
+from .ledger import Ledger, locked_ledger
 
 _OWN_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.tmp)?")
-# Eviction lists the whole folder, so it goes down to this share of the limit, and is seldom needed.
+# Eviction lists the whole folder, so it goes down to this share of a limit, and is seldom needed.
 _FULL_AFTER_EVICTION = 0.9
+_MAX_RESERVE = 1 << 30
+_DISK_IS_FULL = "No space left, as kvx leaves a tenth of the disk free, or 1 GiB if that is less"
+# A quota, or a lack of inodes, shows only when a write fails.
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_EVICTIONS_FOR_FAILED_WRITES = 3
 
-_NewChunks = list[tuple[Key, bytes]]
+_Unwritten = dict[str, tuple[Key, bytes]]  # by path
 
 
 class _File(NamedTuple):
     recency: int
     size: int
+    disk_bytes: int  # what it takes of the disk, in whole blocks
     path: str
+
+
+class _Disk(NamedTuple):
+    block_size: int
+    spare_bytes: float  # what is free beyond the reserve, which may be less than nothing
+
+    def in_whole_blocks(self, size: int) -> int:
+        return math.ceil(size / self.block_size) * self.block_size
+
+
+def _disk_of(path: str) -> _Disk:
+    status = os.statvfs(path)
+    capacity = status.f_blocks * status.f_frsize
+    if capacity == 0:  # some file systems have no size to report
+        return _Disk(1, math.inf)
+    reserve = min(capacity / 10, _MAX_RESERVE)
+    return _Disk(status.f_frsize, status.f_bavail * status.f_frsize - reserve)
 
 
 class Folder:
@@ -34,15 +59,17 @@ class Folder:
     evicts_by_use = True
 
     def __init__(self, path: str, size_limit: int) -> None:
-        self._root = os.path.join(os.path.abspath(path), "kvx-chunks-1")
+        with contextlib.suppress(FileNotFoundError):  # the working folder may have been deleted
+            path = os.path.abspath(path)
+        self._root = os.path.join(path, "kvx-chunks-1")
         self._size_limit = size_limit
 
     def _path(self, key: Key) -> str:
         name = key.digest.hex()
         return f"{self._root}/{name[:2]}/{name}"
 
-    def has(self, keys: list[Key]) -> list[bool]:
-        return [self._touch(key) for key in keys]
+    def has(self, keys: list[Key]) -> Iterator[bool]:
+        return map(self._touch, keys)
 
     def _touch(self, key: Key) -> bool:
         """Note a use in the chunk's modification time. Returns whether the chunk exists."""
@@ -57,10 +84,11 @@ class Folder:
                 return False
         return True
 
-    def get(self, keys: list[Key], max_bytes: int) -> Chunks:
+    def get(self, keys: list[Key], max_bytes: int) -> Iterator[memoryview | None]:
         # One large allocation gets huge pages; many small ones would spend their time in faults.
         rows = np.empty((len(keys), max_bytes), np.uint8)
-        return [self._read(key, row.data) for key, row in zip(keys, rows, strict=True)]
+        for key, row in zip(keys, rows, strict=True):
+            yield self._read(key, row.data)
 
     def _read(self, key: Key, buffer: memoryview) -> memoryview | None:
         try:
@@ -69,83 +97,102 @@ class Folder:
         except FileNotFoundError:
             return None
 
-    def put(self, chunks: _NewChunks) -> None:
+    def put(self, chunks: list[tuple[Key, bytes]]) -> Iterator[None]:
         if max(len(chunk) for _, chunk in chunks) > self._size_limit:
             raise ValueError(f"size_limit is {self._size_limit} bytes, less than one chunk")
-        with self._locked_size_file() as size_file:
-            total = _read_total(size_file)
-            if total is not None:
-                total += sum(len(chunk) for _, chunk in chunks)
-            if total is None or total > self._size_limit:
-                total, chunks = self._evict(chunks)
-            # The total goes first: a crash then leaves it too high, which eviction corrects.
-            os.pwrite(size_file, b"%020d\n" % total, 0)
-            for key, chunk in chunks:
-                self._write(key, chunk)
+        unwritten = {self._path(key): (key, chunk) for key, chunk in chunks}
+        os.makedirs(self._root, exist_ok=True)
+        with locked_ledger(self._root) as ledger:
+            total = self._total_if_room(ledger, unwritten)
+            if total is None:
+                total = yield from self._evict(unwritten)
+            for _ in range(_EVICTIONS_FOR_FAILED_WRITES):
+                try:
+                    yield from _write_all(ledger, total, unwritten)
+                    return
+                except OSError as error:
+                    if error.errno not in _NO_ROOM:
+                        raise
+                    total = yield from self._evict(unwritten, failed_write=error)
+            yield from _write_all(ledger, total, unwritten)
 
-    def _write(self, key: Key, chunk: bytes) -> None:
-        path = self._path(key)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        unfinished = f"{path}.{secrets.token_hex(8)}.tmp"
-        try:
-            with open(unfinished, "xb") as file:
-                file.write(chunk)
-            os.utime(unfinished, ns=(key.recency, key.recency))
-            os.replace(unfinished, path)
-        except OSError:
-            _remove(unfinished)
-            raise
-
-    def delete(self, keys: list[Key]) -> None:
+    def delete(self, keys: list[Key]) -> Iterator[None]:
         for key in keys:
             _remove(self._path(key))
+            yield
 
-    @contextlib.contextmanager
-    def _locked_size_file(self) -> Iterator[int]:
-        """The file that holds the total size. Writers take turns by its lock."""
-        os.makedirs(self._root, exist_ok=True)
-        size_file = os.open(f"{self._root}/size", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(size_file, fcntl.LOCK_EX)
-            yield size_file
-        finally:
-            with contextlib.suppress(OSError):
-                fcntl.flock(size_file, fcntl.LOCK_UN)  # a forked child may hold the file open
-            os.close(size_file)
+    def _total_if_room(self, ledger: Ledger, unwritten: _Unwritten) -> int | None:
+        """The total with the new chunks, or None unless they are known to fit."""
+        stored = ledger.read()
+        sizes = [len(chunk) for _, chunk in unwritten.values()]
+        if stored is None or stored + sum(sizes) > self._size_limit:
+            return None
+        disk = _disk_of(self._root)
+        if sum(map(disk.in_whole_blocks, sizes)) > disk.spare_bytes:
+            return None
+        return stored + sum(sizes)
 
     def _own_files(self) -> Iterator[os.DirEntry[str]]:
         """The chunks and the unfinished files. Anything else in the folder is left alone."""
         for folder in list(os.scandir(self._root)):
             if len(folder.name) == 2 and folder.is_dir(follow_symlinks=False):
-                yield from (x for x in list(os.scandir(folder)) if _OWN_FILE.fullmatch(x.name))
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    yield from (x for x in list(os.scandir(folder)) if _OWN_FILE.fullmatch(x.name))
 
-    def _evict(self, chunks: _NewChunks) -> tuple[int, _NewChunks]:
-        """Keep the most recent of the stored chunks and the new ones, within the limit.
-
-        Returns the size of all that are kept, and the new ones among them.
-        """
-        new = {self._path(key): (key, chunk) for key, chunk in chunks}
-        files = [_File(key.recency, len(chunk), path) for path, (key, chunk) in new.items()]
+    def _list_stored(self, unwritten: _Unwritten) -> Generator[None, None, list[_File]]:
+        """List the chunks, and remove the files that are unfinished or about to be replaced."""
+        stored = []
         for entry in self._own_files():
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):  # one odd file must not end all eviction
                 # An unfinished file is a dead writer's, as a live one would hold the lock.
-                if entry.name.endswith(".tmp") or entry.path in new:
+                if entry.name.endswith(".tmp") or entry.path in unwritten:
                     os.unlink(entry)
                 else:
-                    files.append(_stored_file(entry))
+                    stored.append(_stored_file(entry))
+            yield
+        return stored
 
-        total = sum(file.size for file in files)
-        if total > self._size_limit:
-            goal = _FULL_AFTER_EVICTION * self._size_limit
-            for file in sorted(files)[:-1]:  # the most recent one always stays
-                if total <= goal:
-                    break
-                total -= file.size
-                if file.path in new:
-                    del new[file.path]
-                else:
-                    _remove(file.path)
-        return total, list(new.values())
+    def _evict(
+        self, unwritten: _Unwritten, failed_write: OSError | None = None
+    ) -> Generator[None, None, int]:
+        """Keep the most recent of the stored chunks and the new ones, within both limits.
+
+        The new chunks that do not fit leave `unwritten`. After a failed write, the disk is taken
+        to be full, whatever it reports. Returns the size of all that are kept.
+        """
+        files = yield from self._list_stored(unwritten)
+        disk = _disk_of(self._root)
+        spare_bytes = min(disk.spare_bytes, 0) if failed_write else disk.spare_bytes
+        disk_limit = sum(file.disk_bytes for file in files) + spare_bytes
+        for path, (key, chunk) in unwritten.items():
+            files.append(_File(key.recency, len(chunk), disk.in_whole_blocks(len(chunk)), path))
+        files.sort()
+
+        size = sum(file.size for file in files)
+        disk_bytes = sum(file.disk_bytes for file in files)
+        size_goal = _goal(size, self._size_limit, files[-1].size)
+        disk_goal = _goal(disk_bytes, disk_limit, files[-1].disk_bytes)
+        obstacle = failed_write or OSError(errno.ENOSPC, _DISK_IS_FULL)
+        for file in files:
+            if size <= size_goal and disk_bytes <= disk_goal:
+                return size
+            try:
+                if unwritten.pop(file.path, None) is None:
+                    _remove_with_empty_folder(file.path)
+            except OSError as error:  # another user's file stays, and still counts
+                obstacle = error
+            else:
+                size -= file.size
+                disk_bytes -= file.disk_bytes
+            yield
+        raise obstacle  # not even the most recent chunk had room
+
+
+def _goal(used: int, limit: float, most_recent: int) -> float:
+    """What eviction goes down to. The most recent chunk stays if the limit has room for it."""
+    if used <= limit:
+        return limit
+    return max(_FULL_AFTER_EVICTION * limit, min(most_recent, limit))
 
 
 def _stored_file(entry: os.DirEntry[str]) -> _File:
@@ -153,12 +200,39 @@ def _stored_file(entry: os.DirEntry[str]) -> _File:
     recency = status.st_mtime_ns
     if recency > time.time_ns():
         recency = 0  # a clock that ran ahead must not keep a chunk for ever
-    return _File(recency, status.st_size, entry.path)
+    # Some file systems count a file's blocks late, or never.
+    disk_bytes = max(status.st_blocks * 512, status.st_size)
+    return _File(recency, status.st_size, disk_bytes, entry.path)
 
 
-def _read_total(size_file: int) -> int | None:
-    digits = os.pread(size_file, 20, 0)
-    return int(digits) if digits.isdigit() else None
+def _write_all(ledger: Ledger, total: int, unwritten: _Unwritten) -> Iterator[None]:
+    """Each chunk leaves `unwritten` once it is stored, so that another try goes on from there."""
+    # The total goes first: a crash then leaves it too high, which eviction corrects.
+    ledger.write(total)
+    for path, (key, chunk) in list(unwritten.items()):
+        _write(path, key, chunk)
+        del unwritten[path]
+        yield
+
+
+def _write(path: str, key: Key, chunk: bytes) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    unfinished = f"{path}.{secrets.token_hex(8)}.tmp"
+    try:
+        with open(unfinished, "xb") as file:
+            file.write(chunk)
+        os.utime(unfinished, ns=(key.recency, key.recency))
+        os.replace(unfinished, path)
+    except OSError:
+        _remove(unfinished)
+        raise
+
+
+def _remove_with_empty_folder(path: str) -> None:
+    """An empty folder takes a block and an inode too. Only the lock's holder may remove one."""
+    _remove(path)
+    with contextlib.suppress(OSError):
+        os.rmdir(os.path.dirname(path))
 
 
 def _remove(path: str) -> None:

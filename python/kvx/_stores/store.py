@@ -5,11 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import threading
-import time
-import warnings
-from collections.abc import Callable
-from concurrent import futures
+from collections.abc import Callable, Iterable
+from functools import partial
 from reprlib import repr as brief
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -17,21 +14,32 @@ from urllib.parse import unquote
 from .. import _options
 from .._arguments import Path, path_bytes
 from .backend import Backend
+from .failure import Access, Reporter, StoreFailure
 from .file_system import FileSystem
 from .folder import Folder
 from .key_value import SCHEMES, KeyValueServer
+from .per_process import PerProcess
 from .secrets import Secrets
+from .timeouts import Guard, Request
 
 _T = TypeVar("_T")
 
 _URL = re.compile(r"\s*(?P<scheme>[a-zA-Z][\w+.:-]*)://(?P<rest>.*?)\s*", re.DOTALL)
 _SERVER_SCHEME = re.compile(rf"({'|'.join(SCHEMES)}|s3):", re.IGNORECASE)
 _DEFAULT_SIZE_LIMIT = 10 << 30
-_REST_TIMEOUTS = 6  # a store that hung is left alone for this many times its timeout
+_MIN_CHECK_SECONDS = 1.0  # even the shortest timeout must leave time to notice a wrong argument
 
 
-class StoreFailure(Exception):
-    """A request failed. The message may hold a password, so it must not be shown as it is."""
+def _is_file(path: str, timeout: float) -> bool:
+    """Whether something other than a folder is there. A mount that hangs is a miss, later."""
+
+    def look() -> list[bool]:
+        return [os.path.exists(path) and not os.path.isdir(path)]
+
+    try:
+        return any(Request("find", look, max(timeout, _MIN_CHECK_SECONDS)).wait())
+    except StoreFailure:
+        return False
 
 
 class PrefixStore:
@@ -39,14 +47,15 @@ class PrefixStore:
 
     Args:
         location: A folder, `valkey://` or `redis://`, or any fsspec URL such as `s3://`.
-        size_limit: For a folder: bytes, or text such as "2GiB". By default 10 GiB.
-        timeout: Seconds that one request, of up to 16 MiB, may take.
+        size_limit: For a folder: bytes, or text such as "2GiB". By default 10 GiB. A folder also
+            leaves a tenth of its disk free, or 1 GiB if that is less.
+        timeout: Seconds to wait for each answer of the store: one file, or up to 16 MiB.
         options: For the Valkey client, or for fsspec.
 
     Raises:
         TypeError: An argument has the wrong type, or a folder is given `options`.
-        ValueError: The location is of no use, or a limit is out of range. A server that is down
-            is no error, here or later: it gives misses and one warning.
+        ValueError: The location is of no use, or a limit is out of range. A store that cannot
+            be used is no error, here or later: it gives misses and one warning.
         ImportError: The URL needs an extra that is not installed.
     """
 
@@ -63,8 +72,6 @@ class PrefixStore:
         if not 0 < timeout <= 86400:
             raise ValueError(f"PrefixStore: timeout is {timeout} but must be above 0, up to 86400.")
         self._timeout = timeout
-        self._failing: set[str] = set()
-        self._resting_until = 0.0
         text = os.fsdecode(path_bytes("PrefixStore", "location", location))
         # Unlike the name, the identity tells apart two stores that differ only in their secrets.
         described = repr([text, size_limit, timeout, options]).encode()
@@ -81,11 +88,15 @@ class PrefixStore:
             self._secrets = Secrets("", {})
             self._name = unquote(url["rest"]) if url else text
             self._backend = self._folder(self._name, size_limit, options)
+        self._guard = PerProcess(partial(Guard, timeout))
+        self._reporter = PerProcess(partial(Reporter, self._name, self._secrets))
+        # The digests of damaged chunks that the store would not delete. `publish` overwrites them.
+        self._damaged: set[bytes] = set()
 
     def _folder(self, path: str, size_limit: Any, options: dict[str, Any]) -> Backend:
         if options:
             raise TypeError(f"PrefixStore: a folder takes no {', '.join(options)}.")
-        if os.path.exists(path) and not os.path.isdir(path):
+        if _is_file(path, self._timeout):
             raise ValueError(f"PrefixStore: {path} is a file. Name a folder.")
         if size_limit is None:
             return Folder(path, _DEFAULT_SIZE_LIMIT)
@@ -115,52 +126,16 @@ class PrefixStore:
             "percent-encode any @, /, ? or # in a password."
         )
 
-    def _start(self, request: Callable[[Backend], _T]) -> Callable[[], _T]:
-        """Begin a request, and return a function that waits for its result.
+    def _start(
+        self, request: Callable[[Backend], Iterable[_T]], access: Access = "find"
+    ) -> Callable[[], list[_T]]:
+        """Begin a request, and return a function that waits for its answers."""
+        return self._guard.get().start(access, partial(request, self._backend))
 
-        It runs on a daemon thread, as a call that hangs cannot be stopped.
-        """
-        if time.monotonic() < self._resting_until:
-            raise StoreFailure("it did not answer a moment ago")
-        future: futures.Future[_T] = futures.Future()
-
-        def work() -> None:
-            try:
-                future.set_result(request(self._backend))
-            except Exception as error:  # each client has errors of its own
-                future.set_exception(StoreFailure(f"{type(error).__name__}: {error}"))
-
-        def wait() -> _T:
-            done = futures.wait([future], max(deadline - time.monotonic(), 0)).done
-            # A client's own timeout shows as an error that comes at the deadline.
-            if not done or (future.exception() and time.monotonic() >= deadline):
-                self._resting_until = time.monotonic() + _REST_TIMEOUTS * self._timeout
-                raise StoreFailure(f"it gave no answer within {self._timeout:g} s")
-            return future.result()
-
-        deadline = time.monotonic() + self._timeout
-        threading.Thread(target=work, name="kvx prefix store", daemon=True).start()
-        return wait
-
-    def _ask(self, request: Callable[[Backend], _T]) -> _T:
-        """Run a request, and wait for its result."""
-        wait = self._start(request)
+    def _ask(self, request: Callable[[Backend], Iterable[_T]], access: Access) -> list[_T]:
+        """Run a request, and wait for its answers."""
+        wait = self._start(request, access)
         return wait()
-
-    def _report(self, operation: str, failure: str | None) -> None:
-        """Note an outcome. There is one warning, until each failed operation has worked again."""
-        if failure is None:
-            self._failing.discard(operation)
-            return
-        was_warned = bool(self._failing)
-        self._failing.add(operation)
-        if not was_warned:
-            warnings.warn(
-                f"kvx goes on without the prefix store {self._name}: "
-                f"{self._secrets.hide(failure).rstrip('.')}.",
-                RuntimeWarning,
-                stacklevel=5,  # the line that called `match` or `publish`
-            )
 
     def __repr__(self) -> str:
         return f"<kvx.PrefixStore: {self._name}>"
