@@ -12,6 +12,8 @@ import mlx.core as mx
 import mlx_lm
 
 from ..mlx_lm._layers import Layer
+from ..mlx_lm._stock import flatten
+from ..mlx_lm._trace import trace_layout
 from . import answering, models
 from .errors import as_user_errors
 
@@ -26,13 +28,15 @@ def answer(prompt: str, options: argparse.Namespace) -> None:
     limit = answering.answer_limit(options, len(tokens), context)
 
     progress = answering.Progress(options, len(tokens), limit)
-    reused = 0
     with as_user_errors(ValueError):
+        # This refuses a model for which make_prompt_cache would return mlx-lm's own cache.
+        layout = trace_layout("generate", model)
         if options.prefix_store:
             cache = match(model, tokens, prefix_store=options.prefix_store, **options.cache)
-            reused = cache[0].offset
         else:
             cache = make_prompt_cache(model, **options.cache)
+    layer = next(entry for entry in flatten(cache) if isinstance(entry, Layer))
+    reused = layer.size()
     progress.begin_prompt(reused)
 
     # The prompt is published from a copy, as windows will have freed it by the end of the answer.
@@ -53,5 +57,4 @@ def answer(prompt: str, options: argparse.Namespace) -> None:
     print()
     if prompt_cache is not None:
         publish(prompt_cache, tokens)
-    layer = next(entry for entry in cache if isinstance(entry, Layer))
-    progress.report(layer.stats(), layer._batch.model_cache.layout.dtype[0], layer.size())
+    progress.report(layer.stats(), layout.dtype[0], layer.size())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, NoReturn
 
 import mlx.core as mx
@@ -11,7 +12,18 @@ from mlx_lm.models.base import create_causal_mask
 from .._adapter.view import left_padding
 from .._cache import Stats
 from ._batch import MlxBatch
+from ._callers import find_call
+from ._trimming import is_trimmable
 from ._view import MlxView
+
+_BATCH_RULE = (
+    "A batch needs every prompt's cache from kvx.mlx_lm.make_prompt_cache, with the same model and "
+    "options. Pass one for each prompt."
+)
+
+
+class _NoArraysError(ValueError, AttributeError):
+    """A refusal of an attribute. `hasattr` takes it for a no, as some models ask that first."""
 
 
 class _Unsaveable:
@@ -44,6 +56,16 @@ class Layer:
         # Between `prepare` and `finalize`: the tokens of each row's prompt that are still to come.
         self._prompt_tokens_left: list[int] | None = None
 
+    def _with_batch(self, batch: MlxBatch) -> Layer:
+        """The same layer of another batch."""
+        return Layer(batch, self._index)
+
+    def _refuse_stock_batch(self) -> NoReturn:
+        raise _NoArraysError(f"A kvx layer has no arrays for mlx-lm to copy. {_BATCH_RULE}")
+
+    # mlx-lm's own caches read one of these first from each cache that joins their batch.
+    keys = max_size = rotated = _idx = property(_refuse_stock_batch)
+
     # Sizes
 
     @property
@@ -56,11 +78,19 @@ class Layer:
 
     def size(self) -> int:
         """Return the number of tokens in the longest row, with those that a window has freed."""
+        size = self._longest_row()
+        # If mlx-lm's own cache leads a batch, it drops the empty caches after asking only this.
+        if size == 0 and find_call("merge"):
+            message = f"mlx-lm uses its own cache in place of kvx's for this batch. {_BATCH_RULE}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return size
+
+    def _longest_row(self) -> int:
         return max(self._batch.lengths(self._index), default=0)
 
     def empty(self) -> bool:
         """Return whether no row has a token."""
-        return self.size() == 0
+        return self._longest_row() == 0
 
     @property
     def nbytes(self) -> int:
@@ -155,12 +185,18 @@ class Layer:
             right_padding: Ignored, as it follows from `lengths`.
 
         Raises:
-            ValueError: A row is padded on the left, or `lengths` is missing.
+            ValueError: A row is padded on the left, `lengths` is missing, or the model is one
+                whose answers padding changes.
         """
         is_left_padded = left_padding is not None and any(left_padding)
         if is_left_padded or lengths is None:
             raise ValueError("prepare: kvx takes prompts padded on the right, with their lengths.")
-        self._prompt_tokens_left = [int(length) for length in lengths]
+        counts = [int(length) for length in lengths]
+        layout = self._batch.model_cache.layout
+        # Padding cannot reach a model whose only state is what fused attention reads.
+        if len(set(counts)) > 1 and (layout.other_states or not layout.is_fused):
+            layout.padding.check()
+        self._prompt_tokens_left = counts
 
     def finalize(self) -> None:
         """End the prompts that `prepare` announced. No later token is padding."""
@@ -169,8 +205,12 @@ class Layer:
     # Edits
 
     def is_trimmable(self) -> bool:
-        """Return True. In a sliding layer, `trim` still reaches back only `max_rollback` tokens."""
-        return True
+        """Return whether `trim` takes any count, which it does until a window frees tokens.
+
+        It always takes `max_rollback` tokens, so speculative decoding and `trim_prompt_cache` are
+        always told yes.
+        """
+        return is_trimmable(self._batch)
 
     def trim(self, n: int) -> int:
         """Remove the last tokens of every row, and those of an interrupted forward pass.
@@ -194,18 +234,19 @@ class Layer:
         return count
 
     def __deepcopy__(self, memo: object = None) -> Layer:
-        return Layer(self._batch.copied(self._index), self._index)
+        return self._with_batch(self._batch.copied(self._index))
 
     __copy__ = __deepcopy__
+
+    def _check_can_join(self) -> None:
+        """Raise ValueError if the layer's tokens would give other results in a batch."""
 
     def _join(self, layers: list[Any]) -> MlxBatch:
         model_cache = self._batch.model_cache
         for layer in layers:
-            if not isinstance(layer, Layer) or layer._batch.model_cache is not model_cache:
-                raise ValueError(
-                    "A batch needs every prompt's cache from kvx.mlx_lm.make_prompt_cache, with "
-                    "the same model and options. Pass one for each prompt."
-                )
+            if type(layer) is not type(self) or layer._batch.model_cache is not model_cache:
+                raise ValueError(_BATCH_RULE)
+            layer._check_can_join()
         return self._batch.joined(self._index, tuple(layer._batch for layer in layers))
 
     @classmethod
@@ -222,7 +263,7 @@ class Layer:
             ValueError: A cache is not kvx's, or was made for another model or other options.
         """
         first = caches[0]
-        return Layer(first._join(caches), first._index)
+        return first._with_batch(first._join(caches))
 
     def extend(self, other: Layer) -> None:
         """Add another batch's rows after these. No keys or values are copied.
@@ -261,7 +302,7 @@ class Layer:
             IndexError: `idx` is out of range.
             ValueError: The last forward pass was interrupted.
         """
-        return Layer(self._batch.selected(self._index, (idx,), is_ragged=False), self._index)
+        return self._with_batch(self._batch.selected(self._index, (idx,), is_ragged=False))
 
     def to_quantized(self, group_size: int = 64, bits: int = 4) -> NoReturn:
         """Refuse mlx-lm's quantization, which it asks for when it is given `kv_bits`.

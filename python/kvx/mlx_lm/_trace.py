@@ -9,15 +9,25 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import cache as mlx_cache
 
-from .._adapter.layout import LayerSpec, ModelLayout, refuse_model_without_attention
+from .._adapter.layout import LayerSpec, ModelLayout
 from .._adapter.view import KEYS, VALUES
 from .._core import devices
 from .._frameworks import dtype_name
+from . import _stock
 from ._host import HOST
+from ._padding import PaddingCheck
 from ._placeholder import Placeholder
 
 # A model raises one of these if it needs more of a cache, or of its keys, than kvx offers.
 _UNSUPPORTED_USE = (AttributeError, TypeError, ValueError)
+
+
+class UnsupportedModelError(ValueError):
+    """kvx can hold nothing of a model's cache. `reason` is a clause that can follow "because"."""
+
+    def __init__(self, operation: str, reason: str) -> None:
+        super().__init__(f"{operation}: {reason}. {HOST.no_layers_advice}")
+        self.reason = reason
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +36,10 @@ class TracedLayout(ModelLayout):
 
     is_fused: bool
     """Whether the keys and values go to MLX's attention and nowhere else."""
+    has_window_masks: bool
+    """Whether the model asks for masks with a sliding window, whatever its caches hold."""
+    padding: PaddingCheck = field(compare=False)
+    """Refuses padding that would change the model's answers."""
     # A change of MLX's default device must not part a model's caches, as kvx takes arrays from any.
     device: str = field(compare=False)
 
@@ -33,17 +47,30 @@ class TracedLayout(ModelLayout):
 class _Probe:
     """Wraps one of mlx-lm's caches, to offer no more than a kvx layer and to note what it gets."""
 
-    def __init__(self, wrapped: Any, gives_placeholders: bool) -> None:
+    def __init__(
+        self, wrapped: Any, model_index: int, gives_placeholders: bool, updates: list[_Probe]
+    ) -> None:
+        """The probe adds itself to `updates` each time that the model stores tokens in it."""
         self._wrapped = wrapped
+        self._model_index = model_index
+        self._updates = updates
         self._gives_placeholders = gives_placeholders
         self._arrays: Any = None
-        self.make_mask = wrapped.make_mask
+        self._has_window_masks = False
 
     @property
     def offset(self) -> int:
         return int(self._wrapped.offset)
 
+    def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> Any:
+        self._has_window_masks |= window_size is not None
+        return self._wrapped.make_mask(N, return_array=return_array, window_size=window_size)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"it reads cache.{name}")
+
     def update_and_fetch(self, keys: Any, values: Any) -> Any:
+        self._updates.append(self)
         self._arrays = self._wrapped.update_and_fetch(keys, values)
         return self.keys_and_values()
 
@@ -62,17 +89,15 @@ class _Probe:
     def attend(self, q: Any, scale: float, mask: Any, sinks: Any) -> None:
         return None
 
-    def _layer_spec(self, model_index: int) -> LayerSpec | None:
-        """What the model has stored, or None if that is nothing that kvx can hold."""
-        if self._arrays is None:
-            return None
+    def _layer_spec(self) -> LayerSpec:
+        """What the model has stored. It raises ValueError if kvx cannot hold that."""
         keys, values = self._arrays
         _, kv_heads, _, head_dim = keys.shape
         _, value_heads, _, value_dim = values.shape
         if kv_heads != value_heads or head_dim == 0 or value_dim == 0:
-            return None
+            raise ValueError(f"it stores keys of {keys.shape} with values of {values.shape}")
         window = getattr(self._wrapped, "max_size", None)
-        return LayerSpec(model_index, kv_heads, head_dim, value_dim, window)
+        return LayerSpec(self._model_index, kv_heads, head_dim, value_dim, window)
 
 
 def _is_replaceable(cache: Any) -> bool:
@@ -89,47 +114,54 @@ def _default_device() -> str:
 
 
 def _trace(model: Any, is_fused: bool) -> TracedLayout:
-    stock_caches = mlx_cache.make_prompt_cache(model)
-    caches = [_Probe(x, is_fused) if _is_replaceable(x) else x for x in stock_caches]
+    stock_caches = _stock.stock_caches(model)
+    parts = _stock.flatten(stock_caches)
+    updates: list[_Probe] = []
+    probes = {
+        index: _Probe(part, index, is_fused, updates)
+        for index, part in enumerate(parts)
+        if _is_replaceable(part)
+    }
+    caches = _stock.replace(stock_caches, probes)
     # Some models take another path for a single token.
-    for tokens in (2, 1):
+    step_sizes = 2, 1
+    for tokens in step_sizes:
         model(mx.zeros((1, tokens), mx.int32), cache=caches)
 
-    layers = []
-    dtypes = []
-    other_states = set()
-    for index, cache in enumerate(caches):
-        spec = cache._layer_spec(index) if isinstance(cache, _Probe) else None
-        if spec is None:
-            other_states.add(type(stock_caches[index]).__name__)
-        else:
-            layers.append(spec)
-            dtypes.append(dtype_name(cache.dense()[KEYS].dtype))
+    # kvx numbers its layers in the order of their updates, so that it can tell an unfinished step.
+    used = list(dict.fromkeys(updates))
+    if updates != used * len(step_sizes) or any(x.offset != sum(step_sizes) for x in used):
+        raise ValueError("it does not store each token once in each layer")
+    layers = tuple(probe._layer_spec() for probe in used)
+    held = {spec.model_index for spec in layers}
     return TracedLayout(
-        layers=tuple(layers),
-        dtype=tuple(dtypes),
+        layers=layers,
+        dtype=tuple(dtype_name(probe.dense()[KEYS].dtype) for probe in used),
         device=_default_device(),
-        other_states=frozenset(other_states),
+        other_states=frozenset(type(x).__name__ for i, x in enumerate(parts) if i not in held),
         is_fused=is_fused,
+        has_window_masks=any(probe._has_window_masks for probe in used),
+        padding=PaddingCheck(model),
     )
 
 
-def _trace_fused_or_dense(model: Any) -> TracedLayout:
+def _trace_fused_or_dense(operation: str, model: Any) -> TracedLayout:
     # A model that fails with placeholders may still work with arrays.
     with suppress(*_UNSUPPORTED_USE):
         return _trace(model, is_fused=True)
     try:
         return _trace(model, is_fused=False)
     except _UNSUPPORTED_USE as error:
-        raise ValueError(
-            f"make_prompt_cache: {type(model).__module__} uses its cache in a way that kvx does "
-            f"not offer ({error}). Use mlx-lm's own cache."
-        ) from error
+        module = type(model).__module__
+        reason = f"{module} uses its cache in a way that kvx does not offer ({error})"
+        raise UnsupportedModelError(operation, reason) from error
 
 
 def trace_layout(operation: str, model: Any) -> TracedLayout:
-    """What a model stores. It raises ValueError if kvx can hold none of that."""
-    layout = _trace_fused_or_dense(model)
+    """What a model stores. It raises `UnsupportedModelError` if kvx can hold none of that."""
+    layout = _trace_fused_or_dense(operation, model)
     if not layout.layers:
-        refuse_model_without_attention(HOST, operation, "this model", layout.other_states)
+        kinds = ", ".join(sorted(layout.other_states))
+        reason = f"this model has only {kinds} layers, which kvx does not hold"
+        raise UnsupportedModelError(operation, reason)
     return layout
