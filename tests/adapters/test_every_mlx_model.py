@@ -134,7 +134,7 @@ def check_reuse(name, model, expected, path):
             kvx.mlx_lm.load(model, path)
         return
     for cache in every.matched_cache(model), every.loaded_cache(model, path):
-        assert cache[0].size() == PREFIX
+        assert cache[0].offset == PREFIX
         assert_same(every.go_on(model, cache), expected)
 
 

@@ -176,6 +176,7 @@ def test_heads_that_differ_by_layer_and_nested_caches(name, tmp_path):
     model = build(name)
     expected = every.run_plain(model, stock.make_prompt_cache(model))
     for cache in every.matched_cache(model), every.loaded_cache(model, tmp_path / "snapshot"):
+        assert cache[0].offset == PREFIX
         assert_same(every.go_on(model, cache), expected[PREFIX:])
 
 

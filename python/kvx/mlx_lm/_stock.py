@@ -12,6 +12,18 @@ from mlx_lm.models.cache import CacheList, KVCache, make_prompt_cache
 _asked_model: ContextVar[Any] = ContextVar("asked_model", default=None)
 
 
+class _CacheListWithOffset(CacheList):  # type: ignore[misc]
+    """Lets a program read `cache[0].offset` after a match, whether or not the model nests."""
+
+    @property
+    def offset(self) -> Any:
+        return self.caches[0].offset
+
+
+def _is_nested(cache: Any) -> bool:
+    return type(cache) in (CacheList, _CacheListWithOffset)
+
+
 def stock_caches(model: Any, max_kv_size: int | None = None) -> list[Any]:
     """The prompt cache that the model would have without kvx."""
     token = _asked_model.set(model)
@@ -37,7 +49,7 @@ def flatten(caches: Iterable[Any]) -> list[Any]:
     """The caches, with each `CacheList` replaced by its parts. `model_index` counts in this."""
     parts = []
     for cache in caches:
-        if type(cache) is CacheList:
+        if _is_nested(cache):
             parts += flatten(cache.caches)
         else:
             parts.append(cache)
@@ -49,8 +61,8 @@ def replace(caches: list[Any], replacements: Mapping[int, Any]) -> list[Any]:
     parts = (replacements.get(index, part) for index, part in enumerate(flatten(caches)))
 
     def rebuild(cache: Any) -> Any:
-        if type(cache) is CacheList:
-            return CacheList(*map(rebuild, cache.caches))
+        if _is_nested(cache):
+            return _CacheListWithOffset(*map(rebuild, cache.caches))
         return next(parts)
 
     return [rebuild(cache) for cache in caches]
