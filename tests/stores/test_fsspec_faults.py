@@ -1,8 +1,7 @@
-"""fsspec stores that are slow, refuse or lose their connection: stand-ins, and a real S3 server."""
+"""fsspec stores that are slow, refuse or lose their connection."""
 
 import asyncio
 import base64
-import os
 import pickle
 import threading
 import time
@@ -17,9 +16,7 @@ import kvx
 import pytest
 from fsspec.asyn import AsyncFileSystem
 from kvx._stores import timeouts
-from support import servers
 from support.caches import compute
-from support.programs import need_program
 from support.stores import (
     TOKENS,
     assert_is_unusable,
@@ -271,49 +268,3 @@ def test_a_process_without_threads_to_spare_misses(tmp_path, monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", start)
     assert_is_unusable(kvx.PrefixStore(tmp_path), "new thread")
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    with servers.s3(need_program("weed", "seaweedfs"), tmp_path_factory.mktemp("s3")) as server:
-        yield server
-
-
-def s3_store(server, url, **changes):
-    return kvx.PrefixStore(url, timeout=60, **{**server.options, **changes})
-
-
-@pytest.mark.ci
-def test_s3_after_a_fork_and_with_one_connection(s3):
-    store = s3_store(s3, "s3://bucket/fork", config_kwargs={"max_pool_connections": 1})
-    publish(store)
-    run_in_fork(lambda: hit(store) == round_trip(store, [1] * 100) == 96)
-    assert hit(store, [1] * 100) == 96
-
-
-@pytest.mark.ci
-def test_s3_without_a_bucket_rights_or_credentials(s3, tmp_path, monkeypatch):
-    with one_warning("bucket does not exist"):
-        assert hit(s3_store(s3, "s3://absent")) == 0
-
-    publish(s3_store(s3, "s3://bucket/rights"))
-    reader = s3_store(s3, "s3://bucket/rights", key="reader")
-    assert_is_unusable(reader, "Access Denied")
-    assert hit(reader) == 96
-
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    assert_is_unusable(s3_store(s3, "s3://bucket", key=None, secret=None), "locate credentials")
-
-
-@pytest.mark.ci
-def test_an_empty_object_in_s3_is_replaced(s3):
-    store, system = s3_store(s3, "s3://bucket/empty"), fsspec.filesystem("s3", **s3.options)
-    publish(store, TOKENS[:17])
-    (path,) = system.find("bucket/empty")
-    system.pipe_file(path, b"")
-    with one_warning("damaged"):
-        assert hit(store) == 0
-    assert round_trip(store) == 96

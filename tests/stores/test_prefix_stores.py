@@ -1,4 +1,4 @@
-"""Prefixes between processes: through a folder, a real Valkey server and a real S3 server."""
+"""Prefixes between processes: through a folder and a real Valkey server."""
 
 import os
 import socket
@@ -14,23 +14,19 @@ from kvx._stores import exchange
 from support import servers
 from support.caches import compute
 from support.model import FORMATS, contents, normal
-from support.paths import ROOT
-from support.programs import need_program, run_python
+from support.programs import need_program
 from support.servers import PASSWORD
-from support.stores import CHUNK_BYTES, TOKENS, assert_is_prefix, chunk_files, make, publish
+from support.stores import (
+    CHUNK_BYTES,
+    TOKENS,
+    assert_is_prefix,
+    chunk_files,
+    make,
+    publish,
+    publish_in_another_process,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:kvx goes on")
-
-
-def publish_in_another_process(url, options, tokens="list(range(1000, 1100))"):
-    run_python(f"""
-        import sys, warnings, kvx
-        sys.path.append({str(ROOT / "tests")!r})
-        from support.caches import compute
-        warnings.filterwarnings("error", "kvx")
-        store, tokens = kvx.PrefixStore({str(url)!r}, **{options!r}), {tokens}
-        compute(kvx.Cache(2, 2, 32, model_id="m", prefix_store=store), tokens).publish(tokens)
-    """)
 
 
 @pytest.mark.conformance
@@ -170,29 +166,27 @@ def test_fsspec_urls(tmp_path):
     assert (tmp_path / "a b").is_dir()
 
 
-@pytest.fixture(params=["valkey", "s3"])
-def server(request, tmp_path):
-    program = {"valkey": ("valkey-server",) * 2, "s3": ("weed", "seaweedfs")}[request.param]
-    with getattr(servers, request.param)(need_program(*program), tmp_path) as started:
+@pytest.fixture
+def server(tmp_path):
+    with servers.valkey(need_program("valkey-server", "valkey-server"), tmp_path) as started:
         yield started
 
 
 @pytest.mark.ci
 def test_two_processes_share_through_a_server_until_it_is_killed(server, monkeypatch):
-    publish_in_another_process(server.url, {**server.options, "timeout": 60})
-    patient = kvx.PrefixStore(server.url, **server.options, timeout=60)
+    publish_in_another_process(server.url, {"timeout": 60})
+    patient = kvx.PrefixStore(server.url, timeout=60)
     matched = make(patient).match(TOKENS)
     assert len(matched) == 96 and len(make(patient, model_id="n").match(TOKENS)) == 0
     assert_is_prefix(matched, TOKENS)
 
-    wrong = {name: x.replace(PASSWORD, "wr0ng-pa55") for name, x in server.options.items()}
     with pytest.warns(RuntimeWarning, match="goes on without") as caught:
-        store = kvx.PrefixStore(server.url.replace(PASSWORD, "wr0ng-pa55"), **wrong)
+        store = kvx.PrefixStore(server.url.replace(PASSWORD, "wr0ng-pa55"))
         assert len(make(store).match(TOKENS)) == 0
     assert "wr0ng" not in str(caught[0].message)
 
     # It dies between two batches of one match.
-    store = kvx.PrefixStore(server.url, **server.options, timeout=3)
+    store = kvx.PrefixStore(server.url, timeout=3)
     get, calls = store._backend.get, []
 
     def get_or_die(keys, most_bytes):

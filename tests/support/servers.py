@@ -42,6 +42,9 @@ class Server:
         """Stops the server from answering, and leaves its connections open."""
         os.kill(self._process.pid, signal.SIGSTOP)
 
+    def thaw(self):
+        os.kill(self._process.pid, signal.SIGCONT)
+
     def kill(self):
         self._process.kill()
         self._process.wait()

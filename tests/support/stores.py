@@ -10,6 +10,8 @@ import kvx
 
 from support.caches import compute
 from support.model import contents
+from support.paths import ROOT
+from support.programs import run_python
 
 TOKENS = list(range(1000, 1100))
 CHUNK_BYTES = 48 + 16 * 2 * 256
@@ -23,6 +25,17 @@ def publish(store, tokens=TOKENS, **options):
     seq = compute(make(store, **options), tokens)
     seq.publish(tokens)
     return seq
+
+
+def publish_in_another_process(url, options, tokens="list(range(1000, 1100))"):
+    run_python(f"""
+        import sys, warnings, kvx
+        sys.path.append({str(ROOT / "tests")!r})
+        from support.caches import compute
+        warnings.filterwarnings("error", "kvx")
+        store, tokens = kvx.PrefixStore({str(url)!r}, **{options!r}), {tokens}
+        compute(kvx.Cache(2, 2, 32, model_id="m", prefix_store=store), tokens).publish(tokens)
+    """)
 
 
 def chunk_files(folder):
