@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -20,6 +21,7 @@ Converter = Callable[[Array], Any]
 # DLPack's codes for the types that numpy lacks. They travel as unsigned integers.
 _EXTENSION_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
 _UNSIGNED_CODE = 1
+_CPU_DEVICE = 1
 _CUDA_DEVICES = (2, 13)  # plain and managed memory
 _METAL_DEVICE = 8
 _IMMUTABLE = ("mlx", "jax")
@@ -34,7 +36,8 @@ def from_dlpack(x: object) -> Array:
         x: A tensor with `__dlpack__`, or a DLPack capsule.
 
     Returns:
-        An array that shares the memory of `x`, and keeps it alive.
+        An array that shares the memory of `x`, and keeps it alive. If `x` can only be exported as
+        a copy, the array holds that, and no call takes it as a destination.
 
     Raises:
         TypeError: `x` cannot be shared through DLPack.
@@ -44,7 +47,10 @@ def from_dlpack(x: object) -> Array:
         >>> array.shape, array.dtype, array.device
         ((2, 3), 'float16', 'cpu')
     """
-    return _core.take_array("from_dlpack", "x", x)
+    array = _core.take_array("from_dlpack", "x", x)
+    if _is_capsule(x):
+        _core.set_is_copy(array, False)  # whatever a capsule holds, it now lives on as the array
+    return array
 
 
 @cache
@@ -59,9 +65,13 @@ def _framework(kind: Any) -> str:
     return ""
 
 
-def to_array(operation: str, name: str, x: Any) -> Array:
+def _is_capsule(x: object) -> bool:
+    return type(x).__name__ == "PyCapsule"
+
+
+def to_array(operation: str, name: str, x: Any, *, avoid_copy: bool = False) -> Array:
     """Wrap any tensor. The bindings call this for all but plain numpy arrays and torch tensors."""
-    if type(x).__name__ == "PyCapsule":
+    if _is_capsule(x):
         return _core.from_capsule(x, False, False)
     if not hasattr(x, "__dlpack__"):
         raise TypeError(
@@ -71,32 +81,41 @@ def to_array(operation: str, name: str, x: Any) -> Array:
     framework = _framework(cast(Hashable, type(x)))
     try:
         if framework == "numpy":
-            return _from_numpy(x)
+            return _from_numpy(x, avoid_copy)
         if framework == "torch":
-            capsule = _torch_capsule(x)
-        else:
-            if framework == "mlx" and x.__dlpack_device__()[0] == _METAL_DEVICE:
-                _check_mlx_version()
-            capsule = _capsule(x)
+            return _from_torch(x, avoid_copy)
+        if framework == "mlx" and x.__dlpack_device__()[0] == _METAL_DEVICE:
+            _check_mlx_version()
+        # The legacy capsules of MLX and JAX cannot say that their arrays are immutable.
+        return _export(x, avoid_copy, read_only=framework in _IMMUTABLE)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(
             f"{operation}: {name} cannot be shared through DLPack: {str(error).rstrip('.')}. "
             "Pass a plain, dense array of numbers."
         ) from error
-    # The legacy capsules of MLX and JAX cannot say that their arrays are immutable.
-    return _core.from_capsule(capsule, framework in _IMMUTABLE, framework == "torch")
 
 
-def _torch_capsule(x: Any) -> object:
+def to_own_array(operation: str, name: str, x: Any) -> Array:
+    """Wrap a tensor's own memory if it can be had, and else a copy that is marked as one."""
+    return to_array(operation, name, x, avoid_copy=True)
+
+
+def _from_torch(x: Any, avoid_copy: bool) -> Array:
     torch_converter()  # this connects the bindings to torch, so that they take later tensors
-    x = x.detach().resolve_conj().resolve_neg()
+    torch = sys.modules["torch"]
+    detached = x.detach()
+    resolved = detached.resolve_conj().resolve_neg()  # these copy a lazy view, and no other tensor
+    avoid_copy = avoid_copy and type(resolved) is not torch.Tensor  # only a subclass might copy
     if x.is_mps:
         _finish_mps()
-    if not x.is_cuda:
-        return _capsule(x)
-    _core.follow_torch_streams()
-    with sys.modules["torch"].cuda.device(x.device):  # torch exports only from its current GPU
-        return _capsule(x)
+    if x.is_cuda:
+        _core.follow_torch_streams()
+    # torch exports only from its current GPU.
+    with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
+        array = _export(resolved, avoid_copy, from_torch=True)
+    if resolved is not detached:
+        _core.set_is_copy(array, True)
+    return array
 
 
 def _finish_mps() -> None:
@@ -124,28 +143,58 @@ def _device_of(x: Any) -> str:
     return "metal" if kind == _METAL_DEVICE else "cpu"
 
 
-def _capsule(x: Any) -> object:
+def _capsule(x: Any, *, forbid_copy: bool = False) -> object:
     kind, _, index = _device_of(x).partition(":")
     # The producer makes the stream that kvx will work in wait for the tensor.
     stream = {"stream": _core.current_stream(int(index))} if kind == "cuda" else {}
+    if forbid_copy:
+        # Not every producer knows `copy`. One that knows it and must copy raises BufferError.
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):
+            return x.__dlpack__(max_version=(1, 0), copy=False, **stream)
     try:
         return x.__dlpack__(max_version=(1, 0), **stream)
     except TypeError:  # a producer from before DLPack 1.0
         return x.__dlpack__(**stream)
 
 
-def _from_numpy(x: npt.NDArray[Any]) -> Array:
+def _export(
+    x: Any, avoid_copy: bool, *, read_only: bool = False, from_torch: bool = False
+) -> Array:
+    if not avoid_copy or read_only:
+        return _core.from_capsule(_capsule(x), read_only, from_torch)
+    try:
+        array = _core.from_capsule(_capsule(x, forbid_copy=True), read_only, from_torch)
+        is_copy = array.device == "cpu" and _moves_between_exports(x, array)
+    except BufferError:
+        array = _core.from_capsule(_capsule(x), read_only, from_torch)
+        is_copy = True
+    if is_copy:
+        _core.set_is_copy(array, True)
+    return array
+
+
+def _moves_between_exports(x: Any, first: Array) -> bool:
+    """A legacy capsule cannot say that it holds a copy, but a second copy has another address."""
+    try:
+        second = _core.from_capsule(_capsule(x, forbid_copy=True), False, False)
+    except Exception:
+        return False  # this producer hands its tensor over only once
+    return not _core.is_same_memory(first, second)
+
+
+def _from_numpy(x: npt.NDArray[Any], avoid_copy: bool) -> Array:
     if not x.dtype.isnative:
         raise TypeError("its byte order is foreign; astype(dtype.newbyteorder('=')) swaps it")
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("it is a masked array, and its mask would be lost; call filled()")
     code = _EXTENSION_CODES.get(x.dtype.name)
     if code is not None:
-        return _core.retyped(_from_numpy(x.view(f"u{x.itemsize}")), code)
+        return _core.retyped(_from_numpy(x.view(f"u{x.itemsize}"), avoid_copy), code)
     read_only = not x.flags.writeable
     if read_only and np.lib.NumpyVersion(np.__version__) < "2.1.0":
         x = x.copy()  # before 2.1, numpy cannot export a read-only array
-    return _core.from_capsule(_capsule(x), read_only, False)
+    avoid_copy = avoid_copy and type(x) is not np.ndarray  # only a subclass might copy
+    return _export(x, avoid_copy, read_only=read_only)
 
 
 def to_numpy(array: Array) -> npt.NDArray[Any]:
@@ -169,6 +218,14 @@ def to_numpy(array: Array) -> npt.NDArray[Any]:
 
 def as_numpy(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> npt.NDArray[Any]:
     """The body of `Array.__array__`, which the bindings call."""
+    if copy is False and array.device != "cpu":
+        try:
+            array.__dlpack__(max_version=(1, 0), dl_device=(_CPU_DEVICE, 0), copy=False)
+        except BufferError:
+            raise ValueError(
+                f"copy is False, but the array is on {array.device} and reaches numpy only as a "
+                "copy. Allow one."
+            ) from None
     values = to_numpy(array)
     if copy is None:
         return np.asarray(values, dtype)

@@ -140,8 +140,8 @@ nb::tuple shape_of(const Array& array) {
 }
 
 // Does what take_array does, for an array that Python will keep.
-Array take_usable_array(const char* operation, const char* name, nb::handle object) {
-  Array array = take_array(operation, name, object);
+Array take_usable_array(const char* operation, const char* name, nb::handle object, Memory memory) {
+  Array array = take_array(operation, name, object, memory);
   try {
     check_available(array.tensor.device);
   } catch (const DeviceError& error) {
@@ -153,13 +153,29 @@ Array take_usable_array(const char* operation, const char* name, nb::handle obje
   host_view(array.tensor);
   if (array.latest_use) return array;
   // The array outlives this call, so a later one in another stream must know what to wait for.
-  return Array(std::move(array.tensor), array.from_torch);
+  Array kept(std::move(array.tensor), array.from_torch);
+  kept.is_copy = array.is_copy;
+  return kept;
+}
+
+Array from_capsule(nb::handle capsule, bool read_only, bool from_torch) {
+  const bool is_copy = is_flagged_as_copy(capsule);
+  Array array{consume_capsule(capsule), from_torch};
+  array.tensor.read_only |= read_only;
+  array.is_copy = is_copy;
+  return array;
+}
+
+// Compares two exports of one tensor, which both are still alive.
+bool is_same_memory(const Array& first, const Array& second) {
+  return first.tensor.data == second.tensor.data &&
+         first.tensor.byte_offset == second.tensor.byte_offset;
 }
 
 }  // namespace
 
-Array take_array(const char* operation, const char* name, nb::handle object) {
-  if (auto tensor = take_torch_tensor(object)) {
+Array take_array(const char* operation, const char* name, nb::handle object, Memory memory) {
+  if (auto tensor = take_torch_tensor(object, /*is_written=*/memory == Memory::kOwn)) {
     // The call works in torch's stream, so the array has no latest use to wait for.
     Array array;
     array.tensor = std::move(*tensor);
@@ -168,7 +184,8 @@ Array take_array(const char* operation, const char* name, nb::handle object) {
   }
   if (nb::isinstance<Array>(object)) return nb::cast<const Array&>(object);
   if (auto tensor = take_numpy_array(object)) return Array(std::move(*tensor));
-  return nb::cast<const Array&>(frameworks("to_array")(operation, name, object));
+  const nb::object convert = frameworks(memory == Memory::kOwn ? "to_own_array" : "to_array");
+  return nb::cast<const Array&>(convert(operation, name, object));
 }
 
 void bind_array(nb::module_& module) {
@@ -208,21 +225,21 @@ void bind_array(nb::module_& module) {
                     ", device=", device_text(self.tensor.device), ")");
       });
 
-  module.def("take_array", take_usable_array, "operation"_a, "name"_a, "x"_a.none());
   module.def(
-      "from_capsule",
-      [](nb::handle capsule, bool read_only, bool from_torch) {
-        Array array{consume_capsule(capsule), from_torch};
-        array.tensor.read_only |= read_only;
-        return array;
+      "take_array",
+      [](const char* operation, const char* name, nb::handle object) {
+        return take_usable_array(operation, name, object, Memory::kOwn);
       },
-      "capsule"_a.none(), "read_only"_a, "from_torch"_a);
+      "operation"_a, "name"_a, "x"_a.none());
+  module.def("from_capsule", from_capsule, "capsule"_a.none(), "read_only"_a, "from_torch"_a);
+  module.def("is_same_memory", is_same_memory);
+  module.def("set_is_copy", [](Array& array, bool is_copy) { array.is_copy = is_copy; });
   module.def("retyped", [](Array array, uint8_t code) {
     array.tensor.dtype.code = code;
     return array;
   });
   module.def("swap_middle_axes", [](nb::handle object) {
-    Array array = take_usable_array("update", "a tensor", object);
+    Array array = take_usable_array("update", "a tensor", object, Memory::kAny);
     array.tensor.swap_axes(1, 2);
     return array;
   });

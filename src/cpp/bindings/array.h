@@ -22,12 +22,21 @@ struct Array {
   Tensor tensor;
   // A call that takes a tensor from torch runs its kernels on torch's threads.
   bool from_torch = false;
+  // Whether the producer handed over a copy, so that a write would never reach its tensor.
+  bool is_copy = false;
   // This is null if there is no work to wait for, as on a device without streams.
   std::shared_ptr<LatestUse> latest_use;
 };
 
-// Takes the tensor of any DLPack producer, without a copy. `name` is what errors call it.
-Array take_array(const char* operation, const char* name, nb::handle object);
+// Whose memory a call needs for a tensor.
+enum class Memory {
+  kAny,  // a copy will do, as the call only reads it
+  kOwn,  // the tensor's own, as the call writes it or a graph will read it later
+};
+
+// Takes the tensor of any DLPack producer. kvx makes no copy, but the producer may. With kOwn, the
+// producer is asked not to, and `is_copy` tells if it did. `name` is what errors call the tensor.
+Array take_array(const char* operation, const char* name, nb::handle object, Memory memory);
 
 void bind_array(nb::module_& module);
 

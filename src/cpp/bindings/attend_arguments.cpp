@@ -17,7 +17,7 @@ std::vector<Keyword> attend_keywords() {
 }
 
 AttendArguments::AttendArguments(Call& call, const AttendValues& values,
-                                 const std::optional<SparseOptions>& cache_sparse) {
+                                 const std::optional<SparseOptions>& cache_sparse, Memory inputs) {
   size_t taken = 0;
   const auto next_value = [&] { return values[taken++]; };
 
@@ -38,15 +38,17 @@ AttendArguments::AttendArguments(Call& call, const AttendValues& values,
   }
 
   owned_.options = options;
-  for (const auto& option : core::kTensorOptions) set_tensor(call, option, next_value());
+  for (const auto& option : core::kTensorOptions) set_tensor(call, option, next_value(), inputs);
 }
 
-void AttendArguments::set_tensor(Call& call, const core::TensorOption& option, nb::handle value) {
+void AttendArguments::set_tensor(Call& call, const core::TensorOption& option, nb::handle value,
+                                 Memory inputs) {
   if (value.is_none()) return;
   if (option.role == core::TensorRole::kHostIndices) {
     owned_.set(option, call.host_indices(option.name, value));
   } else {
-    owned_.set(option, call.tensor(option.name, value));
+    const Memory memory = option.role == core::TensorRole::kResult ? Memory::kOwn : inputs;
+    owned_.set(option, call.tensor(option.name, value, memory));
   }
 }
 

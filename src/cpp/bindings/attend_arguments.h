@@ -46,14 +46,16 @@ using AttendValues = std::array<nb::handle, kAttendKeywordCount>;
 // Checks and converts a call's values.
 class AttendArguments {
  public:
-  // `cache_sparse` is what the cache was built with, if there is a cache.
+  // `cache_sparse` is what the cache was built with, if there is a cache. `inputs` is for the
+  // tensors that the call only reads.
   AttendArguments(Call& call, const AttendValues& values,
-                  const std::optional<SparseOptions>& cache_sparse = {});
+                  const std::optional<SparseOptions>& cache_sparse = {},
+                  Memory inputs = Memory::kAny);
 
   const AttendOptions& options() const { return owned_.options; }
 
  private:
-  void set_tensor(Call& call, const core::TensorOption& option, nb::handle value);
+  void set_tensor(Call& call, const core::TensorOption& option, nb::handle value, Memory inputs);
 
   core::OwnedAttendOptions owned_;
 };

@@ -88,8 +88,13 @@ std::vector<std::vector<int64_t>> Call::integer_lists(const char* name, nb::hand
   return result;
 }
 
-Tensor Call::take_tensor(const char* name, nb::handle value, DLDevice reader) {
-  Array array = take_array(operation_, name, value);
+Tensor Call::take_tensor(const char* name, nb::handle value, DLDevice reader, Memory memory) {
+  Array array = take_array(operation_, name, value, memory);
+  if (memory == Memory::kOwn && array.is_copy && array.tensor.size() > 0) {
+    fail(operation_, ": ", name, " reaches kvx only as a copy, but the call must work in its own",
+         " memory. Pass a plain numpy array or torch tensor, not a lazily negated or conjugated",
+         " view, nor one whose __dlpack__ copies.");
+  }
   uses_torch_ |= array.from_torch;
   const DLDevice place = array.tensor.device;
   if (is_host(place)) return std::move(array.tensor);
@@ -106,13 +111,13 @@ Tensor Call::take_tensor(const char* name, nb::handle value, DLDevice reader) {
   return std::move(array.tensor);
 }
 
-std::vector<Tensor> Call::tensor_list(const char* name, nb::handle values) {
+std::vector<Tensor> Call::tensor_list(const char* name, nb::handle values, Memory memory) {
   if (!is_list_or_tuple(values)) refuse(name, values, "a list of tensors");
   std::vector<Tensor> result;
   result.reserve(nb::len(values));
   for (nb::handle item : values) {
     const std::string entry = entry_name(name, result.size());
-    result.push_back(tensor(entry.c_str(), item));
+    result.push_back(tensor(entry.c_str(), item, memory));
   }
   return result;
 }
@@ -126,7 +131,7 @@ std::vector<Tensor> Call::tensor_list_or_stack(const char* name, nb::handle valu
 
 Tensor Call::indices(const char* name, nb::handle value) {
   const bool is_list = is_list_or_tuple(value) || PyRange_Check(value.ptr());
-  if (!is_list) return take_tensor(name, value, kHost);
+  if (!is_list) return take_tensor(name, value, kHost, Memory::kAny);
   try {
     return tensor(name, nb::module_::import_("numpy").attr("asarray")(value));
   } catch (const nb::python_error&) {
@@ -160,9 +165,9 @@ std::optional<std::vector<int64_t>> Call::optional_integers(const char* name,
   return integers(name, values);
 }
 
-std::optional<Tensor> Call::optional_tensor(const char* name, nb::handle value) {
+std::optional<Tensor> Call::optional_tensor(const char* name, nb::handle value, Memory memory) {
   if (value.is_none()) return std::nullopt;
-  return tensor(name, value);
+  return tensor(name, value, memory);
 }
 
 std::optional<Tensor> Call::optional_indices(const char* name, nb::handle value) {

@@ -48,8 +48,11 @@ class Call {
   std::vector<int64_t> integers(const char* name, nb::handle values) const;
   std::vector<std::vector<int64_t>> integer_lists(const char* name, nb::handle lists) const;
 
-  Tensor tensor(const char* name, nb::handle value) { return take_tensor(name, value, device_); }
-  std::vector<Tensor> tensor_list(const char* name, nb::handle values);
+  Tensor tensor(const char* name, nb::handle value, Memory memory = Memory::kAny) {
+    return take_tensor(name, value, device_, memory);
+  }
+  std::vector<Tensor> tensor_list(const char* name, nb::handle values,
+                                  Memory memory = Memory::kAny);
   // Also takes one tensor, and returns its slices along the first axis.
   std::vector<Tensor> tensor_list_or_stack(const char* name, nb::handle values);
   // Takes a tensor or a list of integers. The result is on the host if its memory is the host's.
@@ -61,7 +64,8 @@ class Call {
   std::optional<double> optional_number(const char* name, nb::handle value) const;
   std::optional<int64_t> optional_integer(const char* name, nb::handle value) const;
   std::optional<std::vector<int64_t>> optional_integers(const char* name, nb::handle values) const;
-  std::optional<Tensor> optional_tensor(const char* name, nb::handle value);
+  std::optional<Tensor> optional_tensor(const char* name, nb::handle value,
+                                        Memory memory = Memory::kAny);
   std::optional<Tensor> optional_indices(const char* name, nb::handle value);
 
   // Runs body() without the GIL, in the caller's stream, and on torch's threads if a tensor is
@@ -77,7 +81,7 @@ class Call {
 
  private:
   // `reader` is the device that will read the tensor.
-  Tensor take_tensor(const char* name, nb::handle value, DLDevice reader);
+  Tensor take_tensor(const char* name, nb::handle value, DLDevice reader, Memory memory);
   [[noreturn]] void refuse(const char* name, nb::handle value, const char* wanted) const;
 
   const char* operation_;

@@ -72,6 +72,15 @@ Tensor consume_capsule(nb::handle capsule) {
                   " is not an unused DLPack capsule. Pass the tensor itself.");
 }
 
+bool is_flagged_as_copy(nb::handle capsule) {
+  const char* const name = kName<DLManagedTensorVersioned>;
+  if (!PyCapsule_IsValid(capsule.ptr(), name)) return false;
+  const auto* const managed =
+      static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule.ptr(), name));
+  return managed->version.major == DLPACK_MAJOR_VERSION &&
+         (managed->flags & DLPACK_FLAG_BITMASK_IS_COPIED) != 0;
+}
+
 DLManagedTensorVersioned* export_versioned(const Tensor& tensor, bool copied) {
   return export_managed<DLManagedTensorVersioned>(tensor, copied);
 }

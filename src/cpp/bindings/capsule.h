@@ -11,6 +11,9 @@ namespace kvx::python {
 Tensor adopt(DLManagedTensorVersioned* managed);
 Tensor consume_capsule(nanobind::handle capsule);
 
+// Whether an unused capsule says that its producer has made a copy for it.
+bool is_flagged_as_copy(nanobind::handle capsule);
+
 // These share the tensor's owner. Their deleters touch no Python object.
 DLManagedTensorVersioned* export_versioned(const Tensor& tensor, bool copied);
 nanobind::object make_capsule(const Tensor& tensor, bool versioned, bool copied);

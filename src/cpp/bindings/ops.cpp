@@ -11,15 +11,15 @@ void store(Object k, Object v, Object k_pool, Object v_pool, Object slots) {
   Call call("store");
   const Tensor keys = call.tensor("k", k);
   const Tensor values = call.tensor("v", v);
-  const Tensor key_pool = call.tensor("k_pool", k_pool);
-  const Tensor value_pool = call.tensor("v_pool", v_pool);
+  const Tensor key_pool = call.tensor("k_pool", k_pool, Memory::kOwn);
+  const Tensor value_pool = call.tensor("v_pool", v_pool, Memory::kOwn);
   const Tensor targets = call.indices("slots", slots);
   call.run([&] { ops::store(keys, values, key_pool, value_pool, targets); });
 }
 
 void copy_slots(Object pools, Object dst, Object src) {
   Call call("copy_slots");
-  const std::vector<Tensor> pool_tensors = call.tensor_list("pools", pools);
+  const std::vector<Tensor> pool_tensors = call.tensor_list("pools", pools, Memory::kOwn);
   const Tensor targets = call.indices("dst", dst);
   const Tensor sources = call.indices("src", src);
   call.run([&] { ops::copy_slots(pool_tensors, targets, sources); });
@@ -29,7 +29,7 @@ void accept_drafts(Object pools, Object offsets, Object indices, Object lengths,
                    Object rewinds, Object slot_remap, Object batch_slots, Object block_table,
                    bool head_major) {
   Call call("accept_drafts");
-  const std::vector<Tensor> pool_tensors = call.tensor_list("pools", pools);
+  const std::vector<Tensor> pool_tensors = call.tensor_list("pools", pools, Memory::kOwn);
   const Tensor starts = call.indices("offsets", offsets);
   const Tensor accepted = call.indices("indices", indices);
   const Tensor sequence_lengths = call.indices("lengths", lengths);

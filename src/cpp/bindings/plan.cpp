@@ -35,7 +35,7 @@ void make_plan(PlanOnDevice* self, Batch& batch, Object query_heads, Object max_
                Object queries, Object workspace) {
   Call call("plan", device_of(batch));
   const PlanOptions options = plan_options(call, query_heads, max_tokens, queries);
-  const std::optional<Tensor> memory = call.optional_tensor("workspace", workspace);
+  const std::optional<Tensor> memory = call.optional_tensor("workspace", workspace, Memory::kOwn);
   Plan plan = call.run([&] { return Plan(batch, options, core::pointer_or_null(memory)); });
   new (self) PlanOnDevice{std::move(plan), device_of(batch)};
 }
@@ -47,8 +47,9 @@ void advance_plan(PlanOnDevice& self) {
 void run_plan(const AttendValues& options, PlanOnDevice& self, Object layer, Object q) {
   Call call("run", self.device);
   const int64_t layer_index = call.integer("layer", layer);
-  const Tensor queries = call.tensor("q", q);
-  const AttendArguments arguments(call, options);
+  // A graph that is replayed reads the same addresses again, so no copy can stand in for an input.
+  const Tensor queries = call.tensor("q", q, Memory::kOwn);
+  const AttendArguments arguments(call, options, std::nullopt, Memory::kOwn);
   call.run([&] { self.plan.run(layer_index, queries, arguments.options()); });
 }
 

@@ -99,9 +99,16 @@ bool may_be_lazy_view(const Tensor& tensor) {
   return true;
 }
 
+bool is_negated(nb::handle tensor) {
+  static PyObject* const method = PyUnicode_InternFromString("is_neg");
+  const nb::object answer = nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), method));
+  if (!answer.is_valid()) PyErr_Clear();  // a tensor that cannot say has no such views
+  return answer.ptr() == Py_True;
+}
+
 }  // namespace
 
-std::optional<Tensor> take_torch_tensor(nb::handle object) {
+std::optional<Tensor> take_torch_tensor(nb::handle object, bool is_written) {
   if (!exchange || object.type().ptr() != tensor_type) return std::nullopt;
   DLManagedTensorVersioned* managed = nullptr;
   if (exchange->managed_tensor_from_py_object_no_sync(object.ptr(), &managed) != 0) {
@@ -109,7 +116,10 @@ std::optional<Tensor> take_torch_tensor(nb::handle object) {
     PyErr_Clear();
     return std::nullopt;
   }
+  const bool is_copy = managed->flags & DLPACK_FLAG_BITMASK_IS_COPIED;
   Tensor tensor = adopt(managed);
+  // as_strided can give a negated view any strides, so a destination is worth asking torch.
+  if (is_written && (is_copy || is_negated(object))) return std::nullopt;
   if (!is_host(tensor.device)) {
     // Without streams, the slow path has to wait for torch's work on that device.
     if (!find_streams(tensor.device)) return std::nullopt;

@@ -12,7 +12,7 @@ namespace kvx::python {
 
 // Takes a plain torch tensor through DLPack's C exchange API, which saves the microseconds of
 // `__dlpack__`. It returns nothing for any other object, and before `connect_torch`.
-std::optional<Tensor> take_torch_tensor(nanobind::handle object);
+std::optional<Tensor> take_torch_tensor(nanobind::handle object, bool is_written);
 
 // Returns torch's current stream, once it has given kvx a CUDA tensor. Null is the default stream.
 void* torch_stream(int device);
