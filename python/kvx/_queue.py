@@ -12,7 +12,7 @@ class Queue:
 
     Pass it as `queue=`. Leave a call's tensors unchanged, and its result unread, until `sync`. A
     call without a queue first waits for what is queued on its cache. A `with` block waits at its
-    end.
+    end. Ctrl-C in such a block, or in a wait, cancels the calls that have not finished.
 
     Args:
         cuda_stream: For a CPU cache beside a model on a GPU: a stream, as `kvx.cuda.stream` takes
@@ -55,7 +55,7 @@ class Queue:
         if self._has_stream:
             self._native.sync_stream()
         else:
-            self._native.sync()
+            self.wait()
 
     def wait(self) -> None:
         """Make this thread wait for the queued calls, even if the queue has a `cuda_stream`.
@@ -63,13 +63,21 @@ class Queue:
         Raises:
             Exception: The error of the first call that failed; the calls after it were skipped.
         """
-        self._native.sync()
+        try:
+            self._native.sync()
+        except BaseException:
+            # After a call's own failure nothing is left to cancel, but after a signal there is.
+            self._native.cancel()
+            raise
 
     def __enter__(self) -> Queue:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.wait()
+    def __exit__(self, kind: object = None, error: object = None, *_: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._native.cancel()
+        else:
+            self.wait()
 
 
 def native_queue(operation: str, queue: object) -> _core.Queue:

@@ -82,6 +82,8 @@ class Device {
   virtual void read_bytes(void* to_host, const void* from_device, int64_t bytes);
   virtual void write_bytes(void* to_device, const void* from_host, int64_t bytes);
 
+  // Whether its kernels obey StoppableKernels. Its planes and tensors are then all on the host.
+  virtual bool can_stop_kernels() const { return false; }
   // Null for a device whose calls have delivered their results when they return.
   virtual Streams* streams() { return nullptr; }
   // Null for a device that leaves kvx::ops to the host.

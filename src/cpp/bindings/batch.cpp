@@ -55,6 +55,7 @@ void keep_in_batch(Batch& self, Object indices) {
 
 void bind_batch(nb::module_& module) {
   nb::class_<Batch> type(module, "Batch");
+  destroy_without_gil(type);
   define(type, "append", append_to_batch);
   define_attending(type, "attend", attend_in_batch, "layer"_a.none(), "q"_a.none(),
                    "counts"_a.none(), "queue"_a.none(), nb::kw_only());

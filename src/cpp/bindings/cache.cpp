@@ -22,7 +22,13 @@ void make_cache(Cache* self, std::vector<LayerOptions> layers, int64_t block_siz
                        .spill_to_host = spill_to_host};
   if (spill_dir) options.spill_dir.emplace(spill_dir->c_str(), spill_dir->size());
   if (exact_tokens) options.exact_tokens = {exact_tokens->first, exact_tokens->second};
+  // The first cache on a GPU opens it, and waits for a test of its kernels.
+  const ReleasedGil released;
   new (self) Cache(options);
+}
+
+Batch make_batch(Cache& self, const std::vector<Sequence>& sequences) {
+  return Call("batch").run([&] { return self.batch(sequences); });
 }
 
 int64_t release_memory(Cache& self, Object spill) {
@@ -70,13 +76,14 @@ nb::dict get_stats(Cache& self) {
 
 void bind_cache(nb::module_& module) {
   nb::class_<Cache> type(module, "Cache");
+  destroy_without_gil(type);
   type.def("__init__", make_cache, nb::kw_only(), "layers"_a, "block_size"_a, "device"_a,
            "memory_limit"_a.none(), "sink_tokens"_a, "max_rollback"_a, "spill_dir"_a.none(),
            "model_id"_a, "exact_tokens"_a.none(), "sparse"_a.none(), "spill_to_host"_a);
-  type.def("sequence", &Cache::sequence, WithoutGil());
-  type.def("batch", &Cache::batch, WithoutGil());
+  define_waiting(type, "sequence", &Cache::sequence);
+  type.def("batch", make_batch);
   type.def("clear", [](Cache& self) { Call("clear", device_of(self)).run([&] { self.clear(); }); });
-  type.def("generation", &Cache::generation, WithoutGil());
+  define_waiting(type, "generation", &Cache::generation);
   type.def("stats", get_stats);
   define_with_integer(type, "reserve", "tokens", std::mem_fn(&Cache::reserve));
   define(type, "release_memory", release_memory);

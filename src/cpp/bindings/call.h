@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bindings/array.h"
+#include "bindings/signals.h"
 #include "bindings/torch.h"
 
 namespace kvx::python {
@@ -69,14 +70,24 @@ class Call {
   std::optional<Tensor> optional_indices(const char* name, nb::handle value);
 
   // Runs body() without the GIL, in the caller's stream, and on torch's threads if a tensor is
-  // torch's. Convert all the arguments first.
+  // torch's. Convert all the arguments first. A signal may make body() throw and run again.
   template <class Body>
   auto run(const Body& body) const {
     std::optional<StreamedCall> stream;
     if (find_streams(device_)) stream.emplace(device_, gpu_arguments_);
     const ScopedThreadHost threads(uses_torch_ ? torch_threads() : nullptr);
-    const ReleasedGil released;
-    return body();
+    SignalWatch signals;
+    for (;;) {
+      Interrupted stop;
+      try {
+        const ScopedInterruption interruption(signals.interruption());
+        const ReleasedGil released;
+        return body();
+      } catch (const Interrupted& caught) {
+        stop = caught;
+      }
+      signals.run_handlers(stop);
+    }
   }
 
  private:

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "bindings/call.h"
+#include "bindings/dealloc.h"
 #include "cache/private_api.h"
 
 namespace kvx::python {
@@ -21,7 +22,6 @@ using core::device_of;
 
 // An argument that Call checks and converts.
 using Object = nb::handle;
-using WithoutGil = nb::call_guard<ReleasedGil>;
 
 // Only the result's type is used, so this has no body.
 template <class Result, class... Parameters>
@@ -39,6 +39,13 @@ void define(Scope& scope, const char* name, Function function) {
     scope.def(name, function, annotation(Index)...);
   };
   bind(std::make_index_sequence<kParameters - kHasSelf>());
+}
+
+// Binds a method that has no arguments and uses no stream, but may wait.
+template <class Target, class Method>
+void define_waiting(nb::class_<Target>& type, const char* name, Method method) {
+  type.def(name,
+           [=](Target& self) { return Call(name).run([&] { return std::invoke(method, self); }); });
 }
 
 // Binds a method whose only argument is an integer. `argument` is what errors call it.

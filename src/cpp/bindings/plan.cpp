@@ -60,6 +60,7 @@ void bind_plan(nb::module_& module) {
   define(module, "workspace_bytes", workspace_bytes);
 
   nb::class_<PlanOnDevice> type(module, "Plan");
+  destroy_without_gil(type);
   define(type, "__init__", make_plan);
   type.def("advance", advance_plan);
   define_attending(type, "run", run_plan, "layer"_a.none(), "q"_a.none(), nb::kw_only());

@@ -1,6 +1,7 @@
 // Sequence, and the Queue that its steps may go through.
 #include "bindings/attend_arguments.h"
 #include "bindings/parts.h"
+#include "cache/queue/cancel.h"
 #include "kvx/cache.h"
 #include "kvx/queue.h"
 
@@ -153,14 +154,21 @@ void bind_summaries(nb::class_<Sequence>& type) {
   });
 }
 
+// Once Python exits, as after Ctrl-C, nobody can read what the queued calls would compute.
+void cancel_if_exiting(Queue& queue) {
+  if (!Py_IsInitialized()) core::QueueAccess::cancel(queue);
+}
+
 void bind_queue(nb::module_& module) {
   nb::class_<Queue> type(module, "Queue");
+  destroy_without_gil<Queue, cancel_if_exiting>(type);
   type.def(nb::init<>());
   type.def("__init__", [](Queue* self, uintptr_t stream, int device) {
     new (self) Queue(reinterpret_cast<void*>(stream), device);
   });
-  type.def("sync", &Queue::sync, WithoutGil());
-  type.def("sync_stream", &Queue::sync_stream, WithoutGil());
+  define_waiting(type, "sync", &Queue::sync);
+  define_waiting(type, "sync_stream", &Queue::sync_stream);
+  define_waiting(type, "cancel", core::QueueAccess::cancel);
 }
 
 }  // namespace
@@ -168,6 +176,7 @@ void bind_queue(nb::module_& module) {
 void bind_sequence(nb::module_& module) {
   bind_queue(module);
   nb::class_<Sequence> type(module, "Sequence");
+  destroy_without_gil(type);
   define(type, "append", append_to_sequence);
   define_attending(type, "attend", attend_in_sequence, "layer"_a.none(), "q"_a.none(),
                    "queue"_a.none(), nb::kw_only());
@@ -183,15 +192,17 @@ void bind_sequence(nb::module_& module) {
   define_with_integer(type, "truncate", "the new length", std::mem_fn(&Sequence::truncate));
   define(type, "accept", accept_in_sequence);
   define(type, "keep", keep_in_sequence);
-  type.def("fork", &Sequence::fork, WithoutGil());
-  type.def("fork_in_mid_step", core::fork_in_mid_step, WithoutGil());
-  type.def("set_checkpoint", core::set_checkpoint, WithoutGil());
-  type.def("free", &Sequence::free, WithoutGil());
+  define_waiting(type, "fork", &Sequence::fork);
+  define_waiting(type, "fork_in_mid_step", core::fork_in_mid_step);
+  type.def("set_checkpoint", [](Sequence& self, bool on) {
+    Call("checkpoint").run([&] { core::set_checkpoint(self, on); });
+  });
+  define_waiting(type, "free", &Sequence::free);
 
   define_with_integer(type, "length", "layer",
                       [](Sequence& self, int64_t layer) { return self.length(layer); });
-  type.def("__len__", [](Sequence& self) { return self.length(); }, WithoutGil());
-  type.def("position", &Sequence::position, WithoutGil());
+  define_waiting(type, "__len__", [](Sequence& self) { return self.length(); });
+  define_waiting(type, "position", &Sequence::position);
 }
 
 }  // namespace kvx::python

@@ -140,12 +140,17 @@ void AttentionPass::plan(const AttendJob& job, const Segment& segment, int64_t w
 
 void AttentionPass::launch(const Kernels& kernels, const AttendJob& job) {
   const int threads = static_cast<int>(std::min<int64_t>(threads_, std::ssize(pieces_)));
+  Interruption* const interruption = kernel_interruption();
   parallel_for(std::ssize(pieces_), threads, [&](int64_t index, int worker) {
+    if (is_requested(interruption)) return;
     const Piece& piece = pieces_[index];
+    Task task = piece.task;
+    task.interruption = interruption;
     const int64_t floats = task_partial_floats(job, piece.task);
     float* const memory = scratch_.data() + worker * worker_floats_;
     float* const partials = piece.parts > 1 ? partials_.data() + piece.partials : memory;
-    kernels.attend(job, piece.task, memory + floats, partials + piece.part * floats);
+    kernels.attend(job, task, memory + floats, partials + piece.part * floats);
+    if (is_requested(interruption)) return;
     // Whoever ends last merges, which saves a second round of waking threads.
     if (piece.parts == 1 ||
         __atomic_sub_fetch(&unfinished_[piece.counter], 1, __ATOMIC_ACQ_REL) == 0) {

@@ -45,6 +45,7 @@ class CpuDevice final : public HostDevice {
   Tensor copy_here(const Tensor& tensor) override { return clone_host(tensor); }
   std::optional<Tensor> host_view(const Tensor& tensor) override { return tensor; }
   Tensor download(const Tensor& tensor) override { return clone_host(tensor); }
+  bool can_stop_kernels() const override { return true; }
   Operations* operations() override { return &operations_; }
 
   void widen(float* to, const std::byte* from, DType dtype, int64_t count) override {

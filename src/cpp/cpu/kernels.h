@@ -7,6 +7,7 @@
 
 #include "backend/jobs.h"
 #include "backend/limits.h"
+#include "base/interruption.h"
 
 namespace kvx::cpu {
 
@@ -18,6 +19,8 @@ struct Task {
   int64_t first_row;
   int rows;            // of each of them
   int64_t begin, end;  // tokens
+  // Once this is requested, the kernel may end early, and its partial results mean nothing.
+  Interruption* interruption = nullptr;
 };
 
 // A task leaves one partial result for each head and row: the weighted sum of values, then the

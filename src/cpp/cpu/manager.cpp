@@ -29,8 +29,9 @@ void CpuKVCacheManager::populate(std::span<const int> layers, int64_t first_slot
                                  int64_t slots) noexcept {
   constexpr int64_t kPopulatedBytesPerThread = 4 << 20;
   const int threads = threads_for(bytes_of(layers, slots) / kPopulatedBytesPerThread);
+  Interruption* const interruption = kernel_interruption();
   for_each_token_plane(layers, threads, [&](HostLayer& layer, int plane) {
-    layer.populate_plane(plane, first_slot, slots);
+    if (!is_requested(interruption)) layer.populate_plane(plane, first_slot, slots);
   });
 }
 

@@ -92,6 +92,7 @@ void SummaryRunner::add_importance(const ImportanceJob& job) {
   const int64_t floats =
       kTaskTokens + kernels_->weigh_tokens(attention, largest, {}, nullptr, nullptr);
   scratch_.reserve(threads * floats);
+  Interruption* const interruption = kernel_interruption();
   // The segments run one after the other, as those of two query heads add to the same numbers.
   for (const Segment& segment : attention.segments) {
     const int64_t parts = ceil_div(segment.end, kTaskTokens);
@@ -106,6 +107,7 @@ void SummaryRunner::add_importance(const ImportanceJob& job) {
       float* const totals = scratch_.data() + worker * floats;
       std::fill_n(totals, kTaskTokens, 0.0f);
       for (int64_t row = 0; row < rows; row += kTaskRows) {
+        if (is_requested(interruption)) return;
         const int count = static_cast<int>(std::min(kTaskRows, rows - row));
         const Task task{&segment, head, 1, attention.first_row(segment) + row, count, begin, end};
         kernels_->weigh_tokens(attention, task, job.lse, totals + kTaskTokens, totals);

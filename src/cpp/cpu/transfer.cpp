@@ -54,7 +54,11 @@ void run_transfer(Direction direction, TransferKernel kernel, const TransferJob&
   const int64_t tokens = job.tokens();
   const int64_t values = tokens * job.keys.heads * (job.keys.dim + job.values.dim);
   const int threads = threads_for(values / kValuesPerThread);
-  const int64_t tasks = threads > 1 ? std::min<int64_t>(tokens, 4 * threads) : 1;
+  int64_t tasks = threads > 1 ? std::min<int64_t>(tokens, 4 * threads) : 1;
+  // A transfer can be stopped only between tasks.
+  constexpr int64_t kValuesPerStoppableTask = 1 << 21;
+  Interruption* const interruption = kernel_interruption();
+  if (interruption) tasks = std::max(tasks, values / kValuesPerStoppableTask);
 
   const auto transfer = [&](const Segment& part) {
     if (job.raw) {
@@ -66,6 +70,7 @@ void run_transfer(Direction direction, TransferKernel kernel, const TransferJob&
     }
   };
   parallel_for(tasks, threads, [&](int64_t task, int) {
+    if (is_requested(interruption)) return;
     // Each task takes an equal share of the tokens, which are counted through all the segments.
     const int64_t share_begin = tokens * task / tasks;
     const int64_t share_end = tokens * (task + 1) / tasks;

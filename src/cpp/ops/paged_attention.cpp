@@ -4,7 +4,9 @@
 #include "backend/devices.h"
 #include "backend/limits.h"
 #include "base/host_tensor.h"
+#include "base/interruption.h"
 #include "cache/attend/attend_call.h"
+#include "cache/attend/long_call.h"
 #include "kvx/ops.h"
 #include "ops/caller_pool.h"
 #include "ops/checks.h"
@@ -91,6 +93,16 @@ void check_window(const PoolOptions& options) {
   }
 }
 
+double work_of(const AttendJob& job) {
+  double work = 0;
+  for (const Segment& segment : job.segments) {
+    const int64_t tokens = std::min(segment.end, most_seen_tokens(job.rule));
+    work += core::attention_work(segment.count, tokens, job.query_heads, job.keys.heads,
+                                 job.keys.dim + job.values.dim);
+  }
+  return work;
+}
+
 }  // namespace
 
 Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v_pool,
@@ -140,7 +152,18 @@ Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v
   call.job().keys = keys.rows();
   call.job().values = values.rows();
   const DeviceTables device_tables{block_table, lengths, k_pool.shape[0]};
-  device.operations()->attend(call.job(), host_reads_tables ? nullptr : &device_tables);
+  const auto run = [&] {
+    device.operations()->attend(call.job(), host_reads_tables ? nullptr : &device_tables);
+  };
+  if (core::should_be_stoppable(device, work_of(call.job()))) {
+    const StoppableKernels kernels;
+    core::ResultBackup results(q, options);
+    run();
+    kernels.throw_if_stopped();
+    results.dismiss();
+  } else {
+    run();
+  }
   return call.take_results();
 }
 

@@ -4,6 +4,7 @@
 #include "base/message.h"
 #include "base/scope_exit.h"
 #include "cache/attend/attend_call.h"
+#include "cache/attend/long_call.h"
 #include "cache/sparse/summaries.h"
 
 namespace kvx::core {
@@ -115,6 +116,55 @@ void LayerStep::set_planes(AttendJob& job) {
   job.values = planes.values;
 }
 
+double LayerStep::work_of_attend(const AttendJob& job, const AttendOptions& options,
+                                 bool is_sparse) const {
+  const Layout& layout = cache_.layout();
+  const auto tokens_read_for = [&](const Segment& segment) {
+    if (!is_sparse || segment.count != 1) return most_seen_tokens(job.rule);
+    if (const Tensor* const blocks = options.blocks) {
+      return blocks->shape[blocks->ndim - 1] * layout.block_size;
+    }
+    const SparseRule& rule = options.sparse ? *options.sparse : layout.sparse->rule;
+    const int64_t anchors = segment.end / layout.block_size;
+    return anchors + rule.init_tokens + rule.pick_tokens + rule.local_tokens;
+  };
+  double work = options.k ? store_work(options.k->size() + options.v->size()) : 0;
+  for (const Segment& segment : segments_) {
+    const int64_t tokens = std::min(segment.end, tokens_read_for(segment));
+    work += attention_work(segment.count, tokens, job.query_heads, layout_.keys.heads,
+                           layout_.keys.dim + layout_.values.dim);
+  }
+  return work;
+}
+
+// A step calls this before it changes anything.
+void LayerStep::make_stoppable_if_long(double work) {
+  if (!should_be_stoppable(cache_.device(), work)) return;
+  stoppable_.emplace();
+  if (has_room_for_undo_ && StepUndo::has_room(cache_, memory_.growths_)) {
+    undo_.emplace(cache_, target_.members, memory_.growths_);
+  }
+}
+
+// Runs a step, and settles the undo that it may have made.
+template <class Step>
+void LayerStep::run_step(const Step& step) {
+  const ScopeExit end([this] {
+    stoppable_.reset();
+    undo_.reset();
+  });
+  try {
+    step();
+  } catch (const CacheFullError&) {
+    // The step may fit without the blocks that the undo holds.
+    if (!undo_) throw;
+    undo_.reset();
+    has_room_for_undo_ = false;
+    step();
+  }
+  if (undo_) undo_->dismiss();
+}
+
 // Appends `k` and `v` and runs `then`. The layer's lengths grow only if both succeed. The store
 // `is_awaited` if `then` delivers its results.
 template <class Then>
@@ -151,6 +201,7 @@ void LayerStep::store(const Tensor& k, const Tensor& v, bool is_awaited) {
                         .awaited = is_awaited};
   manager_.store(job);
   if (layout_.has_exact_copy) memory_.exact_.store(target_.members, layer_, job);
+  throw_if_stopped();
   if (layout_.summaries.count == 0) return;
   for (const Segment& segment : segments_) {
     const TokenRange stored{segment.end - segment.count, segment.end};
@@ -161,8 +212,11 @@ void LayerStep::store(const Tensor& k, const Tensor& v, bool is_awaited) {
 
 void LayerStep::append(const Tensor& k, const Tensor& v) {
   check_keys_and_values(k, v);
-  make_segments("k", k, true);
-  store_then(k, v, false, [] {});
+  run_step([&] {
+    make_segments("k", k, true);
+    make_stoppable_if_long(store_work(k.size() + v.size()));
+    store_then(k, v, false, [] {});
+  });
 }
 
 // Queries that a result will overwrite are copied first. Where the host makes that copy, earlier
@@ -186,8 +240,12 @@ void LayerStep::add_importance(const AttendJob& job, const std::optional<AttendJ
                              .importance = planes.summaries.importance,
                              .memory = planes.keys.memory});
   };
+  std::optional<ImportanceBackup> backup;
+  if (stoppable_) backup.emplace(planes, segments_);
   add_weights_of(job);
   if (exact_job) add_weights_of(*exact_job);
+  throw_if_stopped();
+  if (backup) backup->dismiss();
   if (layout_.summaries.kind != Anchor::kDynamic) return;
   for (const Segment& segment : job.segments) {
     const int64_t full_blocks = segment.count > 0 ? segment.end / job.keys.block_size : 0;
@@ -197,6 +255,13 @@ void LayerStep::add_importance(const AttendJob& job, const std::optional<AttendJ
 
 Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
   check_attend_tensors(q, options);
+  Attention results;
+  run_step([&] { results = try_attend(q, options); });
+  return results;
+}
+
+// The undo outlives this, so whatever may renumber blocks belongs after run_step instead.
+Attention LayerStep::try_attend(const Tensor& q, const AttendOptions& options) {
   if (options.k) {
     make_segments("k", *options.k, true);
     set_counts(q);
@@ -219,6 +284,9 @@ Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
   const bool is_sparse = memory_.sparse_.begin(checks_, layer_, options, job, target_.is_batch);
   wait_before_copying(q, options);
   call.set_results(layout_.values.dim);
+  make_stoppable_if_long(work_of_attend(job, options, is_sparse));
+  std::optional<ResultBackup> overwritten_inputs;
+  if (stoppable_) overwritten_inputs.emplace(q, options);
   if (options.importance) {
     call.require_lse();
     for (const auto& [tokens, _] : memory_.growths_) {
@@ -246,6 +314,7 @@ Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
     manager_.prefetch_spilled(layer_, job);
     manager_.attend(job);
     manager_.deliver();
+    throw_if_stopped();
     if (options.importance) add_importance(job, exact_job);
   };
   if (options.k) {
@@ -253,6 +322,7 @@ Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
   } else {
     run();
   }
+  if (overwritten_inputs) overwritten_inputs->dismiss();
   return call.take_results();
 }
 

@@ -2,8 +2,11 @@
 
 #include <cstdint>
 #include <mutex>
+#include <optional>
 
 #include "backend/checks.h"
+#include "base/interruption.h"
+#include "cache/attend/step_undo.h"
 #include "cache/state.h"
 #include "kvx/cache.h"
 
@@ -26,7 +29,8 @@ struct StepTarget {
 void check_queries(const Checks& checks, const Layout& layout, int layer, const StepTarget& target,
                    const Tensor& q);
 
-// One `append` or `attend` on one layer. It holds the cache's lock.
+// One `append` or `attend` on one layer. It holds the cache's lock. A long one throws Interrupted
+// if its thread's Interruption asks for that.
 class LayerStep {
  public:
   LayerStep(const char* operation, CacheState& cache, int64_t layer, const StepTarget& target);
@@ -44,6 +48,14 @@ class LayerStep {
   void set_counts(const Tensor& tensor);
   void set_planes(AttendJob& job);
   void wait_before_copying(const Tensor& q, const AttendOptions& options);
+  double work_of_attend(const AttendJob& job, const AttendOptions& options, bool is_sparse) const;
+  template <class Step>
+  void run_step(const Step& step);
+  void make_stoppable_if_long(double work);
+  void throw_if_stopped() const {
+    if (stoppable_) stoppable_->throw_if_stopped();
+  }
+  Attention try_attend(const Tensor& q, const AttendOptions& options);
   template <class Then>
   void store_then(const Tensor& k, const Tensor& v, bool is_awaited, const Then& then);
   void store(const Tensor& k, const Tensor& v, bool is_awaited);
@@ -58,6 +70,10 @@ class LayerStep {
   const StepTarget target_;
   StepMemory& memory_;
   std::vector<Segment>& segments_;
+  // Only a long step has these two.
+  std::optional<StoppableKernels> stoppable_;
+  std::optional<StepUndo> undo_;
+  bool has_room_for_undo_ = true;
 };
 
 }  // namespace kvx::core

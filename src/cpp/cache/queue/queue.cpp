@@ -12,7 +12,9 @@
 
 #include "backend/current_stream.h"
 #include "base/fork_safe_mutex.h"
+#include "base/interruption.h"
 #include "base/message.h"
+#include "cache/queue/cancel.h"
 #include "cache/queue/queued_call.h"
 
 namespace kvx {
@@ -97,13 +99,32 @@ class Queue::Worker {
 
   void sync() {
     Calls finished;
-    std::unique_lock order(all_queues().submitting);
-    Thread& thread = thread_of_this_process();
-    order.unlock();
+    Thread& thread = thread_to_wait_for();
     std::unique_lock lock(thread.mutex);
-    thread.changed.wait(lock, [this, wanted = submitted_] { return completed_ >= wanted; });
+    const auto is_done = [this, wanted = submitted_] { return completed_ >= wanted; };
+    if (thread_interruption()) {
+      while (!thread.changed.wait_for(lock, kWaitSlice, is_done)) stop_waiting_if_requested();
+    } else {
+      thread.changed.wait(lock, is_done);
+    }
     finished.swap(finished_);
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+
+  void cancel() {
+    Calls finished;
+    Thread& thread = thread_to_wait_for();
+    std::unique_lock lock(thread.mutex);
+    for (core::QueuedCall& call : waiting_) {
+      if (call.is_from_this_thread()) call.cancel();
+    }
+    // A cancelled call that is behind others' work touches no tensor of the caller's any more.
+    const auto is_ending = [this] {
+      return !waiting_.empty() && waiting_.front().is_from_this_thread() &&
+             waiting_.front().has_turn();
+    };
+    while (is_ending()) thread.changed.wait(lock);
+    finished.swap(finished_);
   }
 
   void sync_stream() {
@@ -142,6 +163,11 @@ class Queue::Worker {
   Thread& thread_of_this_process() {
     if (thread_->process.is_in_child()) new (thread_.get()) Thread;
     return *thread_;
+  }
+
+  Thread& thread_to_wait_for() {
+    const std::lock_guard order(all_queues().submitting);
+    return thread_of_this_process();
   }
 
   void work(Thread& thread) {
@@ -220,5 +246,7 @@ Attention Queue::attend(const Batch& batch, int64_t layer, const Tensor& q,
 void Queue::sync() { worker_->sync(); }
 
 void Queue::sync_stream() { worker_->sync_stream(); }
+
+void core::QueueAccess::cancel(Queue& queue) { queue.worker_->cancel(); }
 
 }  // namespace kvx

@@ -59,18 +59,25 @@ Attention QueuedCall::set_attend(const Tensor& q, const AttendOptions& options) 
 std::exception_ptr QueuedCall::run_in_turn(std::exception_ptr earlier_error) noexcept {
   std::exception_ptr error = std::move(earlier_error);
   cache_.call_order().wait_for_turn(ticket_);
+  bool has_run = false;
   try {
-    if (!error) run();
+    if (!error && !is_cancelled_) {
+      run();
+      has_run = true;
+    }
+  } catch (const Interrupted&) {
+    // Whoever cancelled the call expects no error.
   } catch (...) {
     error = std::current_exception();
   }
-  if (error) fill_results_with_nan();
+  if (!has_run) fill_results_with_nan();
   cache_.call_order().finish_turn();
   return error;
 }
 
 void QueuedCall::run() {
   if (inputs_ready_) inputs_ready_->wait();
+  const ScopedInterruption scope(is_stoppable_ ? static_cast<Interruption*>(this) : nullptr);
   LayerStep step(q_ ? "attend" : "append", cache_, layer_, target_);
   if (q_) {
     step.attend(*q_, arguments_.options);

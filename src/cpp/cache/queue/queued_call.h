@@ -1,11 +1,14 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <variant>
 #include <vector>
 
+#include "base/interruption.h"
 #include "cache/attend/step.h"
 #include "cache/attend/tensor_options.h"
 #include "kvx/cache.h"
@@ -13,7 +16,7 @@
 namespace kvx::core {
 
 // An `append` or an `attend` with its own copy of every argument. It points into itself.
-class QueuedCall {
+class QueuedCall final : private Interruption {
  public:
   QueuedCall(const Sequence& sequence, int64_t layer);
   QueuedCall(const Batch& batch, int64_t layer, Counts counts);
@@ -29,11 +32,16 @@ class QueuedCall {
   Device& device() const { return cache_.device(); }
   // Gives the call its place among all queued calls on its cache.
   void take_ticket() { ticket_ = cache_.call_order().take_ticket(); }
-  // Waits for that place, and runs the call unless there is an `earlier_error`. Returns the error
-  // that kept it from running, if any.
+  bool has_turn() const { return cache_.call_order().has_turn(ticket_); }
+  // Waits for that place, and runs the call unless it is cancelled or there is an `earlier_error`.
+  // Returns the error that kept it from running, if any.
   std::exception_ptr run_in_turn(std::exception_ptr earlier_error) noexcept;
 
+  bool is_from_this_thread() const { return caller_ == std::this_thread::get_id(); }
+  void cancel() noexcept { is_cancelled_ = true; }
+
  private:
+  bool is_requested() noexcept override { return is_cancelled_; }
   void mark_current_stream();
   void run();
   void fill_results_with_nan() const noexcept;
@@ -49,6 +57,10 @@ class QueuedCall {
   std::vector<Tensor> allocated_results_;
   std::shared_ptr<const Mark> inputs_ready_;
   CallOrder::Ticket ticket_ = 0;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  // A call prepares to be stopped in its course only if a direct one of its caller's would.
+  const bool is_stoppable_ = thread_interruption() != nullptr;
+  std::atomic<bool> is_cancelled_ = false;
 };
 
 }  // namespace kvx::core

@@ -37,13 +37,19 @@ class DecodeKernel : TaskView {
     start_all(runs[0].begin < runs[0].end ? runs[0] : runs[1]);
     bool masked = false;
     for (const Range run : runs) {
-      if (run.begin < run.end) masked |= run_tokens(run.begin, run.end);
+      for (int64_t begin = run.begin; begin < run.end; begin += kStretchTokens) {
+        if (is_requested(task.interruption)) return false;
+        masked |= run_tokens(begin, std::min(begin + kStretchTokens, run.end));
+      }
     }
     for_bundles([&](const Bundle& rows) { write(rows, partials); });
     return masked;
   }
 
  private:
+  // The kernel can be stopped between two stretches. Its loop over the tiles has no time to ask.
+  static constexpr int64_t kStretchTokens = 1024 * kTile;
+
   int bundle_floats(const TileCodec& codec, const Groups& groups) const {
     return groups.count *
            (std::min(task.rows, kBundle) * groups.values + codec.sums_offsets * kLanes);

@@ -60,6 +60,7 @@ inline void repair_rows(const TaskView& view, float* partials) {
     for (int row = 0; row < view.task.rows; ++row) {
       float* const result = partials + view.partial_offset(head, row);
       if (std::isfinite(greatest_magnitude(result, view.partial.reference))) continue;
+      if (is_requested(view.task.interruption)) return;
       attend_row(view, head, row, result);
     }
   }

@@ -101,6 +101,7 @@ class PrefillKernel : TaskView {
       keys_.advance(tile_at(run.begin));
       values_.advance(tile_at(run.begin));
       for (int64_t token = run.begin; token < run.end; token += kPrefillTile) {
+        if (is_requested(task.interruption)) return false;
         keys_.advance(tile_at(token + kPrefillTile));
         values_.advance(tile_at(token + kPrefillTile));
         for (int head = 0; head < task.heads; ++head) masked |= run_tile(head, tile_at(token));

@@ -7,6 +7,10 @@
 
 namespace kvx {
 
+namespace core {
+struct QueueAccess;
+}
+
 // Runs appends and attention in order on a thread of its own, while the caller goes on.
 //
 // Tensors must stay alive and unchanged until their call has run; those with an owner are kept
@@ -40,6 +44,7 @@ class KVX_API Queue {
   void sync_stream();
 
  private:
+  friend struct core::QueueAccess;
   class KVX_PRIVATE Worker;
   std::unique_ptr<Worker> worker_;
 };
