@@ -4,11 +4,10 @@
 #include <new>
 #include <utility>
 
+#include "base/heap.h"
+
 namespace kvx {
 namespace {
-
-// JAX takes memory without a copy only at this alignment.
-constexpr size_t kAlignment = 64;
 
 void copy_axis(const Tensor& to, const Tensor& from, int axis, std::byte* target,
                const std::byte* source) {
@@ -67,10 +66,9 @@ bool is_row_major(const Tensor& tensor) {
 
 Tensor allocate_host(const Tensor& like) {
   Tensor tensor = row_major_like(like);
-  size_t space = row_major_bytes(tensor) + kAlignment;
-  void* memory = ::operator new(space);
-  tensor.owner = std::shared_ptr<void>(memory, [](void* block) { ::operator delete(block); });
-  tensor.data = std::align(kAlignment, 1, memory, space);
+  std::shared_ptr<void> memory = allocate_bytes(row_major_bytes(tensor));
+  tensor.data = memory.get();
+  tensor.owner = std::move(memory);
   return tensor;
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "base/arithmetic.h"
+#include "base/heap.h"
 
 namespace kvx::cpu {
 
@@ -13,18 +14,14 @@ class Workspace {
  public:
   void reserve(int64_t floats) {
     if (floats <= capacity_) return;
-    lines_.reset(new CacheLine[ceil_div(floats, kFloatsPerLine)]);
+    memory_ = allocate_bytes(floats * sizeof(float));
     capacity_ = floats;
   }
-  float* data() const { return reinterpret_cast<float*>(lines_.get()); }
+  float* data() const { return static_cast<float*>(memory_.get()); }
+  int64_t bytes() const { return capacity_ * sizeof(float); }
 
  private:
-  static constexpr int kFloatsPerLine = 16;
-  struct alignas(64) CacheLine {
-    float floats[kFloatsPerLine];
-  };
-
-  std::unique_ptr<CacheLine[]> lines_;
+  std::shared_ptr<void> memory_;
   int64_t capacity_ = 0;
 };
 
