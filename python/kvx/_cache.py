@@ -32,7 +32,7 @@ class Stats:
         prefix_blocks: The used blocks that a published prefix holds.
         prefix_hits: The calls of `match` that found tokens.
         prefix_hit_tokens: The tokens that those calls found.
-        exact_bytes: The copies of exact tokens, which no other figure or limit counts.
+        exact_bytes: The copies of exact tokens, which `memory_limit` counts but no other figure.
     """
 
     used_bytes: int

@@ -222,6 +222,30 @@ TEST(a_failed_allocation_changes_nothing) {
   }
 }
 
+TEST(a_failed_allocation_only_puts_off_a_compaction) {
+  const test::Folder folder;
+  Floats x(5000, 2, 32, 1), y(40, 2, 32, 2);
+  for (int64_t n = 0;; ++n) {
+    kvx::Cache cache({.layers = {{2, {32}, {32}}}, .memory_limit = 0, .spill_dir = folder.path});
+    kvx::Sequence first = cache.sequence(), last = cache.sequence();
+    first.append(0, x.tensor(), x.tensor());
+    last.append(0, y.tensor(), y.tensor());
+    const auto keys = [&] {
+      const kvx::Tensor read = last.read(0).keys;
+      return std::string(reinterpret_cast<char*>(read.bytes()), 4 * read.size());
+    };
+    const std::string before = keys();
+    allowed = n;
+    first.free();
+    const bool reached = allowed.exchange(-1) < 0;
+    CHECK(keys() == before, "allocation ", n);
+    last.truncate(40);
+    CHECK(keys() == before && cache.stats().free_blocks < 4, "after allocation ", n);
+    CHECK(reached || n > 3, n);
+    if (!reached) return;
+  }
+}
+
 TEST(a_steady_decode_step_allocates_nothing) {
   for (const bool compact : {false, true}) {
     World world(compact);

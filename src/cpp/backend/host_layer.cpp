@@ -31,6 +31,10 @@ void HostLayer::realloc(int64_t slots, int64_t live_slots) {
   for (int index = 0; index < kAllPlanes; ++index) realloc_plane(index, slots, live_slots);
 }
 
+void HostLayer::reserve_addresses(int64_t slots, int64_t live_slots) noexcept {
+  for (HostPlane& plane : token_planes()) plane.reserve(slots, live_slots);
+}
+
 void HostLayer::discard(int64_t first_slot, int64_t slots) noexcept {
   for (int index = 0; index < kAllPlanes; ++index) discard_plane(index, first_slot, slots);
 }

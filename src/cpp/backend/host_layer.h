@@ -22,6 +22,7 @@ class HostLayer {
   Buffers buffers(int64_t slots) const;
 
   void realloc(int64_t slots, int64_t live_slots);
+  void reserve_addresses(int64_t slots, int64_t live_slots) noexcept;
   void discard(int64_t first_slot, int64_t slots) noexcept;
   void spill(const std::string& folder, int64_t live_slots);
   void prefetch_spilled(const AttendJob& job) noexcept;

@@ -7,11 +7,20 @@ void HostPlane::resize(int64_t rows, int64_t live_rows) {
   const int64_t mapped_bytes = mapping_ ? mapping_->size() : 0;
   if (bytes > mapped_bytes) {
     grow(bytes, live_rows * row_bytes_);
-  } else if (can_change_mapping()) {
-    // A larger growth that failed in a later plane may have left this one too large.
+  } else if (can_change_mapping() && !has_reserved_) {
     mapping_->shrink(bytes);
   }
   rows_ = rows;
+}
+
+void HostPlane::reserve(int64_t rows, int64_t live_rows) noexcept {
+  if (has_reserved_ || !can_change_mapping() || is_spilled()) return;
+  has_reserved_ = true;
+  try {
+    if (rows * row_bytes_ > mapping_->size()) grow(rows * row_bytes_, live_rows * row_bytes_);
+  } catch (const std::exception&) {
+    // The plane then grows as any other does.
+  }
 }
 
 void HostPlane::grow(int64_t bytes, int64_t live_bytes) {
@@ -33,6 +42,7 @@ void HostPlane::clear() noexcept {
   mapping_.reset();
   file_.reset();
   rows_ = 0;
+  has_reserved_ = false;
 }
 
 HostPlane HostPlane::spilled_copy(const std::string& folder, int64_t live_rows) const {

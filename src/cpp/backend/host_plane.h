@@ -26,6 +26,8 @@ class HostPlane {
 
   // The first `live_rows` rows keep their contents, also if this throws.
   void resize(int64_t rows, int64_t live_rows);
+  // Tries once to get the addresses for so many rows in memory, so that growth moves nothing.
+  void reserve(int64_t rows, int64_t live_rows) noexcept;
   void clear() noexcept;
   void move(int64_t to, int64_t from, int64_t rows) noexcept {
     if (!mapping_) return;
@@ -58,6 +60,7 @@ class HostPlane {
 
   int64_t row_bytes_;
   int64_t rows_ = 0;
+  bool has_reserved_ = false;
   std::shared_ptr<Mapping> mapping_;
   std::shared_ptr<File> file_;
 };

@@ -77,18 +77,26 @@ class KVCacheManager {
   virtual void resize(const Layout& layout) = 0;
   // Gives a layer its first planes. Throws CacheFullError if there is no room.
   virtual void alloc(int layer, int64_t slots) { realloc(layer, slots, 0); }
-  // Grows a layer's planes to at least `slots`. The first `live_slots` keep their contents, also if
-  // it throws, and an exported plane stays where it is.
+  // Grows a layer's planes to at least `slots`, and may shrink them to that. The first `live_slots`
+  // keep their contents, also if it throws, and an exported plane stays where it is.
   virtual void realloc(int layer, int64_t slots, int64_t live_slots) = 0;
   // Moves a layer's planes to files in `folder`, where they stay and grow until `clear`. A second
   // call moves its summaries. With no folder, a GPU's planes go to the host's memory. Errors of the
   // disk, here and in growth, are std::system_error.
   virtual void spill(int layer, const std::string& folder, int64_t live_slots) = 0;
+  // Hints that a layer's planes are about to be exported, and may come to have so many slots. They
+  // may move, but only if they have never been exported.
+  virtual void reserve_addresses(int /*layer*/, int64_t /*slots*/,
+                                 int64_t /*live_slots*/) noexcept {}
   // Hints that these slots are about to be written.
   virtual void populate(std::span<const int> /*layers*/, int64_t /*first_slot*/,
                         int64_t /*slots*/) noexcept {}
   // Hints that these slots hold nothing any more, so that their memory can be given back.
   virtual void discard(int layer, int64_t first_slot, int64_t slots) noexcept = 0;
+  // The size of the pages in which `discard` gives memory back, or 0 if planes in use keep theirs.
+  virtual int64_t page_bytes() const { return 0; }
+  // Counts the memory that the kernels keep between calls, if the cache has it to itself.
+  virtual int64_t workspace_bytes() const { return 0; }
   // Drops the memory that the kernels keep between calls.
   virtual void release_workspace() noexcept = 0;
   // Drops all planes. Exported ones live on with their last owner.

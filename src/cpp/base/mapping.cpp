@@ -18,17 +18,6 @@ namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
 
-int64_t page_size() {
-  static const int64_t size = sysconf(_SC_PAGESIZE);
-  return size;
-}
-
-// Linux aligns mappings of whole huge pages, and then keeps those pages whole when they move.
-int64_t mapped_size(int64_t bytes) {
-  const int64_t unit = bytes >= kHugePage ? kHugePage : page_size();
-  return round_up(std::max<int64_t>(bytes, 1), unit);
-}
-
 // Returns the part of [start, start + bytes) that is made of whole, aligned pages of that size.
 std::span<std::byte> whole_pages(std::byte* start, int64_t bytes, int64_t page_bytes) {
   const int64_t skipped = -reinterpret_cast<uintptr_t>(start) & (page_bytes - 1);
@@ -39,6 +28,18 @@ std::span<std::byte> whole_pages(std::byte* start, int64_t bytes, int64_t page_b
 
 }  // namespace
 
+int64_t page_size() {
+  static const int64_t size = sysconf(_SC_PAGESIZE);
+  return size;
+}
+
+// Linux aligns mappings of whole huge pages, and then keeps those pages whole when they move. A
+// file is not rounded so, as all of it takes room on the disk.
+int64_t Mapping::mapped_size(int64_t bytes) const {
+  const int64_t unit = bytes >= kHugePage && !file_ ? kHugePage : page_size();
+  return round_up(std::max<int64_t>(bytes, 1), unit);
+}
+
 void Mapping::map(int flags, int descriptor) {
   void* memory = mmap(nullptr, size_, PROT_READ | PROT_WRITE, flags, descriptor, 0);
   if (memory == MAP_FAILED) {
@@ -48,7 +49,8 @@ void Mapping::map(int flags, int descriptor) {
   data_ = static_cast<std::byte*>(memory);
 }
 
-Mapping::Mapping(int64_t bytes) : size_(mapped_size(bytes)) {
+Mapping::Mapping(int64_t bytes) {
+  size_ = mapped_size(bytes);
   map(MAP_PRIVATE | MAP_ANONYMOUS, -1);
 #ifdef __linux__
   // A huge page at the end of the written part would waste up to 2 MiB in every mapping.
@@ -56,8 +58,8 @@ Mapping::Mapping(int64_t bytes) : size_(mapped_size(bytes)) {
 #endif
 }
 
-Mapping::Mapping(int64_t bytes, std::shared_ptr<File> file)
-    : size_(mapped_size(bytes)), file_(std::move(file)) {
+Mapping::Mapping(int64_t bytes, std::shared_ptr<File> file) : file_(std::move(file)) {
+  size_ = mapped_size(bytes);
   if (file_->size() < size_) file_->resize(size_);
   map(MAP_SHARED, file_->descriptor());
 }

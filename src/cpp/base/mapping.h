@@ -38,6 +38,7 @@ class Mapping {
   void read_ahead(int64_t offset, int64_t bytes) noexcept;
 
  private:
+  int64_t mapped_size(int64_t bytes) const;
   void map(int flags, int descriptor);
 
   std::byte* data_ = nullptr;
@@ -46,6 +47,7 @@ class Mapping {
   bool expects_random_reads_ = false;
 };
 
+int64_t page_size();
 // Returns the bytes of main memory and swap. Swap of no fixed size counts as much as main memory.
 int64_t system_memory();
 

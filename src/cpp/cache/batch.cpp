@@ -38,12 +38,18 @@ Batch::Batch(std::shared_ptr<core::CacheState> cache, std::vector<Sequence> sequ
 }
 
 void Batch::append(int64_t layer, const Tensor& k, const Tensor& v, Counts counts) {
-  core::LayerStep("append", *cache_, layer, {states_, true, counts}).append(k, v);
+  core::LayerStep step("append", *cache_, layer, {states_, true, counts});
+  step.append(k, v);
+  cache_->finish_step(states_, static_cast<int>(layer), core::StepKind::kAppend);
 }
 
 Attention Batch::attend(int64_t layer, const Tensor& q, const AttendOptions& options,
                         Counts counts) {
-  return core::LayerStep("attend", *cache_, layer, {states_, true, counts}).attend(q, options);
+  core::LayerStep step("attend", *cache_, layer, {states_, true, counts});
+  Attention results = step.attend(q, options);
+  cache_->finish_step(states_, static_cast<int>(layer),
+                      options.k ? core::StepKind::kAppendAndAttend : core::StepKind::kAttend);
+  return results;
 }
 
 void Batch::reorder(std::span<const int64_t> indices) {
@@ -69,6 +75,7 @@ void Batch::reorder(std::span<const int64_t> indices) {
     cache_->truncate(*target, 0);
     *target = std::move(contents);
   }
+  cache_->settle_memory();
 }
 
 void Batch::accept(std::span<const int64_t> drafted,

@@ -11,13 +11,19 @@ Sequence::Sequence(std::shared_ptr<core::CacheState> cache)
 
 void Sequence::append(int64_t layer, const Tensor& k, const Tensor& v) {
   core::SequenceState* const member = state_.get();
-  core::LayerStep("append", state_->cache(), layer, {.members = {&member, 1}}).append(k, v);
+  core::LayerStep step("append", state_->cache(), layer, {.members = {&member, 1}});
+  step.append(k, v);
+  state_->cache().finish_step({&member, 1}, static_cast<int>(layer), core::StepKind::kAppend);
 }
 
 Attention Sequence::attend(int64_t layer, const Tensor& q, const AttendOptions& options) {
   core::SequenceState* const member = state_.get();
-  return core::LayerStep("attend", state_->cache(), layer, {.members = {&member, 1}})
-      .attend(q, options);
+  core::LayerStep step("attend", state_->cache(), layer, {.members = {&member, 1}});
+  Attention results = step.attend(q, options);
+  state_->cache().finish_step(
+      {&member, 1}, static_cast<int>(layer),
+      options.k ? core::StepKind::kAppendAndAttend : core::StepKind::kAttend);
+  return results;
 }
 
 void Sequence::truncate(int64_t length) {
@@ -31,6 +37,7 @@ void Sequence::truncate(int64_t length) {
   contents.tokens.check_can_go_back("truncate", length);
   state_->cache().truncate(contents, length);
   contents.history.note_truncate(held, length);
+  state_->cache().settle_memory();
 }
 
 void Sequence::accept(int64_t drafted, std::span<const int64_t> indices) {
@@ -51,6 +58,7 @@ Sequence Sequence::fork() const {
   state_->check_between_steps("fork");
   child.state_->contents() = core::Contents(state_->contents());
   state_->cache().share(child.state_->contents());
+  state_->cache().admit("fork", child.state_->contents());
   return child;
 }
 
@@ -63,6 +71,7 @@ void Sequence::publish(TokenIds tokens, std::string_view salt) const {
   const auto lock = state_->enter("publish");
   core::check_publishable(state_->contents(), tokens);
   state_->cache().prefixes().publish(state_->contents(), tokens, salt);
+  state_->cache().settle_memory();
 }
 
 int64_t Sequence::length() const {

@@ -32,12 +32,14 @@ std::unique_lock<std::mutex> CacheState::enter() {
 }
 
 std::list<Contents*>::iterator CacheState::add_sequence(Contents& contents) {
+  contents.recount(storage_);
   return sequences_.insert(sequences_.end(), &contents);
 }
 
 void CacheState::remove_sequence(std::list<Contents*>::iterator entry) noexcept {
   truncate(**entry, 0);
   sequences_.erase(entry);
+  settle_memory();
 }
 
 void CacheState::share(const Contents& contents) noexcept {
@@ -61,11 +63,30 @@ void CacheState::abandon_step(Contents& contents) noexcept {
 void CacheState::finish_shrinking(Contents& contents) noexcept {
   if (contents.tokens.reserved_length() == 0) contents.sparse.set_has_written_anchors(false);
   exact_.truncate(contents.exact, contents.tokens);
+  contents.recount(storage_);
+}
+
+void CacheState::finish_step(Sequences members, int layer, StepKind kind) noexcept {
+  exact_trimmer_.finish_step(members, layer, kind);
+  settle_memory();
+}
+
+void CacheState::admit(const char* operation, Contents& contents) {
+  contents.recount(storage_);
+  storage_.check_bookkeeping(operation);
+  settle_memory();
+}
+
+void CacheState::unpin(const PinnedBlocks& pinned) noexcept {
+  pager_.unpin(pinned);
+  memory_keeper_.note_unpin();
+  settle_memory();
 }
 
 void CacheState::clear() noexcept {
   pager_.clear();
   exact_.clear();
+  exact_trimmer_.reset();
   prefixes_.clear();
   for (Contents* contents : sequences_) {
     pager_.forget_blocks(contents->tokens);
@@ -74,6 +95,7 @@ void CacheState::clear() noexcept {
     truncate(*contents, 0);
   }
   storage_.manager().release_workspace();
+  settle_memory();
 }
 
 int64_t CacheState::release_memory(bool spill) {
@@ -82,13 +104,12 @@ int64_t CacheState::release_memory(bool spill) {
   }
   storage_.manager().check_ready();
   while (prefixes_.evict()) continue;
-  step_memory_.release_memory();
-  const int64_t bytes = storage_.release(spill);
-  return bytes + exact_.release(spill);
+  return memory_keeper_.release(spill);
 }
 
 Stats CacheState::stats() const {
   Stats stats = storage_.stats();
+  stats.resident_bytes += memory_keeper_.stranded_bytes();
   stats.sequences = std::ssize(sequences_);
   stats.prefix_blocks = prefixes_.held_blocks();
   stats.prefix_hits = prefixes_.hits();

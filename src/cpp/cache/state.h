@@ -7,6 +7,7 @@
 #include "base/fork_safe_mutex.h"
 #include "cache/attend/step_memory.h"
 #include "cache/exact/exact_store.h"
+#include "cache/memory_keeper.h"
 #include "cache/paging/pager.h"
 #include "cache/paging/slot_reserver.h"
 #include "cache/paging/token_packer.h"
@@ -55,6 +56,15 @@ class CacheState {
   // Gives back what a failed step has reserved and not written.
   void abandon_step(Contents& contents) noexcept;
 
+  // Each call that may have taken or freed memory ends with one of these, as they may renumber
+  // blocks and drop exact copies. The second is for an append or an attend that has succeeded.
+  void settle_memory() noexcept { memory_keeper_.settle(); }
+  void finish_step(Sequences members, int layer, StepKind kind) noexcept;
+  // Settles a sequence that has just come to share another's blocks, or throws CacheFullError.
+  void admit(const char* operation, Contents& contents);
+  // Releases the blocks of a view, and settles.
+  void unpin(const PinnedBlocks& pinned) noexcept;
+
   // See the functions of these names in Cache.
   void clear() noexcept;
   int64_t release_memory(bool spill);
@@ -74,6 +84,9 @@ class CacheState {
   PrefixIndex prefixes_{storage_, exact_};
   StepMemory step_memory_{storage_, exact_};
   std::list<Contents*> sequences_;
+  ExactTrimmer exact_trimmer_{exact_, storage_, sequences_};
+  MemoryKeeper memory_keeper_{storage_,  exact_,       exact_trimmer_,
+                              prefixes_, step_memory_, sequences_};
 };
 
 }  // namespace kvx::core

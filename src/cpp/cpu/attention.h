@@ -13,6 +13,10 @@ class AttentionRunner {
   // Gets the memory, so that `run` on the same job cannot fail.
   void prepare(const Kernels& kernels, const AttendJob& job) { whole_.prepare(kernels, job); }
   void run(const Kernels& kernels, const AttendJob& job) noexcept;
+  int64_t workspace_bytes() const {
+    return whole_.workspace_bytes() + first_.workspace_bytes() + second_.workspace_bytes() +
+           results_.bytes();
+  }
 
  private:
   // Splits the segments into prefixes and rests. Returns false if nothing is worth sharing.

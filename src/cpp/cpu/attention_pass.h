@@ -15,6 +15,7 @@ class AttentionPass {
   // Gets the memory, so that `run` on the same job cannot fail.
   void prepare(const Kernels& kernels, const AttendJob& job);
   void run(const Kernels& kernels, const AttendJob& job) noexcept;
+  int64_t workspace_bytes() const { return partials_.bytes() + scratch_.bytes(); }
 
  private:
   // A task, and its place among those that share its rows and split its tokens.

@@ -25,9 +25,16 @@ class CpuKVCacheManager final : public KVCacheManager {
   void spill(int layer, const std::string& folder, int64_t live_slots) override {
     layers_[layer].spill(folder, live_slots);
   }
+  void reserve_addresses(int layer, int64_t slots, int64_t live_slots) noexcept override {
+    layers_[layer].reserve_addresses(slots, live_slots);
+  }
   void populate(std::span<const int> layers, int64_t first_slot, int64_t slots) noexcept override;
   void discard(int layer, int64_t first_slot, int64_t slots) noexcept override {
     layers_[layer].discard(first_slot, slots);
+  }
+  int64_t page_bytes() const override { return page_size(); }
+  int64_t workspace_bytes() const override {
+    return attention_.workspace_bytes() + summaries_.workspace_bytes();
   }
   void release_workspace() noexcept override {
     attention_ = {};

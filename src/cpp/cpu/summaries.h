@@ -15,6 +15,7 @@ class SummaryRunner {
                  std::span<const int32_t> blocks) const;
   void select(const SelectJob& job);
   void add_importance(const ImportanceJob& job);
+  int64_t workspace_bytes() const { return weights_.bytes() + scores_.bytes() + scratch_.bytes(); }
 
  private:
   void set_weights(const SelectJob& job, int rows);

@@ -144,6 +144,8 @@ void export_chunk(const Sequence& handle, ChunkId id, std::string_view key, std:
   const std::vector<int32_t> blocks = blocks_of(sequence, id);
   if (blocks.empty()) fail("publish: the cache was cleared meanwhile. Publish again.");
   ChunkCopier(sequence.cache(), id.part).write_chunk(blocks, key, to);
+  // The caller frees its buffer once the store has the chunk.
+  sequence.cache().storage().heap().note_freed(bytes_of(sequence.cache().layout(), id));
 }
 
 std::vector<ChunkId> lacking_chunks(const Cache& handle, TokenIds tokens, std::string_view salt) {
@@ -203,6 +205,8 @@ std::vector<ChunkId> import_chunks(const Cache& handle, TokenIds tokens, std::st
   }
 
   const auto lock = cache.enter();
+  // The caller is about to free the chunks' bytes.
+  for (const Chunk& chunk : chunks) cache.storage().heap().note_freed(std::ssize(chunk.bytes));
   const int64_t covered_tokens = (chunks.back().id.index + 1) * chunk_tokens(handle);
   const Path path = cache.prefixes().insert(tokens.first(covered_tokens), salt);
   const ScopeExit touch([&] { cache.prefixes().touch(path); });

@@ -209,6 +209,8 @@ Sequence read_snapshot(Cache& handle, const std::string& path) {
       core::zero_importance(cache.storage(), contents.tokens, layer, {0, length});
     core::refresh_anchors(cache.storage(), contents.tokens, layer, {0, length}, length);
   }
+  contents.recount(cache.storage());
+  cache.settle_memory();
   return sequence;
 }
 

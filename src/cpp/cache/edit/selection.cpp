@@ -37,6 +37,15 @@ Packing checked_packing(const char* operation, const Layout& layout, const Selec
   return {&tokens, base, selection.indices};
 }
 
+void refresh_moved_anchors(CacheState& cache, std::span<const Packing> packings) {
+  for (const Packing& packing : packings) {
+    const TokenRange moved{packing.first_moved(), packing.new_length()};
+    for (int layer = 0; layer < std::ssize(cache.layout().layers); ++layer) {
+      refresh_anchors(cache.storage(), *packing.tokens, layer, moved, moved.end);
+    }
+  }
+}
+
 }  // namespace
 
 void select_tokens(const char* operation, CacheState& cache,
@@ -65,17 +74,13 @@ void select_tokens(const char* operation, CacheState& cache,
       contents.history.note_accept(packing.base, packing.first_moved());
     } else {
       contents.history.note_keep(std::move(*positions), packing.first_moved());
+      contents.recount(cache.storage());
       ++positions;
     }
   }
 
-  if (!cache.layout().sparse) return;
-  for (const Packing& packing : packings) {
-    const TokenRange moved{packing.first_moved(), packing.new_length()};
-    for (int layer = 0; layer < std::ssize(cache.layout().layers); ++layer) {
-      refresh_anchors(cache.storage(), *packing.tokens, layer, moved, moved.end);
-    }
-  }
+  if (cache.layout().sparse) refresh_moved_anchors(cache, packings);
+  cache.settle_memory();
 }
 
 }  // namespace kvx::core

@@ -158,6 +158,7 @@ class RangeAccess {
     if (!range.empty()) contents_.history.note_write(range.begin);
     cache_.exact().forget(contents_.exact, layer_, range);
     core::refresh_anchors(cache_.storage(), tokens, layer_, range, tokens.length(layer_));
+    cache_.settle_memory();
   }
 
   const std::unique_lock<std::mutex> lock_;

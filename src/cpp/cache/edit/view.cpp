@@ -14,10 +14,13 @@ struct ViewOwner {
   ViewOwner(const ViewOwner&) = delete;
   ViewOwner& operator=(const ViewOwner&) = delete;
   ~ViewOwner() {
+    // The planes go first, as a spill file cannot shrink while it is exported.
+    key_plane.reset();
+    value_plane.reset();
     const std::shared_ptr<core::CacheState> live_cache = cache.lock();
     if (!live_cache) return;
     const auto lock = live_cache->lock();
-    live_cache->pager().unpin(blocks);
+    live_cache->unpin(blocks);
   }
 
   std::weak_ptr<core::CacheState> cache;

@@ -20,6 +20,8 @@ class ExactCopy {
   std::span<const int32_t> slots() const { return slots_; }
 
   bool has(int64_t index) const { return index < first_end_ || index >= latest_begin_; }
+  // Whether any query has attended since the latest append.
+  bool was_attended() const { return was_attended_; }
 
  private:
   friend class ExactStore;
@@ -27,7 +29,7 @@ class ExactCopy {
   std::vector<int32_t> slots_;
   int64_t first_end_ = 0;
   int64_t latest_begin_ = 0;
-  bool was_attended_ = false;  // since the latest append
+  bool was_attended_ = false;
 };
 
 // All layers' copies. Copying this shares no slot: only the ExactStore changes who holds one.
@@ -38,6 +40,8 @@ class ExactCopies {
 
   // The layer must be one that keeps copies.
   const ExactCopy& operator[](int layer) const { return layers_[layer]; }
+  // The number of tokens in the latest append to any of those layers.
+  int64_t latest_append() const { return latest_append_; }
 
  private:
   friend class ExactStore;
@@ -45,6 +49,7 @@ class ExactCopies {
   std::vector<ExactCopy> layers_;  // empty if no layer keeps copies
   // The layer that still has a copy of a whole long append, until the step moves on.
   std::optional<int> long_layer_;
+  int64_t latest_append_ = 0;
 };
 
 }  // namespace kvx::core

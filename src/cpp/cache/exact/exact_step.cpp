@@ -111,6 +111,12 @@ void ExactStep::place_result(int layer, AttendJob& job, const Tensor& out) {
   job.prior_lse = as_head_numbers(view);
 }
 
+void ExactStep::finish() noexcept {
+  if (!large_result_.data) return;
+  large_result_ = {};
+  slots_ = std::vector<int32_t>();
+}
+
 AttendJob ExactStep::attend(Sequences members, int layer, AttendJob& job,
                             std::span<Segment> segments, const Tensor& out) {
   list_copies(members, layer, segments, job.keys.block_size);

@@ -24,8 +24,8 @@ class ExactStep {
   // that result in. Returns the job that it ran, which is valid until `finish`.
   AttendJob attend(Sequences members, int layer, AttendJob& job, std::span<Segment> segments,
                    const Tensor& out);
-  // Drops the result of `attend` if it is too large to keep for the next step.
-  void finish() noexcept { large_result_ = {}; }
+  // Drops what `attend` has made if it is too large to keep for the next step.
+  void finish() noexcept;
   void release_memory() noexcept { kept_result_ = {}; }
 
  private:

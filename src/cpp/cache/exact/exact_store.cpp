@@ -2,36 +2,39 @@
 
 #include <algorithm>
 #include <map>
+#include <new>
 #include <tuple>
 #include <utility>
 
 namespace kvx::core {
 namespace {
 
-// Decoding stays under this, so only the copies of long appends spill.
-constexpr int64_t kLeastMemoryLimit = 16 << 20;
-// The copy of a longer append is dropped as soon as the step has moved on to another layer.
-constexpr int64_t kLongAppend = 256;
+// Gives up a list's spare room if that is more than its size plus `spare`, and there is memory to.
+void shrink_list(std::vector<int32_t>& slots, int64_t spare) noexcept {
+  if (slots.capacity() <= 2 * slots.size() + spare) return;
+  try {
+    slots = std::vector(slots);
+  } catch (const std::bad_alloc&) {
+    // The list only stays larger than it has to be.
+  }
+}
 
+// The copies have no limit of their own: the cache's MemoryKeeper spills or drops them.
 CacheOptions options_for_copies(const LayerLayout& layer, const CacheOptions& cache) {
   const Encoding keys{layer.keys.dim, layer.keys.exact_format()};
   const Encoding values{layer.values.dim, layer.values.exact_format()};
-  CacheOptions options{.layers = {{layer.keys.heads, keys, values}},
-                       .block_size = 1,
-                       .device = cache.device,
-                       .spill_dir = cache.spill_dir,
-                       .spill_to_host = cache.spill_to_host,
-                       .metal_queue = cache.metal_queue};
-  if ((cache.spill_dir || cache.spill_to_host) && cache.memory_limit) {
-    options.memory_limit = std::max(*cache.memory_limit / 4, kLeastMemoryLimit);
-  }
-  return options;
+  return {.layers = {{layer.keys.heads, keys, values}},
+          .block_size = 1,
+          .device = cache.device,
+          .spill_dir = cache.spill_dir,
+          .spill_to_host = cache.spill_to_host,
+          .metal_queue = cache.metal_queue};
 }
 
 }  // namespace
 
 ExactStore::ExactStore(const Layout& layout, const CacheOptions& options)
-    : layout_(layout), shape_of_layer_(layout.layers.size(), -1) {
+    : layout_(layout), kept_(layout.exact), shape_of_layer_(layout.layers.size(), -1) {
   std::map<std::tuple<int, int, int, Format, Format>, int> known_shapes;
   for (int index = 0; index < std::ssize(layout.layers); ++index) {
     const LayerLayout& layer = layout.layers[index];
@@ -50,7 +53,7 @@ void ExactStore::add_slots(ExactCopy& copy, int layer, int64_t count) noexcept {
   copy.was_attended_ = false;
   // While no token lacks a copy, the run of first tokens can still grow.
   if (copy.first_end_ == copy.latest_begin_) {
-    const int64_t first_end = std::min(layout_.exact.first, copy.length());
+    const int64_t first_end = std::min(kept_.first, copy.length());
     copy.first_end_ = first_end;
     copy.latest_begin_ = first_end;
   }
@@ -66,17 +69,34 @@ void ExactStore::erase_slots(ExactCopy& copy, int layer, int64_t first_entry,
 // Keeps only the copies that the next query needs.
 void ExactStore::shorten(ExactCopies& copies, int layer) noexcept {
   const ExactCopy& copy = copies[layer];
-  forget(copies, layer, {copy.latest_begin(), copy.length() - layout_.exact.last});
+  forget(copies, layer, {copy.latest_begin(), copy.length() - kept_.last});
+}
+
+void ExactStore::drop_surplus(ExactCopies& copies, int layer) noexcept {
+  shorten(copies, layer);
+  shrink_list(copies.layers_[layer].slots_, 8);
+}
+
+bool ExactStore::drop_all_but_kept(ExactCopies& copies) noexcept {
+  bool has_dropped = false;
+  for (const int layer : layers_) {
+    const size_t before = copies[layer].slots().size();
+    forget(copies, layer, {kept_.first, copies[layer].first_end()});
+    drop_surplus(copies, layer);
+    has_dropped |= copies[layer].slots().size() < before;
+  }
+  return has_dropped;
 }
 
 void ExactStore::prepare_append(ExactCopies& copies, int layer, int64_t count) {
   std::vector<int32_t>& slots = copies.layers_[layer].slots_;
+  shrink_list(slots, kLongAppend + 2 * count);
   const int64_t most = layout_.exact.first + layout_.exact.last + count;
   const int64_t needed = std::min(std::ssize(slots) + count, most);
   if (std::cmp_less(slots.capacity(), needed)) slots.reserve(std::min(2 * needed, most));
   if (count == 0 || !copies.long_layer_) return;
   // Dropping an earlier layer's long copy now lets the new tokens have its memory.
-  if (copies[*copies.long_layer_].was_attended_) shorten(copies, *copies.long_layer_);
+  if (copies[*copies.long_layer_].was_attended_) drop_surplus(copies, *copies.long_layer_);
   copies.long_layer_.reset();
 }
 
@@ -88,6 +108,7 @@ void ExactStore::append(ExactCopies& copies, int layer, int64_t count) noexcept 
   shorten(copies, layer);
   add_slots(copies.layers_[layer], layer, count);
   if (count > kLongAppend) copies.long_layer_ = layer;
+  copies.latest_append_ = count;
 }
 
 void ExactStore::note_attended(ExactCopies& copies, int layer) noexcept {
@@ -109,6 +130,8 @@ void ExactStore::truncate(ExactCopies& copies, const PagedTokens& tokens) noexce
     copy.latest_begin_ = std::min(copy.latest_begin_, length);
     const int64_t kept = copy.first_end_ + length - copy.latest_begin_;
     erase_slots(copy, layer, kept, std::ssize(copy.slots_) - kept);
+    // A loop with drafts is about to need its room again.
+    shrink_list(copy.slots_, length > 0 ? kLongAppend : 0);
   }
   trim();
 }
@@ -137,7 +160,7 @@ void ExactStore::pack_layer(ExactCopy& copy, int layer, int64_t base,
   const auto old_index = [&](int64_t index) {
     return index < base ? index : base + indices[index - base];
   };
-  const int64_t most_first = std::min(layout_.exact.first, length);
+  const int64_t most_first = std::min(kept_.first, length);
   int64_t first_end = 0;
   while (first_end < most_first && copy.has(old_index(first_end))) ++first_end;
   int64_t latest_begin = length;
@@ -159,6 +182,7 @@ void ExactStore::pack_layer(ExactCopy& copy, int layer, int64_t base,
     }
   }
   copy.slots_.resize(kept);
+  shrink_list(copy.slots_, kLongAppend);
   copy.first_end_ = first_end;
   copy.latest_begin_ = latest_begin;
 }
@@ -175,8 +199,8 @@ void ExactStore::take_slots(const char* operation, ExactCopies& copies, int laye
 }
 
 // Calls body(layer, its slots) for each layer of a list.
-template <class Body>
-void ExactStore::for_each_layer(const ExactSlots& list, const Body& body) const {
+template <class List, class Body>
+void ExactStore::for_each_layer(List& list, const Body& body) const {
   for (size_t i = 0; i < layers_.size(); ++i) {
     const size_t tokens = list.size() / layers_.size();
     body(layers_[i], std::span(list).subspan(i * tokens, tokens));
@@ -239,6 +263,18 @@ void ExactStore::release_list(const ExactSlots& list) noexcept {
   });
 }
 
+void ExactStore::visit_slots(ExactCopies& copies, int shape, const SlotsVisitor& visit) const {
+  for (const int layer : layers_) {
+    if (shape_of_layer_[layer] == shape) visit(copies.layers_[layer].slots_);
+  }
+}
+
+void ExactStore::visit_list(ExactSlots& list, int shape, const SlotsVisitor& visit) const {
+  for_each_layer(list, [&](int layer, std::span<int32_t> slots) {
+    if (shape_of_layer_[layer] == shape) visit(slots);
+  });
+}
+
 void ExactStore::check_process() const {
   for (const auto& shape : shapes_) shape->storage.check_process();
 }
@@ -247,9 +283,9 @@ void ExactStore::trim() noexcept {
   for (const auto& shape : shapes_) shape->storage.trim();
 }
 
-int64_t ExactStore::release(bool spill) {
+int64_t ExactStore::bytes_in_memory() const {
   int64_t bytes = 0;
-  for (const auto& shape : shapes_) bytes += shape->storage.release(spill);
+  for (const auto& shape : shapes_) bytes += shape->storage.memory_use().used;
   return bytes;
 }
 

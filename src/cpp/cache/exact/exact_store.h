@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -19,9 +20,17 @@ using ExactSlots = std::vector<int32_t>;
 // the copy of a long prompt takes the same memory layer after layer.
 class ExactStore {
  public:
+  // The copy of a longer append is dropped as soon as the step has moved on to another layer.
+  static constexpr int64_t kLongAppend = 256;
+
   ExactStore(const Layout& layout, const CacheOptions& options);
 
   ExactTokens exact_tokens() const { return layout_.exact; }
+  // How many copies a sequence keeps. That is fewer while memory is short.
+  ExactTokens kept_tokens() const { return kept_; }
+  void set_kept_tokens(ExactTokens kept) noexcept { kept_ = kept; }
+  // The layers that keep copies.
+  std::span<const int> layers() const { return layers_; }
 
   // These describe where a layer's copies are. The layer must be one that keeps copies.
   Device& device(int layer) const { return storage(layer).device(); }
@@ -37,6 +46,10 @@ class ExactStore {
   // Takes slots for the new tokens. Both of the calls above come first.
   void append(ExactCopies& copies, int layer, int64_t count) noexcept;
   void note_attended(ExactCopies& copies, int layer) noexcept;
+  // Keeps only the latest copies that the next query needs, and the first ones.
+  void drop_surplus(ExactCopies& copies, int layer) noexcept;
+  // Brings every layer down to kept_tokens(). Returns whether that dropped any copy.
+  bool drop_all_but_kept(ExactCopies& copies) noexcept;
 
   // ---- Edits ----
 
@@ -62,12 +75,21 @@ class ExactStore {
   void share_list(const ExactSlots& list) noexcept;
   void release_list(const ExactSlots& list) noexcept;
 
+  // ---- Shapes. The layers of one shape share a Storage, and so number their slots together. ----
+
+  using SlotsVisitor = std::function<void(std::span<int32_t>)>;
+  int shapes() const { return static_cast<int>(shapes_.size()); }
+  Storage& shape_storage(int shape) const { return shapes_[shape]->storage; }
+  // These two show the slots of one shape to a Compactor.
+  void visit_slots(ExactCopies& copies, int shape, const SlotsVisitor& visit) const;
+  void visit_list(ExactSlots& list, int shape, const SlotsVisitor& visit) const;
+
   // ---- Memory. These do what Storage's do, for the planes of every shape. ----
 
   void check_process() const;
   void trim() noexcept;
-  int64_t release(bool spill);
   int64_t used_bytes() const;
+  int64_t bytes_in_memory() const;  // the used ones that have not spilled
   // Every sequence's copies must then be passed to `forget_slots`.
   void clear() noexcept;
   void forget_slots(ExactCopies& copies) noexcept;
@@ -82,8 +104,8 @@ class ExactStore {
 
   Storage& storage(int layer) const { return shapes_[shape_of_layer_[layer]]->storage; }
   BlockAllocator& slots_of(int layer) const { return storage(layer).blocks(0); }
-  template <class Body>
-  void for_each_layer(const ExactSlots& list, const Body& body) const;
+  template <class List, class Body>
+  void for_each_layer(List& list, const Body& body) const;
   void add_slots(ExactCopy& copy, int layer, int64_t count) noexcept;
   void erase_slots(ExactCopy& copy, int layer, int64_t first_entry, int64_t count) noexcept;
   void shorten(ExactCopies& copies, int layer) noexcept;
@@ -91,7 +113,8 @@ class ExactStore {
                   std::span<const int64_t> indices) noexcept;
 
   const Layout& layout_;
-  std::vector<int> layers_;  // those that keep copies
+  ExactTokens kept_;
+  std::vector<int> layers_;
   std::vector<std::unique_ptr<Shape>> shapes_;
   std::vector<int> shape_of_layer_;
 };

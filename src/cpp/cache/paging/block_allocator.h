@@ -2,21 +2,32 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <vector>
 
 namespace kvx::core {
 
 inline constexpr int32_t kNoBlock = -1;
 
-// Knows which blocks are in use, and by how many holders. Only `reserve` allocates memory.
+// Knows which blocks are in use, and by how many holders. A free block is *idle* if it has been
+// written and still takes memory, and else *clean*. Only `reserve` and `renumbered` allocate.
 class BlockAllocator {
  public:
+  using RunVisitor = std::function<void(int64_t first, int64_t count)>;
+  // The heap memory that each known block takes here.
+  static constexpr int64_t kEntryBytes = 13;
+
   int64_t capacity() const { return capacity_; }
   int64_t used() const { return used_; }
-  // Counts the free blocks that were written once, and so still take memory.
   int64_t idle() const { return idle_; }
   // Returns one more than the highest block in use.
   int64_t extent() const;
+  // Returns one more than the highest block that has ever been in use.
+  int64_t known() const { return std::ssize(blocks_); }
+  // Sums the holders of all blocks, without the published prefixes.
+  int64_t holds() const { return holds_; }
+  // Counts how often a block has become clean, or has ceased to be.
+  int64_t clean_changes() const { return clean_changes_; }
 
   // Lets a later `grow(blocks)` succeed.
   void reserve(int64_t blocks);
@@ -24,35 +35,56 @@ class BlockAllocator {
 
   // Takes a free block, which must exist: the one after `previous` if possible, else the lowest.
   int32_t take(int32_t previous) noexcept;
-  void share(int32_t block) noexcept { ++blocks_[block].holders; }
+  void share(int32_t block) noexcept {
+    ++blocks_[block].holders;
+    ++holds_;
+  }
   void release(int32_t block) noexcept;
   int64_t holders(int32_t block) const { return blocks_[block].holders; }
   // `released` names a block once for each holder that is about to release it. This sorts that
   // list, and counts the blocks that will then be free.
   int64_t count_freed_by(std::vector<int64_t>& released) const;
 
+  // A published prefix is a holder too, but one that only offers the block to those who may want
+  // it.
+  void offer(int32_t block) noexcept;
+  void withdraw(int32_t block) noexcept;
+  // Counts the other holders.
+  int64_t users(int32_t block) const { return blocks_[block].holders - blocks_[block].offers; }
+
   // No holder of a block sees more of its slots than its fill mark. A holder that sees exactly that
   // many may append in place, even though the block is shared.
   int64_t fill_mark(int32_t block) const { return blocks_[block].fill_mark; }
   void set_fill_mark(int32_t block, int64_t slots) { blocks_[block].fill_mark = slots; }
 
-  // Calls discard(first, count) for each run of free blocks that has idle ones. None is idle after.
-  void drain_idle(const std::function<void(int64_t, int64_t)>& discard) noexcept;
+  // Calls `discard` for each run of free blocks that has idle ones. All are clean after.
+  void drain_idle(const RunVisitor& discard) noexcept;
+  // Visits each run of free blocks, or of clean ones that comes before a block which is not.
+  void for_free_runs(const RunVisitor& visit) const;
+  void for_inner_clean_runs(const RunVisitor& visit) const;
+
+  // Returns an allocator of that capacity in which each used block has the number targets[block],
+  // and no block is idle. The targets must rise.
+  BlockAllocator renumbered(std::span<const int32_t> targets, int64_t capacity) const;
 
  private:
   struct Block {
     uint32_t holders = 0;
-    uint32_t fill_mark = 0;  // also non-zero for an idle block
+    uint32_t offers = 0;  // how many of those are prefixes
+    uint32_t fill_mark = 0;
   };
+  using Bits = std::vector<uint64_t>;  // one for each block
 
-  bool is_used(int32_t block) const { return used_bits_[block / 64] >> (block % 64) & 1; }
   int32_t lowest_free() noexcept;
 
   std::vector<Block> blocks_;
-  std::vector<uint64_t> used_bits_;
+  Bits used_bits_;
+  Bits written_bits_;  // the used and the idle blocks
   int64_t capacity_ = 0;
   int64_t used_ = 0;
   int64_t idle_ = 0;
+  int64_t holds_ = 0;
+  int64_t clean_changes_ = 0;
   int64_t first_open_word_ = 0;  // all words of used_bits_ before it are full
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <new>
+#include <span>
 
 #include "cache/paging/block_allocator.h"
 #include "kvx/tensor.h"
@@ -27,6 +29,7 @@ class BlockTable {
   int64_t size() const { return size_; }
   int64_t gap() const { return gap_; }  // in blocks
   const int32_t* data() const { return entries_.get(); }
+  std::span<int32_t> entries() { return {entries_.get(), static_cast<size_t>(size_)}; }
   int32_t& operator[](int64_t entry) { return entries_[entry]; }
   int32_t operator[](int64_t entry) const { return entries_[entry]; }
   int32_t before(int64_t entry) const { return entry > 0 ? entries_[entry - 1] : kNoBlock; }
@@ -34,11 +37,17 @@ class BlockTable {
 
   void reserve(int64_t count) {
     if (count <= capacity_) return;
-    const int64_t capacity = std::max({count, 2 * capacity_, int64_t{8}});
-    std::shared_ptr<int32_t[]> entries(new int32_t[capacity]);
-    std::copy_n(entries_.get(), size_, entries.get());
-    entries_ = std::move(entries);
-    capacity_ = capacity;
+    move_to_array(std::max({count, 2 * capacity_, int64_t{8}}));
+  }
+  // Gives up most of the room beyond `count` entries, if that is much and there is memory to do so.
+  void shrink_towards(int64_t count) noexcept {
+    count = std::max(count, size_);
+    if (capacity_ <= 3 * count + 32) return;
+    try {
+      move_to_array(count + count / 2 + 8);
+    } catch (const std::bad_alloc&) {
+      // The table only stays larger than it has to be.
+    }
   }
   // The table must have reserved room.
   void push(int32_t block) noexcept { entries_[size_++] = block; }
@@ -63,6 +72,13 @@ class BlockTable {
   }
 
  private:
+  void move_to_array(int64_t capacity) {
+    std::shared_ptr<int32_t[]> entries(new int32_t[capacity]);
+    std::copy_n(entries_.get(), size_, entries.get());
+    entries_ = std::move(entries);
+    capacity_ = capacity;
+  }
+
   std::shared_ptr<int32_t[]> entries_;
   int64_t size_ = 0;
   int64_t capacity_ = 0;

@@ -105,6 +105,8 @@ class PagedTokens {
   // Notes that a layer, or every layer, has been written up to a length that was reserved.
   void mark_written(int layer, int64_t length) noexcept { lengths_[layer] = length; }
   void mark_all_written() noexcept { std::ranges::fill(lengths_, reserved_length_); }
+  // Only a Compactor may change these.
+  std::span<int32_t> blocks_to_renumber(int layer_group) { return tables_[layer_group].entries(); }
   // While it is on, the windows keep what going back to the present length needs.
   void set_checkpoint(bool on) noexcept;
 

@@ -14,6 +14,7 @@ void Pager::reserve(const char* operation, int64_t tokens) {
   const int64_t blocks = tokens / layout_.block_size + (tokens % layout_.block_size != 0);
   std::ranges::fill(demand_, blocks);
   storage_.make_room(operation, demand_);
+  storage_.promise(blocks);
 }
 
 void Pager::share(const PagedTokens& tokens) noexcept {
@@ -114,6 +115,7 @@ void Pager::release_tail(PagedTokens& tokens) noexcept {
       storage_.blocks(layer_group).release(table.pop());
       note_table_change();
     }
+    table.shrink_towards(0);
   }
   storage_.trim();
 }
@@ -146,6 +148,7 @@ void Pager::unshare_places(const char* operation, PagedTokens& tokens, const Pla
     });
     storage_.move(layer_group, moves_);
   }
+  storage_.heap().free_if_large(moves_);
   // The copies may have taken fresh pages, while another layer group has idle ones to give back.
   if (std::ranges::max(demand_) > 0) storage_.trim();
 }

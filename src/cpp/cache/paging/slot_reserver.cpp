@@ -31,7 +31,9 @@ void SlotReserver::prepare(const char* operation, std::span<const Growth> growth
   for (int layer_group = 0; layer_group < pager_.layer_groups(); ++layer_group) {
     for (const auto& [tokens, length] : growths) {
       const int64_t gap = tokens->gap_blocks_at(layer_group, length);
-      tokens->tables_[layer_group].reserve(ceil_div(length, layout_.block_size) - gap);
+      const int64_t entries = ceil_div(length, layout_.block_size) - gap;
+      tokens->tables_[layer_group].shrink_towards(entries);
+      tokens->tables_[layer_group].reserve(entries);
     }
   }
 }
@@ -97,6 +99,7 @@ void SlotReserver::commit(std::span<const Growth> growths) noexcept {
   for (const Growth& growth : growths) {
     if (growth.needs_slots()) growth.tokens->note_step(growth.length);
   }
+  storage_.heap().free_if_large(dropped_);
   storage_.trim();
 }
 

@@ -7,9 +7,11 @@
 
 #include "backend/devices.h"
 #include "backend/limits.h"
+#include "backend/planes.h"
 #include "base/file.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
+#include "cache/paging/allowances.h"
 
 namespace kvx::core {
 namespace {
@@ -17,6 +19,8 @@ namespace {
 // Free blocks keep their pages up to this much plus 1/32 of the used bytes, so that steady churn
 // (beams, drafts) causes no page faults.
 constexpr int64_t kIdleAllowance = 8 << 20;
+// A holder's entry in its table, which has room for about as many again.
+constexpr int64_t kHoldBytes = 2 * sizeof(int32_t);
 
 // The result is absolute, so that a later change of the working folder does not move it.
 std::string checked_spill_dir(const std::string& folder) {
@@ -46,6 +50,16 @@ std::optional<std::string> spill_place(const CacheOptions& options, const Device
 
 }  // namespace
 
+MemoryUse& MemoryUse::operator+=(const MemoryUse& other) {
+  used += other.used;
+  idle += other.idle;
+  bookkeeping += other.bookkeeping;
+  free_entries += other.free_entries;
+  workspace += other.workspace;
+  freed_heap += other.freed_heap;
+  return *this;
+}
+
 Storage::Storage(const Layout& layout, const CacheOptions& options)
     : layout_(layout),
       device_(get_device(parse_device(options.device))),
@@ -55,7 +69,9 @@ Storage::Storage(const Layout& layout, const CacheOptions& options)
       hard_limit_(std::min(memory_limit_.value_or(INT64_MAX), manager_->memory_size())),
       soft_limit_(memory_limit_ ? hard_limit_ : manager_->fast_memory_size() / 2),
       blocks_(layout.layer_groups.size()),
-      spilled_block_bytes_(layout.layer_groups.size()) {
+      spilled_block_bytes_(blocks_.size()),
+      promised_blocks_(blocks_.size()),
+      no_blocks_(blocks_.size()) {
   int64_t least_bytes = 0;
   for (const LayerLayout& layer : layout.layers) {
     if (std::string reason; !manager_->supports(layer, reason)) fail("Cache: ", reason);
@@ -82,12 +98,28 @@ double Storage::bytes_of(std::span<const int64_t> counts) const {
   return bytes;
 }
 
-// Returns the bytes in memory once the layer groups use this many more blocks.
+int64_t Storage::bookkeeping_bytes() const {
+  int64_t bytes = heap_.live_bytes();
+  for (const BlockAllocator& blocks : blocks_)
+    bytes += blocks.used() * BlockAllocator::kEntryBytes + blocks.holds() * kHoldBytes;
+  return bytes;
+}
+
+// Bookkeeping takes room from the blocks only beyond its allowance. That needs blocks of a few
+// hundred bytes, or many thousands of sequences.
+double Storage::excess_bookkeeping(std::span<const int64_t> counts) const {
+  double bytes = bookkeeping_bytes() - overhead_allowance(soft_limit_);
+  for (const int64_t count : counts)
+    bytes += 1.0 * count * (BlockAllocator::kEntryBytes + kHoldBytes);
+  return std::max(bytes, 0.0);
+}
+
+// Returns the bytes that count against the limit once the layer groups use this many more blocks.
 double Storage::memory_with(std::span<const int64_t> counts) const {
-  double bytes = 0;
+  double bytes = excess_bookkeeping(counts);
   for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
-    bytes += (1.0 * blocks_[layer_group].used() + counts[layer_group]) *
-             (block_bytes(layer_group) - spilled_block_bytes_[layer_group]);
+    const double blocks = 1.0 * blocks_[layer_group].used() + counts[layer_group];
+    bytes += blocks * block_bytes_in_memory(layer_group);
   }
   return bytes;
 }
@@ -107,6 +139,9 @@ bool Storage::evict_for(std::span<const int64_t> counts) {
   };
   while (memory_with(counts) > soft_limit_ || files_must_grow()) {
     if (!evict()) break;
+  }
+  while (memory_with(counts) > soft_limit_ && excess_bookkeeping(counts) > 0) {
+    if (!evictor_ || !evictor_->forget_oldest()) break;
   }
   return memory_with(counts) <= soft_limit_;
 }
@@ -135,14 +170,27 @@ void Storage::make_room(const char* operation, std::span<const int64_t> counts) 
     if (counts[layer_group] > kMaxBlocks - blocks_[layer_group].used()) refuse(operation, counts);
   }
   evict_for(counts);
-  while (spill_dir_ && memory_with(counts) > soft_limit_) {
+  while (has_more_to_spill() && memory_with(counts) > soft_limit_) {
     with_named_errors(operation, [this] { spill_next_layer(); });
   }
-  if (memory_with(counts) > hard_limit_) refuse(operation, counts);
+  if (!can_spill() && memory_with(counts) > hard_limit_) refuse(operation, counts);
   for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
     if (lacks_blocks(layer_group, counts[layer_group]))
       grow_or_evict(operation, layer_group, counts[layer_group]);
   }
+}
+
+void Storage::promise(int64_t count) noexcept {
+  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
+    int64_t& promised = promised_blocks_[layer_group];
+    promised = std::max(promised, blocks_[layer_group].used() + count);
+  }
+}
+
+void Storage::check_bookkeeping(const char* operation) {
+  if (can_spill() || memory_with(no_blocks_) <= hard_limit_) return;
+  evict_for(no_blocks_);
+  if (memory_with(no_blocks_) > hard_limit_) refuse(operation, no_blocks_);
 }
 
 void Storage::grow_or_evict(const char* operation, int layer_group, int64_t count) {
@@ -175,8 +223,31 @@ void Storage::spill_next_layer() {
   spilling_process_ = {};
 }
 
+bool Storage::is_in_memory(int layer, int plane) const {
+  const int layers = static_cast<int>(layout_.layers.size());
+  const int earlier_spills = layers - 1 - layer + (plane < kPlanes ? 0 : layers);
+  return spills_ <= earlier_spills;
+}
+
+void Storage::spill_all(const char* operation) {
+  while (stats().used_blocks > 0 && has_more_to_spill()) {
+    with_named_errors(operation, [this] { spill_next_layer(); });
+  }
+}
+
+bool Storage::try_to_spill() noexcept {
+  if (!has_more_to_spill() || memory_use().used == 0) return false;
+  try {
+    manager_->check_ready();
+    spill_next_layer();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 void Storage::check_process() const {
-  if (!has_spilled() || !spilling_process_.is_in_child()) return;
+  if (!is_inherited()) return;
   fail<DeviceError>(
       "this cache spilled to files before the process was forked, and they are the",
       " parent's. Call cache.clear() here, or pass a sequence on with save and load.");
@@ -221,6 +292,10 @@ void Storage::resize(int layer_group, int64_t count) {
   }
   blocks.reserve(count);
   blocks.grow(count);
+  // A plane that was exported has grown by a copy, which wrote the clean blocks too.
+  blocks.for_inner_clean_runs([this, layer_group](int64_t first, int64_t clean) {
+    for (const int layer : layout_.layer_groups[layer_group].layers) discard(layer, first, clean);
+  });
 }
 
 void Storage::refuse(const char* operation, std::span<const int64_t> counts) const {
@@ -228,8 +303,10 @@ void Storage::refuse(const char* operation, std::span<const int64_t> counts) con
       memory_limit_ == hard_limit_
           ? text("memory_limit is ", bytes_text(hard_limit_), ". Raise it, free")
           : text("the device has room for ", bytes_text(hard_limit_), ". Free");
+  const double excess = excess_bookkeeping(counts);
+  const std::string needs = excess > 0 ? " more with the bookkeeping of its sequences" : " more";
   fail<CacheFullError>(operation, ": the cache holds ", bytes_text(stats().used_bytes),
-                       " and needs ", bytes_text(bytes_of(counts)), " more, but ", cause,
+                       " and needs ", bytes_text(bytes_of(counts) + excess), needs, ", but ", cause,
                        " or truncate a sequence, ", spill_dir_ ? "" : "give a spill_dir, ",
                        "or use a smaller format.");
 }
@@ -255,27 +332,51 @@ void Storage::trim() noexcept {
     discard_idle();
 }
 
-int64_t Storage::release(bool spill) {
-  const int64_t before = stats().resident_bytes;
+void Storage::release_unused() noexcept {
   if (stats().used_blocks > 0) {
     discard_idle();
   } else {
     clear();
   }
   manager_->release_workspace();
-  while (spill && stats().used_blocks > 0 && spills_ < 2 * std::ssize(layout_.layers)) {
-    with_named_errors("release_memory", [this] { spill_next_layer(); });
-  }
-  return before - stats().resident_bytes;
+  std::ranges::fill(promised_blocks_, 0);
+}
+
+void Storage::discard(int layer, int64_t first_block, int64_t count) noexcept {
+  manager_->discard(layer, first_block * layout_.block_size, count * layout_.block_size);
 }
 
 void Storage::discard_idle() noexcept {
   for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
     blocks_[layer_group].drain_idle([this, layer_group](int64_t first, int64_t count) {
-      for (const int layer : layout_.layer_groups[layer_group].layers) {
-        manager_->discard(layer, first * layout_.block_size, count * layout_.block_size);
-      }
+      for (const int layer : layout_.layer_groups[layer_group].layers) discard(layer, first, count);
     });
+  }
+}
+
+void Storage::rearrange(int layer_group, std::span<const SlotMove> moves,
+                        BlockAllocator blocks) noexcept {
+  const int64_t old_capacity = blocks_[layer_group].capacity();
+  if (!moves.empty()) ++generation_;
+  blocks_[layer_group] = std::move(blocks);
+  const BlockAllocator& now = blocks_[layer_group];
+  // The moves take fresh pages, so each layer gives its old ones back before the next one's turn.
+  for (const int layer : layout_.layer_groups[layer_group].layers) {
+    if (!moves.empty()) manager_->move({&layer, 1}, moves);
+    now.for_inner_clean_runs(
+        [this, layer](int64_t first, int64_t count) { discard(layer, first, count); });
+    discard(layer, now.known(), old_capacity - now.known());
+  }
+  fit_files(layer_group);
+}
+
+void Storage::fit_files(int layer_group) noexcept {
+  const int64_t capacity = blocks_[layer_group].capacity();
+  if (spilled_block_bytes_[layer_group] == 0 || capacity == 0 || is_inherited()) return;
+  try {
+    resize(layer_group, capacity);
+  } catch (const std::exception&) {
+    // Some planes only stay larger than they have to be.
   }
 }
 
@@ -285,10 +386,24 @@ void Storage::clear() noexcept {
   for (BlockAllocator& blocks : blocks_) blocks = {};
   spills_ = 0;
   std::ranges::fill(spilled_block_bytes_, 0);
+  std::ranges::fill(promised_blocks_, 0);
+}
+
+// An exported plane can only grow by a copy, which would double its memory while the export lives.
+void Storage::reserve_addresses(int layer) const {
+  const int layer_group = layout_.layers[layer].layer_group;
+  const int64_t block_size = layout_.block_size;
+  // The other layers may spill, and leave all of the limit to this one.
+  const int64_t bytes =
+      can_spill() ? layout_.layers[layer].block_bytes(block_size) : block_bytes(layer_group);
+  const int64_t blocks = std::min(hard_limit_ / bytes, kMaxBlocks);
+  manager_->reserve_addresses(layer, blocks * block_size,
+                              blocks_[layer_group].known() * block_size);
 }
 
 Buffers Storage::buffers(int layer) const {
   manager_->synchronize();
+  if (memory_limit_) reserve_addresses(layer);
   const int64_t blocks = blocks_[layout_.layers[layer].layer_group].capacity();
   return manager_->buffers(layer, blocks * layout_.block_size);
 }
@@ -318,13 +433,25 @@ Stats Storage::stats() const {
     const BlockAllocator& blocks = blocks_[layer_group];
     stats.used_bytes += blocks.used() * block_bytes(layer_group);
     stats.spilled_bytes += blocks.used() * spilled_block_bytes_[layer_group];
-    stats.resident_bytes += (blocks.used() + blocks.idle()) *
-                            (block_bytes(layer_group) - spilled_block_bytes_[layer_group]);
+    stats.resident_bytes += (blocks.used() + blocks.idle()) * block_bytes_in_memory(layer_group);
     stats.reserved_bytes += blocks.capacity() * block_bytes(layer_group);
     stats.used_blocks += blocks.used();
     stats.free_blocks += blocks.capacity() - blocks.used();
   }
   return stats;
+}
+
+MemoryUse Storage::memory_use() const {
+  MemoryUse use{.bookkeeping = bookkeeping_bytes(),
+                .workspace = manager_->workspace_bytes(),
+                .freed_heap = heap_.freed_bytes()};
+  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
+    const BlockAllocator& blocks = blocks_[layer_group];
+    use.used += blocks.used() * block_bytes_in_memory(layer_group);
+    use.idle += blocks.idle() * block_bytes_in_memory(layer_group);
+    use.free_entries += (blocks.known() - blocks.used()) * BlockAllocator::kEntryBytes;
+  }
+  return use;
 }
 
 }  // namespace kvx::core

@@ -11,6 +11,7 @@
 #include "backend/layout.h"
 #include "base/fork_safe_mutex.h"
 #include "cache/paging/block_allocator.h"
+#include "cache/paging/heap_ledger.h"
 #include "kvx/cache.h"
 
 namespace kvx::core {
@@ -21,12 +22,29 @@ class Evictor {
   virtual int64_t held_blocks() const = 0;
   // Frees some blocks that nothing else holds. Returns false if there are none.
   virtual bool evict() noexcept = 0;
+  // Lets go of one entry even if others hold its blocks, for the sake of the memory that the entry
+  // itself takes. Returns false if there is none.
+  virtual bool forget_oldest() noexcept = 0;
   // `released` is sorted, and names a block once for each holder that is about to release it. This
   // lets go of those blocks that it would then hold alone.
   virtual void evict_with_others(int layer_group, std::span<const int64_t> released) noexcept = 0;
 
  protected:
   ~Evictor() = default;
+};
+
+// The bytes that a Storage takes in memory, apart from the stranded ones that a Compactor counts.
+struct MemoryUse {
+  int64_t used = 0;  // by blocks
+  int64_t idle = 0;
+  int64_t bookkeeping = 0;   // of the used blocks, and of their holders
+  int64_t free_entries = 0;  // the bookkeeping of free blocks
+  int64_t workspace = 0;
+  int64_t freed_heap = 0;  // see HeapLedger::freed_bytes
+
+  int64_t needed() const { return used + bookkeeping + workspace; }
+  int64_t on_heap() const { return bookkeeping + free_entries + workspace; }
+  MemoryUse& operator+=(const MemoryUse& other);
 };
 
 // Keeps a device's planes as large as the blocks in use need, and within the memory limit: first
@@ -39,26 +57,54 @@ class Storage {
   Device& device() const { return device_; }
   KVCacheManager& manager() const { return *manager_; }
   BlockAllocator& blocks(int layer_group) { return blocks_[layer_group]; }
+  const BlockAllocator& blocks(int layer_group) const { return blocks_[layer_group]; }
+  HeapLedger& heap() { return heap_; }
+  std::optional<int64_t> memory_limit() const { return memory_limit_; }
   Evictor* evictor() const { return evictor_; }
   void set_evictor(Evictor* evictor) { evictor_ = evictor; }
 
   // Makes sure that each layer group can use this many more blocks. A count may be negative.
   void make_room(const char* operation, std::span<const int64_t> counts);
-  // Takes the first step of that. Returns false if more to evict would help, and there is none.
+  // Notes that the caller was told that each has room for so many more. Files then keep that room.
+  void promise(int64_t count) noexcept;
+  int64_t promised_blocks(int layer_group) const { return promised_blocks_[layer_group]; }
+  // Takes the first step of make_room. Returns false if more to evict would help, and there is
+  // none.
   bool evict_for(std::span<const int64_t> counts);
+  // Throws CacheFullError if the bookkeeping has left no room for the used blocks, and nothing can
+  // be evicted or spilled.
+  void check_bookkeeping(const char* operation);
   // These two do what KVCacheManager's do, in each of a layer group's layers.
   void populate(int layer_group, int64_t first_block, int64_t count) noexcept;
   void move(int layer_group, std::span<const SlotMove> moves) noexcept;
 
-  // Gives the pages of free blocks back to the system, once there are enough to matter.
+  // Gives the pages of free blocks back to the system. `trim` waits until they are enough to
+  // matter.
+  void discard_idle() noexcept;
   void trim() noexcept;
-  // Gives back all that no block uses. With `spill`, all layers then go to the spill_dir.
-  // Returns the fall in resident bytes.
-  int64_t release(bool spill);
-  bool can_spill() const { return spill_dir_.has_value(); }
+  // Gives back all that no block uses and that needs no block to move.
+  void release_unused() noexcept;
+  // Makes the moves in a layer group, whose blocks are then as `blocks` says. Its files shrink to
+  // their capacity.
+  void rearrange(int layer_group, std::span<const SlotMove> moves, BlockAllocator blocks) noexcept;
+  // Shrinks the files that were left larger than that, because they were exported.
+  void fit_files(int layer_group) noexcept;
   void clear() noexcept;
 
-  // Throws in a process that inherited spilled planes, as it shares their files with its parent.
+  bool can_spill() const { return spill_dir_.has_value(); }
+  bool has_spilled() const { return spills_ > 0; }
+  void spill_all(const char* operation);
+  // Spills one more layer. Returns false if there is none, no place for it, or no room there.
+  bool try_to_spill() noexcept;
+  bool is_in_memory(int layer, int plane) const;
+  int64_t spilled_block_bytes(int layer_group) const { return spilled_block_bytes_[layer_group]; }
+  int64_t block_bytes_in_memory(int layer_group) const {
+    return block_bytes(layer_group) - spilled_block_bytes_[layer_group];
+  }
+
+  // Whether this process inherited spilled planes, and so shares their files with its parent.
+  bool is_inherited() const { return has_spilled() && spilling_process_.is_in_child(); }
+  // Throws if it did.
   void check_process() const;
 
   Buffers buffers(int layer) const;
@@ -66,7 +112,8 @@ class Storage {
   // layer's planes, this returns a copy that the store cannot overwrite.
   std::optional<Tensor> copy_if_in_planes(int layer, const Tensor& tensor) const;
   Stats stats() const;
-  // Changes whenever a plane may have moved.
+  MemoryUse memory_use() const;
+  // Changes whenever a plane or a block may have moved.
   uint64_t generation() const { return generation_; }
 
  private:
@@ -74,16 +121,19 @@ class Storage {
   int64_t block_bytes(int layer_group) const {
     return layout_.layer_groups[layer_group].block_bytes;
   }
-  bool has_spilled() const { return spills_ > 0; }
+  bool has_more_to_spill() const { return can_spill() && spills_ < 2 * std::ssize(layout_.layers); }
   bool evict() { return evictor_ && evictor_->evict(); }
   double bytes_of(std::span<const int64_t> counts) const;
+  int64_t bookkeeping_bytes() const;
+  double excess_bookkeeping(std::span<const int64_t> counts) const;
   double memory_with(std::span<const int64_t> counts) const;
   bool lacks_blocks(int layer_group, int64_t count) const;
   void grow_or_evict(const char* operation, int layer_group, int64_t count);
   void grow(int layer_group, int64_t needed);
   void resize(int layer_group, int64_t blocks);
+  void reserve_addresses(int layer) const;
   void spill_next_layer();
-  void discard_idle() noexcept;
+  void discard(int layer, int64_t first_block, int64_t count) noexcept;
   template <class Action>
   void with_named_errors(const char* operation, const Action& action);
   [[noreturn]] void refuse(const char* operation, std::span<const int64_t> counts) const;
@@ -97,8 +147,12 @@ class Storage {
   const int64_t hard_limit_;  // memory_limit, or the device's size if that is less
   const int64_t soft_limit_;  // past this, blocks are evicted and layers spill
   std::vector<BlockAllocator> blocks_;
+  HeapLedger heap_;
   int spills_ = 0;
-  std::vector<int64_t> spilled_block_bytes_;  // for each layer group
+  // These three have an entry for each layer group.
+  std::vector<int64_t> spilled_block_bytes_;
+  std::vector<int64_t> promised_blocks_;
+  const std::vector<int64_t> no_blocks_;
   ForkDetector spilling_process_;
   uint64_t generation_ = 0;
 };

@@ -86,6 +86,8 @@ void TokenPacker::commit(std::span<const Packing> packings) noexcept {
     }
     packing.tokens->note_rollback(packing.base);
   }
+  storage_.heap().free_if_large(moves_);
+  storage_.heap().free_if_large(overwritten_);
 }
 
 // A shared block is never written: the tokens that would go there go straight to a fresh one.

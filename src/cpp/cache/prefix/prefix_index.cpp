@@ -1,6 +1,7 @@
 #include "cache/prefix/prefix_index.h"
 
 #include <algorithm>
+#include <new>
 #include <utility>
 
 #include "base/checksum.h"
@@ -85,13 +86,28 @@ PrefixIndex::Node* PrefixIndex::add_child(Node* parent, std::string_view label) 
   added.push_back({.parent = parent,
                    .hash = hash_of(parent, label),
                    .label = std::string(label),
-                   .blocks = std::vector(layout_.layer_groups.size(), kNoBlock)});
+                   .blocks = std::vector(layout_.layer_groups.size(), kNoBlock),
+                   .depth = parent ? parent->depth + 1 : 0});
   Node* const node = &added.back();
   node->entry = added.begin();
   by_hash_.emplace(node->hash, node);
   nodes_.splice(nodes_.end(), added);
   if (parent) ++parent->children;
+  charge(heap_bytes(*node));
   return node;
+}
+
+// A node has four allocations: its entries in the list and in the hash table, its label and its
+// blocks. The ExactStore counts its slots.
+int64_t PrefixIndex::heap_bytes(const Node& node) {
+  constexpr int64_t kLinkBytes = 7 * sizeof(void*);
+  const int64_t own_bytes = sizeof(Node) + node.label.size() + node.blocks.size() * sizeof(int32_t);
+  return own_bytes + kLinkBytes + 4 * kAllocationBytes;
+}
+
+void PrefixIndex::charge(int64_t bytes) noexcept {
+  heap_bytes_ += bytes;
+  storage_.heap().add(bytes);
 }
 
 PrefixIndex::Path PrefixIndex::find(TokenIds tokens, std::string_view salt) const {
@@ -134,7 +150,7 @@ void PrefixIndex::attach(const Path& path, int64_t block, int layer_group,
   int32_t& held = path[block].blocks[layer_group];
   if (held != kNoBlock) return;
   held = stored_block;
-  storage_.blocks(layer_group).share(stored_block);
+  storage_.blocks(layer_group).offer(stored_block);
   ++held_blocks_;
 }
 
@@ -154,11 +170,14 @@ void PrefixIndex::make_room_beside(const char* operation, const Path& path,
   storage_.make_room(operation, counts);
 }
 
+bool PrefixIndex::is_empty_leaf(const Node& node) {
+  return node.children == 0 && std::ranges::max(node.blocks) == kNoBlock;
+}
+
 void PrefixIndex::touch(const Path& path) noexcept {
   for (auto entry = path.nodes_.rbegin(); entry != path.nodes_.rend(); ++entry) {
     Node& node = **entry;
-    const bool holds_nothing = std::ranges::max(node.blocks) == kNoBlock;
-    if (node.children == 0 && holds_nothing) {
+    if (is_empty_leaf(node)) {
       erase(node);
     } else {
       mark_used(node);
@@ -167,18 +186,20 @@ void PrefixIndex::touch(const Path& path) noexcept {
 }
 
 void PrefixIndex::release_block(Node& node, int layer_group) noexcept {
-  storage_.blocks(layer_group).release(std::exchange(node.blocks[layer_group], kNoBlock));
+  storage_.blocks(layer_group).withdraw(std::exchange(node.blocks[layer_group], kNoBlock));
   --held_blocks_;
 }
 
-// Releases the blocks that the node holds alone. Returns whether there were any.
+// Releases the node's blocks that only nodes hold, and returns whether any of them is now free. A
+// block that was published under several salts is free once the last of its nodes has had its turn.
 bool PrefixIndex::release_unused_blocks(Node& node) noexcept {
   bool has_freed = false;
   for (int layer_group = 0; layer_group < std::ssize(node.blocks); ++layer_group) {
+    const BlockAllocator& blocks = storage_.blocks(layer_group);
     const int32_t block = node.blocks[layer_group];
-    if (block == kNoBlock || storage_.blocks(layer_group).holders(block) > 1) continue;
+    if (block == kNoBlock || blocks.users(block) > 0) continue;
+    has_freed |= blocks.holders(block) == 1;
     release_block(node, layer_group);
-    has_freed = true;
   }
   return has_freed;
 }
@@ -192,11 +213,27 @@ void PrefixIndex::erase(Node& node) noexcept {
   auto entry = by_hash_.equal_range(node.hash).first;
   while (entry->second != &node) ++entry;
   by_hash_.erase(entry);
+  charge(-heap_bytes(node));
   nodes_.erase(node.entry);
 }
 
+void PrefixIndex::erase_with_empty_ancestors(Node& leaf) noexcept {
+  for (Node* node = &leaf; node;) {
+    Node* const parent = node->parent;
+    erase(*node);
+    node = parent && is_empty_leaf(*parent) && !parent->is_protected ? parent : nullptr;
+  }
+  // The hash table never shrinks by itself.
+  if (by_hash_.bucket_count() < 4 * by_hash_.size() + 4096) return;
+  try {
+    by_hash_.rehash(2 * by_hash_.size());
+  } catch (const std::bad_alloc&) {
+    // It only stays larger than it has to be.
+  }
+}
+
 bool PrefixIndex::evict() noexcept {
-  for (size_t unseen = nodes_.size(); unseen > 0; --unseen) {
+  for (size_t unseen = nodes_.size(); unseen > 0 && !nodes_.empty(); --unseen) {
     Node& node = nodes_.back();
     if (node.is_protected) {
       mark_used(node);
@@ -206,11 +243,23 @@ bool PrefixIndex::evict() noexcept {
     // No match can end at a node that lacks a block, but one may pass through it.
     const bool lacks_a_block = std::ranges::min(node.blocks) == kNoBlock;
     if (node.children == 0 && lacks_a_block) {
-      erase(node);
+      erase_with_empty_ancestors(node);
     } else {
       mark_used(node);
     }
     if (has_freed) return true;
+  }
+  return false;
+}
+
+bool PrefixIndex::forget_oldest() noexcept {
+  for (size_t unseen = nodes_.size(); unseen > 0; --unseen) {
+    Node& node = nodes_.back();
+    if (node.children == 0 && !node.is_protected) {
+      erase_with_empty_ancestors(node);
+      return true;
+    }
+    mark_used(node);
   }
   return false;
 }
@@ -220,12 +269,33 @@ void PrefixIndex::evict_with_others(int layer_group, std::span<const int64_t> re
   for (Node& node : nodes_) {
     const int32_t block = node.blocks[layer_group];
     const int64_t others = std::ssize(std::ranges::equal_range(released, block));
-    if (others > 0 && others + 1 == storage_.blocks(layer_group).holders(block))
+    if (others > 0 && others == storage_.blocks(layer_group).users(block))
       release_block(node, layer_group);
   }
 }
 
+void PrefixIndex::drop_unkept_copies() noexcept {
+  for (Node& node : nodes_) {
+    if (node.exact.empty() || exact_tokens_in(node.depth - 1).end <= exact_.kept_tokens().first)
+      continue;
+    exact_.release_list(std::exchange(node.exact, {}));
+  }
+}
+
+void PrefixIndex::visit_blocks(int layer_group, const Compactor::ListVisitor& visit) {
+  for (Node& node : nodes_) {
+    if (node.blocks[layer_group] != kNoBlock) visit({&node.blocks[layer_group], 1});
+  }
+}
+
+void PrefixIndex::visit_exact_slots(int shape, const Compactor::ListVisitor& visit) {
+  for (Node& node : nodes_) {
+    if (!node.exact.empty()) exact_.visit_list(node.exact, shape, visit);
+  }
+}
+
 void PrefixIndex::clear() noexcept {
+  charge(-heap_bytes_);
   by_hash_.clear();
   nodes_.clear();
   held_blocks_ = 0;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cache/exact/exact_store.h"
+#include "cache/paging/compactor.h"
 #include "cache/paging/storage.h"
 #include "cache/prefix/longest_prefix.h"
 
@@ -25,6 +26,7 @@ class PrefixIndex final : public Evictor {
     std::vector<int32_t> blocks;  // for each layer group; kNoBlock where it has none
     ExactSlots exact = {};        // of its share of the first tokens, or empty
     int64_t children = 0;
+    int32_t depth = 0;          // 0 for a root
     bool is_protected = false;  // from eviction
     std::list<Node>::iterator entry = {};
   };
@@ -72,9 +74,19 @@ class PrefixIndex final : public Evictor {
 
   int64_t held_blocks() const override { return held_blocks_; }
   bool evict() noexcept override;
+  bool forget_oldest() noexcept override;
   void evict_with_others(int layer_group, std::span<const int64_t> released) noexcept override;
+  // Releases the exact copies of tokens for which sequences keep none. A match then ends there.
+  void drop_unkept_copies() noexcept;
   // Forgets all nodes without releasing their blocks, for when those are freed all at once.
   void clear() noexcept;
+
+  // ---- Memory ----
+
+  int64_t heap_bytes() const { return heap_bytes_; }
+  // These two show the nodes' blocks and slots to a Compactor.
+  void visit_blocks(int layer_group, const Compactor::ListVisitor& visit);
+  void visit_exact_slots(int shape, const Compactor::ListVisitor& visit);
 
  private:
   TokenRange exact_tokens_in(int64_t block) const;
@@ -85,7 +97,11 @@ class PrefixIndex final : public Evictor {
   void release_block(Node& node, int layer_group) noexcept;
   bool release_unused_blocks(Node& node) noexcept;
   void mark_used(Node& node) noexcept { nodes_.splice(nodes_.begin(), nodes_, node.entry); }
+  static bool is_empty_leaf(const Node& node);
+  static int64_t heap_bytes(const Node& node);
+  void charge(int64_t bytes) noexcept;
   void erase(Node& node) noexcept;
+  void erase_with_empty_ancestors(Node& leaf) noexcept;
 
   const Layout& layout_;
   Storage& storage_;
@@ -93,6 +109,7 @@ class PrefixIndex final : public Evictor {
   std::list<Node> nodes_;  // the most recently used first; a parent comes before its children
   std::unordered_multimap<uint64_t, Node*> by_hash_;
   int64_t held_blocks_ = 0;
+  int64_t heap_bytes_ = 0;
   int64_t hits_ = 0;
   int64_t hit_tokens_ = 0;
 };

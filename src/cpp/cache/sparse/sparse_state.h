@@ -39,7 +39,14 @@ class SparseState {
   void note_rollback(int64_t length) noexcept {
     for (BlockChoice& choice : choices_) {
       if (choice.used_at > length) choice.lists = 0;
+      if (length == 0) choice.blocks = std::vector<int32_t>();
     }
+  }
+
+  int64_t heap_bytes() const {
+    int64_t bytes = choices_.size() * sizeof(BlockChoice);
+    for (const BlockChoice& choice : choices_) bytes += choice.blocks.capacity() * sizeof(int32_t);
+    return bytes;
   }
 
  private:

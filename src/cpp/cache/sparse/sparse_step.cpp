@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/message.h"
@@ -95,7 +96,7 @@ const BlockChoice* SparseStep::find_reusable(const SparseState& state, int lists
 }
 
 // Applies the rule to one query. Returns null if its budgets cover every block.
-const BlockChoice* SparseStep::choose(SparseState& state, const AttendJob& job,
+const BlockChoice* SparseStep::choose(Contents& contents, const AttendJob& job,
                                       const Segment& segment) {
   const SparseRule& rule = *rule_;
   const int64_t block_size = layout_.block_size;
@@ -103,7 +104,7 @@ const BlockChoice* SparseStep::choose(SparseState& state, const AttendJob& job,
   const int64_t init_blocks = ceil_div(rule.init_tokens, block_size);
   const int64_t picks = ceil_div(rule.pick_tokens, block_size);
   const int64_t first_local = length / block_size - ceil_div(rule.local_tokens, block_size);
-  BlockChoice& choice = state.choices_[layer_];
+  BlockChoice& choice = contents.sparse.choices_[layer_];
   if (init_blocks + picks >= first_local) {
     choice.lists = 0;
     return nullptr;
@@ -113,9 +114,12 @@ const BlockChoice* SparseStep::choose(SparseState& state, const AttendJob& job,
   const int64_t room = lists * (list_size + 1);  // the unfinished block comes and goes
   chosen_blocks_.reserve(room);
   chosen_blocks_.resize(lists * list_size);
-  choice.blocks.reserve(room);
+  if (std::cmp_less(choice.blocks.capacity(), room)) {
+    choice.blocks.reserve(room);
+    contents.recount(storage_);
+  }
 
-  const BlockChoice* const earlier = find_reusable(state, lists, length);
+  const BlockChoice* const earlier = find_reusable(contents.sparse, lists, length);
   if (!earlier && picks > 0) {
     KVCacheManager& manager = storage_.manager();
     manager.select({.keys = job.keys,
@@ -190,7 +194,7 @@ std::span<Segment> SparseStep::narrow(Sequences members, const AttendJob& job) {
     if (named_.lists > 0) {
       choice = &named_;
     } else if (segment.count == 1) {
-      choice = choose(members[segment.batch]->contents().sparse, job, segment);
+      choice = choose(members[segment.batch]->contents(), job, segment);
     }
     if (choice) {
       add_segments(job, segment, *choice);

@@ -26,7 +26,7 @@ class SparseStep {
  private:
   void take_named_blocks(const Checks& checks, const Tensor& blocks, const AttendJob& job,
                          bool is_batched);
-  const BlockChoice* choose(SparseState& state, const AttendJob& job, const Segment& segment);
+  const BlockChoice* choose(Contents& contents, const AttendJob& job, const Segment& segment);
   const BlockChoice* find_reusable(const SparseState& state, int lists, int64_t length) const;
   void add_segments(const AttendJob& job, const Segment& whole, const BlockChoice& choice);
   void make_tables();

@@ -129,6 +129,7 @@ class SummaryAccess {
 
   void unshare(TokenRange tokens) {
     cache_.pager().unshare(checks_.operation, contents_.tokens, layout_.layer_group, tokens);
+    cache_.settle_memory();
   }
 
   LayerPlanes settled_planes() const {
@@ -193,6 +194,7 @@ void unshare_all(const char* operation, core::SequenceState& sequence, int layer
   core::PagedTokens& tokens = sequence.contents().tokens;
   const int layer_group = sequence.cache().layout().layers[layer].layer_group;
   sequence.cache().pager().unshare(operation, tokens, layer_group, {0, tokens.reserved_length()});
+  sequence.cache().settle_memory();
 }
 
 }  // namespace

@@ -67,7 +67,7 @@ struct Stats {
   int64_t prefix_blocks = 0;  // the used blocks that a published prefix holds
   int64_t prefix_hits = 0;    // calls of `match` that found tokens
   int64_t prefix_hit_tokens = 0;
-  int64_t exact_bytes = 0;  // the copies of exact tokens, which no other figure or limit counts
+  int64_t exact_bytes = 0;  // the copies of exact tokens, which no other figure counts
 };
 
 using TokenIds = std::span<const int64_t>;

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <vector>
+
+#include "cache/exact/exact_store.h"
+#include "cache/sequence_state.h"
+
+namespace kvx::core {
+
+enum class StepKind { kAppend, kAttend, kAppendAndAttend };
+
+// Decides which exact copies go before their layer's next append would drop them: those that make
+// a cache as large as float16, and those that do not fit in its memory_limit.
+class ExactTrimmer {
+ public:
+  ExactTrimmer(ExactStore& exact, Storage& storage, const std::list<Contents*>& sequences);
+
+  // Ends an append or an attend that has succeeded.
+  void finish_step(Sequences members, int layer, StepKind kind) noexcept;
+
+  // Drops the copies that are missed least, and warns if that costs accuracy. Returns false if
+  // there are none left.
+  bool drop_some() noexcept;
+  // Lets the sequences keep all their copies again, once they hold less than when some had to go.
+  void restore_if_load_fell() noexcept;
+  // Starts afresh, for a cache that has been cleared.
+  void reset() noexcept;
+
+ private:
+  bool is_reduced() const;
+  int64_t load() const;
+  int64_t surplus(const ExactCopy& copy) const;
+  void drop_long_copies(ExactCopies& copies, int layer) noexcept;
+  bool reaches(const Contents& contents, double share_of_float16) const;
+  void stay_below_float16(Contents& contents, int layer, StepKind kind) noexcept;
+  bool drop_surplus(bool even_unattended) noexcept;
+  void halve_kept_tokens() noexcept;
+  void warn_once() noexcept;
+
+  // The bytes of a block in a layer group's layers that keep copies.
+  struct BlockBytes {
+    int64_t stored = 0;
+    int64_t as_float16 = 0;
+  };
+
+  ExactStore& exact_;
+  Storage& storage_;
+  const Layout& layout_;
+  const std::list<Contents*>& sequences_;
+  std::vector<BlockBytes> block_bytes_;  // for each layer group
+  std::vector<int64_t> copy_bytes_;      // of one token, for each layer
+  int64_t load_at_drop_ = 0;
+  bool has_warned_ = false;
+};
+
+}  // namespace kvx::core
