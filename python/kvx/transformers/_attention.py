@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations import sdpa_attention
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
+from ._implementation import NAME, add_name_to_tables, settle
 from ._placeholder import view_to_attend
 
 
@@ -46,6 +48,14 @@ def _dense_attention(
     return (weights.to(v.dtype) @ v).transpose(1, 2).contiguous()
 
 
+def _eager_function_if_needed(module: torch.nn.Module) -> Any:
+    """An encoder may make no mask, so that kvx first meets it in its first layer's attention."""
+    config = getattr(module, "config", None)
+    if getattr(config, "_attn_implementation", None) != NAME or settle(config) != "eager":
+        return None
+    return getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+
+
 def attention(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -79,6 +89,12 @@ def attention(
         The output, [rows, queries, query heads, value dim], and None for the weights.
     """
     view = None if dropout else view_to_attend(query, key, value)
+    if view is None and (eager := _eager_function_if_needed(module)):
+        extras = {"softcap": softcap, "s_aux": s_aux, "position_bias": position_bias}
+        kwargs |= {name: value for name, value in extras.items() if value is not None}
+        return eager(  # type: ignore[no-any-return]
+            module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs
+        )
     if view is None and softcap is None and s_aux is None:
         return sdpa_attention.sdpa_attention_forward(
             module, query, key, value, attention_mask, dropout, scaling, is_causal, position_bias,
@@ -97,8 +113,16 @@ def attention(
     return out, None
 
 
+def make_mask(*arguments: Any, config: Any = None, **options: Any) -> Any:
+    """SDPA's mask, or the eager one for a model that turns out to need its eager attention."""
+    if config is not None and settle(config) == "eager":
+        return eager_mask(*arguments, config=config, **options)
+    return sdpa_mask(*arguments, config=config, **options)
+
+
 def register() -> None:
     """Make "kvx" a value of `attn_implementation`."""
-    AttentionInterface.register("kvx", attention)
+    AttentionInterface.register(NAME, attention)
     # Without a mask function of its own, an attention function gets no mask, and sees padding.
-    AttentionMaskInterface.register("kvx", sdpa_mask)
+    AttentionMaskInterface.register(NAME, make_mask)
+    add_name_to_tables()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -41,6 +43,8 @@ class TorchBatch(ModelBatch):
 
     def __init__(self, model_cache: ModelCache) -> None:
         super().__init__(model_cache, [])
+        # Each layer's latest view, while there is a checkpoint and something else refers to it.
+        self.kept_views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.reset()
 
     def adopt(self, sequence: Sequence, dtype: torch.dtype, device: torch.device) -> None:
@@ -56,6 +60,12 @@ class TorchBatch(ModelBatch):
         self.replace_sequences([])
         self.is_started = False
         self._set_length(0)
+
+    def move_to(self, model_cache: ModelCache, sequences: list[Sequence]) -> None:
+        """Go on in another cache, whose sequences hold the same tokens. Views stay valid."""
+        self.model_cache = model_cache
+        self._set_sequences(sequences)
+        self.renew_checkpoint()
 
     def _set_length(self, length: int) -> None:
         self.layer_lengths = [length] * self.model_cache.cache.layers
@@ -99,6 +109,9 @@ class TorchBatch(ModelBatch):
 
     def crop(self, count: int) -> None:
         """`drop_last_tokens`, but views stay valid if there is nothing to drop."""
+        # Gemma 4's assistant reads the model's keys and values after its drafts have been cropped.
+        while self.kept_views:
+            self.kept_views.popitem()[1].detach()
         if count or self.has_unfinished_step():
             self.drop_last_tokens(count)
             self._set_length(min(map(len, self.distinct), default=0))
@@ -107,6 +120,7 @@ class TorchBatch(ModelBatch):
     def __deepcopy__(self, memo: object) -> TorchBatch:
         """The copy forks the sequences, so the two share their blocks and their memory limit."""
         duplicate = copy.copy(self)
+        duplicate.kept_views = weakref.WeakValueDictionary()
         duplicate.layer_lengths = list(self.layer_lengths)
         duplicate._set_sequences(self.fork_rows(range(len(self.sequences))))
         return duplicate

@@ -2,8 +2,6 @@
 
 from .._adapter.host import Host
 
-_FUSING_ADVICE = "Fused attention needs attn_implementation='sdpa' or 'kvx'."
-
 HOST = Host(
     constructor_name="Cache",
     append_name="update",
@@ -20,7 +18,6 @@ HOST = Host(
     stale_explanation=(
         "was reordered, cropped or reset. Take them again, or clone() them before the edit."
     ),
-    dense_refusal_advice=_FUSING_ADVICE,
-    dense_warning_advice=_FUSING_ADVICE,
+    dense_refusal_advice="That option needs fused attention.",
     warns_once=True,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NoReturn
 
 import torch
@@ -9,7 +10,9 @@ from transformers import cache_utils
 
 from .._adapter.view import KEYS, VALUES
 from ._batch import TorchBatch
+from ._models import running_model
 from ._placeholder import make_placeholders
+from ._reshape import fit_layer
 from ._view import TorchView
 
 
@@ -23,7 +26,8 @@ class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     is_croppable = True
     is_compileable = False
-    supports_early_init = False
+    # transformers' `Cache.is_initialized` asks only the layers that say this.
+    supports_early_init = True
 
     def __init__(self, batch: TorchBatch, index: int) -> None:
         self._batch = batch
@@ -33,8 +37,11 @@ class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     @property
     def is_initialized(self) -> bool:  # type: ignore[override]
-        """Whether any layer of the cache has been given tokens."""
-        return self._batch.is_started
+        """Whether the layer holds tokens. Some models tell a prefill from a later turn by this."""
+        return self._batch.layer_lengths[self._index] > 0
+
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
+        """Do nothing, as kvx allocates when tokens arrive."""
 
     def _stored(self, side: int) -> torch.Tensor | None:
         if not self._batch.is_started:
@@ -92,7 +99,14 @@ class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
         view = TorchView(batch, self._index, new)
         if key_states.requires_grad or value_states.requires_grad:
             view.refuse_backward_to(key_states, value_states)
-        batch.append(self._index, key_states, value_states, new)
+        try:
+            batch.append(self._index, key_states, value_states, new)
+        except ValueError:
+            if not fit_layer(batch, self._index, key_states, value_states):
+                raise
+            return self.update(key_states, value_states)
+        if batch.has_checkpoint:
+            batch.kept_views[self._index] = view
         return make_placeholders(view)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -116,11 +130,22 @@ class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
         """Return the model's sliding window in this layer, or -1 if it has none."""
         return self.sliding_window or -1
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Layer:
+        """A copy of the whole cache has copied the batch by now. A model may copy single layers."""
+        if id(self._batch) not in memo and (model := running_model()) is not None:
+            raise ValueError(
+                f"{type(model).__name__} copies single layers of its cache, but a kvx cache "
+                "changes all its layers at once. Leave out cache=."
+            )
+        duplicate = copy.copy(self)
+        memo[id(self)] = duplicate
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
+
     def _refuse_edit(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Raise RuntimeError, as only the whole cache can be edited."""
         raise RuntimeError("A kvx cache changes all its layers at once: call this on the cache.")
 
-    lazy_initialization = _refuse_edit
     crop = _refuse_edit
     reset = _refuse_edit
     reorder_cache = _refuse_edit
@@ -140,5 +165,7 @@ class HybridLayer(Layer, cache_utils.LinearAttentionLayer):  # type: ignore[no-u
         Layer.__init__(self, batch, index)
         cache_utils.LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
 
+    # Early initialization would take keys and values for recurrent states.
+    supports_early_init = False
     lazy_initialization = cache_utils.LinearAttentionLayer.lazy_initialization  # type: ignore[assignment]
     activate_past_recording = cache_utils.LinearAttentionLayer.activate_past_recording  # type: ignore[assignment]

@@ -11,6 +11,10 @@ from .._adapter.view import LayerView, as_bool_mask
 from .._frameworks import converter
 from ._batch import TorchBatch, equals_previous_row
 from ._host import HOST
+from ._implementation import implementation_that_fuses
+
+# The edit count of a view that no longer reads from its batch.
+_DETACHED = -1
 
 
 class _NoGradient(torch.autograd.Function):
@@ -35,7 +39,7 @@ def _refuse_backward(out: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Ten
 class TorchView(LayerView):
     """A view that stays readable after later appends, as the tensors of a DynamicCache do."""
 
-    __slots__ = ("_dense", "_inputs_with_grad", "batch")
+    __slots__ = ("__weakref__", "_dense", "_inputs_with_grad", "batch")
 
     def __init__(self, batch: TorchBatch, layer: int, new: int = 0) -> None:
         """Describe an append of `new` tokens to every row. With none, it shows what is stored."""
@@ -56,8 +60,14 @@ class TorchView(LayerView):
         return self._identity() == other._identity()
 
     def _check_not_edited(self) -> None:
-        if self.edit_count != self.batch.edit_count:
+        if self.edit_count not in (self.batch.edit_count, _DETACHED):
             raise self.stale_error(HOST)
+
+    def detach(self) -> None:
+        """Copy the view's tokens, so that it stays readable whatever happens to the batch."""
+        if self.edit_count == self.batch.edit_count:
+            self.dense("the model keeps its keys and values for an assistant")
+            self.edit_count = _DETACHED
 
     def dense(self, reason: str) -> list[torch.Tensor]:
         """Copies of the keys and of the values, [rows, KV heads, tokens, dim], made only once.
@@ -67,6 +77,9 @@ class TorchView(LayerView):
         """
         self._check_not_edited()
         if self._dense is None:
+            # Only a cache's first copy is reported, so only that one looks for advice.
+            if self.batch.dense_fallbacks == 0 and (name := implementation_that_fuses()):
+                reason += f" (with attn_implementation={name!r} it would not)"
             like = torch.empty(0, dtype=self.batch.dtype, device=self.batch.device)
             rows = self.read_rows(self.batch, like, reason)
             sides = zip(*rows, strict=True)
@@ -95,8 +108,10 @@ class TorchView(LayerView):
             [rows, queries, query heads, value dim], or None where only dense tensors give
             torch's result.
         """
-        self._check_not_edited()
         batch = self.batch
+        if self.edit_count != batch.edit_count:
+            self._check_not_edited()
+            return None
         model_cache = batch.model_cache
         rows, heads, queries, _ = q.shape
         tokens = self.past + self.new
