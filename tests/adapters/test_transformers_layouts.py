@@ -60,6 +60,16 @@ def test_a_model_that_copies_single_layers_is_refused():
         model(**prompt(), cache=cache)
 
 
+def test_a_decoder_with_fewer_layers_than_its_encoder():
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_heads": 2, "vocab_size": 128}
+    config = transformers.T5Config(
+        num_layers=3, num_decoder_layers=2, decoder_start_token_id=0, **sizes
+    )
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+    assert_same_generation(model, **prompt(padded=True), max_new_tokens=4)
+
+
 def with_a_wider_layer(name):
     """A model whose third layer has other heads than its config says."""
     model = build(name)

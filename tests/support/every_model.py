@@ -91,5 +91,7 @@ def build(model_type, attn_implementation=None, **changes):
     assert parameters <= MAX_PARAMETERS, f"{model_type} needs smaller settings: {parameters}"
     model = from_config().eval()
     _enlarge_weights(model)
-    model.generation_config = transformers.GenerationConfig(pad_token_id=0, use_cache=True)
+    model.generation_config = transformers.GenerationConfig(
+        pad_token_id=0, decoder_start_token_id=1, num_return_sequences=1
+    )
     return model

@@ -9,8 +9,9 @@ _NAMES_BY_VALUE = [
     (256, "max_position_embeddings n_positions max_seq_len"),
     (True, "is_decoder"),
     (LAYERS, "num_hidden_layers num_layers n_layer n_layers decoder_layers"),
+    (LAYERS, "num_decoder_layers"),
     # An encoder gets other sizes, which a decoder that runs alone must not take for its own.
-    (LAYERS + 1, "encoder_layers"),
+    (LAYERS + 1, "encoder_layers num_encoder_layers"),
     (2, "encoder_attention_heads"),
     (1, "depth"),
     (64, "hidden_size d_model n_embd emb_dim embed_dim embedding_size word_embed_proj_dim"),

@@ -92,6 +92,11 @@ class DecoderLayers(NamedTuple):
                 f"{HOST.constructor_name}: {config.model_type} {reason}. {HOST.no_layers_advice}"
             )
         kinds, arguments = cache_utils.get_layer_types_and_kwargs(config)
+        # The decoder of a model such as ByT5 has another depth, which transformers overlooks.
+        depth = getattr(config, "num_decoder_layers", None)
+        if depth and depth != len(kinds):
+            kinds = kinds[:1] * depth
+            arguments = arguments[:1] * depth
         # A looping model would add these layers itself, as copies that no edit of kvx's reaches.
         repeated = _Loop.of(config).repeated_layers()
         kinds = [*kinds, *(kinds[index] for index in repeated)]
@@ -124,6 +129,7 @@ class DecoderLayers(NamedTuple):
     def layout(self, dtype: str, device: str) -> ModelLayout:
         """What a model with these layers stores, if it computes in that dtype on that device."""
         left_to_host = self._layers_left_to_host()
+        layer_configs = list(self.config.per_layer_config)
         layers = []
         other_states = set()
         for index, model_layer in self._running_order():
@@ -135,7 +141,7 @@ class DecoderLayers(NamedTuple):
                 continue
             if kind in HYBRID_KINDS:
                 other_states.add("HybridLayer")
-            config = self.config.per_layer_config[model_layer]
+            config = layer_configs[min(model_layer, len(layer_configs) - 1)]
             # transformers takes every layer for an attention layer if the config names no kinds.
             if not hasattr(config, "num_attention_heads"):
                 self._refuse(["recurrent"])

@@ -13,7 +13,8 @@ HOST = Host(
         "cache.batch_repeat_interleave(n); for other prompts, use a new cache."
     ),
     interrupted_advice=(
-        "Call cache.crop(0) to drop that step, or cache.reset() if the model has recurrent layers."
+        "Call cache.crop(0) to drop that step, or cache.reset() if the model has recurrent layers. "
+        "If none was, the model skips a layer or writes to one twice: leave out cache=."
     ),
     stale_explanation=(
         "was reordered, cropped or reset. Take them again, or clone() them before the edit."
