@@ -53,7 +53,7 @@ def test_the_index_forgets_its_oldest_salts_before_it_outgrows_the_limit():
 def test_a_fork_whose_table_does_not_fit_is_refused():
     cache, seq = filled(100_000, heads=1, dim=8, block_size=1, memory_limit="4MiB")
     forks = []
-    with pytest.raises(kvx.CacheFullError, match="fork: .* with the bookkeeping of its sequences"):
+    with pytest.raises(kvx.CacheFullError, match=r"fork: .* with the bookkeeping of its sequences"):
         for _ in range(100):
             forks.append(seq.fork())
     assert cache.stats().sequences == len(forks) + 1 > 2

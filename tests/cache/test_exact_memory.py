@@ -88,10 +88,11 @@ def crowd(count, **options):
     return cache, sequences
 
 
-def test_blocks_may_still_fill_the_limit_and_copies_go_with_one_warning(capfd):
+def test_blocks_may_still_fill_the_limit_and_copies_go_with_one_warning():
     limit = 48 * 120 * 1024
-    cache, sequences = crowd(48, memory_limit=limit)
-    assert capfd.readouterr().err.count(DROPPED) == 1
+    with pytest.warns(RuntimeWarning, match=DROPPED) as caught:
+        cache, sequences = crowd(48, memory_limit=limit)
+    assert [warning.filename for warning in caught] == [step.__code__.co_filename]
     assert cache.stats().used_bytes == limit and cache.stats().exact_bytes < 6 * MIB
     # All lose alike, and keep their first tokens.
     kept = copied_tokens(sequences[0], 0)
@@ -103,6 +104,15 @@ def test_blocks_may_still_fill_the_limit_and_copies_go_with_one_warning(capfd):
     for seed in range(33):
         step(cache, sequences[0], 1, seed=seed)
     assert copied_tokens(sequences[0], 0) == [*range(4), *range(48, 81)]
+
+
+def test_queued_calls_keep_to_the_limit_and_warn_too():
+    cache, queue = kvx.Cache(1, 8, 128, format="int4", memory_limit=4 * MIB), kvx.Queue()
+    seq, rows = cache.sequence(), normal(0, 3000, 8, 128)
+    with pytest.warns(RuntimeWarning, match=DROPPED):
+        seq.append(0, rows, rows, queue=queue)
+        queue.sync()
+    assert copied_tokens(seq, 0) == [*range(4), *range(2968, 3000)]
 
 
 @pytest.mark.parametrize("limit", [4 * MIB, 12 * MIB])

@@ -10,6 +10,7 @@
 #include "bindings/array.h"
 #include "bindings/signals.h"
 #include "bindings/torch.h"
+#include "bindings/warnings.h"
 
 namespace kvx::python {
 
@@ -73,6 +74,7 @@ class Call {
   // torch's. Convert all the arguments first. A signal may make body() throw and run again.
   template <class Body>
   auto run(const Body& body) const {
+    const WarnOnReturn warnings;
     std::optional<StreamedCall> stream;
     if (find_streams(device_)) stream.emplace(device_, gpu_arguments_);
     const ScopedThreadHost threads(uses_torch_ ? torch_threads() : nullptr);

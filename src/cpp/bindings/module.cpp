@@ -41,6 +41,7 @@ void bind_errors(nb::module_& module) {
 NB_MODULE(_core, module) {
   // Frameworks hold exported arrays until the process ends; that is no leak to warn of.
   nb::set_leak_warnings(false);
+  kvx::collect_warnings();
   prepare_for_signals();
   bind_errors(module);
   bind_array(module);

@@ -38,18 +38,12 @@ Batch::Batch(std::shared_ptr<core::CacheState> cache, std::vector<Sequence> sequ
 }
 
 void Batch::append(int64_t layer, const Tensor& k, const Tensor& v, Counts counts) {
-  core::LayerStep step("append", *cache_, layer, {states_, true, counts});
-  step.append(k, v);
-  cache_->finish_step(states_, static_cast<int>(layer), core::StepKind::kAppend);
+  core::LayerStep("append", *cache_, layer, {states_, true, counts}).append(k, v);
 }
 
 Attention Batch::attend(int64_t layer, const Tensor& q, const AttendOptions& options,
                         Counts counts) {
-  core::LayerStep step("attend", *cache_, layer, {states_, true, counts});
-  Attention results = step.attend(q, options);
-  cache_->finish_step(states_, static_cast<int>(layer),
-                      options.k ? core::StepKind::kAppendAndAttend : core::StepKind::kAttend);
-  return results;
+  return core::LayerStep("attend", *cache_, layer, {states_, true, counts}).attend(q, options);
 }
 
 void Batch::reorder(std::span<const int64_t> indices) {

@@ -11,19 +11,13 @@ Sequence::Sequence(std::shared_ptr<core::CacheState> cache)
 
 void Sequence::append(int64_t layer, const Tensor& k, const Tensor& v) {
   core::SequenceState* const member = state_.get();
-  core::LayerStep step("append", state_->cache(), layer, {.members = {&member, 1}});
-  step.append(k, v);
-  state_->cache().finish_step({&member, 1}, static_cast<int>(layer), core::StepKind::kAppend);
+  core::LayerStep("append", state_->cache(), layer, {.members = {&member, 1}}).append(k, v);
 }
 
 Attention Sequence::attend(int64_t layer, const Tensor& q, const AttendOptions& options) {
   core::SequenceState* const member = state_.get();
-  core::LayerStep step("attend", state_->cache(), layer, {.members = {&member, 1}});
-  Attention results = step.attend(q, options);
-  state_->cache().finish_step(
-      {&member, 1}, static_cast<int>(layer),
-      options.k ? core::StepKind::kAppendAndAttend : core::StepKind::kAttend);
-  return results;
+  return core::LayerStep("attend", state_->cache(), layer, {.members = {&member, 1}})
+      .attend(q, options);
 }
 
 void Sequence::truncate(int64_t length) {

@@ -66,11 +66,6 @@ void CacheState::finish_shrinking(Contents& contents) noexcept {
   contents.recount(storage_);
 }
 
-void CacheState::finish_step(Sequences members, int layer, StepKind kind) noexcept {
-  exact_trimmer_.finish_step(members, layer, kind);
-  settle_memory();
-}
-
 void CacheState::admit(const char* operation, Contents& contents) {
   contents.recount(storage_);
   storage_.check_bookkeeping(operation);

@@ -56,10 +56,12 @@ class CacheState {
   // Gives back what a failed step has reserved and not written.
   void abandon_step(Contents& contents) noexcept;
 
-  // Each call that may have taken or freed memory ends with one of these, as they may renumber
-  // blocks and drop exact copies. The second is for an append or an attend that has succeeded.
+  // Follows an append or an attend that has succeeded.
+  void trim_exact_copies(Sequences members, int layer, StepKind kind) noexcept {
+    exact_trimmer_.finish_step(members, layer, kind);
+  }
+  // Ends each call that may have taken or freed memory. It may renumber blocks and drop copies.
   void settle_memory() noexcept { memory_keeper_.settle(); }
-  void finish_step(Sequences members, int layer, StepKind kind) noexcept;
   // Settles a sequence that has just come to share another's blocks, or throws CacheFullError.
   void admit(const char* operation, Contents& contents);
   // Releases the blocks of a view, and settles.

@@ -146,12 +146,15 @@ void LayerStep::make_stoppable_if_long(double work) {
   }
 }
 
-// Runs a step, and settles the undo that it may have made.
+// Runs a step, and settles the undo that it may have made, and then the cache's memory.
 template <class Step>
-void LayerStep::run_step(const Step& step) {
-  const ScopeExit end([this] {
+void LayerStep::run_step(StepKind kind, const Step& step) {
+  bool has_succeeded = false;
+  const ScopeExit end([&] {
     stoppable_.reset();
     undo_.reset();
+    if (has_succeeded) cache_.trim_exact_copies(target_.members, layer_, kind);
+    cache_.settle_memory();
   });
   try {
     step();
@@ -163,6 +166,7 @@ void LayerStep::run_step(const Step& step) {
     step();
   }
   if (undo_) undo_->dismiss();
+  has_succeeded = true;
 }
 
 // Appends `k` and `v` and runs `then`. The layer's lengths grow only if both succeed. The store
@@ -212,7 +216,7 @@ void LayerStep::store(const Tensor& k, const Tensor& v, bool is_awaited) {
 
 void LayerStep::append(const Tensor& k, const Tensor& v) {
   check_keys_and_values(k, v);
-  run_step([&] {
+  run_step(StepKind::kAppend, [&] {
     make_segments("k", k, true);
     make_stoppable_if_long(store_work(k.size() + v.size()));
     store_then(k, v, false, [] {});
@@ -256,7 +260,8 @@ void LayerStep::add_importance(const AttendJob& job, const std::optional<AttendJ
 Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
   check_attend_tensors(q, options);
   Attention results;
-  run_step([&] { results = try_attend(q, options); });
+  const StepKind kind = options.k ? StepKind::kAppendAndAttend : StepKind::kAttend;
+  run_step(kind, [&] { results = try_attend(q, options); });
   return results;
 }
 

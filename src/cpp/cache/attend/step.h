@@ -50,7 +50,7 @@ class LayerStep {
   void wait_before_copying(const Tensor& q, const AttendOptions& options);
   double work_of_attend(const AttendJob& job, const AttendOptions& options, bool is_sparse) const;
   template <class Step>
-  void run_step(const Step& step);
+  void run_step(StepKind kind, const Step& step);
   void make_stoppable_if_long(double work);
   void throw_if_stopped() const {
     if (stoppable_) stoppable_->throw_if_stopped();
