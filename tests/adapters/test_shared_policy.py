@@ -59,8 +59,9 @@ def test_an_option_that_is_none_follows_the_model(host):
     used_bytes = []
     for options in {}, dict.fromkeys(["format", "device", "value_dim", "window"]):
         cache = host.new_cache(model, **options)
+        before = host.batch(cache).model_cache.cache.stats().used_bytes
         model(host.array([TOKENS]), cache=cache)
-        used_bytes.append(host.batch(cache).model_cache.cache.stats().used_bytes)
+        used_bytes.append(host.batch(cache).model_cache.cache.stats().used_bytes - before)
     assert used_bytes[0] == used_bytes[1] > 0
 
 

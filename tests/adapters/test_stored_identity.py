@@ -1,6 +1,6 @@
 """Snapshots and prefix stores outlive a release, so what they are filed under must not change.
 
-The expected values are what kvx 0.1.0 gives.
+The chunks' names, and each id up to its ".kvx2-", are what kvx 0.1.0 gives.
 """
 
 import copy
@@ -46,16 +46,30 @@ def mlx_model(name, lora=False, **changes):
     return model
 
 
+def llama_and_ids(host):
+    if host == "transformers":
+        return torch_model("llama", rms_norm_eps=1e-5), torch.tensor([TOKENS])
+    return mlx_model("llama"), mx.array([TOKENS])
+
+
+def former_id(adapter, model):
+    return adapter.model_id(model).partition(".kvx2-")[0]
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "expected"),
     [
-        ("llama", {}, "a4f523eb6cc6b25884991f50b07f1e8f"),
-        ("llama", {"rope_parameters": DYNAMIC_ROPE}, "23bce422ed10614dc62614fb5e0eda02"),
-        ("llama", {"lora": True}, "a36f55d4674e7eed4be021d2660a8dd5"),
-        ("gpt2", {}, "30cd8a5db9407e71ffbb2cc815605ddd"),
-        ("gemma2", {}, "f093e023415c44c40d3be20b0361b8ab"),
-        ("gemma3_text", {}, "95e98b69d574419a6f26ecb39bca6827"),
-        ("gpt_oss", {}, "f3e54f30cd32b885004e743af38b6c19"),
+        ("llama", {}, "a4f523eb6cc6b25884991f50b07f1e8f.kvx2-81bd5caf8a87ad79"),
+        (
+            "llama",
+            {"rope_parameters": DYNAMIC_ROPE},
+            "23bce422ed10614dc62614fb5e0eda02.kvx2-81bd5caf8a87ad79",
+        ),
+        ("llama", {"lora": True}, "a36f55d4674e7eed4be021d2660a8dd5.kvx2-ce5f2931772bf400"),
+        ("gpt2", {}, "30cd8a5db9407e71ffbb2cc815605ddd.kvx2-45805dcbd6540d38"),
+        ("gemma2", {}, "f093e023415c44c40d3be20b0361b8ab.kvx2-e125be5d9a8f7a9c"),
+        ("gemma3_text", {}, "95e98b69d574419a6f26ecb39bca6827.kvx2-626313ef139f443c"),
+        ("gpt_oss", {}, "f3e54f30cd32b885004e743af38b6c19.kvx2-dc37f9186b57b1c5"),
     ],
 )
 def test_transformers_model_ids(name, changes, expected):
@@ -65,15 +79,15 @@ def test_transformers_model_ids(name, changes, expected):
 @pytest.mark.parametrize(
     ("name", "changes", "expected"),
     [
-        ("llama", {}, "00b0146eff5718867d63efe5e09b7d63"),
+        ("llama", {}, "00b0146eff5718867d63efe5e09b7d63.kvx2-81bd5caf8a87ad79"),
         (
             "llama",
             {"rope_scaling": {"type": "linear", "factor": 2}},
-            "c2ec6b343c539c4fb781b025bc1c48c5",
+            "c2ec6b343c539c4fb781b025bc1c48c5.kvx2-81bd5caf8a87ad79",
         ),
-        ("llama", {"lora": True}, "0eb76d831959bddb09f9065dec186e75"),
-        ("gemma2", {}, "4cdcbb9e2bd55b0ce298b10fc2e0396d"),
-        ("gemma3_text", {}, "ee38ea92bed8c826ab45efe7ee75f9ea"),
+        ("llama", {"lora": True}, "0eb76d831959bddb09f9065dec186e75.kvx2-81bd5caf8a87ad79"),
+        ("gemma2", {}, "4cdcbb9e2bd55b0ce298b10fc2e0396d.kvx2-81bd5caf8a87ad79"),
+        ("gemma3_text", {}, "ee38ea92bed8c826ab45efe7ee75f9ea.kvx2-727a449dede7cacb"),
     ],
 )
 def test_mlx_model_ids(name, changes, expected):
@@ -89,14 +103,26 @@ def test_mlx_model_ids(name, changes, expected):
 )
 @pytest.mark.parametrize("host", ["transformers", "mlx_lm"])
 def test_the_names_of_published_chunks(host, salt, format, expected, tmp_path):
-    if host == "transformers":
-        model, ids = torch_model("llama", rms_norm_eps=1e-5), torch.tensor([TOKENS])
-    else:
-        model, ids = mlx_model("llama"), mx.array([TOKENS])
+    model, ids = llama_and_ids(host)
     adapter = getattr(kvx, host)
-    cache = adapter.match(model, TOKENS, salt=salt, format=format, prefix_store=tmp_path)
+    options = {"salt": salt, "format": format, "prefix_store": tmp_path}
+    cache = adapter.match(model, TOKENS, model_id=former_id(adapter, model), **options)
     model(ids, cache=cache)
     adapter.publish(cache, TOKENS)
     names = sorted(path.name for path in tmp_path.glob("kvx-chunks-1/*/*"))
     assert names
     assert hashlib.sha256(" ".join(names).encode()).hexdigest()[:32] == expected
+
+
+@pytest.mark.parametrize("host", ["transformers", "mlx_lm"])
+def test_a_snapshot_under_the_former_id_loads_and_is_saved_under_the_new_one(host, tmp_path):
+    adapter, (model, ids), path = getattr(kvx, host), llama_and_ids(host), tmp_path / "snapshot"
+    new_id = adapter.model_id(model)
+    model(ids, cache=(cache := adapter.match(model, TOKENS, model_id=former_id(adapter, model))))
+    adapter.save(model, cache, path)
+    assert len(kvx.Cache(2, 2, 32, format="float32", model_id=new_id).load(path)) == 70
+    adapter.load(model, path, model_id=new_id)
+    adapter.save(model, adapter.load(model, path), path)
+    assert kvx.inspect(path).model_id == new_id
+    with pytest.raises(kvx.SnapshotError, match="its model_id is"):
+        adapter.load(model, path, model_id=former_id(adapter, model))

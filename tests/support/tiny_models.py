@@ -63,6 +63,13 @@ def tiny(name, vocab_size=128, **options):
     return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
 
 
+def built(name, settings=None, seed=0):
+    """A model of the caller's own, which it may change."""
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(name, **(settings or CONFIGS[name]))
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
 def prompt(padded=False, length=21):
     tokens = torch.randint(2, 128, (3 if padded else 1, length), generator=torch.manual_seed(1))
     mask = torch.ones_like(tokens)

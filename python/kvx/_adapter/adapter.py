@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from .._arguments import Path, Salt, token_ids
 from .._sequence import Sequence
+from .._snapshot import inspect
 from .batch import ModelBatch
+from .fed_ids import FedIds
 from .host import Host
 from .layout import check_no_other_states
-from .model_cache import Options
-from .model_id import derive_model_id
+from .maker import Maker
+from .model_cache import ModelCache, Options
+from .origin import Origin
 from .prefixes import PrefixScope
-from .rope import Settings
+from .reader import ModelReader
 from .sharing import CacheT, LayoutT, SharedCaches
 from .snapshots import with_saved_formats
 
@@ -31,6 +35,13 @@ def _stored_ids(operation: str, sequence: Sequence, tokens: Any) -> Any:
     return ids
 
 
+def _id_names_other_weights(model_cache: ModelCache, maker: Maker) -> bool:
+    """Whether a user's model id, with no salt to tell them apart, named other weights before."""
+    if model_cache.first_content is None:
+        model_cache.first_content = maker.content
+    return model_cache.first_content != maker.content
+
+
 class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
     """The functions that both adapters offer. A subclass says how to read its host's objects.
 
@@ -38,6 +49,7 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
     """
 
     host: Host
+    reader: ModelReader
 
     def __init__(self) -> None:
         self.shared_caches = SharedCaches(self.make_cache)
@@ -47,18 +59,6 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
     @abstractmethod
     def is_model(self, model: Any) -> bool:
         """Whether the object is one of the host's models."""
-
-    @abstractmethod
-    def settings(self, model: Any) -> Settings:
-        """The config of the model's text decoder."""
-
-    @abstractmethod
-    def weights(self, model: Any, settings: Settings) -> Iterable[tuple[str, Any]]:
-        """Each weight's name and tensor, in the shape that mlx-lm gives it."""
-
-    @abstractmethod
-    def lora_states(self, model: Any) -> list[Any]:
-        """For each layer with an adapter such as LoRA, what its weights do not show."""
 
     @abstractmethod
     def layout(self, operation: str, model: Any) -> LayoutT:
@@ -74,7 +74,7 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
 
     @abstractmethod
     def wrap(
-        self, model: Any, model_cache: CacheT, sequence: Sequence, scope: PrefixScope | None
+        self, model: Any, model_cache: CacheT, sequence: Sequence, origin: Origin | None
     ) -> HostCacheT:
         """The host's kind of cache, with one row that holds `sequence`."""
 
@@ -94,11 +94,15 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
     def model_id(self, model: Any) -> str:
         """Hash the model's settings, weights and LoRA states."""
         self.check_model("model_id", model)
-        settings = self.settings(model)
-        return derive_model_id(settings, self.weights(model, settings), self.lora_states(model))
+        return self.reader.model_id(model)
 
-    def _given_or_derived_id(self, model: Any, options: Options) -> str:
-        return options.get("model_id") or self.model_id(model)
+    def _maker(self, model: Any, options: Options) -> Maker:
+        """The model as it is now, with its id unless the options have one."""
+        # The id comes second, so that a change while it is derived shows as a change later.
+        maker = Maker.of(self.reader, model)
+        if options.get("model_id"):
+            return maker
+        return replace(maker, derived_id=self.model_id(model))
 
     def _reusable_layout(self, operation: str, model: Any) -> LayoutT:
         self.check_model(operation, model)
@@ -109,32 +113,63 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
     def match(self, model: Any, tokens: Any, salt: Salt, options: Options) -> HostCacheT:
         """A host's cache that holds the longest published prefix of one prompt."""
         layout = self._reusable_layout("match", model)
-        model_id = self._given_or_derived_id(model, options)
-        model_cache = self.shared_caches.for_prefixes(model, layout, options, model_id)
-        scope = PrefixScope.for_prompt(self.settings(model), tokens, salt)
-        sequence = scope.match(model_cache.cache, tokens)
-        return self.wrap(model, model_cache, sequence, scope)
+        if reason := self.reader.why_not_shareable(model):
+            raise ValueError(
+                f"match: no prefix can be shared, because {reason}. Use "
+                f"{self.host.constructor_name}, which shares nothing."
+            )
+        scope = PrefixScope.for_prompt(self.reader.settings(model), tokens, salt)
+        maker = self._maker(model, options)
+        model_cache = self.shared_caches.for_prefixes(model, layout, options, maker.derived_id)
+        if options.get("model_id") and not salt and _id_names_other_weights(model_cache, maker):
+            message = (
+                f"kvx shares nothing under the model_id {options['model_id']!r}, because the "
+                "model has changed since that id was first used. Give a new id, or a salt."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            scope = scope.limited_to(0)
+        sequence = scope.match(model_cache.cache)
+        ids = FedIds.of(scope.prompt[: len(sequence)])
+        origin = Origin(ids, maker, is_bound=True, reused=len(sequence), scope=scope)
+        return self.wrap(model, model_cache, sequence, origin)
 
     def publish(self, cache: Any, tokens: Any) -> None:
         """Offer the tokens in a cache from `match` to later calls."""
         batch = self.unwrap("publish", cache)
-        if batch.prefix_scope is None:
+        scope = batch.prefix_scope
+        if scope is None:
             raise ValueError("publish: the cache must come from match(model, tokens).")
         sequence = batch.only_sequence("publish")
-        batch.prefix_scope.publish(sequence, _stored_ids("publish", sequence, tokens))
+        origin = batch.origins[0].cut(len(sequence))
+        ids = _stored_ids("publish", sequence, tokens)
+        origin.check_ids("publish", ids, len(sequence))
+        # More ids than tokens are left for the sequence to refuse.
+        if len(ids) <= len(sequence):
+            ids = ids[: origin.shareable_count(min(len(ids), scope.max_tokens))]
+        sequence.publish(ids, salt=scope.salt)
 
     def save(self, model: Any, cache: Any, path: Path, tokens: Any) -> None:
         """Write a snapshot of a cache with one sequence."""
         batch = self.unwrap("save", cache)
-        derived_id = None if batch.model_cache.has_model_id else self.model_id(model)
+        has_id = batch.model_cache.has_model_id
+        derived_id = None if has_id else self.model_id(model)
         sequence = batch.only_sequence("save")
-        ids = None if tokens is None else _stored_ids("save", sequence, tokens)
+        origin = batch.origins[0]
+        origin.check_saveable(len(sequence), None if has_id else model)
+        ids = None
+        if tokens is not None:
+            ids = _stored_ids("save", sequence, tokens)
+            origin.check_ids("save", ids, len(sequence))
         sequence._save(path, ids, derived_id)
 
     def load(self, model: Any, path: Path, options: Options) -> HostCacheT:
         """A host's cache that holds a snapshot's tokens."""
         layout = self._reusable_layout("load", model)
         options = with_saved_formats(path, options)
-        options = options | {"model_id": self._given_or_derived_id(model, options)}
+        maker = self._maker(model, options)
+        options = options | {"model_id": maker.derived_id or options["model_id"]}
         model_cache = self.cache_for_request(model, layout, options)
-        return self.wrap(model, model_cache, model_cache.cache.load(path), None)
+        sequence = model_cache.cache.load(path)
+        ids = FedIds.of(inspect(path, verify=False).tokens or [])
+        origin = Origin(ids, maker, is_bound=True, reused=len(sequence))
+        return self.wrap(model, model_cache, sequence, origin)

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._sequence import Sequence
+from .calls import ModelCall
 from .model_cache import ModelCache
+from .origin import Origin, PassRecorder
 from .prefixes import PrefixScope
 
 
@@ -23,7 +25,8 @@ class ModelBatch(ABC):
         distinct: A `kvx.Batch` of those sequences, each once.
         distinct_rows: The first row of each sequence in `distinct`.
         shares_sequences: Whether any two rows have the same sequence.
-        prefix_scope: What the batch may publish, if it came from `match`.
+        origins: Where each row's keys came from. An empty batch may have another number of them,
+            and all its future rows then take after the first.
         is_started: Whether the sequences are ready for tokens. If not, an append calls `_start`.
         has_checkpoint: Whether windows keep the tokens that a rollback needs. See `set_checkpoint`.
         edit_count: Grows with each change but an append, so that a view can tell it is stale.
@@ -34,15 +37,20 @@ class ModelBatch(ABC):
         self,
         model_cache: ModelCache,
         sequences: list[Sequence],
-        prefix_scope: PrefixScope | None = None,
+        origins: list[Origin] | None = None,
     ) -> None:
         self.model_cache = model_cache
-        self.prefix_scope = prefix_scope
+        self.origins = origins or [Origin()]
         self.is_started = True
         self.has_checkpoint = False
         self.edit_count = 0
         self.dense_fallbacks = 0
         self._set_sequences(sequences)
+
+    @property
+    def prefix_scope(self) -> PrefixScope | None:
+        """What the first row may publish, if it came from `match`."""
+        return self.origins[0].scope
 
     # Rows
 
@@ -77,6 +85,12 @@ class ModelBatch(ABC):
     def fork_rows(self, rows: Iterable[int]) -> list[Sequence]:
         """Forks of those rows' sequences. It raises ValueError during an unfinished step."""
         return [self.sequences[row].fork() for row in rows]
+
+    def origins_of(self, rows: Iterable[int]) -> list[Origin]:
+        """The origins of those rows."""
+        if len(self.origins) != len(self.sequences):
+            return [self.origins[0] for _ in rows]
+        return [self.origins[row] for row in rows]
 
     def only_sequence(self, operation: str) -> Sequence:
         """The one sequence that a snapshot or a prefix is made of, or else ValueError."""
@@ -119,14 +133,28 @@ class ModelBatch(ABC):
 
         Raises:
             ValueError: A filled batch has another number of rows, or the forward pass before
-                this one was interrupted.
+                this one was interrupted, or this one cannot go on from reused tokens.
         """
         if not self.is_started or rows != len(self.sequences):
             if not self._can_change_row_count():
                 raise self._row_count_error(rows)
             self._start(layer, k, v)
-        if layer == 0 and self.was_interrupted():
-            raise self._interrupted_error()
+        if layer == 0:
+            if self.was_interrupted():
+                raise self._interrupted_error()
+            self._record_pass(rows, new=k.shape[2])
+
+    def _record_pass(self, rows: int, new: int) -> None:
+        starts = self.lengths(0)
+        call = self._read_call(rows, max(starts, default=0), new)
+        recorder = PassRecorder(self.model_cache.host, call, new)
+        origins = self.origins_of(range(rows))
+        recorded = [recorder.record(origins[row], row, starts[row]) for row in range(rows)]
+        self.origins = recorded or self.origins
+
+    @abstractmethod
+    def _read_call(self, rows: int, start: int, new: int) -> ModelCall | None:
+        """The forward pass that is storing `new` tokens at `start`, if the stack shows one."""
 
     def _can_change_row_count(self) -> bool:
         return not any(any(lengths) for lengths in self._lengths_of_all_layers())
@@ -163,10 +191,12 @@ class ModelBatch(ABC):
 
     def select_rows(self, rows: list[int]) -> None:
         """Make row i hold what row `rows[i]` held. Rows may be left out or repeated."""
+        origins = self.origins_of(rows)
         if len(rows) == len(self.sequences) and not self.shares_sequences:
             self.distinct.reorder(rows)
         else:
             self._set_sequences(self.fork_rows(rows))
+        self.origins = origins or self.origins
         self.edit_count += 1
 
     def drop_last_tokens(self, count: int) -> None:

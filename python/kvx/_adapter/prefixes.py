@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 from .._arguments import Salt, token_ids
 from .._cache import Cache
 from .._sequence import Sequence
+from .fed_ids import Ids
 from .rope import Settings, rescaling_length
 
 
@@ -18,26 +18,29 @@ class PrefixScope(NamedTuple):
     """The limits on a request's sharing. `match` leaves them on its cache, for `publish`."""
 
     salt: Salt
-    max_tokens: int
+    prompt: Ids
+    """The ids that `match` was given."""
+    rescaling_length: float
+    """With RoPE that rescales, a pass that ends beyond this makes other keys than a shorter one."""
+    max_tokens: int = sys.maxsize
     """How many of the request's first tokens may be shared."""
 
     @classmethod
     def for_prompt(cls, settings: Settings, prompt: Any, salt: Salt) -> PrefixScope:
         """The scope of a request with this prompt, to a model with these settings."""
-        prompt_length = token_ids("match", prompt).shape[0]
-        limit = rescaling_length(settings)
-        if limit == math.inf:
-            return cls(salt, max_tokens=sys.maxsize)
-        # With RoPE that rescales, the keys depend on the whole length. Only a prompt within the
-        # limit is sure to have the keys that another request would compute.
-        if prompt_length <= limit:
-            return cls(salt, max_tokens=prompt_length)
-        return cls(salt, max_tokens=0)
+        scope = cls(salt, np.asarray(token_ids("match", prompt)), rescaling_length(settings))
+        if len(scope.prompt) > scope.rescaling_length:
+            return scope.limited_to(0)
+        return scope
 
-    def match(self, cache: Cache, prompt: Any) -> Sequence:
+    def limited_to(self, count: int) -> PrefixScope:
+        """This scope, but sharing at most `count` tokens."""
+        return self._replace(max_tokens=min(self.max_tokens, count))
+
+    def match(self, cache: Cache) -> Sequence:
         """A sequence with the longest published prefix that leaves the model a token to compute."""
-        ids = token_ids("match", prompt)
-        prompt_length = ids.shape[0]
+        ids = self.prompt
+        prompt_length = len(ids)
         if prompt_length > self.max_tokens:
             return cache.sequence()
         # Cache.match gives whole blocks and never all the tokens. With one token added, the
@@ -50,7 +53,3 @@ class PrefixScope(NamedTuple):
             # A window has freed a token that the shorter sequence would need.
             return cache.match(ids, salt=self.salt)
         return sequence
-
-    def publish(self, sequence: Sequence, ids: Any) -> None:
-        """Offer as many of the sequence's tokens as the scope allows. `ids` are their ids."""
-        sequence.publish(ids[: self.max_tokens], salt=self.salt)

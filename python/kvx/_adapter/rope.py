@@ -30,12 +30,26 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     yield _CHOSEN_NAMES.get(name, name), value
 
 
+def is_rope_setting(name: str) -> bool:
+    """Whether `rope_settings` reads the setting of that name."""
+    return "rope" in name or "rotary" in name
+
+
+def _pairs(settings: Settings) -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if is_rope_setting(name):
+            yield from _flatten(name, value)
+
+
+def rope_settings_collide(settings: Settings) -> bool:
+    """Whether `rope_settings` loses a value, as two nested settings give it under one name."""
+    kept = dict(_pairs(settings))
+    return any(kept[name] != value for name, value in _pairs(settings))
+
+
 def rope_settings(settings: Settings) -> dict[str, Any]:
     """The RoPE settings that are not at their defaults. They are a part of the model id."""
-    rope: dict[str, Any] = {}
-    for name, value in settings.items():
-        if "rope" in name or "rotary" in name:
-            rope.update(_flatten(name, value))
+    rope = dict(_pairs(settings))
     if rope.get("partial_rotary_factor") == 1:
         del rope["partial_rotary_factor"]
     if rope.get("rope_type") in _TYPES_THAT_USE_THE_CONTEXT_LENGTH:
@@ -54,3 +68,13 @@ def rescaling_length(settings: Settings) -> float:
     if rope.get("rope_type") == "dynamic":
         return context_length
     return math.inf
+
+
+def keys_survive(settings: Settings, old_length: int, new_length: int) -> bool:
+    """Whether keys that were made for a text of one length serve one of another."""
+    limit = rescaling_length(settings)
+    if max(old_length, new_length) <= limit:
+        return True
+    # LongRoPE has one scale for all long texts, and dynamic RoPE one for each length.
+    is_longrope = rope_settings(settings).get("rope_type") in _LONGROPE_TYPES
+    return is_longrope and min(old_length, new_length) > limit

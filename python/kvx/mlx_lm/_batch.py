@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from .._adapter.batch import ModelBatch
+from .._adapter.calls import ModelCall
 from .._adapter.model_cache import ModelCache, Options
-from .._adapter.prefixes import PrefixScope
+from .._adapter.origin import Origin
 from .._sequence import Sequence
+from ._calls import read_call
 from ._host import HOST
 from ._trace import TracedLayout
 
@@ -64,10 +66,10 @@ class MlxBatch(ModelBatch):
         self,
         model_cache: MlxModelCache,
         sequences: list[Sequence],
-        prefix_scope: PrefixScope | None = None,
+        origins: list[Origin] | None = None,
         is_ragged: bool = False,
     ) -> None:
-        super().__init__(model_cache, sequences, prefix_scope)
+        super().__init__(model_cache, sequences, origins)
         self.is_ragged = is_ragged
         self.deferred_append: Callable[[], None] | None = None
         self._open_edits: list[_OpenEdit] = []
@@ -104,6 +106,9 @@ class MlxBatch(ModelBatch):
     def _start(self, layer: int, k: Any, v: Any) -> None:
         self.replace_sequences([self.model_cache.cache.sequence() for _ in range(len(k))])
 
+    def _read_call(self, rows: int, start: int, new: int) -> ModelCall | None:
+        return read_call(self, rows, start, new)
+
     # Each edit returns the batch that `layer` has from then on.
 
     def copied(self, layer: int) -> MlxBatch:
@@ -125,7 +130,8 @@ class MlxBatch(ModelBatch):
 
         def join() -> MlxBatch:
             forks = [fork for part in parts for fork in part._fork_sequences()]
-            return self._derive(forks, is_ragged=True)
+            origins = [origin for part in parts for origin in part._all_origins()]
+            return MlxBatch(self.model_cache, forks, origins, is_ragged=True)
 
         return self._edit_once(layer, ("join", parts), join)
 
@@ -134,7 +140,9 @@ class MlxBatch(ModelBatch):
 
         def select() -> MlxBatch:
             self.flush()
-            return self._derive(self.fork_rows(rows), is_ragged)
+            return MlxBatch(
+                self.model_cache, self.fork_rows(rows), self.origins_of(rows), is_ragged
+            )
 
         return self._edit_once(layer, ("select", rows, is_ragged), select)
 
@@ -143,12 +151,10 @@ class MlxBatch(ModelBatch):
         return [sequence._fork_in_mid_step() for sequence in self.sequences]
 
     def _fork(self) -> MlxBatch:
-        return self._derive(self._fork_sequences(), self.is_ragged)
+        return MlxBatch(self.model_cache, self._fork_sequences(), self.origins, self.is_ragged)
 
-    def _derive(self, sequences: list[Sequence], is_ragged: bool) -> MlxBatch:
-        # A ragged batch may not publish, as one of its rows could get another's salt.
-        prefix_scope = None if is_ragged else self.prefix_scope
-        return MlxBatch(self.model_cache, sequences, prefix_scope, is_ragged)
+    def _all_origins(self) -> list[Origin]:
+        return self.origins_of(range(len(self.sequences)))
 
     def _edit_once(self, layer: int, key: Hashable, make: Callable[[], MlxBatch]) -> MlxBatch:
         """The result of the edit that `key` names. Only the first layer to ask calls `make`."""

@@ -2,49 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 
 from .._adapter.adapter import Adapter
 from .._adapter.layout import check_no_other_states
 from .._adapter.model_cache import Options
-from .._adapter.prefixes import PrefixScope
-from .._adapter.rope import Settings
+from .._adapter.origin import Origin
 from .._sequence import Sequence
 from . import _stock
 from ._batch import MlxBatch, MlxModelCache
 from ._host import HOST
 from ._layers import Layer
+from ._reader import READER
 from ._trace import TracedLayout, trace_layout
 
 
 class _MlxAdapter(Adapter[TracedLayout, MlxModelCache, list[Any]]):
     host = HOST
+    reader = READER
 
     def is_model(self, model: Any) -> bool:
         return isinstance(model, nn.Module)
-
-    def settings(self, model: Any) -> Settings:
-        if not hasattr(model, "args"):
-            return {}
-        settings: Settings = vars(model.args)
-        text_config = settings.get("text_config")
-        if not text_config:
-            return settings
-        if isinstance(text_config, dict):
-            return text_config
-        return dict(vars(text_config))
-
-    def weights(self, model: Any, settings: Settings) -> Iterable[tuple[str, Any]]:
-        weights: list[tuple[str, Any]] = tree_flatten(model.parameters())
-        return weights
-
-    def lora_states(self, model: Any) -> list[Any]:
-        modules = model.named_modules()
-        return [[name, module.scale] for name, module in modules if hasattr(module, "lora_a")]
 
     def layout(self, operation: str, model: Any) -> TracedLayout:
         return trace_layout(operation, model)
@@ -59,9 +39,9 @@ class _MlxAdapter(Adapter[TracedLayout, MlxModelCache, list[Any]]):
         return self.shared_caches.for_batching(model, layout, options)
 
     def wrap(
-        self, model: Any, model_cache: MlxModelCache, sequence: Sequence, scope: PrefixScope | None
+        self, model: Any, model_cache: MlxModelCache, sequence: Sequence, origin: Origin | None
     ) -> list[Any]:
-        batch = MlxBatch(model_cache, [sequence], scope)
+        batch = MlxBatch(model_cache, [sequence], [origin or Origin()])
         specs = model_cache.layout.layers
         layers = {spec.model_index: Layer(batch, index) for index, spec in enumerate(specs)}
         return _stock.replace(_stock.stock_caches(model), layers)

@@ -17,8 +17,8 @@ def model_id(model: Any) -> str:
         model: The model that `mlx_lm.load` returns.
 
     Returns:
-        The model's type and a hash. `kvx.transformers.model_id` gives the same text where
-        transformers holds the same weights under the same names.
+        The model's type and a hash. `kvx.transformers.model_id` gives the same text for the
+        same Llama or Qwen3.
 
     Raises:
         TypeError: `model` is not an MLX model.
@@ -54,14 +54,18 @@ def publish(cache: list[Any], tokens: Any) -> None:
     """Offer a prompt cache's tokens to later calls of `match`, under the salt of its own call.
 
     Args:
-        cache: A prompt cache from `match` that has not been in one of mlx-lm's batches.
+        cache: A prompt cache from `match`, with one sequence.
         tokens: The ids of the cache's first tokens, [tokens] or [1, tokens]: the prompt, with or
             without the answer.
 
     Raises:
         TypeError: `cache` is not kvx's, or `tokens` is not one list of ids.
-        ValueError: The cache is not from `match`, holds several sequences, or holds fewer tokens
-            than were given.
+        ValueError: The cache is not from `match`, holds several sequences, holds fewer tokens than
+            were given, or was fed other ids.
+
+    Warns:
+        RuntimeWarning: Some tokens are left out, as they depend on more than their ids and the
+            salt, or as the model has changed since `match`.
     """
     ADAPTER.publish(cache, tokens)
 
@@ -79,7 +83,7 @@ def save(model: Any, cache: list[Any], path: Path, tokens: Any = None) -> None:
     Raises:
         TypeError: `cache` is not kvx's, or `model` is not an MLX model.
         ValueError: The cache does not hold exactly one sequence, the model has recurrent layers,
-            or the number of ids is wrong.
+            the ids are not those that it was fed, or another model made its keys.
         kvx.SnapshotError: The file cannot be written.
     """
     ADAPTER.save(model, cache, path, tokens)

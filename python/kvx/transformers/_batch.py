@@ -11,9 +11,12 @@ import torch
 
 from .. import _core
 from .._adapter.batch import ModelBatch
+from .._adapter.calls import ModelCall
 from .._adapter.model_cache import ModelCache
 from .._frameworks import dtype_name, torch_converter
 from .._sequence import Sequence
+from ._calls import read_call, read_encoder_states
+from ._encoder import EncoderSample, follow_encoder
 from ._host import HOST
 
 # The first call connects the bindings to torch, after which they take its tensors directly.
@@ -36,10 +39,12 @@ class TorchBatch(ModelBatch):
     Attributes:
         layer_lengths: The tokens that every row has in each layer. A decode step needs them too
             often to ask the sequences.
+        encoder_sample: For an encoder-decoder's own tokens, the input that they were made for.
     """
 
     dtype: torch.dtype
     device: torch.device
+    encoder_sample: EncoderSample | None = None
 
     def __init__(self, model_cache: ModelCache) -> None:
         super().__init__(model_cache, [])
@@ -95,6 +100,13 @@ class TorchBatch(ModelBatch):
             layers = tuple(spec._replace(**shape) for spec in layers)
         layout = replace(layout, layers=layers, dtype=dtype_name(k.dtype), device=str(k.device))
         return ModelCache(HOST, layout, self.model_cache.options)
+
+    def _read_call(self, rows: int, start: int, new: int) -> ModelCall | None:
+        call = read_call(self, rows, start, new, checks_inputs=self.prefix_scope is not None)
+        if call is not None and (start == 0 or self.encoder_sample is not None):
+            states = read_encoder_states(self)
+            self.encoder_sample = follow_encoder(self.encoder_sample, states, held=start)
+        return call
 
     def append(self, layer: int, k: torch.Tensor, v: torch.Tensor, count: int) -> None:
         """Store `count` tokens for each row in one layer, after `prepare_append`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import astuple
 from typing import Any
 
@@ -13,6 +14,7 @@ from .._adapter.model_cache import ModelCache, Options
 from .._cache import Stats
 from ._batch import TorchBatch
 from ._config import HYBRID_KINDS, DecoderLayers
+from ._generation import Generation, usable_length
 from ._host import HOST
 from ._layers import HybridLayer, Layer
 
@@ -44,6 +46,8 @@ class Cache(cache_utils.Cache):
         cache = kvx.transformers.Cache(model.config, format="int8")
         tokens = model.generate(**inputs, cache=cache)
     """
+
+    _was_given_to_generate = False
 
     def __new__(cls, config: Any = None, **options: Any) -> Cache:
         if cls is Cache and getattr(config, "is_encoder_decoder", False):
@@ -86,6 +90,34 @@ class Cache(cache_utils.Cache):
                 getattr(cache_utils.LinearAttentionLayer, method)(layer, *arguments)
             elif not isinstance(layer, Layer):
                 getattr(layer, method)(*arguments)
+
+    @property
+    def _is_user_defined(self) -> bool:
+        """`generate` sets this on the cache that it is given, just before it runs the model."""
+        return self._was_given_to_generate
+
+    @_is_user_defined.setter
+    def _is_user_defined(self, value: bool) -> None:
+        self._was_given_to_generate = value
+        generation = Generation.running()
+        if generation is not None:
+            self._fit_to(generation)
+
+    def _fit_to(self, generation: Generation) -> None:
+        """Drop the tokens that `generate` would wrongly take for the first ones of its prompt."""
+        batch = self._batch
+        held = batch.layer_lengths[0]
+        if held == 0 or batch.was_interrupted():
+            return
+        usable = usable_length(batch, generation, held)
+        if usable == held:
+            return
+        # Neither a recurrent state nor a window that has freed its tokens can go back.
+        if usable > 0 and not batch.model_cache.layout.other_states:
+            with suppress(ValueError):
+                self.crop(usable - held)
+                return
+        self.reset()
 
     @property
     def dense_fallbacks(self) -> int:
@@ -203,6 +235,13 @@ class EncoderDecoderCache(cache_utils.EncoderDecoderCache, Cache):
 
         self._parts = (self_attention, cross_attention)
         super().__init__(self_attention, cross_attention)
+
+    def _fit_to(self, generation: Generation) -> None:
+        """The encoder's keys and values go when all of the decoder's do."""
+        self_attention, cross_attention = self._parts
+        self_attention._fit_to(generation)
+        if self_attention.get_seq_length() == 0 and cross_attention.get_seq_length() > 0:
+            self.reset()  # type: ignore[no-untyped-call]
 
     def check_dynamic_cache(self, method: str) -> None:
         """Allow every method, as both parts can do all that a DynamicCache can."""

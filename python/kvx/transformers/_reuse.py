@@ -18,8 +18,8 @@ def model_id(model: Any) -> str:
         model: A transformers model.
 
     Returns:
-        The model's type and a hash. `kvx.mlx_lm.model_id` gives the same text where mlx-lm holds
-        the same weights under the same names.
+        The model's type and a hash. `kvx.mlx_lm.model_id` gives the same text for the
+        same Llama or Qwen3.
 
     Raises:
         TypeError: `model` is not a transformers model.
@@ -47,7 +47,8 @@ def match(model: Any, tokens: Any, *, salt: Salt = None, **options: Any) -> Cach
 
     Raises:
         TypeError: `model` is not a transformers model, or `tokens` is not one list of ids.
-        ValueError: The model has recurrent layers or an encoder, or an option has a wrong value.
+        ValueError: An option has a wrong value, or the model has recurrent layers or an encoder,
+            is not causal, or has an adapter with virtual tokens or that tokens switch on.
     """
     return ADAPTER.match(model, tokens, salt, options)
 
@@ -62,8 +63,12 @@ def publish(cache: Cache, tokens: Any) -> None:
 
     Raises:
         TypeError: `cache` is not kvx's, or `tokens` is not one list of ids.
-        ValueError: The cache is not from `match`, holds several sequences, or holds fewer tokens
-            than were given.
+        ValueError: The cache is not from `match`, holds several sequences, holds fewer tokens than
+            were given, or was fed other ids.
+
+    Warns:
+        RuntimeWarning: Some tokens are left out, as they depend on more than their ids and the
+            salt, or as the model has changed since `match`.
     """
     ADAPTER.publish(cache, tokens)
 
@@ -81,7 +86,7 @@ def save(model: Any, cache: Cache, path: Path, tokens: Any = None) -> None:
     Raises:
         TypeError: `cache` is not kvx's, or `model` is not a transformers model.
         ValueError: The cache does not hold exactly one sequence, the model has recurrent layers
-            or an encoder, or the number of ids is wrong.
+            or an encoder, the ids are not those that it was fed, or another model made its keys.
         kvx.SnapshotError: The file cannot be written.
     """
     ADAPTER.save(model, cache, path, tokens)

@@ -134,6 +134,7 @@ void bind_persist(nb::module_& module) {
   module.def("fingerprint", fingerprint_of);
   module.def("identity",
              [](Cache& cache) { return persist::prefix_identity(core::layout_of(cache)); });
+  module.def("former_model_id", persist::former_model_id);
   module.def("publish", publish);
   module.def("match", match);
 

@@ -80,4 +80,13 @@ Fields prefix_identity(const Layout& layout) {
   return fields;
 }
 
+std::string former_model_id(std::string model_id) {
+  constexpr std::string_view kMark = ".kvx2-";
+  constexpr size_t kDigits = 16;
+  // A user may have added to the id, so the second part need not be at its end.
+  const size_t start = model_id.find(kMark);
+  if (start != std::string::npos) model_id.erase(start, kMark.size() + kDigits);
+  return model_id;
+}
+
 }  // namespace kvx::persist

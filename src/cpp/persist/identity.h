@@ -17,4 +17,9 @@ Fields identity(const Layout& layout);
 // Also lists the sparse options, on which the keys of decoded tokens depend.
 Fields prefix_identity(const Layout& layout);
 
+// An id from the adapters is the one that kvx 0.1.0 gave the same model, followed by a second part.
+// This returns the id without that part, under which that release's files are still read. An id of
+// another form has no former one, and is returned as it is.
+std::string former_model_id(std::string model_id);
+
 }  // namespace kvx::persist

@@ -62,6 +62,7 @@ void check_identity(const Header& header, const Layout& layout) {
   for (const auto& [name, wanted] : identity(layout)) {
     const std::string& saved = field(header, name);
     if (saved == wanted) continue;
+    if (name == "model_id" && saved == former_model_id(wanted)) continue;
     fail<SnapshotError>("its ", name, " is ", shown_text(saved), " but the cache's is ",
                         shown_text(wanted), ". Load it into a cache like the one that saved it.");
   }

@@ -1,6 +1,6 @@
-"""The id of a model: a hash of all that its keys and values depend on.
+"""The first part of a model's id, which is the whole id that kvx 0.1.0 gave.
 
-Snapshots and prefix stores are filed under these ids, so any change to the result makes them miss.
+That release filed snapshots and prefixes under it, so any change to the result makes them miss.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from .. import _core
 from .rope import Settings, rope_settings
 
 # Beside RoPE's, these settings change the keys while the weights stay the same.
-_SETTINGS_THAT_CHANGE_KEYS = re.compile(
+COUNTED_SETTINGS = re.compile(
     r"model_type|\w*norm_eps(ilon)?|hidden_act|attn_logit_softcapping|query_pre_attn_scalar"
     r"|\w+_multiplier"
 )
@@ -26,7 +26,7 @@ _USUAL_ACTIVATION = "silu"
 def _describe_settings(settings: Settings) -> dict[str, Any]:
     described = rope_settings(settings)
     for name, value in settings.items():
-        if _SETTINGS_THAT_CHANGE_KEYS.fullmatch(name) and value not in (None, _USUAL_ACTIVATION):
+        if COUNTED_SETTINGS.fullmatch(name) and value not in (None, _USUAL_ACTIVATION):
             # One host's config may have 1 where the other's has 1.0.
             described[name] = float(value) if isinstance(value, int) else value
     return described
@@ -43,7 +43,7 @@ def _describe_weights(weights: Iterable[tuple[str, Any]]) -> list[tuple[str, tup
     return sorted(described)
 
 
-def derive_model_id(
+def derive_former_id(
     settings: Settings, weights: Iterable[tuple[str, Any]], lora_states: list[Any]
 ) -> str:
     """Hash a model. It reads every weight, as no cheaper test sees all changes in place.

@@ -1,0 +1,63 @@
+"""The token ids that a model was fed for one row."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+Ids = npt.NDArray[np.int64]
+
+# The id of a token that came as an embedding, or from a snapshot without ids.
+UNKNOWN = -1
+_MAX_UNREAD_PASSES = 64
+
+
+class _Pass(NamedTuple):
+    start: int
+    tensor: Any  # [rows, tokens], of any framework
+    row: int
+
+
+class FedIds(NamedTuple):
+    """An immutable record, which rows and forks share.
+
+    An edit of the row need not reach it: a pass replaces all from its start on, and a reader says
+    how many tokens the row has. Reading a tensor waits for its device, so that is put off.
+    """
+
+    read: Ids
+    unread: tuple[_Pass, ...] = ()
+
+    @classmethod
+    def of(cls, ids: Any) -> FedIds:
+        """A record that starts with these ids."""
+        return cls(np.array(ids, np.int64))
+
+    def with_pass(self, start: int, tensor: Any, row: int) -> FedIds:
+        """The record after `tensor[row]` was fed at `start`. A tensor of None has unknown ids."""
+        record = self
+        if len(self.unread) == _MAX_UNREAD_PASSES:
+            record = FedIds(self.first(start))
+        return FedIds(record.read, (*record.unread, _Pass(start, tensor, row)))
+
+    def first(self, count: int) -> Ids:
+        """The ids of a row that has `count` tokens."""
+        ids = np.full(count, UNKNOWN, np.int64)
+        known = self.read[:count]
+        ids[: len(known)] = known
+        end = len(known)
+        for start, tensor, row in self.unread:
+            ids[start:end] = UNKNOWN
+            fed = [] if tensor is None else tensor[row].tolist()[: max(count - start, 0)]
+            end = start + len(fed)
+            ids[start:end] = fed
+        return ids
+
+
+def agreeing_length(fed: Ids, given: Ids) -> int:
+    """How many first ids the two have in common. An unknown id agrees with any."""
+    length = min(len(fed), len(given))
+    differs = (fed[:length] != given[:length]) & (fed[:length] != UNKNOWN)
+    return int(differs.argmax()) if differs.any() else length

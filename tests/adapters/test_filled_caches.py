@@ -1,0 +1,255 @@
+"""A filled cache gives the tokens that an empty one would, whatever it is fed next."""
+
+import copy
+
+import kvx
+import mlx.core as mx
+import peft
+import pytest
+import torch
+import transformers
+from kvx.transformers import Cache, load, match, publish, save
+from support import tiny_mlx
+from support.tiny_models import GROUPED, assert_same_generation, built, prompt, tiny
+
+PROMPT = prompt(length=70)["input_ids"]
+OTHER = torch.randint(2, 128, (1, 90), generator=torch.manual_seed(5))
+NEW = {"max_new_tokens": 6}
+
+
+def generate(model, cache, tokens, **options):
+    options = {"attention_mask": torch.ones_like(tokens), **NEW, **options}
+    return assert_same_generation(model, cache, input_ids=tokens, **options)[0]
+
+
+def first_pass_length(model, cache, tokens, **options):
+    """How many tokens `generate` computes before its first new one."""
+    lengths = []
+    with model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: lengths.append(inputs[0].shape[1])
+    ):
+        model.generate(tokens, cache=cache, max_new_tokens=1, **options)
+    return lengths[0]
+
+
+@pytest.fixture(params=["generate", "forward", "match", "load", "load without ids"])
+def fill(request, tmp_path):
+    """Makes a cache that holds the first 48 tokens of the prompt, in each way that a user can."""
+
+    def fill(model):
+        start, path = PROMPT[:, :48], tmp_path / "snapshot"
+        cache = match(model, start) if request.param == "match" else Cache(model.config)
+        if request.param == "generate":
+            model.generate(start, cache=cache, max_new_tokens=1)
+        else:
+            model(start[:, cache.get_seq_length() :], cache=cache)
+        if request.param == "match":
+            publish(cache, start)
+            cache = match(model, PROMPT)
+        elif request.param.startswith("load"):
+            save(model, cache, path, start if request.param == "load" else None)
+            cache = load(model, path)
+        assert cache.get_seq_length() == 48
+        return cache
+
+    fill.knows_ids = request.param != "load without ids"
+    return fill
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_drafts(name, fill):
+    model = built(name)
+    generate(model, fill(model), PROMPT, prompt_lookup_num_tokens=3)
+    generate(model, fill(model), PROMPT, assistant_model=tiny("qwen3"))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("length", [48, 47, 1])
+def test_nothing_left_to_feed(name, length, fill):
+    model = built(name)
+    generate(model, fill(model), PROMPT[:, :length])
+
+
+def test_only_what_is_not_held_is_computed(fill):
+    model = built("llama")
+    assert first_pass_length(model, fill(model), PROMPT) == 22
+    assert first_pass_length(model, fill(model), PROMPT[:, :48]) == 1
+    if fill.knows_ids:
+        edited = torch.cat([PROMPT[:, :20], OTHER], 1)
+        assert first_pass_length(model, fill(model), edited) == 90
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_another_prompt(name, fill):
+    model = built(name)
+    generate(model, fill(model), OTHER[:, :30])
+    if fill.knows_ids:
+        generate(model, fill(model), OTHER)
+        generate(model, fill(model), torch.cat([PROMPT[:, :20], OTHER], 1))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "lfm2", "qwen3_5_text"])
+def test_an_answer_that_is_regenerated_or_edited(name):
+    model, cache = tiny(name), Cache(tiny(name).config, max_rollback=0)
+    answered = generate(model, cache, PROMPT, max_new_tokens=70)
+    generate(model, cache, torch.cat([answered[:, :137], OTHER[:, :9]], 1))
+    generate(model, cache, PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("kind", "first_turn"), [("dynamic", 30), ("dynamic", 55), ("longrope", 30)]
+)
+def test_a_second_turn_that_rescales_the_rope(kind, first_turn):
+    rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 10000.0}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+        rope |= {"original_max_position_embeddings": 50}
+    model = built("llama", GROUPED | {"rope_parameters": rope, "max_position_embeddings": 50})
+    reference = copy.deepcopy(model)  # The frequencies depend on the calls before.
+    model(PROMPT[:, :first_turn], cache=(cache := Cache(model.config)))
+    generate(model, cache, PROMPT, reference=reference)
+
+
+def test_a_batch_keeps_what_all_its_rows_agree_on():
+    model, inputs = tiny("llama"), prompt(padded=True)
+    cache = Cache(model.config)
+    generate(model, cache, inputs["input_ids"], attention_mask=inputs["attention_mask"])
+    inputs["input_ids"][1, 10] += 1
+    generate(model, cache, inputs["input_ids"], attention_mask=inputs["attention_mask"])
+
+
+def test_the_ids_follow_reordered_rows():
+    model, rows = tiny("llama"), torch.cat([PROMPT, OTHER[:, :70]])
+    model(rows[:, :60], cache=(cache := Cache(model.config)))
+    cache.reorder_cache(torch.tensor([1, 0]))
+    assert first_pass_length(model, copy.deepcopy(cache), rows.flip(0)) == 10
+    generate(model, cache, rows)
+
+
+def test_a_prompt_may_leave_out_or_stand_in_for_the_held_tokens(fill):
+    model, mask = built("llama"), torch.ones_like(PROMPT)
+    expected = model.generate(PROMPT, **NEW)[0, -6:].tolist()
+    stand_in = torch.cat([torch.full((1, 48), 9), PROMPT[:, 48:]], 1)
+    for tokens in PROMPT[:, 48:], stand_in:
+        got = model.generate(tokens, attention_mask=mask, cache=fill(model), **NEW)
+        assert got[0, -6:].tolist() == expected
+
+
+def test_other_weights(fill):
+    model = built("llama")
+    cache = fill(model)
+    model.load_state_dict(built("llama", seed=1).state_dict())
+    generate(model, cache, PROMPT)
+    generate(built("llama", seed=2), fill(model), PROMPT)
+
+
+def test_a_copy_of_the_model_keeps_the_tokens(fill):
+    model = built("llama")
+    assert first_pass_length(copy.deepcopy(model), fill(model), PROMPT) == 22
+
+
+def test_reused_tokens_give_way_to_padding_positions_and_embeddings():
+    model = built("llama")
+    publish(cache := match(model, PROMPT), generate(model, cache, PROMPT))
+    mask = torch.ones_like(PROMPT)
+    mask[:, 20:25] = 0
+    generate(model, match(model, PROMPT), PROMPT, attention_mask=mask)
+    generate(model, match(model, PROMPT), PROMPT, position_ids=2 * torch.arange(70)[None])
+    embeddings = model.get_input_embeddings()(OTHER).detach()
+    assert_same_generation(model, match(model, PROMPT), inputs_embeds=embeddings, **NEW)
+
+
+def test_virtual_tokens_in_a_second_turn():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model = peft.get_peft_model(built("llama"), config).eval()
+    answered = generate(model, cache := Cache(model.config), PROMPT)
+    generate(model, cache, torch.cat([answered, OTHER[:, :9]], 1))
+
+
+def test_another_image():
+    torch.manual_seed(0)
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlavaConfig(
+        text_config=GROUPED | {"model_type": "llama"},
+        vision_config=shape | {"num_hidden_layers": 2, "image_size": 32, "patch_size": 16},
+        image_token_id=1,
+    )
+    model, cache = transformers.LlavaForConditionalGeneration(config).eval(), Cache(config)
+    tokens = torch.cat([torch.ones(1, 4, dtype=torch.long), PROMPT[:, :9]], 1)
+    for image in torch.randn(2, 1, 3, 32, 32):
+        generate(model, cache, tokens, pixel_values=image)
+
+
+def tiny_t5():
+    torch.manual_seed(0)
+    shape = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=128, decoder_start_token_id=0, **shape)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def test_an_encoders_next_input():
+    model = tiny_t5()
+    cache = Cache(model.config)
+    for tokens in PROMPT, PROMPT, OTHER[:, :70], OTHER:
+        generate(model, cache, tokens)
+
+
+def test_an_encoders_next_input_is_refused_outside_generate():
+    model, start = tiny_t5(), torch.tensor([[0, 5]])
+    cache = Cache(model.config)
+    for _ in range(2):
+        model(PROMPT, decoder_input_ids=start, cache=cache)
+    with pytest.raises(ValueError, match="4 tokens for another input of the encoder"):
+        model(OTHER[:, :70], decoder_input_ids=start, cache=cache)
+    cache.reset()
+    model(OTHER[:, :70], decoder_input_ids=start, cache=cache)
+    assert cache.get_seq_length() == 2
+
+
+def test_whisper_on_several_windows_of_audio():
+    torch.manual_seed(0)
+    shape = {"d_model": 24, "encoder_layers": 1, "decoder_layers": 2, "init_std": 0.3}
+    config = transformers.WhisperConfig(
+        vocab_size=300,
+        max_source_positions=50,
+        encoder_ffn_dim=16,
+        decoder_ffn_dim=16,
+        pad_token_id=100,
+        bos_token_id=100,
+        eos_token_id=100,
+        decoder_start_token_id=101,
+        begin_suppress_tokens=None,
+        **shape,
+    )
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.generation_config.no_timestamps_token_id = 240
+    audio, options = torch.randn(1, 80, 450), {"max_new_tokens": 5, "return_timestamps": True}
+    expected = model.generate(audio, return_segments=True, **options)
+    assert len(expected["segments"][0]) > 2
+    got = model.generate(audio, cache=Cache(config), **options)
+    assert got.tolist() == expected["sequences"].tolist()
+
+
+def test_a_matched_prompt_that_is_fed_from_its_start_is_refused():
+    model = built("llama")
+    publish(cache := match(model, PROMPT), generate(model, cache, PROMPT))
+    cache = match(model, PROMPT)
+    with pytest.raises(ValueError, match="holds its first 64 tokens already"):
+        model(PROMPT, cache=cache)
+    torch.testing.assert_close(
+        model(PROMPT[:, 64:], cache=cache).logits,
+        model(PROMPT).logits[:, 64:],
+        rtol=1e-4,
+        atol=5e-4,
+    )
+
+
+@pytest.mark.parametrize("tokens", [tiny_mlx.prompt(70), [5] * 70], ids=["random", "one id"])
+def test_a_matched_prompt_that_is_fed_from_its_start_is_refused_in_mlx(tokens):
+    model = copy.deepcopy(tiny_mlx.tiny("llama"))
+    model(mx.array([tokens]), cache=(cache := kvx.mlx_lm.match(model, tokens)))
+    kvx.mlx_lm.publish(cache, tokens)
+    cache = kvx.mlx_lm.match(model, tokens)
+    with pytest.raises(ValueError, match="Feed only the rest, from token 64 on"):
+        tiny_mlx.generate(model, tokens, 2, prompt_cache=cache)
+    tiny_mlx.assert_same_generation(model, cache, tokens, fed=64)
