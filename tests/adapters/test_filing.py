@@ -414,3 +414,18 @@ def test_options_that_mean_the_same_share_their_prefixes(host, first, second):
     assert hit(host, model, **second) == 64
     assert hit(host, model, **second, model_id=host.adapter.model_id(model)) == 64
     assert hit(host, model, **second, max_rollback=3) == 0
+
+
+@both_hosts
+def test_folders_that_are_the_same_share_their_memory(host, tmp_path):
+    model = host.model()
+    spellings = [
+        {"spill_dir": tmp_path, "prefix_store": tmp_path},
+        {"spill_dir": f"{tmp_path}/", "prefix_store": f"file://{tmp_path}/."},
+        {"spill_dir": tmp_path, "prefix_store": kvx.PrefixStore(tmp_path, size_limit="10 GiB")},
+    ]
+    caches = [host.adapter.match(model, TOKENS, **options) for options in spellings]
+    feed(host, model, caches[0], TOKENS)
+    host.length(caches[0])
+    used = {(x if host is Transformers else x[0]).stats().used_bytes for x in caches}
+    assert len(used) == 1 and used != {0}

@@ -114,6 +114,25 @@ def test_the_names_of_published_chunks(host, salt, format, expected, tmp_path):
     assert hashlib.sha256(" ".join(names).encode()).hexdigest()[:32] == expected
 
 
+@pytest.mark.parametrize("gives_id", [False, True])
+@pytest.mark.parametrize("host", ["transformers", "mlx_lm"])
+def test_chunks_under_the_former_id_hit_and_none_are_added(host, gives_id, tmp_path):
+    adapter = getattr(kvx, host)
+
+    def hit_and_publish(length, model_id):
+        model, ids = llama_and_ids(host)
+        cache = adapter.match(model, TOKENS[:length], model_id=model_id, prefix_store=tmp_path)
+        held = cache.get_seq_length() if host == "transformers" else cache[0].offset
+        model(ids[:, held:length], cache=cache)
+        adapter.publish(cache, TOKENS[:length])
+        return held
+
+    model, _ = llama_and_ids(host)
+    old, new = former_id(adapter, model), adapter.model_id(model) if gives_id else None
+    calls = [(20, new), (40, old), (70, new), (70, new), (70, old)]
+    assert [hit_and_publish(*call) for call in calls] == [0, 0, 32, 64, 32]
+
+
 @pytest.mark.parametrize("host", ["transformers", "mlx_lm"])
 def test_a_snapshot_under_the_former_id_loads_and_is_saved_under_the_new_one(host, tmp_path):
     adapter, (model, ids), path = getattr(kvx, host), llama_and_ids(host), tmp_path / "snapshot"

@@ -46,6 +46,9 @@ class Exchange:
     def __init__(self, cache: _core.Cache, store: PrefixStore) -> None:
         self._cache = cache
         self._store = store
+        # Chunks are written under the cache's model id, and are also read under its former one.
+        self._model_id = dict(_core.identity(cache))["model_id"]
+        self._readable_ids = dict.fromkeys([self._model_id, _core.former_model_id(self._model_id)])
 
     def publish(self, sequence: _core.Sequence, tokens: Array, salt: bytes) -> None:
         """Write the chunks that the store lacks."""
@@ -58,8 +61,7 @@ class Exchange:
 
     def fetch(self, tokens: Array, salt: bytes) -> None:
         """Bring into memory the chunks that a match can use."""
-        if lacking := _core.lacking_chunks(self._cache, tokens, salt):
-            self._warn_on_failure(lambda: self._get(tokens, salt, lacking))
+        self._warn_on_failure(lambda: self._get_under_each_id(tokens, salt))
 
     def _warn_on_failure(self, work: Callable[[], list[Access]]) -> None:
         """`work` returns the accesses that it has seen to work."""
@@ -73,10 +75,11 @@ class Exchange:
         if warning is not None:
             warnings.warn(warning, RuntimeWarning, stacklevel=4)  # the caller of match or publish
 
-    def _keys(self, tokens: Array, salt: bytes) -> KeyOf:
+    def _keys(self, tokens: Array, salt: bytes, model_id: str) -> KeyOf:
         """A chain of hashes, so that a chunk's key depends on all the tokens up to its end."""
         size = _core.chunk_tokens(self._cache)
-        root = json.dumps(["kvx-chunks-1", size, salt.hex(), _core.identity(self._cache)])
+        identity = dict(_core.identity(self._cache)) | {"model_id": model_id}
+        root = json.dumps(["kvx-chunks-1", size, salt.hex(), list(identity.items())])
         ids = np.asarray(tokens)
         chain = [hashlib.sha256(root.encode()).digest()]
         for start in range(0, len(ids) - size + 1, size):
@@ -124,7 +127,7 @@ class Exchange:
     def _put(
         self, sequence: _core.Sequence, tokens: Array, salt: bytes, held: list[ChunkId]
     ) -> list[Access]:
-        key_of = self._keys(tokens, salt)
+        key_of = self._keys(tokens, salt, self._model_id)
         damaged = self._store._damaged
         stored = self._find(held, key_of, stop_at_miss=False)
         intact = {chunk for chunk in stored if key_of(chunk).digest not in damaged}
@@ -148,8 +151,16 @@ class Exchange:
         max_bytes = 1 + max(_core.chunk_bytes(self._cache, *chunk) for chunk in batch)
         return self._store._start(lambda backend: backend.get(keys, max_bytes), "read")
 
-    def _get(self, tokens: Array, salt: bytes, lacking: list[ChunkId]) -> list[Access]:
-        key_of = self._keys(tokens, salt)
+    def _get_under_each_id(self, tokens: Array, salt: bytes) -> list[Access]:
+        accesses: list[Access] = []
+        for model_id in self._readable_ids:
+            if lacking := _core.lacking_chunks(self._cache, tokens, salt):
+                accesses += self._get(tokens, salt, lacking, self._keys(tokens, salt, model_id))
+        return accesses
+
+    def _get(
+        self, tokens: Array, salt: bytes, lacking: list[ChunkId], key_of: KeyOf
+    ) -> list[Access]:
         offered = self._find(lacking, key_of, stop_at_miss=True)
         if offered and self._store._backend.evicts_by_use:
             # The start of the prefix is in memory, and is not read. Asking about it counts as a

@@ -64,6 +64,10 @@ class Folder:
         self._root = os.path.join(path, "kvx-chunks-1")
         self._size_limit = size_limit
 
+    def description(self) -> tuple[str, int]:
+        """The folder and its limit, however they were spelled."""
+        return self._root, self._size_limit
+
     def _path(self, key: Key) -> str:
         name = key.digest.hex()
         return f"{self._root}/{name[:2]}/{name}"

@@ -73,27 +73,29 @@ class PrefixStore:
             raise ValueError(f"PrefixStore: timeout is {timeout} but must be above 0, up to 86400.")
         self._timeout = timeout
         text = os.fsdecode(path_bytes("PrefixStore", "location", location))
-        # Unlike the name, the identity tells apart two stores that differ only in their secrets.
-        described = repr([text, size_limit, timeout, options]).encode()
-        self._identity = hashlib.sha256(described).hexdigest()
         url = _URL.fullmatch(text)
         if url and url["scheme"].lower() != "file":
             text = f"{url['scheme'].lower()}://{url['rest']}"
             self._secrets = Secrets(text, options)
             self._name = self._secrets.shown
             self._backend = self._remote(text, size_limit, options)
+            place: object = [text.rstrip("/"), sorted(options.items())]
         elif _SERVER_SCHEME.match(text):
             raise ValueError("PrefixStore: location looks like a URL, but lacks the // after its :")
         else:
             self._secrets = Secrets("", {})
             self._name = unquote(url["rest"]) if url else text
-            self._backend = self._folder(self._name, size_limit, options)
+            folder = self._folder(self._name, size_limit, options)
+            self._backend = folder
+            place = folder.description()
+        # Unlike the name, the identity tells apart two stores that differ only in their secrets.
+        self._identity = hashlib.sha256(repr([place, float(timeout)]).encode()).hexdigest()
         self._guard = PerProcess(partial(Guard, timeout))
         self._reporter = PerProcess(partial(Reporter, self._name, self._secrets))
         # The digests of damaged chunks that the store would not delete. `publish` overwrites them.
         self._damaged: set[bytes] = set()
 
-    def _folder(self, path: str, size_limit: Any, options: dict[str, Any]) -> Backend:
+    def _folder(self, path: str, size_limit: Any, options: dict[str, Any]) -> Folder:
         if options:
             raise TypeError(f"PrefixStore: a folder takes no {', '.join(options)}.")
         if _is_file(path, self._timeout):
