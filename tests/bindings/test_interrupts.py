@@ -149,16 +149,19 @@ def test_an_input_that_is_also_the_result_survives(overwritten):
     assert np.array_equal(inputs[overwritten], before)
 
 
-def test_a_window_at_its_memory_limit_still_takes_long_chunks():
+@pytest.mark.parametrize("can_spill", [False, True])
+def test_a_window_at_its_memory_limit_still_takes_long_chunks(can_spill, tmp_path):
     # The limit has room for one chunk and the window, and not for two chunks.
-    cache, seq = filled(6000, window=1000, memory_limit=7200 * 256)
+    cache, seq = filled(
+        6000, window=1000, memory_limit=7200 * 256, spill_dir=tmp_path if can_spill else None
+    )
     inputs = long_inputs()
     with interrupted(after=0.01):
         seq.attend(0, repeated(6000, heads=64), k=inputs["k"], v=inputs["v"])
     assert len(seq) == 6000
     expected = filled(6000, window=1000)[1].attend(0, **inputs)
     assert np.array_equal(seq.attend(0, **inputs), expected)
-    assert cache.stats().used_bytes <= 7200 * 256
+    assert cache.stats().spilled_bytes == 0
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
@@ -224,6 +227,20 @@ def test_an_event_loop_still_learns_of_the_signals():
         finally:
             restored = signal.set_wakeup_fd(earlier)
         assert restored == writer.fileno() and reader.recv(9) == bytes([TICK])
+
+
+def test_waiting_behind_another_threads_prefill_stops():
+    cache, seq = filled(20)
+    prefill, x = Prefill(cache.sequence(), tokens=30_000), repeated(1)
+    thread = threading.Thread(target=prefill)
+    thread.start()
+    prefill.wait_until_running()
+    for call in lambda: seq.attend(0, x, k=x, v=x), seq.fork, seq.free, cache.stats:
+        with interrupted(after=0.01):
+            call()
+    assert not prefill.has_finished
+    thread.join()
+    assert len(seq) == 20 and cache.stats().sequences == 2
 
 
 @pytest.mark.parametrize("where", ["sync", "block", "end of block", "direct call"])

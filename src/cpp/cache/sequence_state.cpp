@@ -6,15 +6,9 @@
 namespace kvx::core {
 
 SequenceState::SequenceState(std::shared_ptr<CacheState> cache)
-    : cache_(std::move(cache)), contents_(cache_->layout()) {
-  const auto lock = cache_->lock();
-  entry_ = cache_->add_sequence(contents_);
-}
+    : cache_(std::move(cache)), held_(std::make_unique<Held>(*cache_)) {}
 
-SequenceState::~SequenceState() {
-  const auto lock = cache_->lock();
-  free();
-}
+SequenceState::~SequenceState() { cache_->cache_lock().drop(std::move(held_)); }
 
 std::unique_lock<std::mutex> SequenceState::enter(const char* operation) const {
   std::unique_lock<std::mutex> lock = cache_->enter();
@@ -23,19 +17,24 @@ std::unique_lock<std::mutex> SequenceState::enter(const char* operation) const {
 }
 
 void SequenceState::check_live(const char* operation) const {
-  if (!is_freed_) return;
+  if (!is_freed()) return;
   fail(operation, ": the sequence was freed. Start a new one with cache.sequence().");
 }
 
 void SequenceState::check_between_steps(const char* operation) const {
   check_live(operation);
-  contents_.tokens.check_between_steps(operation);
+  contents().tokens.check_between_steps(operation);
 }
 
-void SequenceState::free() noexcept {
-  if (is_freed_) return;
-  cache_->remove_sequence(entry_);
-  is_freed_ = true;
+SequenceState::Held::Held(CacheState& owner) : cache(owner), contents(owner.layout()) {
+  const auto lock = cache.lock();
+  entry = cache.add_sequence(contents);
+}
+
+void SequenceState::Held::release() noexcept {
+  if (is_freed) return;
+  cache.remove_sequence(entry);
+  is_freed = true;
 }
 
 }  // namespace kvx::core

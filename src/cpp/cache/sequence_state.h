@@ -5,13 +5,14 @@
 #include <mutex>
 #include <span>
 
+#include "cache/cache_lock.h"
 #include "cache/contents.h"
 #include "kvx/cache.h"
 
 namespace kvx::core {
 
-// What the handles of one Sequence share. The constructor and the destructor take the cache's lock.
-// All else but `cache` and `enter` needs it.
+// What the handles of one Sequence share. The constructor takes the cache's lock. All else but the
+// destructor, `cache` and `enter` needs it.
 struct SequenceState {
  public:
   explicit SequenceState(std::shared_ptr<CacheState> cache);
@@ -21,22 +22,30 @@ struct SequenceState {
 
   CacheState& cache() const { return *cache_; }
   const std::shared_ptr<CacheState>& shared_cache() const { return cache_; }
-  Contents& contents() { return contents_; }
-  const Contents& contents() const { return contents_; }
+  Contents& contents() { return held_->contents; }
+  const Contents& contents() const { return held_->contents; }
 
   // Takes the cache's lock, and checks that the sequence is not freed.
   std::unique_lock<std::mutex> enter(const char* operation) const;
-  bool is_freed() const { return is_freed_; }
+  bool is_freed() const { return held_->is_freed; }
   void check_live(const char* operation) const;
   // Also checks that all layers have the same length.
   void check_between_steps(const char* operation) const;
-  void free() noexcept;
+  void free() noexcept { held_->release(); }
 
  private:
+  struct Held final : Holding {
+    explicit Held(CacheState& owner);
+    void release() noexcept override;
+
+    CacheState& cache;
+    Contents contents;
+    std::list<Contents*>::iterator entry;  // in the cache's list of sequences
+    bool is_freed = false;
+  };
+
   const std::shared_ptr<CacheState> cache_;
-  Contents contents_;
-  std::list<Contents*>::iterator entry_;  // in the cache's list of sequences
-  bool is_freed_ = false;
+  std::unique_ptr<Held> held_;
 };
 
 // The members of a batch, or a lone sequence.

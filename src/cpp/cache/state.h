@@ -4,8 +4,8 @@
 #include <list>
 #include <mutex>
 
-#include "base/fork_safe_mutex.h"
 #include "cache/attend/step_memory.h"
+#include "cache/cache_lock.h"
 #include "cache/exact/exact_store.h"
 #include "cache/memory_keeper.h"
 #include "cache/paging/pager.h"
@@ -27,11 +27,12 @@ class CacheState {
 
   const Layout& layout() const { return layout_; }
   Device& device() const { return storage_.device(); }
+  CacheLock& cache_lock() { return cache_lock_; }
   CallOrder& call_order() { return call_order_; }
   int checked_layer(const char* operation, int64_t layer) const;
 
-  // Takes the lock at once, as a destructor must.
-  std::unique_lock<std::mutex> lock() { return std::unique_lock<std::mutex>(mutex_); }
+  // Takes the lock, ahead of any queued calls. A destructor uses CacheLock::drop instead.
+  std::unique_lock<std::mutex> lock() { return cache_lock_.acquire(); }
   // Waits for the queued calls first. This suits calls that touch no plane.
   std::unique_lock<std::mutex> lock_after_queue();
   // Also checks that this process may use the planes. Most calls start with this.
@@ -75,7 +76,7 @@ class CacheState {
  private:
   void finish_shrinking(Contents& contents) noexcept;
 
-  ForkSafeMutex mutex_;
+  CacheLock cache_lock_;
   CallOrder call_order_;
   const Layout layout_;
   Storage storage_;

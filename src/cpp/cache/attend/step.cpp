@@ -45,6 +45,9 @@ LayerStep::LayerStep(const char* operation, CacheState& cache, int64_t layer,
   }
 }
 
+// Handles may have been dropped during a long step, and their memory should not wait for the next.
+LayerStep::~LayerStep() { cache_.cache_lock().release_dropped(); }
+
 void LayerStep::check_keys_and_values(const Tensor& k, const Tensor& v) const {
   const std::optional<int64_t> batch_axis = target_.batch_axis();
   checks_.floats("k", k);

@@ -34,6 +34,7 @@ void check_queries(const Checks& checks, const Layout& layout, int layer, const 
 class LayerStep {
  public:
   LayerStep(const char* operation, CacheState& cache, int64_t layer, const StepTarget& target);
+  ~LayerStep();
 
   void append(const Tensor& k, const Tensor& v);
   Attention attend(const Tensor& q, const AttendOptions& options);

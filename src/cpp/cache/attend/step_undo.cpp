@@ -15,14 +15,22 @@ int64_t blocks_to_drop(const Growth& growth, int layer_group) {
 }  // namespace
 
 bool StepUndo::has_room(CacheState& cache, std::span<const Growth> growths) {
-  // A cache that fits in memory must not spill for this.
-  if (!cache.storage().can_spill() || cache.storage().stats().spilled_bytes > 0) return true;
-  for (int layer_group = 0; layer_group < std::ssize(cache.layout().layer_groups); ++layer_group) {
+  // Only spilling would come unnoticed: a step that finds no room at all runs again with no undo.
+  const Storage& storage = cache.storage();
+  if (!storage.can_spill() || storage.has_spilled() || !storage.memory_limit()) return true;
+  const Layout& layout = cache.layout();
+  int64_t dropped_blocks = 0;
+  int64_t bytes = storage.memory_use().needed();
+  for (int layer_group = 0; layer_group < std::ssize(layout.layer_groups); ++layer_group) {
     for (const Growth& growth : growths) {
-      if (blocks_to_drop(growth, layer_group) > 0) return false;
+      if (!growth.needs_slots()) continue;
+      dropped_blocks += blocks_to_drop(growth, layer_group);
+      const int64_t full_blocks = growth.tokens->reserved_length() / layout.block_size;
+      const int64_t new_blocks = ceil_div(growth.length, layout.block_size) - full_blocks;
+      bytes += new_blocks * layout.layer_groups[layer_group].block_bytes;
     }
   }
-  return true;
+  return dropped_blocks == 0 || bytes <= *storage.memory_limit();
 }
 
 StepUndo::StepUndo(CacheState& cache, Sequences members, std::span<const Growth> growths)

@@ -14,7 +14,7 @@ namespace kvx::core {
 // and restores the sequences unless it is dismissed. No block may be renumbered while it lives.
 class StepUndo {
  public:
-  // Whether the cache has room for the step's new blocks beside those that its windows would free.
+  // Whether the cache can keep the blocks that the step's windows would free, and not spill for it.
   static bool has_room(CacheState& cache, std::span<const Growth> growths);
 
   // There is one growth for each member.

@@ -7,6 +7,13 @@
 namespace kvx {
 namespace {
 
+struct ViewedBlocks final : core::Holding {
+  void release() noexcept override { cache->unpin(blocks); }
+
+  core::CacheState* cache = nullptr;
+  core::PinnedBlocks blocks;
+};
+
 // What a view's tensors own: the planes, and a hold on their blocks that makes sequences copy those
 // blocks before they overwrite them. It does not keep the rest of the cache alive.
 struct ViewOwner {
@@ -18,13 +25,11 @@ struct ViewOwner {
     key_plane.reset();
     value_plane.reset();
     const std::shared_ptr<core::CacheState> live_cache = cache.lock();
-    if (!live_cache) return;
-    const auto lock = live_cache->lock();
-    live_cache->unpin(blocks);
+    if (live_cache) live_cache->cache_lock().drop(std::move(viewed));
   }
 
   std::weak_ptr<core::CacheState> cache;
-  core::PinnedBlocks blocks;
+  std::unique_ptr<ViewedBlocks> viewed = std::make_unique<ViewedBlocks>();
   std::shared_ptr<const void> key_plane;
   std::shared_ptr<const void> value_plane;
 };
@@ -49,7 +54,7 @@ void check_contiguous(const core::BlockTable& table, int32_t blocks, int64_t blo
 }  // namespace
 
 KeysValues Sequence::view(int64_t given_layer) const {
-  // The owner comes before the lock, as its destructor takes that too.
+  // The owner comes before the lock, as its destructor tries to take that too.
   const auto owner = std::make_shared<ViewOwner>();
   const auto lock = state_->enter("view");
   core::CacheState& cache = state_->cache();
@@ -69,10 +74,11 @@ KeysValues Sequence::view(int64_t given_layer) const {
   Buffers buffers = cache.storage().buffers(layer);
   KeysValues result{std::move(buffers.keys.codes), std::move(buffers.values.codes)};
   owner->cache = state_->shared_cache();
-  owner->blocks = cache.pager().pin(tokens, layout.layer_group, blocks);
+  owner->viewed->cache = &cache;
+  owner->viewed->blocks = cache.pager().pin(tokens, layout.layer_group, blocks);
   owner->key_plane = result.keys.owner;
   owner->value_plane = result.values.owner;
-  const int64_t first_slot = owner->blocks.first * block_size;
+  const int64_t first_slot = owner->viewed->blocks.first * block_size;
   for (Tensor* tensor : {&result.keys, &result.values}) {
     tensor->byte_offset += first_slot * tensor->strides[0] * tensor->dtype.bytes();
     tensor->shape[0] = tokens.length(layer);
