@@ -131,6 +131,8 @@ def check_reuse(name, model, expected, path):
         with pytest.raises(ValueError, match=cause):
             every.matched_cache(model)
         with pytest.raises(ValueError, match=cause):
+            every.loaded_cache(model, path)
+        with pytest.raises(ValueError, match=cause):
             kvx.mlx_lm.load(model, path)
         return
     for cache in every.matched_cache(model), every.loaded_cache(model, path):

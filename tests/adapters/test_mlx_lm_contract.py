@@ -190,7 +190,7 @@ def test_attention_and_a_recurrent_state_in_one_layer():
 @pytest.mark.parametrize(
     ("name", "cause"), [("mamba", "has only ArraysCache"), ("deepseek_v32", "reads cache.keys")]
 )
-def test_a_model_that_kvx_cannot_hold_gets_mlx_lms_cache(name, cause):
+def test_a_model_that_kvx_cannot_hold_gets_mlx_lms_cache(name, cause, tmp_path):
     model = build(name)
     with pytest.warns(RuntimeWarning, match=f"mlx-lm's own cache, because .*{cause}"):
         cache = make_prompt_cache(model)
@@ -199,6 +199,8 @@ def test_a_model_that_kvx_cannot_hold_gets_mlx_lms_cache(name, cause):
         make_prompt_cache(model, memory_limit="1GiB")
     with pytest.raises(ValueError, match=cause):
         kvx.mlx_lm.match(model, PROMPT)
+    with pytest.raises(ValueError, match=cause):
+        kvx.mlx_lm.save(model, cache, tmp_path / "snapshot")
 
 
 def test_a_model_that_stores_twice_in_one_cache_gets_mlx_lms_cache():

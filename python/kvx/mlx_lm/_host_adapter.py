@@ -10,6 +10,7 @@ from .._adapter.adapter import Adapter
 from .._adapter.layout import check_no_other_states
 from .._adapter.model_cache import Options
 from .._adapter.origin import Origin
+from .._arguments import Path
 from .._sequence import Sequence
 from . import _stock
 from ._batch import MlxBatch, MlxModelCache
@@ -17,6 +18,10 @@ from ._host import HOST
 from ._layers import Layer
 from ._reader import READER
 from ._trace import TracedLayout, trace_layout
+
+
+def _entries(cache: Any) -> list[Any]:
+    return _stock.flatten(cache) if isinstance(cache, list | tuple) else []
 
 
 class _MlxAdapter(Adapter[TracedLayout, MlxModelCache, list[Any]]):
@@ -46,8 +51,14 @@ class _MlxAdapter(Adapter[TracedLayout, MlxModelCache, list[Any]]):
         layers = {spec.model_index: Layer(batch, index) for index, spec in enumerate(specs)}
         return _stock.replace(_stock.stock_caches(model), layers)
 
+    def save(self, model: Any, cache: Any, path: Path, tokens: Any) -> None:
+        # If make_prompt_cache has left this model to mlx-lm, its layout raises and says why.
+        if self.is_model(model) and not any(isinstance(x, Layer) for x in _entries(cache)):
+            self.layout("save", model)
+        super().save(model, cache, path, tokens)
+
     def unwrap(self, operation: str, cache: Any) -> MlxBatch:
-        cache = _stock.flatten(cache) if isinstance(cache, list | tuple) else []
+        cache = _entries(cache)
         if not any(isinstance(x, Layer) for x in cache):
             raise TypeError(f"{operation}: cache must be a prompt cache from kvx.mlx_lm.")
         other_states = {type(layer).__name__ for layer in cache if not isinstance(layer, Layer)}
