@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import astuple
@@ -17,6 +18,7 @@ from ._config import HYBRID_KINDS, DecoderLayers
 from ._generation import Generation, usable_length
 from ._host import HOST
 from ._layers import HybridLayer, Layer
+from ._rescaling import answer_truth_test
 
 
 def _provisional_cache(decoder: DecoderLayers, options: Options) -> ModelCache:
@@ -60,10 +62,10 @@ class Cache(cache_utils.Cache):
         decoder = DecoderLayers.of(config)
         self._build(decoder, _provisional_cache(decoder, options))
 
-    @staticmethod
-    def _over(decoder: DecoderLayers, model_cache: ModelCache) -> Cache:
+    @classmethod
+    def _over(cls, decoder: DecoderLayers, model_cache: ModelCache) -> Cache:
         """An empty cache over a `ModelCache` that exists already."""
-        cache = object.__new__(Cache)
+        cache = object.__new__(cls)
         cache._build(decoder, model_cache)
         return cache
 
@@ -209,6 +211,10 @@ class Cache(cache_utils.Cache):
         rows = torch.arange(max(self.batch_size, 0))
         self.batch_select_indices(rows.repeat_interleave(repeats))
 
+    def __bool__(self) -> bool:
+        """True, except to a model that would throw an empty cache away for being true."""
+        return answer_truth_test(sys._getframe(1), self)
+
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         """Yield each layer's keys and values, and None where DynamicCache has its window."""
         for layer in self.layers:
@@ -216,6 +222,13 @@ class Cache(cache_utils.Cache):
 
     def __repr__(self) -> str:
         return f"<kvx.transformers.Cache: {self.get_seq_length()} tokens>"
+
+
+class _CrossAttentionCache(Cache):
+    """T5Gemma calls this class for a cache without windows. The one that it has is such a cache."""
+
+    def __init__(self, config: PreTrainedConfig, offloading: bool = False) -> None:
+        """Make a stand-in with no layers, which `EncoderDecoderCache` does not take."""
 
 
 class EncoderDecoderCache(cache_utils.EncoderDecoderCache, Cache):
@@ -231,7 +244,8 @@ class EncoderDecoderCache(cache_utils.EncoderDecoderCache, Cache):
         # Cross-attention sees all of the encoder's tokens.
         cross_layers = decoder.for_cross_attention()
         cross_options = options | {"window": None, "sink_tokens": 0, "sparse": None}
-        cross_attention = Cache._over(cross_layers, _provisional_cache(cross_layers, cross_options))
+        cross_cache = _provisional_cache(cross_layers, cross_options)
+        cross_attention = _CrossAttentionCache._over(cross_layers, cross_cache)
 
         self._parts = (self_attention, cross_attention)
         super().__init__(self_attention, cross_attention)
@@ -242,6 +256,11 @@ class EncoderDecoderCache(cache_utils.EncoderDecoderCache, Cache):
         self_attention._fit_to(generation)
         if self_attention.get_seq_length() == 0 and cross_attention.get_seq_length() > 0:
             self.reset()  # type: ignore[no-untyped-call]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_stand_in = isinstance(value, _CrossAttentionCache) and not hasattr(value, "layers")
+        if not is_stand_in:
+            super().__setattr__(name, value)
 
     def check_dynamic_cache(self, method: str) -> None:
         """Allow every method, as both parts can do all that a DynamicCache can."""

@@ -16,6 +16,7 @@ from .._adapter.fed_ids import UNKNOWN, Ids, agreeing_length
 from .._adapter.origin import Origin
 from .._adapter.rope import keys_survive
 from ._calls import further_inputs, per_token_doubts
+from ._continuing import can_continue
 from ._encoder import EncoderSample
 from ._reader import READER
 
@@ -163,6 +164,8 @@ def usable_length(batch: TorchBatch, generation: Generation, held: int) -> int:
         length = min(length, _same_model_length(origin, generation, held))
     for row, origin in enumerate(origins):
         length = min(length, _same_prompt_length(origin, generation, row, held))
+    if not can_continue(generation.model.config, length, generation.length):
+        return 0
     if length == held:
         return held
     # An image must be fed with all of its tokens. And where the ids are unknown, a prompt that is
