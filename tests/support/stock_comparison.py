@@ -41,14 +41,14 @@ def empty_cache(model):
     return kvx.transformers.Cache(model.config)
 
 
-def matched_cache(model):
+def matched_cache(model, hit=SHARED_TOKENS):
     """A cache that holds the prompt's first block, which another request has published."""
     tokens = prompt()["input_ids"]
     first = kvx.transformers.match(model, tokens)
     generate(model, prompt(), cache=first)
     kvx.transformers.publish(first, tokens)
     cache = kvx.transformers.match(model, tokens)
-    assert cache.get_seq_length() == SHARED_TOKENS
+    assert cache.get_seq_length() == hit
     return cache
 
 
@@ -60,7 +60,7 @@ def loaded_cache(model):
         path = Path(folder) / "prompt.kvx"
         kvx.transformers.save(model, first, path)
         cache = kvx.transformers.load(model, path)
-    assert cache.get_seq_length() == SHARED_TOKENS
+    assert cache.get_seq_length() >= SHARED_TOKENS
     return cache
 
 

@@ -113,6 +113,7 @@ SETTINGS_OF_MODEL = {
     },
     "reformer": {"axial_pos_embds_dim": [32, 32], "attn_layers": ["local"] * 2},
     "roc_bert": {"shape_vocab_size": 8, "pronunciation_vocab_size": 8},
+    "xlm": {"pad_index": 1},
     "xlstm": {"embedding_dim": 128, "hidden_size": 128, "num_blocks": LAYERS, "num_heads": 1},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_head_dim": 32},

@@ -1,0 +1,146 @@
+"""Every causal model of transformers, tiny and in float32, against its stock cache."""
+
+import contextlib
+import functools
+import re
+import warnings
+
+import pytest
+import torch
+from kvx.transformers._batch import TorchBatch
+from support.every_model import MODEL_TYPES, build
+from support.paths import ROOT
+from support.stock_comparison import (
+    assert_same_logits,
+    empty_cache,
+    generate,
+    loaded_cache,
+    matched_cache,
+    outcome,
+    repeating_prompt,
+)
+from support.tiny_models import prompt
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:kvx (copies|gives|publishes)")]
+
+CANNOT_RUN = {
+    "blt": "transformers cannot make its own cache from this config",
+    "gemma3n": "its vision tower needs timm, and gemma3n_text is its decoder",
+    "gemma4_assistant": "it runs only as another model's assistant",
+    "gemma4_unified_assistant": "it runs only as another model's assistant",
+    "musicgen": "with any cache, its generate feeds only the last token of a prompt",
+}
+# kvx can hold no layer of these.
+NO_LAYERS = {
+    # They have no attention.
+    *("falcon_mamba", "mamba", "mamba2", "rwkv", "xlstm"),
+    # They have no cache, or one of their own kind.
+    *("minimax", "openai-gpt", "reformer", "xlnet"),
+    # All their attention layers keep an index or compressed keys.
+    *("axk2", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "hy_v4", "qwen4", "qwen4_exp"),
+    *("qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text"),
+}
+# transformers keeps a part of these models' state, which a prefix or a snapshot would miss.
+OTHER_STATES = {
+    *("bailing_hybrid", "bamba", "dots3_note", "dots3_note_text", "falcon_h1", "granitemoehybrid"),
+    *("inkling2_loop_text", "inkling2_text", "inkling_text", "jamba", "kimi_linear", "lara_mini"),
+    *("lfm2", "lfm2_moe", "lfm3", "mllama", "nemotron_h", "olmo_hybrid", "qwen3_5", "qwen3_5_moe"),
+    *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next", "recurrent_gemma", "zamba", "zamba2"),
+    *("kolibri1_1", "zaya"),
+}
+# These feed themselves other tokens than the prompt's, so `publish` warns and shares nothing.
+NEVER_HIT = {"cpmant", "xlm"}
+# The keys are the rows of the table in docs/transformers.md.
+REFUSED = {
+    "One prompt": NO_LAYERS,
+    "A left-padded batch": NO_LAYERS,
+    "After `publish` and `match`": NO_LAYERS | OTHER_STATES,
+    "After `load`": NO_LAYERS | OTHER_STATES,
+    '`attn_implementation="kvx"`': NO_LAYERS,
+}
+PLAIN, PADDED, MATCHED, LOADED, KVX_ATTENTION = REFUSED
+
+
+@contextlib.contextmanager
+def values_out_of_place():
+    """Makes kvx store each value of a prompt with its neighbour's key."""
+    append = TorchBatch.append
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            TorchBatch,
+            "append",
+            lambda batch, layer, k, v, count: append(batch, layer, k, v.roll(1, 2), count),
+        )
+        yield
+
+
+def recommended_implementation(model):
+    """The `attn_implementation` that kvx's warning of dense copies names, if any."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.generate(**prompt(), cache=empty_cache(model), max_new_tokens=1)
+    text = " ".join(str(warning.message) for warning in caught)
+    found = re.search(r"kvx copies.*attn_implementation='(\w+)'", text)
+    return found and found[1]
+
+
+@pytest.mark.parametrize("name", [name for name in MODEL_TYPES if name not in CANNOT_RUN])
+@torch.no_grad()
+def test_a_model_gives_the_stock_logits_or_is_refused(name):
+    model = build(name)
+    with_kvx_attention = build(name, "kvx")
+    plain = prompt(), generate(model, prompt())
+    padded = prompt(padded=True), generate(model, prompt(padded=True))
+    matched = functools.partial(matched_cache, hit=0) if name in NEVER_HIT else matched_cache
+
+    outcomes = {
+        PLAIN: outcome(model, empty_cache, *plain),
+        PADDED: outcome(model, empty_cache, *padded),
+        MATCHED: outcome(model, matched, *plain),
+        LOADED: outcome(model, loaded_cache, *plain),
+        KVX_ATTENTION: outcome(with_kvx_attention, empty_cache, *plain),
+    }
+    assert outcomes == {way: "refused" if name in REFUSED[way] else "equal" for way in REFUSED}
+    assert outcome(with_kvx_attention, empty_cache, *padded) == outcomes[KVX_ATTENTION]
+    for inputs, expected in plain, padded:
+        assert_same_logits(generate(with_kvx_attention, inputs), expected)
+    if name in NO_LAYERS:
+        return
+
+    if advice := recommended_implementation(model):
+        advised = build(name, advice)
+        cache = empty_cache(advised)
+        assert_same_logits(generate(advised, prompt(), cache=cache), plain[1])
+        assert cache.dense_fallbacks == 0
+
+    # The comparison must be able to fail for this model.
+    with values_out_of_place(), pytest.raises(AssertionError, match="not close"):
+        outcome(model, empty_cache, *plain)
+
+    # Beams reorder the cache and drafts crop it. transformers lacks one or both for some models.
+    for inputs, options in (
+        (prompt(), {"num_beams": 2}),
+        (repeating_prompt(), {"prompt_lookup_num_tokens": 3}),
+    ):
+        try:
+            expected = generate(model, inputs, **options)
+        except Exception:
+            continue
+        assert outcome(with_kvx_attention, empty_cache, inputs, expected, **options) == "equal"
+
+
+@pytest.mark.parametrize("name", CANNOT_RUN)
+def test_a_model_that_is_left_out_fails_without_kvx(name):
+    with pytest.raises(Exception):  # noqa: B017
+        model = build(name)
+        first_step = generate(model, prompt())[0]
+        assert_same_logits(first_step, model(**prompt(), use_cache=False).logits[:, -1])
+
+
+def test_the_docs_give_the_counts():
+    page = " ".join((ROOT / "docs/transformers.md").read_text().split())
+    runnable = len(MODEL_TYPES) - len(CANNOT_RUN)
+    assert f"{runnable} of the {len(MODEL_TYPES)} causal" in page
+    for way, refused in REFUSED.items():
+        assert refused <= set(MODEL_TYPES)
+        assert f"| {way} | {runnable - len(refused)} | {len(refused)} |" in page
