@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from support.caches import filled
+from support.cuda_tensors import sent
 from support.model import normal
 
 
@@ -172,3 +173,26 @@ def test_a_copy_that_the_caller_asked_for_is_a_destination():
 def test_lists_and_buffers_are_not_converted(out):
     with pytest.raises(TypeError, match="out is of type"):
         attend(out)
+
+
+class CopiesOnTheGpu(FlagsItsCopy):
+    def __dlpack_device__(self):
+        return 2, 0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["q", "k", "out", "lse"])
+def test_a_plan_refuses_a_copy_of_any_tensor(name):
+    cache, seq = filled(5, device="cuda")
+    plan = kvx.cuda.Plan(cache.batch([seq]), query_heads=2, max_tokens=20, queries=2)
+    plan.advance()
+    tensors = {own: sent(POOL) for own in ("q", "k", "v", "out")} | {"lse": sent(POOL[..., 0])}
+    tensors[name] = CopiesOnTheGpu(tensors[name])
+    with pytest.raises(ValueError, match=f"run: {name} reaches kvx only as a copy"):
+        plan.run(0, **tensors)
+
+
+@pytest.mark.cuda
+def test_numpy_gets_no_copy_of_a_gpus_array_if_it_forbids_one():
+    with pytest.raises(ValueError, match="reaches numpy only as a copy"):
+        np.asarray(sent(ONES), copy=False)
