@@ -180,6 +180,17 @@ def test_heads_that_differ_by_layer_and_nested_caches(name, tmp_path):
         assert_same(every.go_on(model, cache), expected[PREFIX:])
 
 
+def test_a_model_that_assigns_to_its_weights_in_each_pass_is_still_the_same(tmp_path):
+    model, path = every.build("gemma3n"), tmp_path / "snapshot"
+    cache = make_prompt_cache(model)
+    feed(model, cache, PROMPT[:3], PROMPT[3:4])
+    kvx.mlx_lm.save(model, cache, path)
+    assert kvx.mlx_lm.load(model, path)[0].offset == 4
+    model.layers[0].altup.prediction_coefs.weight *= 2
+    with pytest.raises(ValueError, match="a model that did not make them"):
+        kvx.mlx_lm.save(model, cache, path)
+
+
 def test_attention_and_a_recurrent_state_in_one_layer():
     model = build("falcon_h1")
     assert make_prompt_cache(model, format="int8")[0][1].stats().used_bytes == 0

@@ -128,7 +128,7 @@ OWN = {
         **_SHARED_KV,
         "activation_sparsity_pattern": [0.0] * LAYERS,
         "altup_num_inputs": 2,
-        "altup_coef_clip": None,
+        "altup_coef_clip": 120.0,
         "altup_correct_scale": True,
         "altup_active_idx": 0,
         "laurel_rank": 4,

@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 from .._adapter.maker import SAMPLE_SIZE
 from .._adapter.reader import ModelReader
 from .._adapter.rope import Settings
+from ._rewritten import is_rewritten
 
 
 def _sample_of(weight: Any) -> Any:
@@ -63,7 +64,7 @@ class _MlxReader(ModelReader):
             for entry in entries:
                 if isinstance(entry, dict | list):
                     containers.append(entry)
-                elif isinstance(entry, mx.array):
+                elif isinstance(entry, mx.array) and not is_rewritten(container):
                     state.append(id(entry))
         return tuple(state)
 

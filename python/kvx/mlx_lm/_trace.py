@@ -17,6 +17,7 @@ from . import _stock
 from ._host import HOST
 from ._padding import PaddingCheck
 from ._placeholder import Placeholder
+from ._rewritten import noting_rewrites
 
 # A model raises one of these if it needs more of a cache, or of its keys, than kvx offers.
 _UNSUPPORTED_USE = (AttributeError, TypeError, ValueError)
@@ -159,7 +160,8 @@ def _trace_fused_or_dense(operation: str, model: Any) -> TracedLayout:
 
 def trace_layout(operation: str, model: Any) -> TracedLayout:
     """What a model stores. It raises `UnsupportedModelError` if kvx can hold none of that."""
-    layout = _trace_fused_or_dense(operation, model)
+    with noting_rewrites(model):
+        layout = _trace_fused_or_dense(operation, model)
     if not layout.layers:
         kinds = ", ".join(sorted(layout.other_states))
         reason = f"this model has only {kinds} layers, which kvx does not hold"
