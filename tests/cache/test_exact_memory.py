@@ -106,6 +106,18 @@ def test_blocks_may_still_fill_the_limit_and_copies_go_with_one_warning():
     assert copied_tokens(sequences[0], 0) == [*range(4), *range(48, 81)]
 
 
+@pytest.mark.filterwarnings(f"ignore:{DROPPED}")
+def test_thousands_of_short_sequences_may_fill_the_limit_with_blocks():
+    limit = 3000 * 8 * 48 * 160
+    cache = kvx.Cache(8, 2, 64, format="int4", memory_limit=limit)
+    batches = [cache.batch(cache.sequence() for _ in range(100)) for _ in range(30)]
+    rows = normal(0, 100, 48, 2, 64)
+    for batch in batches:
+        for layer in range(8):
+            batch.append(layer, rows, rows)
+    assert cache.stats().used_bytes == limit
+
+
 def test_queued_calls_keep_to_the_limit_and_warn_too():
     cache, queue = kvx.Cache(1, 8, 128, format="int4", memory_limit=4 * MIB), kvx.Queue()
     seq, rows = cache.sequence(), normal(0, 3000, 8, 128)

@@ -168,6 +168,14 @@ def forks_of_a_long_sequence(run):
     run.fill(seq, 20_000)
 
 
+@history(96, 8, 2, 64, format="int4")
+def every_other_fork_freed(run):
+    seq = run.step(run.cache.sequence(), 5000)
+    forks = run.fill_with(seq.fork)
+    del forks[::2]
+    run.fill(seq, 500)
+
+
 @history(24, 1, 1, 8)
 def matches_of_a_long_prefix(run):
     ids = np.arange(100_000)
@@ -177,7 +185,7 @@ def matches_of_a_long_prefix(run):
 
 @history(24, 2, 1, 8, block_size=1, format="int4")
 def very_many_sequences(run):
-    run.fill_with(lambda: run.step(run.cache.sequence(), 1))
+    run.fill_with(lambda: run.step(run.batch(50), 1))
 
 
 @history(24, 1, 1, 8, block_size=2)

@@ -44,6 +44,7 @@ void MemoryKeeper::settle() noexcept {
   if (limit_) {
     trimmer_.restore_if_load_fell();
     if (needs_too_much()) lower_need();
+    storage_.settle_bookkeeping(exact_list_bytes());
     lower_waste();
   }
   for (Compactor& compactor : compactors_) compactor.shrink_files(false);
@@ -74,6 +75,13 @@ MemoryUse MemoryKeeper::total_use() const {
   MemoryUse total;
   for (const Compactor& compactor : compactors_) total += compactor.storage().memory_use();
   return total;
+}
+
+int64_t MemoryKeeper::exact_list_bytes() const {
+  int64_t entries = 0;
+  for (int shape = 0; shape < exact_.shapes(); ++shape)
+    entries += exact_.shape_storage(shape).blocks(0).holds();
+  return entries * sizeof(int32_t);
 }
 
 // ---- Memory that holds something ----

@@ -32,6 +32,7 @@ class MemoryKeeper {
  private:
   static int64_t stranded_bytes(const Compactor& compactor);
   MemoryUse total_use() const;
+  int64_t exact_list_bytes() const;
   bool needs_too_much() const;
   void lower_need() noexcept;
   bool spill_more() noexcept;

@@ -21,6 +21,8 @@ namespace {
 constexpr int64_t kIdleAllowance = 8 << 20;
 // A holder's entry in its table, which has room for about as many again.
 constexpr int64_t kHoldBytes = 2 * sizeof(int32_t);
+// An allocation of a few hundred bytes can keep a whole page from going back to the system.
+constexpr int64_t kPinnedPerLiveByte = 8;
 
 // The result is absolute, so that a later change of the working folder does not move it.
 std::string checked_spill_dir(const std::string& folder) {
@@ -102,7 +104,18 @@ int64_t Storage::bookkeeping_bytes() const {
   int64_t bytes = heap_.live_bytes();
   for (const BlockAllocator& blocks : blocks_)
     bytes += blocks.used() * BlockAllocator::kEntryBytes + blocks.holds() * kHoldBytes;
-  return bytes;
+  // What has been freed between the small allocations of living sequences and prefixes shares their
+  // pages. Only new bookkeeping can use it, so it counts until most of those are gone too.
+  const int64_t freed_bytes = std::max<int64_t>(settled_bookkeeping_ - bytes, 0);
+  return bytes + std::min(freed_bytes, kPinnedPerLiveByte * heap_.live_bytes());
+}
+
+void Storage::settle_bookkeeping(int64_t other_bytes) noexcept {
+  // Those lists come from the same heap: they fill its gaps as they grow, and leave gaps as they
+  // go.
+  settled_bookkeeping_ += settled_other_bytes_ - other_bytes;
+  settled_other_bytes_ = other_bytes;
+  settled_bookkeeping_ = bookkeeping_bytes();
 }
 
 // Bookkeeping takes room from the blocks only beyond its allowance. That needs blocks of a few

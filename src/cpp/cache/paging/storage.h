@@ -74,6 +74,9 @@ class Storage {
   // Throws CacheFullError if the bookkeeping has left no room for the used blocks, and nothing can
   // be evicted or spilled.
   void check_bookkeeping(const char* operation);
+  // Notes how much bookkeeping a call has left, as not all of that comes back once it is freed.
+  // `other_bytes` are the small lists that the sequences have for another Storage.
+  void settle_bookkeeping(int64_t other_bytes) noexcept;
   // These two do what KVCacheManager's do, in each of a layer group's layers.
   void populate(int layer_group, int64_t first_block, int64_t count) noexcept;
   void move(int layer_group, std::span<const SlotMove> moves) noexcept;
@@ -148,6 +151,8 @@ class Storage {
   const int64_t soft_limit_;  // past this, blocks are evicted and layers spill
   std::vector<BlockAllocator> blocks_;
   HeapLedger heap_;
+  int64_t settled_bookkeeping_ = 0;
+  int64_t settled_other_bytes_ = 0;
   int spills_ = 0;
   // These three have an entry for each layer group.
   std::vector<int64_t> spilled_block_bytes_;
