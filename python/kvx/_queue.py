@@ -65,8 +65,7 @@ class Queue:
         """
         try:
             self._native.sync()
-        except BaseException:
-            # After a call's own failure nothing is left to cancel, but after a signal there is.
+        except KeyboardInterrupt:
             self._native.cancel()
             raise
 

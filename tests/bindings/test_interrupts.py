@@ -215,6 +215,37 @@ def test_ctrl_c_gets_past_a_timer_that_no_longer_stops_the_call():
     assert len(seq) == 20
 
 
+def test_a_resized_terminal_does_not_restart_the_call():
+    _, seq = filled(20)
+    prefill, lengths = Prefill(seq, tokens=12_000), []
+
+    def resize():
+        prefill.wait_until_running()
+        os.kill(os.getpid(), signal.SIGWINCH)
+
+    thread = threading.Thread(target=resize)
+    earlier = signal.signal(signal.SIGWINCH, lambda *_: lengths.append(len(seq)))
+    thread.start()
+    prefill()
+    thread.join()
+    signal.signal(signal.SIGWINCH, earlier)
+    assert lengths == [12_020]
+
+
+def test_a_timeout_in_a_wait_cancels_nothing():
+    def time_out():
+        raise TimeoutError
+
+    _, seq = filled(20)
+    queue = kvx.Queue()
+    prefill = Prefill(seq, tokens=20_000)
+    prefill(queue=queue)
+    with pytest.raises(TimeoutError), ticking(time_out):
+        queue.sync()
+    queue.sync()
+    assert prefill.has_finished and len(seq) == 20_020
+
+
 def test_an_event_loop_still_learns_of_the_signals():
     reader, writer = socket.socketpair()
     with reader, writer:

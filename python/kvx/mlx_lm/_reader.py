@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -16,9 +17,9 @@ from ._rewritten import is_rewritten
 
 
 def _sample_of(weight: Any) -> Any:
-    """The bytes of values from all over the weight."""
+    """Values from all over the weight."""
     step = max((weight.size - 1) // (SAMPLE_SIZE - 1), 1)
-    return mx.contiguous(weight.reshape(-1)[::step]).view(mx.uint8)
+    return weight.reshape(-1)[::step]
 
 
 class _MlxReader(ModelReader):
@@ -69,10 +70,12 @@ class _MlxReader(ModelReader):
         return tuple(state)
 
     def sample(self, model: Any) -> bytes:
-        weights = [weight for _, weight in tree_flatten(model.parameters()) if weight.size > 0]
-        if not weights:
-            return b""
-        return np.array(mx.concatenate([_sample_of(weight) for weight in weights])).tobytes()
+        groups = defaultdict(list)
+        for _, weight in tree_flatten(model.parameters()):
+            groups[str(weight.dtype)].append(_sample_of(weight))
+        joined = [mx.concatenate(samples) for samples in groups.values()]
+        mx.eval(joined)
+        return b"".join(np.array(samples.view(mx.uint8)).tobytes() for samples in joined)
 
     def contains(self, model: Any, part: Any) -> bool:
         return any(module is part for module in model.modules())

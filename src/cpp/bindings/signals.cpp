@@ -34,6 +34,13 @@ thread_local int nested_handlers = 0;
 
 bool is_main_thread() { return main_thread && pthread_equal(*main_thread, pthread_self()); }
 
+// These signals only report an event. Their handlers hardly ever raise, so stopping a call for them
+// would just make it start again.
+bool is_mere_notice(size_t number) {
+  return number == SIGCHLD || number == SIGWINCH || number == SIGCONT || number == SIGURG ||
+         number == SIGIO;
+}
+
 void run_pending_handlers() {
   ++nested_handlers;
   const ScopeExit leave([] { --nested_handlers; });
@@ -94,7 +101,7 @@ class SignalWatch::Listener final : public Interruption {
 
   bool may_stop_call(size_t number) const {
     const Cost& cost = costs_[number];
-    if (cost.restarts >= kMostRestarts) return false;
+    if (is_mere_notice(number) || cost.restarts >= kMostRestarts) return false;
     return number == SIGINT || (!is_in_handler_ && cost.lost < kMostLostTime);
   }
 
