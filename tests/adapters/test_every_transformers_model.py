@@ -50,11 +50,13 @@ OTHER_STATES = {
 }
 # These feed themselves other tokens than the prompt's, so `publish` warns and shares nothing.
 NEVER_HIT = {"cpmant", "xlm"}
+# Its generate replaces the prompt's first id, so `publish` refuses the prompt.
+FEEDS_OTHER_IDS = {"musicgen_melody"}
 # The keys are the rows of the table in docs/transformers.md.
 REFUSED = {
     "One prompt": NO_LAYERS,
     "A left-padded batch": NO_LAYERS,
-    "After `publish` and `match`": NO_LAYERS | OTHER_STATES,
+    "After `publish` and `match`": NO_LAYERS | OTHER_STATES | FEEDS_OTHER_IDS,
     "After `load`": NO_LAYERS | OTHER_STATES,
     '`attn_implementation="kvx"`': NO_LAYERS,
 }

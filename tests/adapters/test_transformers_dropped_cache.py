@@ -72,8 +72,8 @@ def test_a_model_that_cannot_go_on_from_a_snapshot_starts_again(name):
     assert outcome(model, loaded_cache, prompt(), generate(model, prompt())) == "equal"
 
 
-@pytest.mark.parametrize("name", ["cpmant", "xlm"])
-def test_a_model_that_adds_tokens_of_its_own_starts_again(name):
+@pytest.mark.parametrize("name", ["cpmant", "xlm", "jamba", "zamba", "recurrent_gemma"])
+def test_a_model_that_would_misread_an_earlier_turn_starts_again(name):
     model, inputs = build(name), prompt(length=60)
     cache = Cache(model.config)
     model.generate(inputs["input_ids"][:, :16], cache=cache, max_new_tokens=1)

@@ -10,7 +10,11 @@ def can_continue(config: Any, held: int, length: int) -> bool:
     if config.model_type in ("cpmant", "xlm"):
         # These add tokens of their own to the cache, and expect the whole text in each call.
         return False
-    if config.model_type == "prophetnet":
+    if config.model_type == "recurrent_gemma":
+        # Its recurrent state is in the model, and its cache always reports that it is empty.
+        return False
+    if config.model_type in ("jamba", "prophetnet", "zamba"):
+        # For more tokens ProphetNet fails, and the others start their recurrent state from zero.
         return length - held == 1
     if config.model_type == "moshi":
         # Its cache has a window but its mask has none, so the first call sees more than later ones.
