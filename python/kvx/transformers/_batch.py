@@ -48,7 +48,7 @@ class TorchBatch(ModelBatch):
 
     def __init__(self, model_cache: ModelCache) -> None:
         super().__init__(model_cache, [])
-        # Each layer's latest view, while there is a checkpoint and something else refers to it.
+        # Each layer's latest view with drafts in it, for as long as something else refers to it.
         self.kept_views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.reset()
 
