@@ -28,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:kvx copies")
         "mimo_v2_flash",  # more KV heads in sliding layers
         "gemma4_text",  # wider heads in full layers, and layers that read the keys of others
         "bart",  # a decoder whose config also has an encoder's sizes
+        "falcon",  # one KV head, which the oldest transformers gives only as a flag
         "dory",  # layers that run twice
     ],
 )

@@ -26,6 +26,8 @@ def _layer_spec(config: Any, model_index: int, window: int | None) -> LayerSpec:
         return LayerSpec(model_index, 1, config.kv_lora_rank, config.qk_rope_head_dim, window)
     query_heads = setting("num_attention_heads")
     kv_heads = setting("num_key_value_heads") or query_heads
+    if setting("multi_query") and not setting("new_decoder_architecture"):
+        kv_heads = 1  # Before transformers 5.25, Falcon's config has no count of KV heads.
     if window and config.model_type == "mimo_v2_flash":
         kv_heads *= 2  # Only the model's code says so.
     head_dim = setting("head_dim") or config.hidden_size // query_heads

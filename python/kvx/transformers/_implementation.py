@@ -23,8 +23,8 @@ from ._models import model_classes, running_model
 
 NAME = "kvx"
 
-# These models look the name up in a table of their own as they are built.
-_MODELS_WITH_A_TABLE = ("bark", "deepseek_ocr2", "git", "gpt_neo", "sam", "unlimited_ocr")
+# In some supported release, these models look the name up in a table as they are built.
+_MODELS_WITH_A_TABLE = ("bark", "deepseek_ocr2", "falcon", "git", "gpt_neo", "sam", "unlimited_ocr")
 
 # The configs that keep NAME, by their ids, because a config cannot be hashed.
 _accepted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
