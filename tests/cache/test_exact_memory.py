@@ -1,6 +1,7 @@
 """The memory of exact copies: below float16, and within memory_limit."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import kvx
 import numpy as np
@@ -125,6 +126,18 @@ def test_queued_calls_keep_to_the_limit_and_warn_too():
         seq.append(0, rows, rows, queue=queue)
         queue.sync()
     assert copied_tokens(seq, 0) == [*range(4), *range(2968, 3000)]
+
+
+def test_a_warning_does_not_go_to_another_threads_call():
+    cache, queue = kvx.Cache(1, 8, 128, format="int4", memory_limit=4 * MIB), kvx.Queue()
+    seq, rows = cache.sequence(), normal(0, 3000, 8, 128)
+    with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor() as pool:
+        warnings.simplefilter("always")
+        seq.append(0, rows, rows, queue=queue)
+        assert pool.submit(len, seq).result() == 3000
+    assert not caught
+    with pytest.warns(RuntimeWarning, match=DROPPED):
+        queue.sync()
 
 
 @pytest.mark.parametrize("limit", [4 * MIB, 12 * MIB])

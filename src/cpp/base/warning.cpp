@@ -1,5 +1,6 @@
 #include "base/warning.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 
@@ -7,13 +8,27 @@ namespace kvx {
 namespace {
 
 std::atomic<bool> collects_warnings = false;
-std::atomic<const char*> waiting_warning = nullptr;
 
 }  // namespace
 
+void WarningList::add(const char* message) noexcept {
+  for (const char*& entry : messages_) {
+    if (!entry) entry = message;
+    if (entry == message) return;
+  }
+}
+
+const char* WarningList::take() noexcept {
+  const char* const oldest = messages_.front();
+  if (!oldest) return nullptr;
+  std::copy(messages_.begin() + 1, messages_.end(), messages_.begin());
+  messages_.back() = nullptr;
+  return oldest;
+}
+
 void warn(const char* message) noexcept {
   if (collects_warnings) {
-    waiting_warning = message;
+    thread_warnings().add(message);
   } else {
     std::fprintf(stderr, "%s\n", message);
   }
@@ -21,10 +36,9 @@ void warn(const char* message) noexcept {
 
 void collect_warnings() noexcept { collects_warnings = true; }
 
-const char* take_warning() noexcept {
-  // Every call asks, and a load is cheaper than an exchange.
-  if (!waiting_warning.load(std::memory_order_relaxed)) return nullptr;
-  return waiting_warning.exchange(nullptr);
+WarningList& thread_warnings() noexcept {
+  thread_local WarningList warnings;
+  return warnings;
 }
 
 }  // namespace kvx

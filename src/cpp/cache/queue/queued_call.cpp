@@ -1,5 +1,7 @@
 #include "cache/queue/queued_call.h"
 
+#include <utility>
+
 #include "cache/attend/attend_call.h"
 #include "cache/handles.h"
 
@@ -24,6 +26,10 @@ QueuedCall::QueuedCall(const Batch& batch, int64_t layer, Counts counts)
     target_.counts = counts_;
   }
   mark_current_stream();
+}
+
+QueuedCall::~QueuedCall() {
+  while (const char* const message = warnings_.take()) warn(message);
 }
 
 void QueuedCall::mark_current_stream() {
@@ -70,6 +76,7 @@ std::exception_ptr QueuedCall::run_in_turn(std::exception_ptr earlier_error) noe
   } catch (...) {
     error = std::current_exception();
   }
+  warnings_ = std::exchange(thread_warnings(), {});
   if (!has_run) fill_results_with_nan();
   cache_.call_order().finish_turn();
   return error;

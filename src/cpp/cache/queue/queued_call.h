@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/interruption.h"
+#include "base/warning.h"
 #include "cache/attend/step.h"
 #include "cache/attend/tensor_options.h"
 #include "kvx/cache.h"
@@ -20,6 +21,8 @@ class QueuedCall final : private Interruption {
  public:
   QueuedCall(const Sequence& sequence, int64_t layer);
   QueuedCall(const Batch& batch, int64_t layer, Counts counts);
+  // Passes the call's warnings on to the thread that collects the finished call.
+  ~QueuedCall();
   QueuedCall(const QueuedCall&) = delete;
   QueuedCall& operator=(const QueuedCall&) = delete;
 
@@ -56,6 +59,7 @@ class QueuedCall final : private Interruption {
   OwnedAttendOptions arguments_;
   std::vector<Tensor> allocated_results_;
   std::shared_ptr<const Mark> inputs_ready_;
+  WarningList warnings_;
   CallOrder::Ticket ticket_ = 0;
   const std::thread::id caller_ = std::this_thread::get_id();
   // A call prepares to be stopped in its course only if a direct one of its caller's would.
