@@ -1,6 +1,9 @@
 """Whatever no sequence uses can be evicted, however it was published."""
 
+import warnings
+
 import kvx
+import numpy as np
 import pytest
 from support.caches import filled, step
 
@@ -50,12 +53,25 @@ def test_the_index_forgets_its_oldest_salts_before_it_outgrows_the_limit():
     assert len(cache.match(range(4001), salt="19")) == 4000
 
 
-def test_a_fork_whose_table_does_not_fit_is_refused():
-    cache, seq = filled(100_000, heads=1, dim=8, block_size=1, memory_limit="4MiB")
-    forks = []
-    with pytest.raises(kvx.CacheFullError, match=r"fork: .* with the bookkeeping of its sequences"):
-        for _ in range(100):
-            forks.append(seq.fork())
-    assert cache.stats().sequences == len(forks) + 1 > 2
-    forks.pop()
-    assert len(seq.fork()) == 100_000
+@pytest.mark.parametrize("call", ["fork", "match"])
+def test_bookkeeping_past_the_limit_warns_once_and_only_blocks_are_refused(call):
+    cache, seq = filled(8000, heads=1, dim=32, block_size=2, memory_limit=8100 * 128)
+    ids = np.arange(8001)
+    seq.publish(ids[:-1])
+    with pytest.warns(RuntimeWarning, match="memory_limit for the bookkeeping") as caught:
+        others = [seq.fork() if call == "fork" else cache.match(ids) for _ in range(400)]
+        step(cache, seq, 100, seed=1)
+    assert len(caught) == 1 and all(len(other) == 8000 for other in others)
+    with pytest.raises(kvx.CacheFullError, match="needs 256 "):
+        step(cache, seq, 1, seed=2)
+
+
+def test_the_handles_of_freed_sequences_are_not_charged():
+    cache = kvx.Cache(32, 1, 64, format="int4", memory_limit="1MiB")
+    rows, handles = np.ones((16, 1, 64), "f"), []
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for _ in range(4000):
+            handles.append(seq := cache.sequence())
+            seq.append(0, rows, rows)
+            seq.free()

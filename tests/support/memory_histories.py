@@ -9,6 +9,8 @@ import numpy as np
 
 MIB = 2**20
 HISTORIES = {}
+# A cache is full when it refuses blocks, or warns that its bookkeeping passes the limit.
+FULL = kvx.CacheFullError, RuntimeWarning
 
 
 def anonymous_bytes():
@@ -50,7 +52,7 @@ class Watched:
         return target
 
     def fill(self, target, tokens, attends=False):
-        with contextlib.suppress(kvx.CacheFullError):
+        with contextlib.suppress(*FULL):
             while True:
                 self.step(target, tokens, attends)
         return target
@@ -58,7 +60,7 @@ class Watched:
     def fill_with(self, make):
         """Returns what `make` gave until the cache was full."""
         made = []
-        with contextlib.suppress(kvx.CacheFullError):
+        with contextlib.suppress(*FULL):
             while self.peak < 4 * self.limit:
                 made.append(self.call(make))
         return made
@@ -84,6 +86,7 @@ def measure(name):
     """Runs a history. Returns its limit, and the most that the process grew."""
     function, shape, spills, options = HISTORIES[name]
     warnings.filterwarnings("ignore", "kvx dropped copies")
+    warnings.filterwarnings("error", "kvx needs more than memory_limit")
     kvx.set_num_threads(2)
     with tempfile.TemporaryDirectory() as folder:
         run = Watched(*shape, spill_dir=folder if spills else None, **options)
@@ -156,7 +159,9 @@ def growth_under_a_view(run):
 
 @history(48, 1, 1, 8, block_size=1)
 def tiny_blocks(run):
-    seq = run.fill(run.cache.sequence(), 20_000)
+    seq = run.cache.sequence()
+    for _ in range(48):
+        run.step(seq, 20_000)
     run.call(seq.truncate, 10)
     run.fill(run.cache.sequence(), 20_000)
 
@@ -171,7 +176,7 @@ def forks_of_a_long_sequence(run):
 @history(96, 8, 2, 64, format="int4")
 def every_other_fork_freed(run):
     seq = run.step(run.cache.sequence(), 5000)
-    forks = run.fill_with(seq.fork)
+    forks = [run.call(seq.fork) for _ in range(13_000)]
     del forks[::2]
     run.fill(seq, 500)
 

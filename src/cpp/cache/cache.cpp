@@ -19,7 +19,7 @@ Sequence Cache::match(TokenIds tokens, std::string_view salt) {
   if (std::optional<core::Contents> found = state_->prefixes().match(tokens, salt)) {
     state_->share(*found);
     sequence.state_->contents() = std::move(*found);
-    state_->admit("match", sequence.state_->contents());
+    state_->admit(sequence.state_->contents());
   } else {
     state_->settle_memory();
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/heap.h"
+#include "base/warning.h"
 #include "cache/paging/allowances.h"
 
 namespace kvx::core {
@@ -100,8 +101,19 @@ void MemoryKeeper::lower_need() noexcept {
   }
   while (needs_too_much() && spill_more()) continue;
   // Copies that have spilled take only their bookkeeping, which is no reason to lose them.
-  if (exact_.bytes_in_memory() == 0) return;
-  while (needs_too_much() && trimmer_.drop_some()) prefixes_.drop_unkept_copies();
+  if (exact_.bytes_in_memory() > 0) {
+    while (needs_too_much() && trimmer_.drop_some()) prefixes_.drop_unkept_copies();
+  }
+  if (needs_too_much()) warn_of_bookkeeping();
+}
+
+// Only blocks are ever refused, so that a program whose blocks fit its limit keeps running.
+void MemoryKeeper::warn_of_bookkeeping() noexcept {
+  if (has_warned_) return;
+  has_warned_ = true;
+  warn(
+      "kvx needs more than memory_limit for the bookkeeping of its sequences and blocks, so the "
+      "process may grow past the limit. Free sequences, or raise block_size or memory_limit.");
 }
 
 // Spills one more layer, or one more shape of copies. Returns false if none can be.

@@ -35,6 +35,7 @@ class MemoryKeeper {
   int64_t exact_list_bytes() const;
   bool needs_too_much() const;
   void lower_need() noexcept;
+  void warn_of_bookkeeping() noexcept;
   bool spill_more() noexcept;
   void release_workspace() noexcept;
   void lower_waste() noexcept;
@@ -51,6 +52,7 @@ class MemoryKeeper {
   // The extremes of the heap memory in use, since the allocator last gave its free memory back.
   int64_t least_heap_bytes_ = 0;
   int64_t most_heap_bytes_ = 0;
+  bool has_warned_ = false;
 };
 
 }  // namespace kvx::core

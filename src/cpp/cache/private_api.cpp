@@ -19,7 +19,7 @@ Sequence fork_in_mid_step(const Sequence& sequence) {
   cache_of(child).share(contents);
   // Both sequences will write the slots of the open step, so the child gets its own.
   cache_of(child).pager().unshare_open_step("fork", contents.tokens);
-  cache_of(child).admit("fork", contents);
+  cache_of(child).admit(contents);
   return child;
 }
 

@@ -52,7 +52,7 @@ Sequence Sequence::fork() const {
   state_->check_between_steps("fork");
   child.state_->contents() = core::Contents(state_->contents());
   state_->cache().share(child.state_->contents());
-  state_->cache().admit("fork", child.state_->contents());
+  state_->cache().admit(child.state_->contents());
   return child;
 }
 

@@ -26,15 +26,16 @@ void SequenceState::check_between_steps(const char* operation) const {
   contents().tokens.check_between_steps(operation);
 }
 
-SequenceState::Held::Held(CacheState& owner) : cache(owner), contents(owner.layout()) {
+SequenceState::Held::Held(CacheState& owner)
+    : cache(owner), contents(std::in_place, owner.layout()) {
   const auto lock = cache.lock();
-  entry = cache.add_sequence(contents);
+  entry = cache.add_sequence(*contents);
 }
 
 void SequenceState::Held::release() noexcept {
-  if (is_freed) return;
+  if (!contents) return;
   cache.remove_sequence(entry);
-  is_freed = true;
+  contents.reset();
 }
 
 }  // namespace kvx::core

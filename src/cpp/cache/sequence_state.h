@@ -3,6 +3,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 
 #include "cache/cache_lock.h"
@@ -22,12 +23,13 @@ struct SequenceState {
 
   CacheState& cache() const { return *cache_; }
   const std::shared_ptr<CacheState>& shared_cache() const { return cache_; }
-  Contents& contents() { return held_->contents; }
-  const Contents& contents() const { return held_->contents; }
+  // The sequence must not be freed.
+  Contents& contents() { return *held_->contents; }
+  const Contents& contents() const { return *held_->contents; }
 
   // Takes the cache's lock, and checks that the sequence is not freed.
   std::unique_lock<std::mutex> enter(const char* operation) const;
-  bool is_freed() const { return held_->is_freed; }
+  bool is_freed() const { return !held_->contents; }
   void check_live(const char* operation) const;
   // Also checks that all layers have the same length.
   void check_between_steps(const char* operation) const;
@@ -39,9 +41,8 @@ struct SequenceState {
     void release() noexcept override;
 
     CacheState& cache;
-    Contents contents;
+    std::optional<Contents> contents;      // none once the sequence is freed
     std::list<Contents*>::iterator entry;  // in the cache's list of sequences
-    bool is_freed = false;
   };
 
   const std::shared_ptr<CacheState> cache_;

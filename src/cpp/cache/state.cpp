@@ -66,9 +66,8 @@ void CacheState::finish_shrinking(Contents& contents) noexcept {
   contents.recount(storage_);
 }
 
-void CacheState::admit(const char* operation, Contents& contents) {
+void CacheState::admit(Contents& contents) noexcept {
   contents.recount(storage_);
-  storage_.check_bookkeeping(operation);
   settle_memory();
 }
 

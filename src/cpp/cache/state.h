@@ -63,8 +63,8 @@ class CacheState {
   }
   // Ends each call that may have taken or freed memory. It may renumber blocks and drop copies.
   void settle_memory() noexcept { memory_keeper_.settle(); }
-  // Settles a sequence that has just come to share another's blocks, or throws CacheFullError.
-  void admit(const char* operation, Contents& contents);
+  // Counts a sequence that has just come to share another's blocks, and settles.
+  void admit(Contents& contents) noexcept;
   // Releases the blocks of a view, and settles.
   void unpin(const PinnedBlocks& pinned) noexcept;
 

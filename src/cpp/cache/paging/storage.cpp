@@ -11,7 +11,6 @@
 #include "base/file.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
-#include "cache/paging/allowances.h"
 
 namespace kvx::core {
 namespace {
@@ -72,8 +71,7 @@ Storage::Storage(const Layout& layout, const CacheOptions& options)
       soft_limit_(memory_limit_ ? hard_limit_ : manager_->fast_memory_size() / 2),
       blocks_(layout.layer_groups.size()),
       spilled_block_bytes_(blocks_.size()),
-      promised_blocks_(blocks_.size()),
-      no_blocks_(blocks_.size()) {
+      promised_blocks_(blocks_.size()) {
   int64_t least_bytes = 0;
   for (const LayerLayout& layer : layout.layers) {
     if (std::string reason; !manager_->supports(layer, reason)) fail("Cache: ", reason);
@@ -118,18 +116,9 @@ void Storage::settle_bookkeeping(int64_t other_bytes) noexcept {
   settled_bookkeeping_ = bookkeeping_bytes();
 }
 
-// Bookkeeping takes room from the blocks only beyond its allowance. That needs blocks of a few
-// hundred bytes, or many thousands of sequences.
-double Storage::excess_bookkeeping(std::span<const int64_t> counts) const {
-  double bytes = bookkeeping_bytes() - overhead_allowance(soft_limit_);
-  for (const int64_t count : counts)
-    bytes += 1.0 * count * (BlockAllocator::kEntryBytes + kHoldBytes);
-  return std::max(bytes, 0.0);
-}
-
-// Returns the bytes that count against the limit once the layer groups use this many more blocks.
+// Returns the bytes of the blocks in memory once the layer groups use this many more blocks.
 double Storage::memory_with(std::span<const int64_t> counts) const {
-  double bytes = excess_bookkeeping(counts);
+  double bytes = 0;
   for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
     const double blocks = 1.0 * blocks_[layer_group].used() + counts[layer_group];
     bytes += blocks * block_bytes_in_memory(layer_group);
@@ -152,9 +141,6 @@ bool Storage::evict_for(std::span<const int64_t> counts) {
   };
   while (memory_with(counts) > soft_limit_ || files_must_grow()) {
     if (!evict()) break;
-  }
-  while (memory_with(counts) > soft_limit_ && excess_bookkeeping(counts) > 0) {
-    if (!evictor_ || !evictor_->forget_oldest()) break;
   }
   return memory_with(counts) <= soft_limit_;
 }
@@ -198,12 +184,6 @@ void Storage::promise(int64_t count) noexcept {
     int64_t& promised = promised_blocks_[layer_group];
     promised = std::max(promised, blocks_[layer_group].used() + count);
   }
-}
-
-void Storage::check_bookkeeping(const char* operation) {
-  if (can_spill() || memory_with(no_blocks_) <= hard_limit_) return;
-  evict_for(no_blocks_);
-  if (memory_with(no_blocks_) > hard_limit_) refuse(operation, no_blocks_);
 }
 
 void Storage::grow_or_evict(const char* operation, int layer_group, int64_t count) {
@@ -316,10 +296,8 @@ void Storage::refuse(const char* operation, std::span<const int64_t> counts) con
       memory_limit_ == hard_limit_
           ? text("memory_limit is ", bytes_text(hard_limit_), ". Raise it, free")
           : text("the device has room for ", bytes_text(hard_limit_), ". Free");
-  const double excess = excess_bookkeeping(counts);
-  const std::string needs = excess > 0 ? " more with the bookkeeping of its sequences" : " more";
   fail<CacheFullError>(operation, ": the cache holds ", bytes_text(stats().used_bytes),
-                       " and needs ", bytes_text(bytes_of(counts) + excess), needs, ", but ", cause,
+                       " and needs ", bytes_text(bytes_of(counts)), " more, but ", cause,
                        " or truncate a sequence, ", spill_dir_ ? "" : "give a spill_dir, ",
                        "or use a smaller format.");
 }

@@ -22,9 +22,6 @@ class Evictor {
   virtual int64_t held_blocks() const = 0;
   // Frees some blocks that nothing else holds. Returns false if there are none.
   virtual bool evict() noexcept = 0;
-  // Lets go of one entry even if others hold its blocks, for the sake of the memory that the entry
-  // itself takes. Returns false if there is none.
-  virtual bool forget_oldest() noexcept = 0;
   // `released` is sorted, and names a block once for each holder that is about to release it. This
   // lets go of those blocks that it would then hold alone.
   virtual void evict_with_others(int layer_group, std::span<const int64_t> released) noexcept = 0;
@@ -71,9 +68,6 @@ class Storage {
   // Takes the first step of make_room. Returns false if more to evict would help, and there is
   // none.
   bool evict_for(std::span<const int64_t> counts);
-  // Throws CacheFullError if the bookkeeping has left no room for the used blocks, and nothing can
-  // be evicted or spilled.
-  void check_bookkeeping(const char* operation);
   // Notes how much bookkeeping a call has left, as not all of that comes back once it is freed.
   // `other_bytes` are the small lists that the sequences have for another Storage.
   void settle_bookkeeping(int64_t other_bytes) noexcept;
@@ -128,7 +122,6 @@ class Storage {
   bool evict() { return evictor_ && evictor_->evict(); }
   double bytes_of(std::span<const int64_t> counts) const;
   int64_t bookkeeping_bytes() const;
-  double excess_bookkeeping(std::span<const int64_t> counts) const;
   double memory_with(std::span<const int64_t> counts) const;
   bool lacks_blocks(int layer_group, int64_t count) const;
   void grow_or_evict(const char* operation, int layer_group, int64_t count);
@@ -154,10 +147,9 @@ class Storage {
   int64_t settled_bookkeeping_ = 0;
   int64_t settled_other_bytes_ = 0;
   int spills_ = 0;
-  // These three have an entry for each layer group.
+  // These two have an entry for each layer group.
   std::vector<int64_t> spilled_block_bytes_;
   std::vector<int64_t> promised_blocks_;
-  const std::vector<int64_t> no_blocks_;
   ForkDetector spilling_process_;
   uint64_t generation_ = 0;
 };

@@ -74,7 +74,9 @@ class PrefixIndex final : public Evictor {
 
   int64_t held_blocks() const override { return held_blocks_; }
   bool evict() noexcept override;
-  bool forget_oldest() noexcept override;
+  // Lets go of one entry even if others hold its blocks, for the sake of the memory that the entry
+  // itself takes. Returns false if there is none.
+  bool forget_oldest() noexcept;
   void evict_with_others(int layer_group, std::span<const int64_t> released) noexcept override;
   // Releases the exact copies of tokens for which sequences keep none. A match then ends there.
   void drop_unkept_copies() noexcept;
