@@ -222,6 +222,29 @@ TEST(a_failed_allocation_changes_nothing) {
   }
 }
 
+TEST(a_failed_allocation_after_a_long_append_to_the_same_layer_is_an_error) {
+  Floats x(300, 2, 32, 1);
+  for (int64_t n = 0;; ++n) {
+    kvx::Cache cache({.layers = {{2, {32, kvx::Format::kInt4}, {32, kvx::Format::kInt4}}}});
+    kvx::Sequence sequence = cache.sequence();
+    sequence.append(0, x.tensor(), x.tensor());
+    sequence.attend(0, {x.values.data(), kvx::kFloat32, {1, 2, 32}});
+    int64_t length = 300;
+    allowed = n;
+    try {
+      sequence.append(0, x.tensor(), x.tensor());
+      length = 600;
+    } catch (const std::exception&) {
+      // The length must then be as it was.
+    }
+    const bool reached = allowed.exchange(-1) < 0;
+    system_is_full = false;
+    CHECK(sequence.length() == length, "allocation ", n);
+    CHECK(reached || (n > 0 && length == 600), n);
+    if (!reached) return;
+  }
+}
+
 TEST(a_failed_allocation_only_puts_off_a_compaction) {
   const test::Folder folder;
   Floats x(5000, 2, 32, 1), y(40, 2, 32, 2);

@@ -89,15 +89,17 @@ bool ExactStore::drop_all_but_kept(ExactCopies& copies) noexcept {
 }
 
 void ExactStore::prepare_append(ExactCopies& copies, int layer, int64_t count) {
+  if (count > 0 && copies.long_layer_) {
+    // Dropping the latest long copy now lets the new tokens have its memory.
+    if (copies[*copies.long_layer_].was_attended_) drop_surplus(copies, *copies.long_layer_);
+    copies.long_layer_.reset();
+  }
+  // The room comes after that drop, which may have shrunk this very list.
   std::vector<int32_t>& slots = copies.layers_[layer].slots_;
   shrink_list(slots, kLongAppend + 2 * count);
   const int64_t most = layout_.exact.first + layout_.exact.last + count;
   const int64_t needed = std::min(std::ssize(slots) + count, most);
   if (std::cmp_less(slots.capacity(), needed)) slots.reserve(std::min(2 * needed, most));
-  if (count == 0 || !copies.long_layer_) return;
-  // Dropping an earlier layer's long copy now lets the new tokens have its memory.
-  if (copies[*copies.long_layer_].was_attended_) drop_surplus(copies, *copies.long_layer_);
-  copies.long_layer_.reset();
 }
 
 void ExactStore::make_room(const char* operation, int layer, int64_t tokens) {
