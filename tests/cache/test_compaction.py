@@ -117,11 +117,43 @@ def test_files_keep_reserved_room_and_the_blocks_of_a_view(tmp_path):
     np.testing.assert_array_equal(keys, expected)
     assert file_bytes(tmp_path) > 4e6
     del keys
+    assert file_bytes(tmp_path) > 4e6
+    cache.stats()
     assert file_bytes(tmp_path) < 3e5
     cache.reserve(2000)
     step(cache, last, 1900, seed=2)
     last.truncate(96)
     assert file_bytes(tmp_path) > 4e6
+
+
+@pytest.mark.parametrize("call", ["stats", "release_memory", "append"])
+def test_a_dropped_sequence_leaves_moving_blocks_to_the_next_call(call, tmp_path):
+    cache, first = filled(2000, heads=8, dim=64, memory_limit=0, spill_dir=tmp_path)
+    step(cache, last := cache.sequence(), 90, seed=1)
+    table = np.asarray(last.block_table(0))
+    del first
+    assert table[0] == np.asarray(last.block_table(0))[0] == 125
+    if call == "append":
+        step(cache, last, 1, seed=2)
+    else:
+        getattr(cache, call)()
+    assert np.asarray(last.block_table(0))[0] == 0
+
+
+@pytest.mark.parametrize("plane", ["keys", "value_scales"])
+@pytest.mark.parametrize("spills", [False, True])
+def test_no_block_moves_while_a_plane_is_held(spills, plane, tmp_path):
+    options = {"memory_limit": 0, "spill_dir": tmp_path} if spills else {}
+    cache = kvx.Cache(4, 2, 32, format="int8", **options)
+    *others, last = interleaved(cache, 4, 200)
+    held, table = np.asarray(getattr(cache.buffers(1), plane)), np.array(last.block_table(0))
+    for seq in others:
+        seq.free()
+    cache.release_memory()
+    np.testing.assert_array_equal(last.block_table(0), table)
+    del held
+    cache.release_memory()
+    np.testing.assert_array_equal(last.block_table(0), range(200))
 
 
 @on_linux

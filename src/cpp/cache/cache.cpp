@@ -44,7 +44,7 @@ int64_t Cache::release_memory(bool spill) {
 
 Buffers Cache::buffers(int64_t layer) const {
   const auto lock = state_->enter();
-  return state_->storage().buffers(state_->checked_layer("buffers", layer));
+  return state_->storage().lend_planes(state_->checked_layer("buffers", layer));
 }
 
 uint64_t Cache::generation() const {

@@ -42,6 +42,7 @@ void MemoryKeeper::settle() noexcept {
   // A forked child must leave its parent's files alone.
   const auto is_inherited = [](const Compactor& own) { return own.storage().is_inherited(); };
   if (std::ranges::any_of(compactors_, is_inherited)) return;
+  has_unsettled_release_ = false;
   if (limit_) {
     trimmer_.restore_if_load_fell();
     if (needs_too_much()) lower_need();
@@ -49,6 +50,15 @@ void MemoryKeeper::settle() noexcept {
     lower_waste();
   }
   for (Compactor& compactor : compactors_) compactor.shrink_files(false);
+}
+
+void MemoryKeeper::note_unpin() noexcept {
+  compactors_[0].note_unpin();
+  note_release();
+}
+
+void MemoryKeeper::settle_releases() noexcept {
+  if (has_unsettled_release_) settle();
 }
 
 int64_t MemoryKeeper::release(bool spill) {

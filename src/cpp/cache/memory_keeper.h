@@ -25,7 +25,12 @@ class MemoryKeeper {
   void settle() noexcept;
   // Gives back all memory and disk space that hold nothing. Returns the fall in resident bytes.
   int64_t release(bool spill);
-  void note_unpin() noexcept { compactors_[0].note_unpin(); }
+  // A destructor may run at any moment, so it must not move blocks or wait for a device. It only
+  // notes that a sequence or a view has released its blocks, and a later call settles.
+  void note_release() noexcept { has_unsettled_release_ = true; }
+  void note_unpin() noexcept;
+  // Settles only if there has been such a release since the last time.
+  void settle_releases() noexcept;
   // What free blocks keep in pages that they share with used ones, if that is more than rounding.
   int64_t stranded_bytes() const { return stranded_bytes(compactors_[0]); }
 
@@ -52,6 +57,7 @@ class MemoryKeeper {
   // The extremes of the heap memory in use, since the allocator last gave its free memory back.
   int64_t least_heap_bytes_ = 0;
   int64_t most_heap_bytes_ = 0;
+  bool has_unsettled_release_ = false;
   bool has_warned_ = false;
 };
 

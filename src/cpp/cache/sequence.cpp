@@ -59,6 +59,7 @@ Sequence Sequence::fork() const {
 void Sequence::free() {
   const auto lock = state_->cache().lock_after_queue();
   state_->free();
+  state_->cache().settle_memory();
 }
 
 void Sequence::publish(TokenIds tokens, std::string_view salt) const {

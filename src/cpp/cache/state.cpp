@@ -39,7 +39,7 @@ std::list<Contents*>::iterator CacheState::add_sequence(Contents& contents) {
 void CacheState::remove_sequence(std::list<Contents*>::iterator entry) noexcept {
   truncate(**entry, 0);
   sequences_.erase(entry);
-  settle_memory();
+  memory_keeper_.note_release();
 }
 
 void CacheState::share(const Contents& contents) noexcept {
@@ -74,7 +74,6 @@ void CacheState::admit(Contents& contents) noexcept {
 void CacheState::unpin(const PinnedBlocks& pinned) noexcept {
   pager_.unpin(pinned);
   memory_keeper_.note_unpin();
-  settle_memory();
 }
 
 void CacheState::clear() noexcept {
@@ -101,7 +100,8 @@ int64_t CacheState::release_memory(bool spill) {
   return memory_keeper_.release(spill);
 }
 
-Stats CacheState::stats() const {
+Stats CacheState::stats() {
+  memory_keeper_.settle_releases();
   Stats stats = storage_.stats();
   stats.resident_bytes += memory_keeper_.stranded_bytes();
   stats.sequences = std::ssize(sequences_);

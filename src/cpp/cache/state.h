@@ -49,7 +49,7 @@ class CacheState {
   StepMemory& step_memory() { return step_memory_; }
 
   std::list<Contents*>::iterator add_sequence(Contents& contents);
-  // Also releases what the sequence holds.
+  // Also releases what the sequence holds. A destructor calls this, so it does not settle.
   void remove_sequence(std::list<Contents*>::iterator entry) noexcept;
   // Makes a copy of a sequence's contents one more holder of its blocks.
   void share(const Contents& contents) noexcept;
@@ -65,13 +65,13 @@ class CacheState {
   void settle_memory() noexcept { memory_keeper_.settle(); }
   // Counts a sequence that has just come to share another's blocks, and settles.
   void admit(Contents& contents) noexcept;
-  // Releases the blocks of a view, and settles.
+  // Releases the blocks of a view. A destructor calls this too.
   void unpin(const PinnedBlocks& pinned) noexcept;
 
   // See the functions of these names in Cache.
   void clear() noexcept;
   int64_t release_memory(bool spill);
-  Stats stats() const;
+  Stats stats();
 
  private:
   void finish_shrinking(Contents& contents) noexcept;

@@ -114,6 +114,7 @@ int64_t Compactor::estimate_stranded_bytes(int64_t most_error) {
 
 // Counts the free blocks that a compaction would do away with, as far as is known without trying.
 int64_t Compactor::closable_holes(int layer_group) noexcept {
+  if (storage_.has_lent_planes(layer_group)) return 0;
   const BlockAllocator& blocks = storage_.blocks(layer_group);
   const int64_t holes = blocks.known() - blocks.used();
   int64_t& pinned_holes = groups_[layer_group].pinned_holes;
@@ -122,9 +123,9 @@ int64_t Compactor::closable_holes(int layer_group) noexcept {
 }
 
 void Compactor::note_unpin() noexcept {
-  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
-    groups_[layer_group].pinned_holes = 0;
-    storage_.fit_files(layer_group);
+  for (Group& group : groups_) {
+    group.pinned_holes = 0;
+    group.may_have_long_files = true;
   }
 }
 
@@ -144,7 +145,10 @@ void Compactor::shrink_files(bool to_fit) noexcept {
   if (!storage_.has_spilled()) return;
   for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
     const int64_t block_bytes = storage_.spilled_block_bytes(layer_group);
-    if (block_bytes == 0) continue;
+    if (block_bytes == 0 || storage_.has_lent_planes(layer_group)) continue;
+    if (std::exchange(groups_[layer_group].may_have_long_files, false)) {
+      storage_.fit_files(layer_group);
+    }
     const BlockAllocator& blocks = storage_.blocks(layer_group);
     if (to_fit) {
       compact(layer_group, 1);

@@ -13,6 +13,7 @@ namespace kvx::core {
 // Slides the used blocks of a Storage together, to get back what the free ones between them take:
 // their part of a spill file, and their *stranded* memory, which is in pages that they share with
 // used blocks. The blocks keep their order, so consecutive ones stay so, and a view's stay put.
+// No block of a layer group moves while a caller holds its planes from Cache::buffers.
 //
 // Its calls change block numbers, so they must come when a call on the cache has done all else.
 class Compactor {
@@ -51,6 +52,7 @@ class Compactor {
     int64_t estimate = 0;      // of the stranded bytes
     int64_t estimated_at = 0;  // the allocator's clean_changes() then
     uint64_t estimated_generation = 0;
+    bool may_have_long_files = false;  // which a view kept from shrinking
   };
 
   int layer_groups() const { return static_cast<int>(groups_.size()); }

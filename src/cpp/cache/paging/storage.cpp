@@ -49,6 +49,14 @@ std::optional<std::string> spill_place(const CacheOptions& options, const Device
   return checked_spill_dir(*options.spill_dir);
 }
 
+// Makes the tensor keep `loan` alive, beside its memory.
+void attach_loan(Tensor& tensor, const std::shared_ptr<const void>& loan) {
+  if (!tensor.owner) return;
+  using Owners = std::pair<std::shared_ptr<const void>, std::shared_ptr<const void>>;
+  const auto both = std::make_shared<Owners>(tensor.owner, loan);
+  tensor.owner = std::shared_ptr<const void>(both, tensor.owner.get());
+}
+
 }  // namespace
 
 MemoryUse& MemoryUse::operator+=(const MemoryUse& other) {
@@ -71,7 +79,8 @@ Storage::Storage(const Layout& layout, const CacheOptions& options)
       soft_limit_(memory_limit_ ? hard_limit_ : manager_->fast_memory_size() / 2),
       blocks_(layout.layer_groups.size()),
       spilled_block_bytes_(blocks_.size()),
-      promised_blocks_(blocks_.size()) {
+      promised_blocks_(blocks_.size()),
+      loans_(blocks_.size()) {
   int64_t least_bytes = 0;
   for (const LayerLayout& layer : layout.layers) {
     if (std::string reason; !manager_->supports(layer, reason)) fail("Cache: ", reason);
@@ -375,6 +384,7 @@ void Storage::clear() noexcept {
   ++generation_;
   manager_->clear();
   for (BlockAllocator& blocks : blocks_) blocks = {};
+  for (std::weak_ptr<const void>& loan : loans_) loan.reset();
   spills_ = 0;
   std::ranges::fill(spilled_block_bytes_, 0);
   std::ranges::fill(promised_blocks_, 0);
@@ -397,6 +407,19 @@ Buffers Storage::buffers(int layer) const {
   if (memory_limit_) reserve_addresses(layer);
   const int64_t blocks = blocks_[layout_.layers[layer].layer_group].capacity();
   return manager_->buffers(layer, blocks * layout_.block_size);
+}
+
+Buffers Storage::lend_planes(int layer) {
+  std::weak_ptr<const void>& known_loan = loans_[layout_.layers[layer].layer_group];
+  std::shared_ptr<const void> loan = known_loan.lock();
+  if (!loan) loan = std::make_shared<char>();
+  known_loan = loan;
+  Buffers lent = buffers(layer);
+  for (Planes* planes : {&lent.keys, &lent.values}) {
+    attach_loan(planes->codes, loan);
+    if (planes->scales) attach_loan(*planes->scales, loan);
+  }
+  return lent;
 }
 
 std::optional<Tensor> Storage::copy_if_in_planes(int layer, const Tensor& tensor) const {

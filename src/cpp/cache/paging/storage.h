@@ -105,6 +105,9 @@ class Storage {
   void check_process() const;
 
   Buffers buffers(int layer) const;
+  // Does the same for a caller who may read any block, and so needs all of them to stay put.
+  Buffers lend_planes(int layer);
+  bool has_lent_planes(int layer_group) const { return !loans_[layer_group].expired(); }
   // A caller may store a tensor that came from `buffers` or `view`. If the tensor overlaps the
   // layer's planes, this returns a copy that the store cannot overwrite.
   std::optional<Tensor> copy_if_in_planes(int layer, const Tensor& tensor) const;
@@ -147,9 +150,10 @@ class Storage {
   int64_t settled_bookkeeping_ = 0;
   int64_t settled_other_bytes_ = 0;
   int spills_ = 0;
-  // These two have an entry for each layer group.
+  // These three have an entry for each layer group.
   std::vector<int64_t> spilled_block_bytes_;
   std::vector<int64_t> promised_blocks_;
+  std::vector<std::weak_ptr<const void>> loans_;  // each lives as long as any lent plane
   ForkDetector spilling_process_;
   uint64_t generation_ = 0;
 };
