@@ -79,6 +79,31 @@ def test_taking_back_many_drafts_loses_no_copy():
         assert copied_tokens(batch[0], layer) == [*range(4), *range(268, 302)]
 
 
+@pytest.mark.parametrize("tokens", [200, 300])
+def test_attending_after_all_layers_have_appended_warns_once(tokens):
+    cache = kvx.Cache(2, 2, 32, format="int4")
+    step(cache, seq := cache.sequence(), tokens, seed=0)
+    q = normal(0, tokens, 2, 32)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        seq.attend(0, q[-1:])
+        seq.attend(1, q)
+    with pytest.warns(RuntimeWarning, match="attend to each layer before you append") as caught:
+        seq.attend(0, q)
+        seq.attend(0, q)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("style", ["attend", "append, attend"])
+def test_layers_in_turn_do_not_warn_even_if_a_later_one_shares_their_keys(style):
+    cache = kvx.Cache(3, 2, 32, format="int4")
+    step(cache, seq := cache.sequence(), 300, seed=0)
+    for tokens in 300, 200:
+        forward(cache.batch([seq]), 3, tokens, style)
+        seq.attend(0, normal(0, tokens, 2, 32))
+
+
 def crowd(count, **options):
     """Returns short sequences whose copies take 288 KiB each, and whose blocks take 120 KiB."""
     cache = kvx.Cache(2, 8, 128, format="int4", **options)

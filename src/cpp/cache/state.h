@@ -45,6 +45,7 @@ class CacheState {
   SlotReserver& reserver() { return reserver_; }
   TokenPacker& packer() { return packer_; }
   ExactStore& exact() { return exact_; }
+  ExactTrimmer& exact_trimmer() { return exact_trimmer_; }
   PrefixIndex& prefixes() { return prefixes_; }
   StepMemory& step_memory() { return step_memory_; }
 
@@ -57,10 +58,6 @@ class CacheState {
   // Gives back what a failed step has reserved and not written.
   void abandon_step(Contents& contents) noexcept;
 
-  // Follows an append or an attend that has succeeded.
-  void trim_exact_copies(Sequences members, int layer, StepKind kind) noexcept {
-    exact_trimmer_.finish_step(members, layer, kind);
-  }
   // Ends each call that may have taken or freed memory. It may renumber blocks and drop copies.
   void settle_memory() noexcept { memory_keeper_.settle(); }
   // Counts a sequence that has just come to share another's blocks, and settles.

@@ -156,7 +156,7 @@ void LayerStep::run_step(StepKind kind, const Step& step) {
   const ScopeExit end([&] {
     stoppable_.reset();
     undo_.reset();
-    if (has_succeeded) cache_.trim_exact_copies(target_.members, layer_, kind);
+    if (has_succeeded) cache_.exact_trimmer().finish_step(target_.members, layer_, kind);
     cache_.settle_memory();
   });
   try {
@@ -265,6 +265,7 @@ Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
   Attention results;
   const StepKind kind = options.k ? StepKind::kAppendAndAttend : StepKind::kAttend;
   run_step(kind, [&] { results = try_attend(q, options); });
+  cache_.exact_trimmer().warn_if_attended_late(target_.members, layer_, segments_);
   return results;
 }
 

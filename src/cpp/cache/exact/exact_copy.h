@@ -22,6 +22,8 @@ class ExactCopy {
   bool has(int64_t index) const { return index < first_end_ || index >= latest_begin_; }
   // Whether any query has attended since the latest append.
   bool was_attended() const { return was_attended_; }
+  // Whether copies of the latest append went before any query had attended, with no edit since.
+  bool was_dropped_unattended() const { return length_at_unattended_drop_ == length(); }
 
  private:
   friend class ExactStore;
@@ -29,6 +31,7 @@ class ExactCopy {
   std::vector<int32_t> slots_;
   int64_t first_end_ = 0;
   int64_t latest_begin_ = 0;
+  int64_t length_at_unattended_drop_ = -1;
   bool was_attended_ = false;
 };
 

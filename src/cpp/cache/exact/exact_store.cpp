@@ -51,6 +51,7 @@ ExactStore::ExactStore(const Layout& layout, const CacheOptions& options)
 void ExactStore::add_slots(ExactCopy& copy, int layer, int64_t count) noexcept {
   for (int64_t i = 0; i < count; ++i) copy.slots_.push_back(slots_of(layer).take(kNoBlock));
   copy.was_attended_ = false;
+  copy.length_at_unattended_drop_ = -1;
   // While no token lacks a copy, the run of first tokens can still grow.
   if (copy.first_end_ == copy.latest_begin_) {
     const int64_t first_end = std::min(kept_.first, copy.length());
@@ -75,6 +76,15 @@ void ExactStore::shorten(ExactCopies& copies, int layer) noexcept {
 void ExactStore::drop_surplus(ExactCopies& copies, int layer) noexcept {
   shorten(copies, layer);
   shrink_list(copies.layers_[layer].slots_, 8);
+}
+
+void ExactStore::drop_surplus_early(ExactCopies& copies, int layer) noexcept {
+  ExactCopy& copy = copies.layers_[layer];
+  const size_t before = copy.slots_.size();
+  drop_surplus(copies, layer);
+  if (!copy.was_attended_ && copy.slots_.size() < before) {
+    copy.length_at_unattended_drop_ = copy.length();
+  }
 }
 
 bool ExactStore::drop_all_but_kept(ExactCopies& copies) noexcept {

@@ -48,6 +48,8 @@ class ExactStore {
   void note_attended(ExactCopies& copies, int layer) noexcept;
   // Keeps only the latest copies that the next query needs, and the first ones.
   void drop_surplus(ExactCopies& copies, int layer) noexcept;
+  // Does the same on the guess that the caller is done with the layer, and notes if no query came.
+  void drop_surplus_early(ExactCopies& copies, int layer) noexcept;
   // Brings every layer down to kept_tokens(). Returns whether that dropped any copy.
   bool drop_all_but_kept(ExactCopies& copies) noexcept;
 

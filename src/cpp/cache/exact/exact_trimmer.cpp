@@ -59,7 +59,8 @@ void ExactTrimmer::finish_step(Sequences members, int layer, StepKind kind) noex
 void ExactTrimmer::drop_long_copies(ExactCopies& copies, int layer) noexcept {
   if (copies.latest_append() <= ExactStore::kLongAppend) return;
   for (const int other : exact_.layers()) {
-    if (other != layer && surplus(copies[other]) > kShortAppend) exact_.drop_surplus(copies, other);
+    if (other != layer && surplus(copies[other]) > kShortAppend)
+      exact_.drop_surplus_early(copies, other);
   }
 }
 
@@ -90,12 +91,34 @@ void ExactTrimmer::stay_below_float16(Contents& contents, int layer, StepKind ki
     // A caller that attends with kvx may still do so on a layer that it has only appended to.
     const bool is_awaited = kind != StepKind::kAppend && !copies[other].was_attended();
     if (other == layer || is_awaited) continue;
-    exact_.drop_surplus(copies, other);
+    exact_.drop_surplus_early(copies, other);
     if (!reaches(contents, kTrimmedShare)) return;
   }
   // After a separate append, any number of calls may attend to this layer's new tokens.
   if (kind != StepKind::kAppendAndAttend || !layout_.layers[layer].has_exact_copy) return;
   if (reaches(contents, 1)) exact_.drop_surplus(copies, layer);
+}
+
+void ExactTrimmer::warn_if_attended_late(Sequences members, int layer,
+                                         std::span<const Segment> segments) noexcept {
+  if (has_warned_of_order_ || !layout_.layers[layer].has_exact_copy) return;
+  const int64_t window = layout_.layer_groups[layout_.layers[layer].layer_group].window;
+  const int64_t seen_copies = window ? std::min(window, layout_.exact.last) : layout_.exact.last;
+  if (seen_copies == 0) return;
+  for (const Segment& segment : segments) {
+    const ExactCopy& copy = members[segment.batch]->contents().exact[layer];
+    if (segment.count == 0 || !copy.was_dropped_unattended()) continue;
+    const int64_t first_query = copy.length() - segment.count;
+    const int64_t first_needed = first_query + 1 - seen_copies;
+    // A lone query needs no more than every drop leaves, unless memory_limit has taken those too.
+    if (segment.count == 1 || first_needed >= copy.latest_begin()) continue;
+    has_warned_of_order_ = true;
+    warn(
+        "kvx dropped a layer's copies of exact tokens when another layer was appended to, so "
+        "attending to it now is less accurate. Call attend with k= and v=, or attend to each layer "
+        "before you append to the next.");
+    return;
+  }
 }
 
 // ---- Staying within memory_limit ----
@@ -117,7 +140,7 @@ bool ExactTrimmer::drop_some() noexcept {
   if (drop_surplus(false)) return true;
   if (drop_surplus(true)) {
     // Without latest exact tokens, no query would have seen those copies.
-    if (layout_.exact.last > 0) warn_once();
+    if (layout_.exact.last > 0) warn_of_limit();
     return true;
   }
   const bool keeps_any = exact_.kept_tokens().first + exact_.kept_tokens().last > 0;
@@ -125,7 +148,7 @@ bool ExactTrimmer::drop_some() noexcept {
   load_at_drop_ = load();
   bool has_dropped = false;
   for (Contents* contents : sequences_) has_dropped |= exact_.drop_all_but_kept(contents->exact);
-  if (has_dropped) warn_once();
+  if (has_dropped) warn_of_limit();
   return has_dropped || keeps_any;
 }
 
@@ -154,9 +177,9 @@ void ExactTrimmer::halve_kept_tokens() noexcept {
   exact_.set_kept_tokens(kept);
 }
 
-void ExactTrimmer::warn_once() noexcept {
-  if (has_warned_) return;
-  has_warned_ = true;
+void ExactTrimmer::warn_of_limit() noexcept {
+  if (has_warned_of_limit_) return;
+  has_warned_of_limit_ = true;
   warn(
       "kvx dropped copies of exact tokens to stay within memory_limit, so attention is less "
       "accurate. Raise memory_limit, give a spill_dir that has room, or lower exact_tokens.");
@@ -169,7 +192,8 @@ void ExactTrimmer::restore_if_load_fell() noexcept {
 
 void ExactTrimmer::reset() noexcept {
   exact_.set_kept_tokens(layout_.exact);
-  has_warned_ = false;
+  has_warned_of_limit_ = false;
+  has_warned_of_order_ = false;
 }
 
 }  // namespace kvx::core

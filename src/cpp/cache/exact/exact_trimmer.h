@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <list>
+#include <span>
 #include <vector>
 
 #include "cache/exact/exact_store.h"
@@ -19,6 +20,9 @@ class ExactTrimmer {
 
   // Ends an append or an attend that has succeeded.
   void finish_step(Sequences members, int layer, StepKind kind) noexcept;
+  // Warns once if the segments' queries needed copies that went before any query had attended.
+  void warn_if_attended_late(Sequences members, int layer,
+                             std::span<const Segment> segments) noexcept;
 
   // Drops the copies that are missed least, and warns if that costs accuracy. Returns false if
   // there are none left.
@@ -37,7 +41,7 @@ class ExactTrimmer {
   void stay_below_float16(Contents& contents, int layer, StepKind kind) noexcept;
   bool drop_surplus(bool even_unattended) noexcept;
   void halve_kept_tokens() noexcept;
-  void warn_once() noexcept;
+  void warn_of_limit() noexcept;
 
   // The bytes of a block in a layer group's layers that keep copies.
   struct BlockBytes {
@@ -52,7 +56,8 @@ class ExactTrimmer {
   std::vector<BlockBytes> block_bytes_;  // for each layer group
   std::vector<int64_t> copy_bytes_;      // of one token, for each layer
   int64_t load_at_drop_ = 0;
-  bool has_warned_ = false;
+  bool has_warned_of_limit_ = false;
+  bool has_warned_of_order_ = false;
 };
 
 }  // namespace kvx::core
