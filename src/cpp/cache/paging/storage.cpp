@@ -394,9 +394,9 @@ void Storage::clear() noexcept {
 void Storage::reserve_addresses(int layer) const {
   const int layer_group = layout_.layers[layer].layer_group;
   const int64_t block_size = layout_.block_size;
-  // The other layers may spill, and leave all of the limit to this one.
-  const int64_t bytes =
-      can_spill() ? layout_.layers[layer].block_bytes(block_size) : block_bytes(layer_group);
+  // The group's layers that are in memory share the limit, and so they share the addresses.
+  const int64_t bytes = block_bytes_in_memory(layer_group);
+  if (bytes == 0) return;
   const int64_t blocks = std::min(hard_limit_ / bytes, kMaxBlocks);
   manager_->reserve_addresses(layer, blocks * block_size,
                               blocks_[layer_group].known() * block_size);
