@@ -8,8 +8,8 @@ namespace kvx::core {
 
 // The cache's parts are gone by now, so there is nothing to give back to.
 CacheLock::~CacheLock() {
-  Holding* holding = dropped_;
-  while (holding) delete std::exchange(holding, holding->next_dropped_);
+  Releasable* releasable = dropped_;
+  while (releasable) delete std::exchange(releasable, releasable->next_dropped_);
 }
 
 std::unique_lock<std::mutex> CacheLock::acquire() {
@@ -18,8 +18,8 @@ std::unique_lock<std::mutex> CacheLock::acquire() {
   return lock;
 }
 
-void CacheLock::drop(std::unique_ptr<Holding> holding) noexcept {
-  Holding* const first = holding.release();
+void CacheLock::drop(std::unique_ptr<Releasable> releasable) noexcept {
+  Releasable* const first = releasable.release();
   first->next_dropped_ = dropped_;
   while (!dropped_.compare_exchange_weak(first->next_dropped_, first)) continue;
   const std::unique_lock<std::mutex> lock(mutex_, std::try_to_lock);
@@ -28,10 +28,10 @@ void CacheLock::drop(std::unique_ptr<Holding> holding) noexcept {
 
 void CacheLock::release_dropped() noexcept {
   if (!dropped_) return;
-  Holding* holding = dropped_.exchange(nullptr);
-  while (holding) {
-    holding->release();
-    delete std::exchange(holding, holding->next_dropped_);
+  Releasable* releasable = dropped_.exchange(nullptr);
+  while (releasable) {
+    releasable->release();
+    delete std::exchange(releasable, releasable->next_dropped_);
   }
 }
 

@@ -10,19 +10,19 @@
 namespace kvx::core {
 
 // What a handle holds of a cache, and must give back under its lock.
-class Holding {
+class Releasable {
  public:
-  virtual ~Holding() = default;
+  virtual ~Releasable() = default;
   virtual void release() noexcept = 0;
 
  private:
   friend class CacheLock;
 
-  Holding* next_dropped_ = nullptr;
+  Releasable* next_dropped_ = nullptr;
 };
 
 // A destructor runs in any thread and under any other lock, such as Python's, while a prefill may
-// hold this one for minutes. So it leaves its holding for whoever has the lock next, and no call
+// hold this one for minutes. So it leaves what it holds for whoever has the lock next, and no call
 // can tell the difference.
 class CacheLock {
  public:
@@ -31,14 +31,14 @@ class CacheLock {
 
   // Waits for the lock, unless the thread is interrupted.
   std::unique_lock<std::mutex> acquire();
-  // Releases the holding now if the lock is free, and else later.
-  void drop(std::unique_ptr<Holding> holding) noexcept;
+  // Releases it now if the lock is free, and else later.
+  void drop(std::unique_ptr<Releasable> releasable) noexcept;
   // Releases what was dropped while the lock was held. The caller still holds it.
   void release_dropped() noexcept;
 
  private:
   ForkSafeMutex mutex_;
-  std::atomic<Holding*> dropped_ = nullptr;  // the first of a list
+  std::atomic<Releasable*> dropped_ = nullptr;  // the first of a list
 };
 
 }  // namespace kvx::core

@@ -9,7 +9,8 @@
 namespace kvx::core {
 namespace {
 
-// Any gap between blocks strands a part of a page in each plane. This much is not worth telling.
+// Even one gap between blocks strands part of a page in each plane. Stranded memory up to this size
+// is taken as rounding: `stats` leaves it out, and `release_memory` moves no blocks for it.
 constexpr int64_t kRoundingBytes = 256 << 10;
 // Less than this is not worth a call of the system, or getting it again in the next step.
 constexpr int64_t kLeastReturnedBytes = 1 << 20;
@@ -44,7 +45,7 @@ void MemoryKeeper::settle() noexcept {
   if (std::ranges::any_of(compactors_, is_inherited)) return;
   has_unsettled_release_ = false;
   if (limit_) {
-    trimmer_.restore_if_load_fell();
+    trimmer_.restore_if_sequences_shrank();
     if (needs_too_much()) lower_need();
     storage_.settle_bookkeeping(exact_list_bytes());
     lower_waste();
@@ -91,7 +92,7 @@ MemoryUse MemoryKeeper::total_use() const {
 int64_t MemoryKeeper::exact_list_bytes() const {
   int64_t entries = 0;
   for (int shape = 0; shape < exact_.shapes(); ++shape)
-    entries += exact_.shape_storage(shape).blocks(0).holds();
+    entries += exact_.shape_storage(shape).blocks(0).table_entries();
   return entries * sizeof(int32_t);
 }
 

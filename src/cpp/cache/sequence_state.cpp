@@ -6,9 +6,9 @@
 namespace kvx::core {
 
 SequenceState::SequenceState(std::shared_ptr<CacheState> cache)
-    : cache_(std::move(cache)), held_(std::make_unique<Held>(*cache_)) {}
+    : cache_(std::move(cache)), listed_(std::make_unique<ListedContents>(*cache_)) {}
 
-SequenceState::~SequenceState() { cache_->cache_lock().drop(std::move(held_)); }
+SequenceState::~SequenceState() { cache_->cache_lock().drop(std::move(listed_)); }
 
 std::unique_lock<std::mutex> SequenceState::enter(const char* operation) const {
   std::unique_lock<std::mutex> lock = cache_->enter();
@@ -26,13 +26,13 @@ void SequenceState::check_between_steps(const char* operation) const {
   contents().tokens.check_between_steps(operation);
 }
 
-SequenceState::Held::Held(CacheState& owner)
+SequenceState::ListedContents::ListedContents(CacheState& owner)
     : cache(owner), contents(std::in_place, owner.layout()) {
   const auto lock = cache.lock();
   entry = cache.add_sequence(*contents);
 }
 
-void SequenceState::Held::release() noexcept {
+void SequenceState::ListedContents::release() noexcept {
   if (!contents) return;
   cache.remove_sequence(entry);
   contents.reset();

@@ -24,20 +24,20 @@ struct SequenceState {
   CacheState& cache() const { return *cache_; }
   const std::shared_ptr<CacheState>& shared_cache() const { return cache_; }
   // The sequence must not be freed.
-  Contents& contents() { return *held_->contents; }
-  const Contents& contents() const { return *held_->contents; }
+  Contents& contents() { return *listed_->contents; }
+  const Contents& contents() const { return *listed_->contents; }
 
   // Takes the cache's lock, and checks that the sequence is not freed.
   std::unique_lock<std::mutex> enter(const char* operation) const;
-  bool is_freed() const { return !held_->contents; }
+  bool is_freed() const { return !listed_->contents; }
   void check_live(const char* operation) const;
   // Also checks that all layers have the same length.
   void check_between_steps(const char* operation) const;
-  void free() noexcept { held_->release(); }
+  void free() noexcept { listed_->release(); }
 
  private:
-  struct Held final : Holding {
-    explicit Held(CacheState& owner);
+  struct ListedContents final : Releasable {
+    explicit ListedContents(CacheState& owner);
     void release() noexcept override;
 
     CacheState& cache;
@@ -46,7 +46,7 @@ struct SequenceState {
   };
 
   const std::shared_ptr<CacheState> cache_;
-  std::unique_ptr<Held> held_;
+  std::unique_ptr<ListedContents> listed_;
 };
 
 // The members of a batch, or a lone sequence.

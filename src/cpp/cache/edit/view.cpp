@@ -7,7 +7,7 @@
 namespace kvx {
 namespace {
 
-struct ViewedBlocks final : core::Holding {
+struct ViewedBlocks final : core::Releasable {
   void release() noexcept override { cache->unpin(blocks); }
 
   core::CacheState* cache = nullptr;

@@ -66,12 +66,12 @@ void ExactTrimmer::drop_long_copies(ExactCopies& copies, int layer) noexcept {
 
 // Whether the blocks and copies of the sequence take that share of what float16 would. Sequences
 // can share blocks and still have copies of their own, so the same is asked of the whole cache.
-bool ExactTrimmer::reaches(const Contents& contents, double share_of_float16) const {
+bool ExactTrimmer::takes_share_of_float16(const Contents& contents, double share) const {
   double own_excess = 0;
   double cache_excess = exact_.used_bytes();
   for (int layer_group = 0; layer_group < std::ssize(block_bytes_); ++layer_group) {
     const auto [stored, as_float16] = block_bytes_[layer_group];
-    const double block_excess = stored - share_of_float16 * as_float16;
+    const double block_excess = stored - share * as_float16;
     own_excess += contents.tokens.table(layer_group).size() * block_excess;
     cache_excess += storage_.blocks(layer_group).used() * block_excess;
   }
@@ -85,18 +85,19 @@ bool ExactTrimmer::reaches(const Contents& contents, double share_of_float16) co
 void ExactTrimmer::stay_below_float16(Contents& contents, int layer, StepKind kind) noexcept {
   const int64_t length = contents.tokens.length();
   const bool has_pass_ended = length == contents.tokens.reserved_length();
-  if (!has_pass_ended || length < kLeastTrimmedLength || !reaches(contents, 1)) return;
+  if (!has_pass_ended || length < kLeastTrimmedLength || !takes_share_of_float16(contents, 1))
+    return;
   ExactCopies& copies = contents.exact;
   for (const int other : exact_.layers()) {
     // A caller that attends with kvx may still do so on a layer that it has only appended to.
     const bool is_awaited = kind != StepKind::kAppend && !copies[other].was_attended();
     if (other == layer || is_awaited) continue;
     exact_.drop_surplus_early(copies, other);
-    if (!reaches(contents, kTrimmedShare)) return;
+    if (!takes_share_of_float16(contents, kTrimmedShare)) return;
   }
   // After a separate append, any number of calls may attend to this layer's new tokens.
   if (kind != StepKind::kAppendAndAttend || !layout_.layers[layer].has_exact_copy) return;
-  if (reaches(contents, 1)) exact_.drop_surplus(copies, layer);
+  if (takes_share_of_float16(contents, 1)) exact_.drop_surplus(copies, layer);
 }
 
 void ExactTrimmer::warn_if_attended_late(Sequences members, int layer,
@@ -129,11 +130,11 @@ bool ExactTrimmer::is_reduced() const {
 }
 
 // Counts the entries of all sequences' tables.
-int64_t ExactTrimmer::load() const {
-  int64_t holds = 0;
+int64_t ExactTrimmer::table_entries() const {
+  int64_t entries = 0;
   for (int layer_group = 0; layer_group < std::ssize(block_bytes_); ++layer_group)
-    holds += storage_.blocks(layer_group).holds();
-  return holds;
+    entries += storage_.blocks(layer_group).table_entries();
+  return entries;
 }
 
 bool ExactTrimmer::drop_some() noexcept {
@@ -145,7 +146,7 @@ bool ExactTrimmer::drop_some() noexcept {
   }
   const bool keeps_any = exact_.kept_tokens().first + exact_.kept_tokens().last > 0;
   halve_kept_tokens();
-  load_at_drop_ = load();
+  entries_at_drop_ = table_entries();
   bool has_dropped = false;
   for (Contents* contents : sequences_) has_dropped |= exact_.drop_all_but_kept(contents->exact);
   if (has_dropped) warn_of_limit();
@@ -185,8 +186,8 @@ void ExactTrimmer::warn_of_limit() noexcept {
       "accurate. Raise memory_limit, give a spill_dir that has room, or lower exact_tokens.");
 }
 
-void ExactTrimmer::restore_if_load_fell() noexcept {
-  if (!is_reduced() || load() > load_at_drop_ - load_at_drop_ / 8 - 1) return;
+void ExactTrimmer::restore_if_sequences_shrank() noexcept {
+  if (!is_reduced() || table_entries() > entries_at_drop_ - entries_at_drop_ / 8 - 1) return;
   exact_.set_kept_tokens(layout_.exact);
 }
 

@@ -28,16 +28,16 @@ class ExactTrimmer {
   // there are none left.
   bool drop_some() noexcept;
   // Lets the sequences keep all their copies again, once they hold less than when some had to go.
-  void restore_if_load_fell() noexcept;
+  void restore_if_sequences_shrank() noexcept;
   // Starts afresh, for a cache that has been cleared.
   void reset() noexcept;
 
  private:
   bool is_reduced() const;
-  int64_t load() const;
+  int64_t table_entries() const;
   int64_t surplus(const ExactCopy& copy) const;
   void drop_long_copies(ExactCopies& copies, int layer) noexcept;
-  bool reaches(const Contents& contents, double share_of_float16) const;
+  bool takes_share_of_float16(const Contents& contents, double share) const;
   void stay_below_float16(Contents& contents, int layer, StepKind kind) noexcept;
   bool drop_surplus(bool even_unattended) noexcept;
   void halve_kept_tokens() noexcept;
@@ -55,7 +55,7 @@ class ExactTrimmer {
   const std::list<Contents*>& sequences_;
   std::vector<BlockBytes> block_bytes_;  // for each layer group
   std::vector<int64_t> copy_bytes_;      // of one token, for each layer
-  int64_t load_at_drop_ = 0;
+  int64_t entries_at_drop_ = 0;
   bool has_warned_of_limit_ = false;
   bool has_warned_of_order_ = false;
 };

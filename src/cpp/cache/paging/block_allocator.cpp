@@ -77,12 +77,12 @@ int32_t BlockAllocator::take(int32_t previous) noexcept {
   set_bit(used_bits_, block);
   set_bit(written_bits_, block);
   ++used_;
-  ++holds_;
+  ++table_entries_;
   return block;
 }
 
 void BlockAllocator::release(int32_t block) noexcept {
-  --holds_;
+  --table_entries_;
   if (--blocks_[block].holders > 0) return;
   used_bits_[block / 64] &= ~(uint64_t{1} << (block % 64));
   first_open_word_ = std::min<int64_t>(first_open_word_, block / 64);
@@ -90,15 +90,15 @@ void BlockAllocator::release(int32_t block) noexcept {
   ++idle_;
 }
 
-void BlockAllocator::offer(int32_t block) noexcept {
+void BlockAllocator::share_with_prefix(int32_t block) noexcept {
   ++blocks_[block].holders;
-  ++blocks_[block].offers;
+  ++blocks_[block].prefix_holders;
 }
 
-void BlockAllocator::withdraw(int32_t block) noexcept {
-  // The offer first becomes a plain hold.
-  --blocks_[block].offers;
-  ++holds_;
+void BlockAllocator::release_from_prefix(int32_t block) noexcept {
+  // The prefix first becomes a plain holder.
+  --blocks_[block].prefix_holders;
+  ++table_entries_;
   release(block);
 }
 
@@ -147,7 +147,7 @@ BlockAllocator BlockAllocator::renumbered(std::span<const int32_t> targets,
     set_bit(result.written_bits_, targets[block]);
   }
   result.used_ = used_;
-  result.holds_ = holds_;
+  result.table_entries_ = table_entries_;
   result.clean_changes_ = clean_changes_ + known();
   return result;
 }

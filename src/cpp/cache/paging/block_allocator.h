@@ -24,8 +24,9 @@ class BlockAllocator {
   int64_t extent() const;
   // Returns one more than the highest block that has ever been in use.
   int64_t known() const { return std::ssize(blocks_); }
-  // Sums the holders of all blocks, without the published prefixes.
-  int64_t holds() const { return holds_; }
+  // Sums non_prefix_holders over all blocks. Nearly each of those is an entry in a sequence's
+  // table.
+  int64_t table_entries() const { return table_entries_; }
   // Counts how often a block has become clean, or has ceased to be.
   int64_t clean_changes() const { return clean_changes_; }
 
@@ -37,7 +38,7 @@ class BlockAllocator {
   int32_t take(int32_t previous) noexcept;
   void share(int32_t block) noexcept {
     ++blocks_[block].holders;
-    ++holds_;
+    ++table_entries_;
   }
   void release(int32_t block) noexcept;
   int64_t holders(int32_t block) const { return blocks_[block].holders; }
@@ -45,12 +46,12 @@ class BlockAllocator {
   // list, and counts the blocks that will then be free.
   int64_t count_freed_by(std::vector<int64_t>& released) const;
 
-  // A published prefix is a holder too, but one that only offers the block to those who may want
-  // it.
-  void offer(int32_t block) noexcept;
-  void withdraw(int32_t block) noexcept;
-  // Counts the other holders.
-  int64_t users(int32_t block) const { return blocks_[block].holders - blocks_[block].offers; }
+  // A published prefix is a holder too, but it is counted apart, as it can be evicted.
+  void share_with_prefix(int32_t block) noexcept;
+  void release_from_prefix(int32_t block) noexcept;
+  int64_t non_prefix_holders(int32_t block) const {
+    return blocks_[block].holders - blocks_[block].prefix_holders;
+  }
 
   // No holder of a block sees more of its slots than its fill mark. A holder that sees exactly that
   // many may append in place, even though the block is shared.
@@ -70,7 +71,7 @@ class BlockAllocator {
  private:
   struct Block {
     uint32_t holders = 0;
-    uint32_t offers = 0;  // how many of those are prefixes
+    uint32_t prefix_holders = 0;
     uint32_t fill_mark = 0;
   };
   using Bits = std::vector<uint64_t>;  // one for each block
@@ -83,7 +84,7 @@ class BlockAllocator {
   int64_t capacity_ = 0;
   int64_t used_ = 0;
   int64_t idle_ = 0;
-  int64_t holds_ = 0;
+  int64_t table_entries_ = 0;
   int64_t clean_changes_ = 0;
   int64_t first_open_word_ = 0;  // all words of used_bits_ before it are full
 };

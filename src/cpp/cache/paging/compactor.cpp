@@ -34,9 +34,9 @@ std::vector<SlotMove> moves_to(std::span<const int32_t> targets, int64_t block_s
 
 }  // namespace
 
-Compactor::Compactor(Storage& storage, Holders holders)
+Compactor::Compactor(Storage& storage, ForEachList for_each_list)
     : storage_(storage),
-      holders_(std::move(holders)),
+      for_each_list_(std::move(for_each_list)),
       page_bytes_(storage.manager().page_bytes()),
       groups_(storage.layout().layer_groups.size()) {
   if (page_bytes_ == 0) return;
@@ -166,7 +166,7 @@ void Compactor::shrink_files(bool to_fit) noexcept {
 std::vector<int32_t> Compactor::plan_targets(int layer_group) const {
   const BlockAllocator& blocks = storage_.blocks(layer_group);
   std::vector<int32_t> listings(blocks.extent());
-  holders_(layer_group, [&](std::span<int32_t> list) {
+  for_each_list_(layer_group, [&](std::span<int32_t> list) {
     for (const int32_t block : list) ++listings[block];
   });
   std::vector<int32_t> targets(listings.size(), kNoBlock);
@@ -194,7 +194,7 @@ void Compactor::compact(int layer_group, int64_t least_capacity) noexcept {
       for (int32_t& block : list) block = targets[block];
     };
     // Nothing fails from here on.
-    holders_(layer_group, renumber);
+    for_each_list_(layer_group, renumber);
     const int64_t plan_bytes = std::ssize(moves) * sizeof(SlotMove) + 8 * std::ssize(targets);
     storage_.heap().note_freed(plan_bytes + blocks.known() * BlockAllocator::kEntryBytes);
     storage_.rearrange(layer_group, moves, std::move(renumbered));

@@ -20,9 +20,9 @@ class Compactor {
  public:
   using ListVisitor = std::function<void(std::span<int32_t>)>;
   // Visits every list of a layer group's blocks that a sequence or a prefix holds.
-  using Holders = std::function<void(int layer_group, const ListVisitor&)>;
+  using ForEachList = std::function<void(int layer_group, const ListVisitor&)>;
 
-  Compactor(Storage& storage, Holders holders);
+  Compactor(Storage& storage, ForEachList for_each_list);
 
   Storage& storage() const { return storage_; }
 
@@ -63,7 +63,7 @@ class Compactor {
   void compact(int layer_group, int64_t least_capacity) noexcept;
 
   Storage& storage_;
-  const Holders holders_;
+  const ForEachList for_each_list_;
   const int64_t page_bytes_;  // 0 on a device that keeps the memory of free blocks
   std::vector<Group> groups_;
 };

@@ -19,7 +19,7 @@ namespace {
 // (beams, drafts) causes no page faults.
 constexpr int64_t kIdleAllowance = 8 << 20;
 // A holder's entry in its table, which has room for about as many again.
-constexpr int64_t kHoldBytes = 2 * sizeof(int32_t);
+constexpr int64_t kTableEntryBytes = 2 * sizeof(int32_t);
 // An allocation of a few hundred bytes can keep a whole page from going back to the system.
 constexpr int64_t kPinnedPerLiveByte = 8;
 
@@ -110,7 +110,8 @@ double Storage::bytes_of(std::span<const int64_t> counts) const {
 int64_t Storage::bookkeeping_bytes() const {
   int64_t bytes = heap_.live_bytes();
   for (const BlockAllocator& blocks : blocks_)
-    bytes += blocks.used() * BlockAllocator::kEntryBytes + blocks.holds() * kHoldBytes;
+    bytes +=
+        blocks.used() * BlockAllocator::kEntryBytes + blocks.table_entries() * kTableEntryBytes;
   // What has been freed between the small allocations of living sequences and prefixes shares their
   // pages. Only new bookkeeping can use it, so it counts until most of those are gone too.
   const int64_t freed_bytes = std::max<int64_t>(settled_bookkeeping_ - bytes, 0);

@@ -62,7 +62,8 @@ class Storage {
 
   // Makes sure that each layer group can use this many more blocks. A count may be negative.
   void make_room(const char* operation, std::span<const int64_t> counts);
-  // Notes that the caller was told that each has room for so many more. Files then keep that room.
+  // Records that Cache::reserve has made room for `count` more blocks in each layer group. The
+  // spill files do not shrink below that room until `release_unused` or `clear`.
   void promise(int64_t count) noexcept;
   int64_t promised_blocks(int layer_group) const { return promised_blocks_[layer_group]; }
   // Takes the first step of make_room. Returns false if more to evict would help, and there is
@@ -84,7 +85,8 @@ class Storage {
   // Makes the moves in a layer group, whose blocks are then as `blocks` says. Its files shrink to
   // their capacity.
   void rearrange(int layer_group, std::span<const SlotMove> moves, BlockAllocator blocks) noexcept;
-  // Shrinks the files that were left larger than that, because they were exported.
+  // Cuts a layer group's spill files down to its capacity. A file cannot shrink while its plane is
+  // exported, so `rearrange` may have left it longer.
   void fit_files(int layer_group) noexcept;
   void clear() noexcept;
 

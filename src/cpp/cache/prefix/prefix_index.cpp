@@ -150,7 +150,7 @@ void PrefixIndex::attach(const Path& path, int64_t block, int layer_group,
   int32_t& held = path[block].blocks[layer_group];
   if (held != kNoBlock) return;
   held = stored_block;
-  storage_.blocks(layer_group).offer(stored_block);
+  storage_.blocks(layer_group).share_with_prefix(stored_block);
   ++held_blocks_;
 }
 
@@ -186,7 +186,8 @@ void PrefixIndex::touch(const Path& path) noexcept {
 }
 
 void PrefixIndex::release_block(Node& node, int layer_group) noexcept {
-  storage_.blocks(layer_group).withdraw(std::exchange(node.blocks[layer_group], kNoBlock));
+  storage_.blocks(layer_group)
+      .release_from_prefix(std::exchange(node.blocks[layer_group], kNoBlock));
   --held_blocks_;
 }
 
@@ -197,7 +198,7 @@ bool PrefixIndex::release_unused_blocks(Node& node) noexcept {
   for (int layer_group = 0; layer_group < std::ssize(node.blocks); ++layer_group) {
     const BlockAllocator& blocks = storage_.blocks(layer_group);
     const int32_t block = node.blocks[layer_group];
-    if (block == kNoBlock || blocks.users(block) > 0) continue;
+    if (block == kNoBlock || blocks.non_prefix_holders(block) > 0) continue;
     has_freed |= blocks.holders(block) == 1;
     release_block(node, layer_group);
   }
@@ -269,7 +270,7 @@ void PrefixIndex::evict_with_others(int layer_group, std::span<const int64_t> re
   for (Node& node : nodes_) {
     const int32_t block = node.blocks[layer_group];
     const int64_t others = std::ssize(std::ranges::equal_range(released, block));
-    if (others > 0 && others == storage_.blocks(layer_group).users(block))
+    if (others > 0 && others == storage_.blocks(layer_group).non_prefix_holders(block))
       release_block(node, layer_group);
   }
 }
