@@ -30,3 +30,21 @@ def test_buffers_reserve_about_the_limit_of_addresses_in_all(tmp_path):
         print(data_bytes() - before)
     """)
     assert 0.9 * 2**28 < int(growth) < 1.1 * 2**28
+
+
+def test_reading_from_a_folder_store_leaves_no_buffers_behind(tmp_path):
+    start = f"""
+        import kvx, numpy as np
+        from support.memory_histories import Watched
+        store = kvx.PrefixStore({str(tmp_path)!r})
+        run, ids = Watched(2**26, 4, 8, 128, model_id="m", prefix_store=store), np.arange(4001)
+    """
+    write = "    run.step(run.cache.sequence(), 4000).publish(ids[:-1])"
+    run_python(start + write, cwd=ROOT / "tests")
+    read = """
+        for _ in range(3):
+            run.cache.clear()
+            assert len(run.call(run.cache.match, ids)) > 3700
+        print(run.peak)
+    """
+    assert int(run_python(start + read, cwd=ROOT / "tests")) <= 1.05 * 2**26 + 16e6

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import errno
 import math
+import mmap
 import os
 import re
 import secrets
+import sys
 import time
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
-
-import numpy as np
 
 from .backend import Key
 from .ledger import Ledger, locked_ledger
@@ -53,6 +53,16 @@ def _disk_of(path: str) -> _Disk:
     return _Disk(status.f_frsize, status.f_bavail * status.f_frsize - reserve)
 
 
+def _mapped_buffer(size: int) -> memoryview:
+    """Memory that goes back to the system with its last view. malloc would keep it."""
+    mapping = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        # Without huge pages, reading spends its time in faults. Not every kernel has them.
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)
+
+
 class Folder:
     """Writers take turns. Readers take no lock, as a chunk gets its name only when it is whole."""
 
@@ -89,10 +99,9 @@ class Folder:
         return True
 
     def get(self, keys: list[Key], max_bytes: int) -> Iterator[memoryview | None]:
-        # One large allocation gets huge pages; many small ones would spend their time in faults.
-        rows = np.empty((len(keys), max_bytes), np.uint8)
-        for key, row in zip(keys, rows, strict=True):
-            yield self._read(key, row.data)
+        rows = _mapped_buffer(len(keys) * max_bytes)
+        for index, key in enumerate(keys):
+            yield self._read(key, rows[index * max_bytes : (index + 1) * max_bytes])
 
     def _read(self, key: Key, buffer: memoryview) -> memoryview | None:
         try:
