@@ -201,7 +201,7 @@ def test_embeddings_are_published_only_with_a_salt(host):
 def test_tokens_that_depend_on_other_inputs_are_not_published(name, value):
     model = built("gpt2")
     model(PROMPT, **{name: value}, cache=(cache := kvx.transformers.match(model, PROMPT)))
-    with pytest.warns(RuntimeWarning, match=f"they depend on the model's {name}"):
+    with pytest.warns(RuntimeWarning, match="padding, positions, token types or embeddings"):
         kvx.transformers.publish(cache, PROMPT)
     is_usual_at_first = value.ndim == 2 and name != "token_type_ids"
     assert hit(Transformers, model) == (32 if is_usual_at_first else 0)
@@ -280,6 +280,8 @@ def test_a_given_id_is_not_taken_for_other_weights(host):
     host.replace_weights(model)
     with pytest.warns(RuntimeWarning, match="shares nothing under the model_id 'mine'"):
         assert hit(host, model, model_id="mine") == 0
+    with pytest.warns(RuntimeWarning, match="shares nothing under the model_id 'mine'"):
+        assert hit(host, model, model_id="mine", salt="first weights") == 0
     assert hit(host, model, model_id="mine", salt="second weights") == 0
 
 
@@ -312,6 +314,60 @@ def test_adapters_that_a_call_chooses(salt):
     cache = kvx.transformers.match(model, PROMPT, salt=salt)
     assert cache.get_seq_length() == 64
     assert_same_generation(model, cache, **inputs, adapter_names=["second"])
+
+
+def test_decode_steps_under_another_adapter_are_not_saved(tmp_path):
+    model = with_two_adapters()
+    cache = feed(Transformers, model, Transformers.new_cache(model), TOKENS)
+    model.set_adapter("second")
+    feed(Transformers, model, cache, [5])
+    model.set_adapter("default")
+    with pytest.raises(ValueError, match="have changed since the cache was made"):
+        kvx.transformers.save(model, cache, tmp_path / "a")
+
+
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
+def test_an_adapter_that_is_not_active_stops_nothing(tmp_path):
+    model = built("llama")
+    model.add_adapter(peft.LoraConfig(), "first")
+    cache = feed(
+        Transformers, model.eval(), kvx.transformers.match(model, TOKENS, model_id="m"), TOKENS
+    )
+    model.add_adapter(peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5]), "idle")
+    model.set_adapter("first")
+    kvx.transformers.publish(feed(Transformers, model.eval(), cache, [5]), TOKENS)
+    assert hit(Transformers, model, model_id="m") == 64
+
+
+def test_token_types_that_the_model_does_not_read_stop_nothing():
+    model = built("llama")
+    cache = kvx.transformers.match(model, TOKENS)
+    model(PROMPT, token_type_ids=torch.zeros_like(PROMPT), cache=cache)
+    kvx.transformers.publish(cache, TOKENS)
+    assert hit(Transformers, model) == 64
+
+
+def test_keys_under_dropout_are_not_published_in_mlx():
+    model = MlxLm.model()
+    attention = model.layers[0].self_attn
+    attention.k_proj = LoRALinear.from_base(attention.k_proj, dropout=0.5)
+    model.train()
+    cache = feed(MlxLm, model, kvx.mlx_lm.match(model, TOKENS), TOKENS)
+    with pytest.warns(RuntimeWarning, match="training mode"):
+        kvx.mlx_lm.publish(cache, TOKENS)
+
+
+@both_hosts
+def test_a_text_that_is_fed_from_its_start_again_is_noticed(host, tmp_path):
+    model = host.model()
+    cache = feed(host, model, host.new_cache(model), TOKENS[:40])
+    host.adapter.save(model, cache, tmp_path / "a", TOKENS[:40])
+    with pytest.raises(ValueError, match="holds its first 40 tokens already"):
+        feed(host, model, host.adapter.load(model, tmp_path / "a"), TOKENS[:16])
+    with pytest.warns(RuntimeWarning, match="holds its first 40 tokens already"):
+        feed(host, model, copy.deepcopy(cache), TOKENS)
+    # A text that only repeats itself is no mistake.
+    assert host.length(feed(host, model, cache, TOKENS[:40] * 2)) == 120
 
 
 def test_keys_under_dropout_are_not_published():

@@ -159,6 +159,54 @@ def test_reused_tokens_give_way_to_padding_positions_and_embeddings():
     assert_same_generation(model, match(model, PROMPT), inputs_embeds=embeddings, **NEW)
 
 
+@pytest.mark.parametrize("is_masked_first", [False, True])
+def test_the_same_ids_with_another_mask(is_masked_first):
+    model, cache = tiny("llama"), Cache(tiny("llama").config)
+    for is_masked in is_masked_first, not is_masked_first:
+        mask = torch.ones_like(PROMPT)
+        mask[:, 5:20] = not is_masked
+        generate(model, cache, PROMPT, attention_mask=mask)
+    assert first_pass_length(model, cache, PROMPT, attention_mask=mask) == 1
+
+
+def test_other_embeddings():
+    model, cache = tiny("llama"), Cache(tiny("llama").config)
+    for tokens in PROMPT[:, :20], OTHER[:, :40], OTHER[:, :60]:
+        embeddings = model.get_input_embeddings()(tokens).detach()
+        assert_same_generation(model, cache, inputs_embeds=embeddings, **NEW)
+    generate(model, cache, PROMPT)
+
+
+def test_a_checkpoint_that_has_use_cache_off():
+    model = built("llama")
+    model.generation_config.use_cache = False
+    expected = model.generate(PROMPT, **NEW)
+    assert model.generate(PROMPT, cache=Cache(model.config), **NEW).tolist() == expected.tolist()
+    with pytest.raises(ValueError, match="use_cache is False, but it has a cache"):
+        model.generate(PROMPT, cache=Cache(model.config), use_cache=False, **NEW)
+
+
+def test_a_second_turn_of_a_model_that_is_not_causal():
+    model = built("llama", GROUPED | {"is_causal": False})
+    answered = generate(model, cache := Cache(model.config), PROMPT)
+    generate(model, cache, torch.cat([answered, OTHER[:, :9]], 1))
+
+
+def test_rows_that_swap_their_adapters():
+    model = peft.get_peft_model(built("llama"), peft.LoraConfig(init_lora_weights=False)).eval()
+    cache, rows = Cache(model.config), torch.cat([PROMPT, OTHER[:, :70]])
+    for names in ["default", "__base__"], ["__base__", "default"]:
+        generate(model, cache, rows, adapter_names=names)
+
+
+def test_prefix_tuning_takes_its_own_cache_and_kvx_says_so():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model = peft.get_peft_model(built("llama", GROUPED | {"head_dim": 16}), config).eval()
+    with pytest.warns(RuntimeWarning, match="kvx is not used, as prefix tuning"):
+        got = model.generate(PROMPT, cache=Cache(model.config), **NEW)
+    assert got.tolist() == model.generate(PROMPT, **NEW).tolist()
+
+
 def test_virtual_tokens_in_a_second_turn():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     model = peft.get_peft_model(built("llama"), config).eval()
@@ -166,7 +214,7 @@ def test_virtual_tokens_in_a_second_turn():
     generate(model, cache, torch.cat([answered, OTHER[:, :9]], 1))
 
 
-def test_another_image():
+def tiny_llava():
     torch.manual_seed(0)
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.LlavaConfig(
@@ -174,10 +222,56 @@ def test_another_image():
         vision_config=shape | {"num_hidden_layers": 2, "image_size": 32, "patch_size": 16},
         image_token_id=1,
     )
-    model, cache = transformers.LlavaForConditionalGeneration(config).eval(), Cache(config)
-    tokens = torch.cat([torch.ones(1, 4, dtype=torch.long), PROMPT[:, :9]], 1)
-    for image in torch.randn(2, 1, 3, 32, 32):
-        generate(model, cache, tokens, pixel_values=image)
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
+WITH_IMAGE = torch.cat([PROMPT[:, :34], torch.ones(1, 4, dtype=torch.long), PROMPT[:, 34:]], 1)
+
+
+def test_another_image():
+    model = tiny_llava()
+    cache = Cache(model.config)
+    for length in 40, 40, 74:
+        generate(model, cache, WITH_IMAGE[:, :length], pixel_values=torch.randn(1, 3, 32, 32))
+
+
+@pytest.mark.filterwarnings("ignore:kvx publishes only 34 of 74")
+@pytest.mark.parametrize(("salt", "shared"), [(None, 32), ("the image", 64)])
+def test_a_hit_in_a_prompt_with_an_image(salt, shared):
+    model, image = tiny_llava(), torch.randn(1, 3, 32, 32)
+    for held in 0, shared:
+        cache = match(model, WITH_IMAGE, salt=salt)
+        assert cache.get_seq_length() == held
+        generate(model, cache, WITH_IMAGE, pixel_values=image)
+        publish(cache, WITH_IMAGE)
+
+
+def test_the_position_offset_that_another_requests_image_left():
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2, "patch_size": 2}
+    config = transformers.Qwen2VLConfig(
+        text_config=GROUPED | {"head_dim": 16, "rope_parameters": rope, "vocab_size": 132},
+        vision_config=vision | {"temporal_patch_size": 1},
+        image_token_id=128,
+        video_token_id=129,
+    )
+    model = transformers.Qwen2VLForConditionalGeneration(config).eval()
+    reference = copy.deepcopy(model)
+    tokens = torch.cat([PROMPT[:, :40], torch.full((1, 16), 128), OTHER[:, :9]], 1)
+    image = {
+        "pixel_values": torch.randn(64, 12),
+        "image_grid_thw": torch.tensor([[1, 8, 8]]),
+        "mm_token_type_ids": (tokens == 128).long(),
+    }
+    model(PROMPT[:, :40], cache=(cache := match(model, PROMPT[:, :40])))
+    publish(cache, PROMPT[:, :40])
+    for inputs in {"tokens": PROMPT}, {"tokens": tokens, **image}:
+        model.generate(tokens, max_new_tokens=1, **image)
+        generate(model, match(model, inputs["tokens"]), reference=reference, **inputs)
+    model(PROMPT[:, 32:], cache=(cache := match(model, PROMPT)))
+    with pytest.warns(RuntimeWarning, match="only 32 of 70 tokens"):
+        publish(cache, PROMPT)
 
 
 def tiny_t5():
@@ -250,6 +344,6 @@ def test_a_matched_prompt_that_is_fed_from_its_start_is_refused_in_mlx(tokens):
     model(mx.array([tokens]), cache=(cache := kvx.mlx_lm.match(model, tokens)))
     kvx.mlx_lm.publish(cache, tokens)
     cache = kvx.mlx_lm.match(model, tokens)
-    with pytest.raises(ValueError, match="Feed only the rest, from token 64 on"):
+    with pytest.raises(ValueError, match="Feed only the rest, from token 64"):
         tiny_mlx.generate(model, tokens, 2, prompt_cache=cache)
     tiny_mlx.assert_same_generation(model, cache, tokens, fed=64)

@@ -19,7 +19,7 @@ def held_in_transformers(name, tokens, format):
 
 
 def held_in_mlx(name, tokens, format):
-    model = tiny_mlx.tiny(name)
+    model = tiny_mlx.tiny.__wrapped__(name)  # A model's caches share their figures.
     cache = kvx.mlx_lm.make_prompt_cache(model, format=format)
     mx.eval(model(mx.array(tokens.tolist()), cache=cache))
     return cache[0].stats()

@@ -141,7 +141,7 @@ def test_a_full_cache_and_an_interrupted_step_leave_it_usable(monkeypatch):
     cache = make_prompt_cache(model, memory_limit="64KiB")
     model(mx.array([prompt()[:10]]), cache=cache)
     with pytest.raises(kvx.CacheFullError):
-        model(mx.array([prompt(100)]), cache=cache)
+        model(mx.array([prompt(100)[10:]]), cache=cache)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(cache[1], "update_and_fetch", lambda *_: 1 / 0)
         model(mx.array([[5, 6]]), cache=cache)

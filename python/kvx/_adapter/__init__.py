@@ -13,6 +13,7 @@ files _host_adapter.py, _reader.py, _batch.py and _view.py. A rule for both host
     calls.py        ModelCall: the ids and other inputs of the forward pass that is running
     origin.py       Origin: where a row's keys came from, and so whether they may be shared
     fed_ids.py      FedIds: the ids in an origin
+    repeats.py      whether those ids are fed a second time
     maker.py        Maker: the model in an origin, and whether it has changed
     reader.py       ModelReader: what is read from a model, and the id that follows
     former_id.py    the first part of that id

@@ -9,11 +9,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from .._arguments import Path, Salt, token_ids
+from .._arguments import Path, Salt, salt_bytes, token_ids
 from .._sequence import Sequence
 from .._snapshot import inspect
 from .batch import ModelBatch
-from .fed_ids import FedIds
 from .host import Host
 from .layout import check_no_other_states
 from .maker import Maker
@@ -25,6 +24,7 @@ from .sharing import CacheT, LayoutT, SharedCaches
 from .snapshots import with_saved_formats
 
 HostCacheT = TypeVar("HostCacheT")  # the object that a user passes to the host as its cache
+_MAX_REMEMBERED_SALTS = 1024
 
 
 def _stored_ids(operation: str, sequence: Sequence, tokens: Any) -> Any:
@@ -35,11 +35,12 @@ def _stored_ids(operation: str, sequence: Sequence, tokens: Any) -> Any:
     return ids
 
 
-def _id_names_other_weights(model_cache: ModelCache, maker: Maker) -> bool:
-    """Whether a user's model id, with no salt to tell them apart, named other weights before."""
-    if model_cache.first_content is None:
-        model_cache.first_content = maker.content
-    return model_cache.first_content != maker.content
+def _id_names_other_weights(model_cache: ModelCache, salt: Salt, maker: Maker) -> bool:
+    """Whether a user's model id and this salt named other weights before."""
+    contents = model_cache.first_contents
+    if len(contents) >= _MAX_REMEMBERED_SALTS:
+        contents.clear()
+    return contents.setdefault(salt_bytes("match", salt), maker.content) != maker.content
 
 
 class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
@@ -121,16 +122,15 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
         scope = PrefixScope.for_prompt(self.reader.settings(model), tokens, salt)
         maker = self._maker(model, options)
         model_cache = self.shared_caches.for_prefixes(model, layout, options, maker.derived_id)
-        if options.get("model_id") and not salt and _id_names_other_weights(model_cache, maker):
+        if options.get("model_id") and _id_names_other_weights(model_cache, salt, maker):
             message = (
                 f"kvx shares nothing under the model_id {options['model_id']!r}, because the "
-                "model has changed since that id was first used. Give a new id, or a salt."
+                "model has changed since that id was first used. Give a new id or salt."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=3)
             scope = scope.limited_to(0)
         sequence = scope.match(model_cache.cache)
-        ids = FedIds.of(scope.prompt[: len(sequence)])
-        origin = Origin(ids, maker, is_bound=True, reused=len(sequence), scope=scope)
+        origin = Origin.of_reused(len(sequence), scope.prompt[: len(sequence)], maker, scope)
         return self.wrap(model, model_cache, sequence, origin)
 
     def publish(self, cache: Any, tokens: Any) -> None:
@@ -170,6 +170,6 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
         options = options | {"model_id": maker.derived_id or options["model_id"]}
         model_cache = self.cache_for_request(model, layout, options)
         sequence = model_cache.cache.load(path)
-        ids = FedIds.of(inspect(path, verify=False).tokens or [])
-        origin = Origin(ids, maker, is_bound=True, reused=len(sequence))
+        ids = inspect(path, verify=False).tokens or []
+        origin = Origin.of_reused(len(sequence), ids, maker, None)
         return self.wrap(model, model_cache, sequence, origin)

@@ -30,8 +30,10 @@ class ModelCall(NamedTuple):
     model: Any
     ids: Any
     """[rows, new tokens], which nothing will change, or None if the model got no such ids."""
+    marks: Any
+    """[rows, new tokens] of numbers for each token's padding, position and so on. None is all 0."""
     other_inputs: Doubt | None
-    """The first token whose keys depend on more than the ids, such as on an image or on padding."""
+    """The first token whose keys depend on yet another input, such as an image."""
 
 
 def running_methods(names: Collection[str]) -> Iterator[FrameType]:

@@ -1,4 +1,4 @@
-"""The token ids that a model was fed for one row."""
+"""The token ids that a model was fed for one row. The same record serves for their marks."""
 
 from __future__ import annotations
 
@@ -29,27 +29,29 @@ class FedIds(NamedTuple):
 
     read: Ids
     unread: tuple[_Pass, ...] = ()
+    default: int = UNKNOWN
+    """The value for a token of which nothing is recorded."""
 
     @classmethod
-    def of(cls, ids: Any) -> FedIds:
+    def of(cls, ids: Any, default: int = UNKNOWN) -> FedIds:
         """A record that starts with these ids."""
-        return cls(np.array(ids, np.int64))
+        return cls(np.array(ids, np.int64), (), default)
 
     def with_pass(self, start: int, tensor: Any, row: int) -> FedIds:
-        """The record after `tensor[row]` was fed at `start`. A tensor of None has unknown ids."""
+        """The record after `tensor[row]` was fed at `start`. A tensor of None has defaults."""
         record = self
         if len(self.unread) == _MAX_UNREAD_PASSES:
-            record = FedIds(self.first(start))
-        return FedIds(record.read, (*record.unread, _Pass(start, tensor, row)))
+            record = FedIds(self.first(start), (), self.default)
+        return FedIds(record.read, (*record.unread, _Pass(start, tensor, row)), self.default)
 
     def first(self, count: int) -> Ids:
         """The ids of a row that has `count` tokens."""
-        ids = np.full(count, UNKNOWN, np.int64)
+        ids = np.full(count, self.default, np.int64)
         known = self.read[:count]
         ids[: len(known)] = known
         end = len(known)
         for start, tensor, row in self.unread:
-            ids[start:end] = UNKNOWN
+            ids[start:end] = self.default
             fed = [] if tensor is None else tensor[row].tolist()[: max(count - start, 0)]
             end = start + len(fed)
             ids[start:end] = fed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ SAMPLE_SIZE = 64
 
 def content_digest(reader: ModelReader, model: Any) -> bytes:
     """A hash of a sample of the weights, and of all else in the model's id."""
-    described = [reader.all_settings(model), reader.lora_states(model)]
+    described = [reader.all_settings(model), reader.adapter_states(model)]
     return hashlib.sha256(reader.sample(model) + repr(described).encode()).digest()
 
 
@@ -25,6 +26,7 @@ class Maker:
 
     Attributes:
         quick_state: A hash of `ModelReader.quick_state`, which each forward pass can afford.
+        switch_state: `ModelReader.switch_state`, which costs next to nothing.
         content: `content_digest`, which also shows most changes in place.
         derived_id: The model's id at that moment, if it was derived. A quick state may change
             while the weights stay the same, and the id then settles the doubt.
@@ -33,6 +35,7 @@ class Maker:
     reader: ModelReader
     reference: weakref.ref[Any]
     quick_state: int
+    switch_state: Hashable
     content: bytes
     derived_id: str | None
 
@@ -41,7 +44,13 @@ class Maker:
         """The model as it is now."""
         quick_state = hash(reader.quick_state(model))
         content = content_digest(reader, model)
-        return cls(reader, weakref.ref(model), quick_state, content, derived_id)
+        switch_state = reader.switch_state(model)
+        return cls(reader, weakref.ref(model), quick_state, switch_state, content, derived_id)
+
+    def was_switched(self) -> bool:
+        """The quickest test: whether other adapters are active now."""
+        model = self.reference()
+        return model is not None and self.reader.switch_state(model) != self.switch_state
 
     def whole_model(self, running: Any) -> Any:
         """This maker's model if `running` is that or a part of it, and else `running`."""
@@ -63,7 +72,8 @@ class Maker:
         if self.derived_id is not None:
             is_same = self.reader.model_id(model) == self.derived_id
         else:
-            # A copy can be judged only by its sample. Of the same object, more is known.
+            # A copy of the model passes if its sample is equal. The model itself does not, as its
+            # quick state has shown a write, which the sample may have missed.
             is_same = not is_same_object and now.content == self.content
         return replace(now, derived_id=self.derived_id) if is_same else None
 

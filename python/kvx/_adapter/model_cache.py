@@ -24,8 +24,8 @@ class ModelCache:
         needs_query_positions: Whether the result depends on which token a query belongs to.
         padding_conflicts: For each option that favours a sequence's first tokens, and so would
             be spent on left padding, the words that say how to turn it off.
-        first_content: With a model id of the user's, a hash of the first model that matched here
-            without a salt.
+        first_contents: With a model id of the user's, a hash of the first model that matched here
+            under each of the latest salts.
     """
 
     def __init__(self, host: Host, layout: ModelLayout, options: Options) -> None:
@@ -35,7 +35,7 @@ class ModelCache:
         self.adds_window = options.get("window") is not None
         self._check_windows()
         self.cache = self._make_cache()
-        self.first_content: bytes | None = None
+        self.first_contents: dict[bytes, bytes] = {}
 
         exact_first, exact_last = _core.exact_tokens(self.cache._native)
         self.is_sparse = self.cache._shared.sparse is not None

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .calls import Doubt, ModelCall
-from .fed_ids import FedIds, Ids, agreeing_length
+from .fed_ids import UNKNOWN, FedIds, Ids, agreeing_length
 from .host import Host
 from .maker import Maker
 from .prefixes import PrefixScope
+from .repeats import MIN_REPEATED_IDS, repeats_held_ids, restarts_prompt
 
 _CHANGED_MODEL = "the model's weights, adapters or settings have changed since the cache was made"
-# Fewer ids than this could equal the prompt's first ones by chance.
-_MIN_REPEATED_IDS = 8
+_NO_MARKS = FedIds.of([], default=0)
 
 
 class Origin(NamedTuple):
@@ -29,6 +29,8 @@ class Origin(NamedTuple):
     """The model that the keys belong to. An ordinary cache learns it from its first pass."""
     is_bound: bool = False
     """Whether `match` or `load` chose the maker, which then holds even if the row is emptied."""
+    marks: FedIds = _NO_MARKS
+    """For each token, 0 or a number that stands for its padding, position, type or embedding."""
     reused: int = 0
     """How many first tokens came from `match` or `load`."""
     scope: PrefixScope | None = None
@@ -37,6 +39,14 @@ class Origin(NamedTuple):
     """The first token that depends on more than the ids. A salt can stand for that."""
     other_model: Doubt | None = None
     """The first token that the maker did not make."""
+
+    @classmethod
+    def of_reused(cls, count: int, ids: Any, maker: Maker, scope: PrefixScope | None) -> Origin:
+        """The origin of `count` tokens from `match`, which has a scope, or from `load`."""
+        # Only a prefix without a salt is sure to follow from its ids alone.
+        is_plain = scope is not None and not scope.salt
+        marks = FedIds.of([] if is_plain else [UNKNOWN] * count, default=0)
+        return cls(FedIds.of(ids), maker, is_bound=True, marks=marks, reused=count, scope=scope)
 
     def cut(self, length: int) -> Origin:
         """The origin of the row's first tokens."""
@@ -64,9 +74,14 @@ class Origin(NamedTuple):
         """How many of the first `count` tokens may be published. It warns if that is fewer."""
         assert self.scope is not None and self.maker is not None
         doubts = [self.other_model]
-        if self.other_inputs is not None and not self.scope.salt:
-            position, reason = self.other_inputs
-            doubts.append(Doubt(position, f"{reason}. Give match a salt that stands for that"))
+        if not self.scope.salt:
+            marked = np.flatnonzero(self.marks.first(count))
+            input_doubts = [self.other_inputs]
+            if len(marked) > 0:
+                reason = "the model was fed padding, positions, token types or embeddings"
+                input_doubts.append(Doubt(int(marked[0]), reason))
+            for position, reason in filter(None, input_doubts):
+                doubts.append(Doubt(position, f"{reason}. Give match a salt that stands for that"))
         if self.maker.changed_unseen():
             doubts.append(Doubt(self.reused, _CHANGED_MODEL))
         first = min(filter(None, doubts), default=None)
@@ -132,30 +147,37 @@ class PassRecorder:
         """The origin of a row that has `start` tokens, once it has those of the pass too.
 
         Raises:
-            ValueError: The pass cannot go on from the tokens that `match` or `load` gave the row.
+            ValueError: The pass cannot go on from the row's tokens.
         """
         origin = origin.cut(start)
         call = self._call
-        if call is not None:
+        if call is None:
+            ids = marks = None
+        else:
+            ids, marks = call.ids, call.marks
+            if ids is not None:
+                self._check_not_fed_again(origin, ids, row, start)
             if origin.other_model is None:
                 origin = self._with_maker(origin, call, start)
             if origin.scope is not None:
-                origin = self._with_inputs(origin, call, row, start)
-        ids = None if call is None else call.ids
-        return origin._replace(ids=origin.ids.with_pass(start, ids, row))
+                origin = self._with_inputs(origin, call, start)
+        return origin._replace(
+            ids=origin.ids.with_pass(start, ids, row),
+            marks=origin.marks.with_pass(start, marks, row),
+        )
 
     def _with_maker(self, origin: Origin, call: ModelCall, start: int) -> Origin:
         if origin.maker is None:
             self._first_maker = self._first_maker or Maker.of(call.reader, call.model)
             origin = origin._replace(maker=self._first_maker)
             reason = call.reader.call_condition(call.model)
-        elif origin.is_bound or self._new > 1:
+        elif origin.is_bound or self._new > 1 or origin.maker.was_switched():
             model = origin.maker.whole_model(call.model)
             maker = self._confirm(origin.maker, model, is_first_pass=start == origin.reused)
             origin = origin._replace(maker=maker or origin.maker)
             reason = _CHANGED_MODEL if maker is None else call.reader.call_condition(model)
         else:
-            # An ordinary cache shares nothing, so its decode steps are spared the test.
+            # An ordinary cache shares nothing, so its decode steps get only the quickest test.
             return origin
         if reason is None:
             return origin
@@ -174,11 +196,9 @@ class PassRecorder:
                 return maker
         return maker.confirmed_by(model)
 
-    def _with_inputs(self, origin: Origin, call: ModelCall, row: int, start: int) -> Origin:
+    def _with_inputs(self, origin: Origin, call: ModelCall, start: int) -> Origin:
         scope = origin.scope
         assert scope is not None
-        if start == origin.reused > 0 and call.ids is not None:
-            self._check_not_fed_again(scope.prompt, np.array(call.ids[row].tolist()), start)
         if origin.other_inputs is None and call.other_inputs is not None:
             position, reason = call.other_inputs
             origin = origin._replace(other_inputs=Doubt(max(position, start), reason))
@@ -186,17 +206,23 @@ class PassRecorder:
             origin = origin._replace(scope=scope.limited_to(start))
         return origin
 
-    def _check_not_fed_again(self, prompt: Ids, fed: Ids, held: int) -> None:
-        """Raise ValueError if the pass starts the matched prompt again, and does not go on."""
-        rest = prompt[held:]
-        goes_on = agreeing_length(rest, fed) == min(len(rest), len(fed))
-        repeated = agreeing_length(prompt, fed)
-        starts_again = repeated >= min(max(held, 2), _MIN_REPEATED_IDS)
-        # A short rest may equal the prompt's start by chance. mlx-lm feeds the last id on its own.
-        is_whole_prompt = repeated == len(fed) >= len(prompt) - 1 and len(fed) > len(rest)
-        if starts_again and (is_whole_prompt or not goes_on):
-            raise ValueError(
-                f"{self._host.append_name}: the model is fed the prompt from its start, but the "
-                f"cache holds its first {held} tokens already. Feed only the rest, from token "
-                f"{held} on."
-            )
+    def _check_not_fed_again(self, origin: Origin, ids: Any, row: int, held: int) -> None:
+        """Raise ValueError, or warn, if the pass starts the row's text again."""
+        follows_reuse = held == origin.reused > 0
+        if not follows_reuse and not MIN_REPEATED_IDS <= held < self._new:
+            return
+        fed = np.array(ids[row].tolist())
+        if follows_reuse and origin.scope is not None:
+            starts_again = restarts_prompt(origin.scope.prompt, fed, held)
+        else:
+            starts_again = repeats_held_ids(origin.ids.first(held), fed)
+        if not starts_again:
+            return
+        message = (
+            f"{self._host.append_name}: the model is fed the prompt from its start, but the kvx "
+            f"cache holds its first {held} tokens already. Feed only the rest, from token {held}."
+        )
+        if follows_reuse:
+            raise ValueError(message)
+        # The caller fed the held tokens too, and may mean to have them twice.
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -16,6 +16,8 @@ from .settings import further_settings
 _SECOND_PART_MARK = ".kvx2-"
 _SECOND_PART_DIGITS = 16
 
+DROPOUT_CONDITION = "the model is in training mode, in which dropout makes its keys random"
+
 
 class ModelReader(ABC):
     """Reads from a model all that its keys and values depend on. Each host has a subclass."""
@@ -64,6 +66,14 @@ class ModelReader(ABC):
     @abstractmethod
     def quick_state(self, model: Any) -> Hashable:
         """Which objects the weights are, their versions and the adapters' states."""
+
+    def adapter_states(self, model: Any) -> list[Any]:
+        """Like `lora_states`, but it may leave out the adapters that are not active."""
+        return self.lora_states(model)
+
+    def switch_state(self, model: Any) -> Hashable:
+        """Which adapters are active, for a host that can switch them between two tokens."""
+        return None
 
     @abstractmethod
     def sample(self, model: Any) -> bytes:

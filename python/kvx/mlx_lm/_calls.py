@@ -51,4 +51,4 @@ def read_call(batch: object, rows: int, start: int, new: int) -> ModelCall | Non
         doubt = Doubt(start, f"they depend on the model's {arrays[-1][0]}")
     if any("embed" in name for name, _ in arrays):
         ids = None
-    return ModelCall(READER, model, ids, doubt)
+    return ModelCall(READER, model, ids, marks=None, other_inputs=doubt)

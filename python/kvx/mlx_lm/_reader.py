@@ -7,11 +7,12 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
 from .._adapter.maker import SAMPLE_SIZE
-from .._adapter.reader import ModelReader
+from .._adapter.reader import DROPOUT_CONDITION, ModelReader
 from .._adapter.rope import Settings
 from ._rewritten import is_rewritten
 
@@ -20,6 +21,11 @@ def _sample_of(weight: Any) -> Any:
     """Values from all over the weight."""
     step = max((weight.size - 1) // (SAMPLE_SIZE - 1), 1)
     return weight.reshape(-1)[::step]
+
+
+def _drops_values(module: Any) -> bool:
+    # The module keeps the share of values that it lets through.
+    return isinstance(module, nn.Dropout) and module.training and module._p_1 != 1
 
 
 class _MlxReader(ModelReader):
@@ -79,6 +85,11 @@ class _MlxReader(ModelReader):
 
     def contains(self, model: Any, part: Any) -> bool:
         return any(module is part for module in model.modules())
+
+    def call_condition(self, model: Any) -> str | None:
+        if model.training and any(_drops_values(module) for module in model.modules()):
+            return DROPOUT_CONDITION
+        return None
 
 
 READER = _MlxReader()

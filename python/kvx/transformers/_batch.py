@@ -101,8 +101,11 @@ class TorchBatch(ModelBatch):
         layout = replace(layout, layers=layers, dtype=dtype_name(k.dtype), device=str(k.device))
         return ModelCache(HOST, layout, self.model_cache.options)
 
+    # torch.compile must not trace what reads the call stack.
+    _record_pass = torch.compiler.disable(ModelBatch._record_pass)  # type: ignore[no-untyped-call]
+
     def _read_call(self, rows: int, start: int, new: int) -> ModelCall | None:
-        call = read_call(self, rows, start, new, checks_inputs=self.prefix_scope is not None)
+        call = read_call(self, rows, start, new, may_publish=self.prefix_scope is not None)
         if call is not None and (start == 0 or self.encoder_sample is not None):
             states = read_encoder_states(self)
             self.encoder_sample = follow_encoder(self.encoder_sample, states, held=start)

@@ -94,6 +94,11 @@ class Cache(cache_utils.Cache):
                 getattr(layer, method)(*arguments)
 
     @property
+    def max_cache_len(self) -> int:
+        """Always -1, as the cache has no fixed length. PEFT's prefix tuning asks for it."""
+        return -1
+
+    @property
     def _is_user_defined(self) -> bool:
         """`generate` sets this on the cache that it is given, just before it runs the model."""
         return self._was_given_to_generate
@@ -103,6 +108,7 @@ class Cache(cache_utils.Cache):
         self._was_given_to_generate = value
         generation = Generation.running()
         if generation is not None:
+            generation.prepare()
             self._fit_to(generation)
 
     def _fit_to(self, generation: Generation) -> None:
@@ -120,6 +126,7 @@ class Cache(cache_utils.Cache):
                 self.crop(usable - held)
                 return
         self.reset()
+        generation.renew_positions()
 
     @property
     def dense_fallbacks(self) -> int:

@@ -6,6 +6,8 @@ cache gives up the tokens for which that is wrong, and `generate` then computes 
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,9 +17,9 @@ from .._adapter.calls import running_methods
 from .._adapter.fed_ids import UNKNOWN, Ids, agreeing_length
 from .._adapter.origin import Origin
 from .._adapter.rope import keys_survive
-from ._calls import further_inputs, per_token_doubts
 from ._continuing import can_continue
 from ._encoder import EncoderSample
+from ._inputs import further_inputs, placeholder_columns, token_marks
 from ._reader import READER
 
 if TYPE_CHECKING:
@@ -35,25 +37,58 @@ class Generation(NamedTuple):
     has_drafts: bool
     mask_length: int | None
     """The columns of the decoder's attention mask, if it has one."""
+    config: Any
+    """The call's own copy of its `GenerationConfig`."""
+    keywords: Mapping[str, Any]
+    """The keywords as the user gave them."""
 
     @classmethod
     def running(cls) -> Generation | None:
         """The call that is taking a cache, or None if the caller is not transformers' own."""
         frame = next(running_methods(("generate",)), None)
         variables = {} if frame is None else frame.f_locals
-        if not {"input_ids", "model_kwargs", "generation_mode"} <= variables.keys():
+        if not {"input_ids", "model_kwargs", "generation_mode", "kwargs"} <= variables.keys():
             return None
         model = variables["self"]
         inputs = variables["model_kwargs"]
+        config = variables["generation_config"]
         prefix = "decoder_" if model.config.is_encoder_decoder else ""
         mask = inputs.get(f"{prefix}attention_mask")
-        if mask is None:
-            # A mask without padding is dropped, and only its length is kept.
-            mask_length = getattr(variables["generation_config"], "_mask_length", None)
-        else:
-            mask_length = mask.shape[-1]
+        # A mask without padding is dropped, and only its length is kept.
+        mask_length = getattr(config, "_mask_length", None) if mask is None else mask.shape[-1]
         has_drafts = variables["generation_mode"].value == "assisted_generation"
-        return cls(model, variables["input_ids"], inputs, has_drafts, mask_length)
+        ids = variables["input_ids"]
+        return cls(model, ids, inputs, has_drafts, mask_length, config, variables["kwargs"])
+
+    def prepare(self) -> None:
+        """See to it that the call will use its cache, or say why not."""
+        if self.config.use_cache is False:
+            # With it, each step would feed the whole text on top of what the cache holds.
+            if "use_cache" in self.keywords:
+                raise ValueError("generate: use_cache is False, but it has a cache. Leave one out.")
+            # Many checkpoints have it off from their training.
+            self.config.use_cache = True
+        if getattr(self._peft_config(), "peft_type", None) in ("PREFIX_TUNING", "CARTRIDGE"):
+            message = "kvx is not used, as prefix tuning replaces the cache with one of its own."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def renew_positions(self) -> None:
+        """Work out the positions as for an empty cache, if the model keeps an offset for them.
+
+        Qwen2-VL and its kin keep the offset that their last prompt's images made, and add it for
+        any filled cache, whichever prompt that holds.
+        """
+        has_offset = getattr(self.model.base_model, "rope_deltas", None) is not None
+        if not has_offset or "position_ids" in self.keywords or self.embeddings is not None:
+            return
+        # The images' sizes are only in the user's keywords, whose rows are not repeated for beams.
+        repeats = max(self.config.num_beams, self.config.num_return_sequences)
+        mask = self.inputs.get("attention_mask")
+        inputs = {name: value for name, value in self.keywords.items() if name != "cache"}
+        inputs["attention_mask"] = None if mask is None else mask[::repeats]
+        positions = self.model._prepare_position_ids_for_generation(self.ids[::repeats], inputs)
+        rows = len(self.ids) // repeats
+        self.inputs["position_ids"] = positions.expand(-1, rows, -1).repeat_interleave(repeats, 1)
 
     @property
     def embeddings(self) -> torch.Tensor | None:
@@ -72,10 +107,22 @@ class Generation(NamedTuple):
         """Whether the caller leaves out the tokens that the cache holds, as a longer mask shows."""
         return self.mask_length is not None and self.mask_length > self.length
 
-    def adds_virtual_tokens(self) -> bool:
-        """Whether PEFT's prompt tuning, or its kin, prepares the model's inputs."""
+    def _peft_config(self) -> Any:
+        """The config of the adapter that prepares the model's inputs, if one does."""
         owner = getattr(self.model.prepare_inputs_for_generation, "__self__", None)
-        return getattr(getattr(owner, "active_peft_config", None), "is_prompt_learning", False)
+        return getattr(owner, "active_peft_config", None)
+
+    def adds_virtual_tokens(self) -> bool:
+        """Whether the call goes through PEFT's prompt tuning, or its kin."""
+        return getattr(self._peft_config(), "is_prompt_learning", False)
+
+    def marks(self) -> list[list[int]]:
+        """Each row's `token_marks`, for the whole prompt."""
+        rows = len(self.ids)
+        marks = None
+        if not self.model.config.is_encoder_decoder:
+            marks = token_marks(self.model, self.inputs, rows, 0, self.length)
+        return [[0] * self.length] * rows if marks is None else marks.tolist()
 
     def has_other_encoder_input(self, sample: EncoderSample | None) -> bool:
         """Whether the encoder's output may differ from the sampled one."""
@@ -97,7 +144,7 @@ def _same_model_length(origin: Origin, generation: Generation, held: int) -> int
     if maker is None:
         return held
     model = maker.whole_model(generation.model)
-    if maker.confirmed_by(model) is None and _has_changed_part(origin, model):
+    if maker.confirmed_by(model) is None and not _has_unchanged_maker(origin, model):
         return 0
     condition = READER.call_condition(model)
     if origin.other_model is None:
@@ -108,32 +155,37 @@ def _same_model_length(origin: Origin, generation: Generation, held: int) -> int
     return 0
 
 
-def _has_changed_part(origin: Origin, model: Any) -> bool:
-    """False if only a part of the model ran before, such as its base, and that is as it was."""
+def _has_unchanged_maker(origin: Origin, model: Any) -> bool:
+    """Whether a part of the model, such as its base, made the tokens and is as it was."""
     assert origin.maker is not None
     part = origin.maker.reference()
     if part is None or part is model or not READER.contains(model, part):
-        return True
-    return origin.maker.confirmed_by(part) is None
+        return False
+    return origin.maker.confirmed_by(part) is not None
 
 
-def _same_prompt_length(origin: Origin, generation: Generation, row: int, held: int) -> int:
+def _same_prompt_length(
+    origin: Origin, generation: Generation, row: int, marks: list[int] | None, held: int
+) -> int:
     """How many first tokens came from the inputs that the prompt has there."""
     length = held
     if generation.embeddings is None:
         prompt = np.array(generation.ids[row].tolist(), np.int64)
-        if not _is_stand_in(prompt[:held]):
-            length = agreeing_length(origin.ids.first(held), prompt)
-    scope = origin.scope
-    if scope is None or origin.reused == 0:
+        if _is_stand_in(prompt[:held]):
+            return held
+        length = agreeing_length(origin.ids.first(held), prompt)
+    if marks is None:
         return length
-    if scope.salt or origin.other_inputs is not None:
-        return length
-    # The reused tokens were made from ids alone.
-    if generation.embeddings is not None:
-        return 0
-    doubts = per_token_doubts(generation.model, generation.inputs, 0, generation.length)
-    return min([length, *(doubt.position for doubt in doubts)])
+    return min(length, agreeing_length(origin.marks.first(held), np.array(marks, np.int64)))
+
+
+def _splits_images(generation: Generation, images: list[int], length: int, reused: int) -> bool:
+    """Whether the call is given an image whose tokens are among the first `length`."""
+    if not images or images[0] >= length or not further_inputs(generation.inputs):
+        return False
+    # A later turn may pass only its new images. A request that was matched passes all.
+    has_whole_new_image = images[-1] >= length and not (length - 1 in images and length in images)
+    return images[0] < reused or not has_whole_new_image
 
 
 def usable_length(batch: TorchBatch, generation: Generation, held: int) -> int:
@@ -145,6 +197,8 @@ def usable_length(batch: TorchBatch, generation: Generation, held: int) -> int:
         return 0
     if generation.has_drafts or generation.adds_virtual_tokens():
         return 0  # The whole prompt is fed, whatever the cache holds.
+    if READER.why_not_shareable(generation.model):
+        return 0
     if generation.embeddings is None and generation.mask_length != generation.length:
         # Without a mask the whole input is fed too. That is right only if it is all new.
         fed = origins[0].ids.first(held)
@@ -162,8 +216,16 @@ def usable_length(batch: TorchBatch, generation: Generation, held: int) -> int:
     one_for_each_maker = {(id(x.maker), x.other_model): x for x in origins}
     for origin in one_for_each_maker.values():
         length = min(length, _same_model_length(origin, generation, held))
+    images = placeholder_columns(generation.model.config, generation.ids)
+    holds_images = bool(images) and images[0] < held
+    if not holds_images:
+        generation.renew_positions()
+    # The positions and token types of a held image need not be passed again.
+    marks = [None] * len(origins) if holds_images else generation.marks()
     for row, origin in enumerate(origins):
-        length = min(length, _same_prompt_length(origin, generation, row, held))
+        length = min(length, _same_prompt_length(origin, generation, row, marks[row], held))
+    if _splits_images(generation, images, length, origins[0].reused):
+        return 0
     if not can_continue(generation.model.config, length, generation.length):
         return 0
     if length == held:

@@ -12,12 +12,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from transformers.pytorch_utils import Conv1D
 
 from .._adapter.maker import SAMPLE_SIZE
-from .._adapter.reader import ModelReader
+from .._adapter.reader import DROPOUT_CONDITION, ModelReader
 from .._adapter.rope import Settings, rescaling_length
 from .._adapter.settings import changed_settings
 
 # Subclasses, such as those for quantized weights, may have no storage of their own to read.
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+# A PEFT layer keeps each kind of weight in one of these, by the names of its adapters.
+_DICTS = (torch.nn.ModuleDict, torch.nn.ParameterDict)
 
 
 def _parameters(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -60,28 +62,45 @@ def _is_switchable(module: Any) -> bool:
 
 def _switches(module: Any) -> str:
     attributes = vars(module)
-    merged = attributes.get("merged_adapters")
-    return repr(
-        [module.active_adapters, module.disable_adapters, merged, attributes.get("scaling")]
-    )
+    active = module.active_adapters
+    scaling = attributes.get("scaling")
+    if isinstance(scaling, dict):
+        scaling = [scaling.get(name) for name in active]
+    return repr([active, module.disable_adapters, attributes.get("merged_adapters"), scaling])
 
 
-def _resident_modules(model: Any) -> list[Any]:
-    """All modules but the offloaded ones, whose weights come and go in each forward pass."""
-    modules = [model]
-    for module in modules:
-        for child in module._modules.values():
-            if child is not None and not getattr(vars(child).get("_hf_hook"), "offload", False):
-                modules.append(child)
-    return modules
+def _first_switchable(model: Any) -> Any:
+    """PEFT switches all its layers together, so one stands for all. It is None without PEFT."""
+    if not hasattr(model, "peft_config"):
+        return None
+    return next(filter(_is_switchable, model.modules()), None)
 
 
-def _own_weights(module: Any) -> list[Any]:
-    weights = list(module._parameters.values())
-    for name, buffer in module._buffers.items():
-        if name not in module._non_persistent_buffers_set:
-            weights.append(buffer)
-    return weights
+def _parts_in_use(model: Any) -> tuple[list[Any], list[Any]]:
+    """The weights, and the modules that PEFT can switch.
+
+    Adapters that are not active are left out. So are offloaded modules, whose weights come and go
+    in each forward pass.
+    """
+    weights = []
+    switchable = []
+    # Each module comes with the names of its children that count, or None for all of them.
+    pending: list[tuple[Any, list[str] | None]] = [(model, None)]
+    for module, names in pending:
+        for name, weight in (*module._parameters.items(), *module._buffers.items()):
+            is_saved = name not in module._non_persistent_buffers_set
+            if is_saved and (names is None or name in names):
+                weights.append(weight)
+        active = None
+        if _is_switchable(module):
+            switchable.append(module)
+            active = module.active_adapters
+        for name, child in module._modules.items():
+            is_absent = child is None or getattr(vars(child).get("_hf_hook"), "offload", False)
+            if not is_absent and (names is None or name in names):
+                is_by_adapter = active is not None and isinstance(child, _DICTS)
+                pending.append((child, active if is_by_adapter else None))
+    return weights, switchable
 
 
 def _can_be_sampled(weight: Any) -> bool:
@@ -103,8 +122,9 @@ def _active_peft_configs(model: Any) -> dict[str, Any]:
     if not isinstance(configs, dict):
         return {}
     active = getattr(model, "active_adapters", None)
-    if not isinstance(active, list):  # A model that is no PeftModel does not say.
-        return configs
+    if not isinstance(active, list):  # Only a PeftModel has that list. In others the layers do.
+        layer = _first_switchable(model)
+        active = list(configs) if layer is None else layer.active_adapters
     return {name: configs[name] for name in active if name in configs}
 
 
@@ -161,24 +181,27 @@ class _TransformersReader(ModelReader):
         return described
 
     def quick_state(self, model: Any) -> Hashable:
-        state: list[Hashable] = []
-        for module in _resident_modules(model):
-            for weight in _own_weights(module):
-                state.append(id(weight))
-                if type(weight) in _PLAIN_TENSORS and weight.layout == torch.strided:
-                    state.append(weight.data_ptr())
-                    # A tensor that was made under torch.inference_mode has no version.
-                    state.append(0 if weight.is_inference() else weight._version)
-            if _is_switchable(module):
-                state.append(_switches(module))
+        weights, switchable = _parts_in_use(model)
+        state: list[Hashable] = [_switches(module) for module in switchable]
+        for weight in weights:
+            state.append(id(weight))
+            # A tensor that was made under torch.inference_mode has no version.
+            if type(weight) in _PLAIN_TENSORS and not weight.is_inference():
+                state.append(weight._version)
         return tuple(state)
+
+    def adapter_states(self, model: Any) -> list[Any]:
+        return [_switches(module) for module in _parts_in_use(model)[1]]
+
+    def switch_state(self, model: Any) -> Hashable:
+        layer = _first_switchable(model)
+        return None if layer is None else _switches(layer)
 
     def sample(self, model: Any) -> bytes:
         # The samples are joined where they are, so that a GPU is waited for only once.
         groups = defaultdict(list)
-        for module in _resident_modules(model):
-            for weight in filter(_can_be_sampled, _own_weights(module)):
-                groups[weight.device, weight.dtype].append(_sample_of(weight))
+        for weight in filter(_can_be_sampled, _parts_in_use(model)[0]):
+            groups[weight.device, weight.dtype].append(_sample_of(weight))
         joined = [torch.cat(samples).view(torch.uint8).cpu() for samples in groups.values()]
         return b"".join(samples.numpy().tobytes() for samples in joined)
 
@@ -187,16 +210,13 @@ class _TransformersReader(ModelReader):
 
     def call_condition(self, model: Any) -> str | None:
         if model.training and self._has_dropout(model):
-            return "the model is in training mode, in which dropout makes its keys random"
-        if not hasattr(model, "peft_config"):
-            return None
+            return DROPOUT_CONDITION
         # PEFT hands `adapter_names` to each of its layers through a hook that lasts for the call.
-        layer = next((x for x in model.modules() if _is_switchable(x)), None)
+        layer = _first_switchable(model)
         for hook in () if layer is None else layer._forward_pre_hooks.values():
             chosen = getattr(hook, "keywords", {})
             if "adapter_names" in chosen:
-                names = sorted(set(chosen["adapter_names"]))
-                return f"the call chooses its own adapters, {names}"
+                return f"the call chooses its own adapters, {list(chosen['adapter_names'])}"
             if "scalings" in chosen:
                 return "the call weighs its adapters by all of its tokens"
         return None
