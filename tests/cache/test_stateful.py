@@ -10,4 +10,4 @@ pytestmark = pytest.mark.conformance
 @pytest.mark.parametrize("format", FORMATS)
 def test_random_operations(format, device):
     examples = 40 if device == "cpu" else 4  # The emulators are slow.
-    run_random_operations(format, examples, steps=40, repeatable=True)
+    run_random_operations(format, examples, steps=40)

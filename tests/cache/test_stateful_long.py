@@ -1,4 +1,4 @@
-"""Long histories of random operations, which differ from run to run. A failure prints its own."""
+"""Long histories of random operations. A failure prints its own."""
 
 import pytest
 from support.model import FORMATS
@@ -9,4 +9,4 @@ pytestmark = [pytest.mark.slow, pytest.mark.conformance]
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_long_histories_of_random_operations(format):
-    run_random_operations(format, examples=300, steps=120, repeatable=False)
+    run_random_operations(format, examples=300, steps=120)

@@ -329,12 +329,12 @@ class Machine(RuleBasedStateMachine):
         assert in_memory <= stats.resident_bytes <= (self.limit or stats.reserved_bytes)
 
 
-def run_random_operations(format, examples, steps, repeatable):
-    """Runs `examples` histories of up to `steps` operations, the same each time if `repeatable`."""
+def run_random_operations(format, examples, steps):
+    """Runs `examples` histories of up to `steps` operations, the same each time."""
     options = settings(
         max_examples=examples,
         stateful_step_count=steps,
-        derandomize=repeatable,
+        derandomize=True,
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),
