@@ -110,6 +110,19 @@ def test_a_second_turn_that_rescales_the_rope(kind, first_turn):
     generate(model, cache, PROMPT, reference=reference)
 
 
+def test_the_ids_of_decode_steps_are_known_after_rollbacks_and_in_copies():
+    model, cache = tiny("llama"), Cache(tiny("llama").config)
+    answered = model.generate(PROMPT[:, :9], cache=cache, max_new_tokens=270)
+    cache.crop(-8)
+    for token in OTHER[:, :3].split(1, dim=1):
+        model(token, cache=cache)
+    text = torch.cat([answered[:, :270], OTHER[:, :9]], 1)
+    assert first_pass_length(model, copy.deepcopy(cache), text) == 6
+    for position in 271, 100:
+        text[0, position] ^= 1
+        assert first_pass_length(model, cache, text, attention_mask=text >= 0) == 279 - position
+
+
 def test_a_batch_keeps_what_all_its_rows_agree_on():
     model, inputs = tiny("llama"), prompt(padded=True)
     cache = Cache(model.config)

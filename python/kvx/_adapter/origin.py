@@ -60,6 +60,12 @@ class Origin(NamedTuple):
             other_model=_before(self.other_model, length),
         )
 
+    def with_pass(self, start: int, ids: Any, marks: Any, row: int) -> Origin:
+        """The origin after one row of these ids and marks was fed at `start`."""
+        return self._replace(
+            ids=self.ids.with_pass(start, ids, row), marks=self.marks.with_pass(start, marks, row)
+        )
+
     def check_ids(self, operation: str, ids: Ids, length: int) -> None:
         """Raise ValueError if a row of that length was fed other ids than these first ones."""
         fed = self.ids.first(length)
@@ -161,10 +167,7 @@ class PassRecorder:
                 origin = self._with_maker(origin, call, start)
             if origin.scope is not None:
                 origin = self._with_inputs(origin, call, start)
-        return origin._replace(
-            ids=origin.ids.with_pass(start, ids, row),
-            marks=origin.marks.with_pass(start, marks, row),
-        )
+        return origin.with_pass(start, ids, marks, row)
 
     def _with_maker(self, origin: Origin, call: ModelCall, start: int) -> Origin:
         if origin.maker is None:

@@ -13,11 +13,13 @@ from .. import _core
 from .._adapter.batch import ModelBatch
 from .._adapter.calls import ModelCall
 from .._adapter.model_cache import ModelCache
+from .._adapter.origin import Origin
 from .._frameworks import dtype_name, torch_converter
 from .._sequence import Sequence
-from ._calls import read_call, read_encoder_states
+from ._calls import code_of_plain_forward, read_call, read_encoder_states
 from ._encoder import EncoderSample, follow_encoder
 from ._host import HOST
+from ._steps import StepLog
 
 # The first call connects the bindings to torch, after which they take its tensors directly.
 torch_converter()
@@ -44,9 +46,11 @@ class TorchBatch(ModelBatch):
 
     dtype: torch.dtype
     device: torch.device
+    _origins: list[Origin]
     encoder_sample: EncoderSample | None = None
 
     def __init__(self, model_cache: ModelCache) -> None:
+        self._step_log = StepLog()
         super().__init__(model_cache, [])
         # Each layer's latest view with drafts in it, for as long as something else refers to it.
         self.kept_views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -101,14 +105,37 @@ class TorchBatch(ModelBatch):
         layout = replace(layout, layers=layers, dtype=dtype_name(k.dtype), device=str(k.device))
         return ModelCache(HOST, layout, self.model_cache.options)
 
+    @property
+    def origins(self) -> list[Origin]:
+        self._origins = self._step_log.merged_into(self._origins)
+        return self._origins
+
+    @origins.setter
+    def origins(self, origins: list[Origin]) -> None:
+        self._origins = origins
+
+    def _record_pass(self, rows: int, new: int) -> None:
+        log = self._step_log
+        start = self.layer_lengths[0]
+        is_step = new == 1 and start > 0 and log.forward_code is not None
+        if is_step and not torch.compiler.is_compiling():
+            if not log.continues_at(start):
+                self._origins = log.merged_into(self._origins)
+            if log.add(rows, start):
+                return
+        self._record_whole_pass(rows, new)
+
     # torch.compile must not trace what reads the call stack.
-    _record_pass = torch.compiler.disable(ModelBatch._record_pass)  # type: ignore[no-untyped-call]
+    _record_whole_pass = torch.compiler.disable(ModelBatch._record_pass)  # type: ignore[no-untyped-call]
 
     def _read_call(self, rows: int, start: int, new: int) -> ModelCall | None:
         call = read_call(self, rows, start, new, may_publish=self.prefix_scope is not None)
         if call is not None and (start == 0 or self.encoder_sample is not None):
             states = read_encoder_states(self)
             self.encoder_sample = follow_encoder(self.encoder_sample, states, held=start)
+        self._step_log.forward_code = None
+        if call is not None and not self.origins[0].is_bound and self.encoder_sample is None:
+            self._step_log.forward_code = code_of_plain_forward(call.model)
         return call
 
     def append(self, layer: int, k: torch.Tensor, v: torch.Tensor, count: int) -> None:
@@ -135,6 +162,8 @@ class TorchBatch(ModelBatch):
     def __deepcopy__(self, memo: object) -> TorchBatch:
         """The copy forks the sequences, so the two share their blocks and their memory limit."""
         duplicate = copy.copy(self)
+        duplicate.origins = self.origins
+        duplicate._step_log = StepLog()
         duplicate.kept_views = weakref.WeakValueDictionary()
         duplicate.layer_lengths = list(self.layer_lengths)
         duplicate._set_sequences(self.fork_rows(range(len(self.sequences))))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from types import CodeType
 from typing import Any
 
 import torch
@@ -46,6 +48,13 @@ def read_encoder_states(batch: object) -> torch.Tensor | None:
             if isinstance(states, torch.Tensor) and _has_cache_of(batch, arguments):
                 return states
     return None
+
+
+def code_of_plain_forward(model: Any) -> CodeType | None:
+    """The code of the model's `forward`, unless its steps have adapters or an encoder to check."""
+    if model.config.is_encoder_decoder or READER.switch_state(model) is not None:
+        return None
+    return getattr(inspect.unwrap(type(model).forward), "__code__", None)
 
 
 def _first_doubt(arguments: dict[str, Any], ids: torch.Tensor | None, start: int) -> Doubt | None:

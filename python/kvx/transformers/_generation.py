@@ -168,8 +168,11 @@ def _same_prompt_length(
     origin: Origin, generation: Generation, row: int, marks: list[int] | None, held: int
 ) -> int:
     """How many first tokens came from the inputs that the prompt has there."""
-    length = held
-    if generation.embeddings is None:
+    if generation.embeddings is not None:
+        # A token that was fed as an id cannot be compared with an embedding.
+        fed_as_ids = np.flatnonzero(origin.ids.first(held) != UNKNOWN)
+        length = int(fed_as_ids.min(initial=held))
+    else:
         prompt = np.array(generation.ids[row].tolist(), np.int64)
         if _is_stand_in(prompt[:held]):
             return held
