@@ -21,7 +21,10 @@ from support.stock_comparison import (
 )
 from support.tiny_models import prompt
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:kvx (copies|gives|publishes)")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:kvx (copies|gives|publishes|will not)"),
+]
 
 CANNOT_RUN = {
     "blt": "transformers cannot make its own cache from this config",
@@ -30,12 +33,15 @@ CANNOT_RUN = {
     "gemma4_unified_assistant": "it runs only as another model's assistant",
     "musicgen": "with any cache, its generate feeds only the last token of a prompt",
 }
+# They have no cache, or one of their own kind, and `Cache` warns. These ignore it,
+IGNORE_THE_CACHE = {"reformer", "xlnet"}
+# and these refuse it themselves.
+REFUSE_THE_CACHE = {"minimax", "openai-gpt"}
 # kvx can hold no layer of these.
 NO_LAYERS = {
     # They have no attention.
     *("falcon_mamba", "mamba", "mamba2", "rwkv", "xlstm"),
-    # They have no cache, or one of their own kind.
-    *("minimax", "openai-gpt", "reformer", "xlnet"),
+    *REFUSE_THE_CACHE,
     # All their attention layers keep an index or compressed keys.
     *("axk2", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "hy_v4", "qwen4", "qwen4_exp"),
     *("qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text"),
@@ -56,8 +62,8 @@ FEEDS_OTHER_IDS = {"musicgen_melody"}
 REFUSED = {
     "One prompt": NO_LAYERS,
     "A left-padded batch": NO_LAYERS,
-    "After `publish` and `match`": NO_LAYERS | OTHER_STATES | FEEDS_OTHER_IDS,
-    "After `load`": NO_LAYERS | OTHER_STATES,
+    "After `publish` and `match`": NO_LAYERS | IGNORE_THE_CACHE | OTHER_STATES | FEEDS_OTHER_IDS,
+    "After `load`": NO_LAYERS | IGNORE_THE_CACHE | OTHER_STATES,
     '`attn_implementation="kvx"`': NO_LAYERS,
 }
 PLAIN, PADDED, MATCHED, LOADED, KVX_ATTENTION = REFUSED
@@ -95,18 +101,19 @@ def test_a_model_gives_the_stock_logits_or_is_refused(name):
     padded = prompt(padded=True), generate(model, prompt(padded=True))
     matched = functools.partial(matched_cache, hit=0) if name in NEVER_HIT else matched_cache
 
+    is_used = name not in IGNORE_THE_CACHE | REFUSE_THE_CACHE
     outcomes = {
-        PLAIN: outcome(model, empty_cache, *plain),
-        PADDED: outcome(model, empty_cache, *padded),
-        MATCHED: outcome(model, matched, *plain),
-        LOADED: outcome(model, loaded_cache, *plain),
-        KVX_ATTENTION: outcome(with_kvx_attention, empty_cache, *plain),
+        PLAIN: outcome(model, empty_cache, *plain, is_used),
+        PADDED: outcome(model, empty_cache, *padded, is_used),
+        MATCHED: outcome(model, matched, *plain, is_used),
+        LOADED: outcome(model, loaded_cache, *plain, is_used),
+        KVX_ATTENTION: outcome(with_kvx_attention, empty_cache, *plain, is_used),
     }
     assert outcomes == {way: "refused" if name in REFUSED[way] else "equal" for way in REFUSED}
-    assert outcome(with_kvx_attention, empty_cache, *padded) == outcomes[KVX_ATTENTION]
+    assert outcome(with_kvx_attention, empty_cache, *padded, is_used) == outcomes[KVX_ATTENTION]
     for inputs, expected in plain, padded:
         assert_same_logits(generate(with_kvx_attention, inputs), expected)
-    if name in NO_LAYERS:
+    if name in NO_LAYERS or not is_used:
         return
 
     if advice := recommended_implementation(model):

@@ -139,15 +139,24 @@ def test_an_assistant_may_read_the_models_keys_after_a_crop():
     ("name", "cause"),
     [
         ("mamba", "only linear_attention layers"),
-        ("rwkv", "a state of its own kind"),
-        ("xlnet", "a state of its own kind"),
-        ("openai-gpt", "takes no cache"),
+        ("rwkv", "only recurrent layers"),
         ("blt", "no single stack of layers"),
     ],
 )
 def test_a_model_that_would_not_use_the_cache_is_refused(name, cause):
     model = build(name)
     with pytest.raises(ValueError, match=cause):
+        Cache(model.config)
+    with pytest.raises(ValueError, match=cause):
+        kvx.transformers.match(model, [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("xlnet", "a state of its own kind"), ("openai-gpt", "takes no cache")]
+)
+def test_a_model_with_attention_but_no_such_cache_gets_a_warning(name, cause):
+    model = build(name)
+    with pytest.warns(RuntimeWarning, match=f"kvx will not be used.*{cause}"):
         Cache(model.config)
     with pytest.raises(ValueError, match=cause):
         kvx.transformers.match(model, [1, 2, 3])

@@ -64,17 +64,20 @@ def loaded_cache(model):
     return cache
 
 
-def outcome(model, make_cache, inputs, expected, **options):
-    """Returns "equal" or "refused". Any other result raises."""
+def outcome(model, make_cache, inputs, expected, is_used=True, **options):
+    """Returns "equal" or "refused". Any other result raises.
+
+    Without `is_used`, the model must ignore the cache, or refuse it itself.
+    """
     try:
         cache = make_cache(model)
         logits = generate(model, inputs, cache=cache, **options)
     except ValueError as error:
-        if is_refusal(error):
+        if is_refusal(error) or (not is_used and "cache" in str(error)):
             return "refused"
         raise
     assert_same_logits(logits, expected)
-    assert cache.stats().used_bytes > 0, "The model went round the cache."
+    assert (cache.stats().used_bytes > 0) == is_used, "The model went round the cache."
     return "equal"
 
 

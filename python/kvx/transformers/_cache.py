@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import astuple
@@ -18,6 +19,7 @@ from ._config import HYBRID_KINDS, DecoderLayers
 from ._generation import Generation, usable_length
 from ._host import HOST
 from ._layers import HybridLayer, Layer
+from ._models import why_no_cache
 from ._rescaling import answer_truth_test
 
 
@@ -61,6 +63,9 @@ class Cache(cache_utils.Cache):
             raise TypeError(f"Cache: config is of type {type(config).__name__}. Pass model.config.")
         decoder = DecoderLayers.of(config)
         self._build(decoder, _provisional_cache(decoder, options))
+        if reason := why_no_cache(config):
+            message = f"kvx will not be used, as {config.model_type} {reason}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     @classmethod
     def _over(cls, decoder: DecoderLayers, model_cache: ModelCache) -> Cache:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from transformers import cache_utils
 
 from .._adapter.layout import LayerSpec, ModelLayout, refuse_model_without_attention
 from ._host import HOST
-from ._models import why_no_cache
 
 HYBRID_KINDS = ("hybrid", "hybrid_sliding")  # attention beside a recurrent state
 _KINDS_WITH_ATTENTION = ("full_attention", "sliding_attention", "chunked_attention", *HYBRID_KINDS)
 _KIND_WITHOUT_STATE = "dummy"  # a layer that has no attention, or reads another layer's keys
+
+
+def refuse_model(config: Any, reason: str) -> NoReturn:
+    """Raise ValueError. `reason` is the words after the model's name."""
+    raise ValueError(
+        f"{HOST.constructor_name}: {config.model_type} {reason}. {HOST.no_layers_advice}"
+    )
 
 
 def _layer_spec(config: Any, model_index: int, window: int | None) -> LayerSpec:
@@ -86,13 +92,8 @@ class DecoderLayers(NamedTuple):
     def of(cls, model_config: Any) -> DecoderLayers:
         """The layers for self-attention, and for recurrent states."""
         config = _decoder_config(model_config)
-        reason = why_no_cache(model_config)
-        if reason is None and not hasattr(config, "num_hidden_layers"):
-            reason = "has no single stack of layers in its config"
-        if reason is not None:
-            raise ValueError(
-                f"{HOST.constructor_name}: {config.model_type} {reason}. {HOST.no_layers_advice}"
-            )
+        if not hasattr(config, "num_hidden_layers"):
+            refuse_model(config, "has no single stack of layers in its config")
         kinds, arguments = cache_utils.get_layer_types_and_kwargs(config)
         # The decoder of a model such as ByT5 has another depth, which transformers overlooks.
         depth = getattr(config, "num_decoder_layers", None)

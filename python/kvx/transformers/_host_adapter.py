@@ -15,8 +15,9 @@ from .._adapter.origin import Origin
 from .._frameworks import dtype_name
 from .._sequence import Sequence
 from ._cache import Cache, EncoderDecoderCache
-from ._config import DecoderLayers
+from ._config import DecoderLayers, refuse_model
 from ._host import HOST
+from ._models import why_no_cache
 from ._reader import READER
 
 _ENCODER_STATES = frozenset({"encoder"})
@@ -31,6 +32,8 @@ class _TransformersAdapter(Adapter[ModelLayout, ModelCache, Cache]):
 
     def layout(self, operation: str, model: Any) -> ModelLayout:
         layout = DecoderLayers.of(model.config).layout(dtype_name(model.dtype), str(model.device))
+        if reason := why_no_cache(model.config):
+            refuse_model(model.config, reason)
         if getattr(model.config, "is_encoder_decoder", False):
             return replace(layout, other_states=_ENCODER_STATES)
         return layout
