@@ -32,6 +32,12 @@
 #ifndef FLT_MAX
 #define FLT_MAX __FLT_MAX__
 #endif
+#ifndef INFINITY
+#define INFINITY __builtin_inff()
+#endif
+#ifndef NAN
+#define NAN __builtin_nanf("")
+#endif
 
 #ifdef __CUDACC__
 #define KVX_INLINE __device__ __forceinline__
