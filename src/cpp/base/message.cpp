@@ -4,6 +4,16 @@
 
 namespace kvx {
 
+MessageStream::MessageStream() {
+  // By default, a stream would swallow std::bad_alloc and cut the text short.
+  stream_.exceptions(std::ios::badbit);
+  stream_.imbue(std::locale::classic());
+}
+
+MessageStream::~MessageStream() = default;
+
+std::string MessageStream::str() const { return stream_.str(); }
+
 std::string shape_text(const Tensor& tensor) {
   std::string result = "(";
   for (int axis = 0; axis < tensor.ndim; ++axis) {

@@ -11,15 +11,25 @@
 
 namespace kvx {
 
+// A stream for one message. Its functions are not inline, as each message would get a copy of them.
+class MessageStream {
+ public:
+  MessageStream();
+  ~MessageStream();
+
+  std::ostream& stream() { return stream_; }
+  std::string str() const;
+
+ private:
+  std::ostringstream stream_;
+};
+
 // Joins the parts as a stream prints them, whatever the program's locale is.
 template <class... Parts>
 std::string text(const Parts&... parts) {
-  std::ostringstream stream;
-  // By default, a stream would swallow std::bad_alloc and cut the text short.
-  stream.exceptions(std::ios::badbit);
-  stream.imbue(std::locale::classic());
-  (stream << ... << parts);
-  return stream.str();
+  MessageStream message;
+  (message.stream() << ... << parts);
+  return message.str();
 }
 
 // Throws an Error whose message is the joined parts.
