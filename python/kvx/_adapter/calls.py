@@ -36,14 +36,24 @@ class ModelCall(NamedTuple):
     """The first token whose keys depend on yet another input, such as an image."""
 
 
-def running_methods(names: Collection[str]) -> Iterator[FrameType]:
-    """The running calls of methods with these names, from the innermost on."""
+def running_frames() -> Iterator[FrameType]:
+    """The running calls, from the innermost on."""
     frame = inspect.currentframe()
     while frame is not None:
-        code = frame.f_code
-        if code.co_name in names and code.co_varnames[:1] == ("self",):
-            yield frame
+        yield frame
         frame = frame.f_back
+
+
+def is_method(frame: FrameType) -> bool:
+    """Whether the call has a `self`."""
+    return frame.f_code.co_varnames[:1] == ("self",)
+
+
+def running_methods(names: Collection[str]) -> Iterator[FrameType]:
+    """The running calls of methods with these names, from the innermost on."""
+    for frame in running_frames():
+        if frame.f_code.co_name in names and is_method(frame):
+            yield frame
 
 
 def arguments_of(frame: FrameType) -> dict[str, Any]:

@@ -6,17 +6,16 @@ where one method of a cache serves callers with different needs, a layer looks a
 
 from __future__ import annotations
 
-import inspect
 from types import FrameType
+
+from .._adapter.calls import running_frames
 
 
 def find_call(*function_names: str) -> FrameType | None:
     """The innermost running call of one of mlx-lm's functions with these names, if there is one."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in running_frames():
         if frame.f_code.co_name in function_names:
             module = frame.f_globals.get("__name__", "")
             if module.startswith("mlx_lm."):
                 return frame
-        frame = frame.f_back
     return None

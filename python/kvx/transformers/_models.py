@@ -8,16 +8,15 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from .._adapter.calls import is_method, running_frames
+
 
 def running_model() -> Any:
     """The innermost model that has a method on the stack, or None."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, PreTrainedModel):
-                return owner
-        frame = frame.f_back
+    for frame in filter(is_method, running_frames()):
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, PreTrainedModel):
+            return owner
     return None
 
 
