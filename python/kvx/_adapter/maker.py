@@ -37,15 +37,15 @@ class Maker:
     quick_state: int
     switch_state: Hashable
     content: bytes
-    derived_id: str | None
+    derived_id: str | None = None
 
     @classmethod
-    def of(cls, reader: ModelReader, model: Any, derived_id: str | None = None) -> Maker:
+    def of(cls, reader: ModelReader, model: Any) -> Maker:
         """The model as it is now."""
         quick_state = hash(reader.quick_state(model))
         content = content_digest(reader, model)
         switch_state = reader.switch_state(model)
-        return cls(reader, weakref.ref(model), quick_state, switch_state, content, derived_id)
+        return cls(reader, weakref.ref(model), quick_state, switch_state, content)
 
     def was_switched(self) -> bool:
         """The quickest test: whether other adapters are active now."""
