@@ -21,7 +21,7 @@ from ._core import (
     set_num_threads,
 )
 from ._frameworks import from_dlpack
-from ._paths import get_cmake_dir, get_include
+from ._paths import get_cmake_dir, get_include, get_plugin
 from ._queue import Queue
 from ._sequence import Codes, Sequence
 from ._snapshot import Snapshot, inspect
@@ -51,6 +51,7 @@ __all__ = [
     "get_cmake_dir",
     "get_include",
     "get_num_threads",
+    "get_plugin",
     "inspect",
     "ops",
     "set_num_threads",

@@ -142,6 +142,11 @@ ScopedThreadHost::ScopedThreadHost(ThreadHost* host) : previous_(thread_host) {
 
 ScopedThreadHost::~ScopedThreadHost() { thread_host = previous_; }
 
+int available_threads() {
+  const int lent = thread_host ? thread_host->threads() : 0;
+  return lent > 0 ? std::min<int>(lent, kMaxThreads) : get_num_threads();
+}
+
 bool threads_were_set() { return chosen_threads != 0; }
 
 void run_on_threads(int threads, void (*work)(void*), void* argument) noexcept {

@@ -14,10 +14,13 @@ inline constexpr int64_t kMaxThreads = 1024;
 // Copying this much pays for waking one more thread.
 inline constexpr int64_t kBytesPerThread = 1 << 17;
 
+// Returns how many threads this thread's calls may use: its ThreadHost's, or get_num_threads().
+int available_threads();
+
 // Returns how many threads to use for a job that could keep `useful` of them busy.
 inline int threads_for(int64_t useful) {
   if (useful <= 1) return 1;
-  return static_cast<int>(std::min<int64_t>(useful, get_num_threads()));
+  return static_cast<int>(std::min<int64_t>(useful, available_threads()));
 }
 
 // Whether the user, rather than the default, chose the number of threads.

@@ -19,6 +19,8 @@ class KVX_API ThreadHost {
   // Meanwhile, this thread must make no other kvx call.
   // Returning false without calling it leaves the job to kvx's own pool.
   virtual bool run(int threads, void (*work)(void*), void* argument) noexcept = 0;
+  // How many threads the host lends, which then replaces get_num_threads(). 0 leaves that in force.
+  virtual int threads() const noexcept { return 0; }
 };
 
 // While it lives, this thread's calls run their kernels on `host`, or if null, on kvx's own pool.
