@@ -267,7 +267,16 @@ def set_num_threads(count: int, /) -> None:
         ValueError: The count is out of range.
     """
 
-def store(k: object, v: object, k_pool: object, v_pool: object, slots: object, /) -> None: ...
+def store(
+    k: object,
+    v: object,
+    k_pool: object,
+    v_pool: object,
+    slots: object,
+    key_format: str | None,
+    value_format: str | None,
+    /,
+) -> None: ...
 def copy_slots(pools: object, dst: object, src: object, /) -> None: ...
 def accept_drafts(
     pools: object,
@@ -293,6 +302,8 @@ def paged_attention(
     value_scale: object,
     window: int | None,
     sink_tokens: int,
+    key_format: str | None,
+    value_format: str | None,
     **options: object,
 ) -> tuple[Array, Array | None]: ...
 def merge_attention(outs: object, lses: object, /) -> tuple[Array, Array]: ...

@@ -69,15 +69,15 @@ def _valid_unicode(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def format_name(name: str, value: Any) -> str:
+def format_name(name: str, value: Any, caller: str = "Cache") -> str:
     """A format's own name, from any of its spellings or from any framework's dtype."""
     spelling = value if isinstance(value, str) else dtype_name(value)
     if not isinstance(value, str) and not re.search("float|int8", spelling):
-        raise TypeError(f"Cache: {name} is {brief(value)} but must be a name such as 'int8'.")
+        raise TypeError(f"{caller}: {name} is {brief(value)} but must be a name such as 'int8'.")
     try:
         return _core.format_name(_valid_unicode(spelling))
     except ValueError as error:
-        raise ValueError(f"Cache: {name}{str(error).removeprefix('format')}") from None
+        raise ValueError(f"{caller}: {name}{str(error).removeprefix('format')}") from None
 
 
 def per_layer(name: str, value: Any, layers: int, parse: Callable[[str, Any], _T]) -> list[_T]:

@@ -34,6 +34,7 @@ class ScoreOptions(TypedDict, total=False):
     positions: Indices
     softcap: float | None
     sink_logits: Tensor
+    alibi: float | None
 
 
 class StepOptions(ScoreOptions, total=False):
@@ -189,6 +190,7 @@ class Sequence:
         mask: Tensor = None,
         positions: Indices = None,
         softcap: float | None = None,
+        alibi: float | None = None,
         sink_logits: Tensor = None,
         return_lse: bool = False,
         out: Tensor = None,
@@ -212,8 +214,10 @@ class Sequence:
                 or floats to add to the scores. Any axis but the last may be 1. A narrower mask
                 covers the last tokens, and the earlier ones are visible.
             positions: [newest tokens], their positions if they are a draft tree. Only a window
-                uses them, and it needs them with a narrower mask.
+                and `alibi` use them, and a window needs them with a narrower mask.
             softcap: Scores become softcap * tanh(score / softcap), before the mask.
+            alibi: ALiBi's greatest bias, which is 8 in most models. Each score loses its head's
+                slope times the distance between the query and the token.
             sink_logits: [query_heads]. Each joins its head's softmax as a score with no value.
             return_lse: Also return the natural log-sum-exp (LSE) of the scores.
             out: Where to write the output: a writable tensor of its shape, in any float dtype.
@@ -256,6 +260,7 @@ class Sequence:
             mask=mask,
             positions=positions,
             softcap=softcap,
+            alibi=alibi,
             sink_logits=sink_logits,
             return_lse=return_lse,
             out=out,

@@ -15,7 +15,7 @@ from typing import overload as _overload
 
 import numpy as _np
 
-from . import _core, _frameworks
+from . import _core, _frameworks, _options
 from ._sequence import ScoreOptions as _ScoreOptions
 from ._typing import Indices as _Indices
 from ._typing import OutT as _OutT
@@ -28,18 +28,44 @@ if _TYPE_CHECKING:
 __all__ = ["accept_drafts", "copy_slots", "merge_attention", "paged_attention", "rotate", "store"]
 
 
-def store(k: _Tensor, v: _Tensor, k_pool: _Tensor, v_pool: _Tensor, slots: _Indices) -> None:
-    """Copy rows into slots of two pools. It copies bytes, and converts nothing.
+def _formats(
+    caller: str, format: str | None, key_format: str | None, value_format: str | None
+) -> tuple[str | None, str | None]:
+    """The names of the two pools' formats."""
+
+    def named(name: str, value: str | None) -> str | None:
+        return None if value is None else _options.format_name(name, value, caller)
+
+    both = named("format", format)
+    return named("key_format", key_format) or both, named("value_format", value_format) or both
+
+
+def store(
+    k: _Tensor,
+    v: _Tensor,
+    k_pool: _Tensor,
+    v_pool: _Tensor,
+    slots: _Indices,
+    *,
+    format: str | None = None,
+    key_format: str | None = None,
+    value_format: str | None = None,
+) -> None:
+    """Put rows into slots of two pools. Without a format, it copies bytes and converts nothing.
 
     Args:
-        k, v: [rows, heads, dim], in the dtypes of their pools.
-        k_pool, v_pool: Writable, [slots, heads, dim] or [blocks, block_size, heads, dim].
+        k, v: [rows, heads, dim]: floats for a pool with a format, and else in the pool's dtype.
+        k_pool, v_pool: Writable, [slots, heads, dim] or [blocks, block_size, heads, dim]. With a
+            format, they may be uint8, and the last axis then has a row's bytes.
         slots: [rows]. Row i goes to slot slots[i], or nowhere if that is -1. Of several rows for
             one slot, the last wins.
+        format: How to encode the rows, such as "q8_0": any format but int8, which needs scales.
+            They are not rotated.
+        key_format, value_format: Replace `format` for the keys or the values.
 
     Raises:
-        TypeError: The rows and their pool differ in dtype.
-        ValueError: The shapes do not fit, or a pool is read-only.
+        TypeError: The rows, their pool and its format differ in dtype.
+        ValueError: The shapes do not fit, the format is unknown, or a pool is read-only.
         IndexError: The pools have no such slot.
 
     Example:
@@ -49,7 +75,8 @@ def store(k: _Tensor, v: _Tensor, k_pool: _Tensor, v_pool: _Tensor, slots: _Indi
         >>> k_pool.ravel().tolist()
         [0.0, 1.0, 0.0, 1.0]
     """
-    _core.store(k, v, k_pool, v_pool, slots)
+    key_format, value_format = _formats("store", format, key_format, value_format)
+    _core.store(k, v, k_pool, v_pool, slots, key_format, value_format)
 
 
 def copy_slots(pools: _List[_Tensor], dst: _Indices, src: _Indices) -> None:
@@ -126,6 +153,9 @@ class _PoolOptions(_ScoreOptions, total=False):
     value_scale: _Tensor
     window: int | None
     sink_tokens: int
+    format: str | None
+    key_format: str | None
+    value_format: str | None
 
 
 def _scale(name: str, value: _Tensor) -> _Tensor:
@@ -218,13 +248,18 @@ def paged_attention(
     sink_logits: _Tensor = None,
     return_lse: bool = False,
     out: _Tensor = None,
+    alibi: float | None = None,
+    format: str | None = None,
+    key_format: str | None = None,
+    value_format: str | None = None,
 ) -> _Any:
     """Compute attention over paged pools. `Sequence.attend` describes the other options.
 
     Args:
         q: [batch, queries, query_heads, dim]. The queries are each sequence's last tokens.
         k_pool, v_pool: [blocks, block_size, kv_heads, dim] with a contiguous last axis, in float32,
-            float16, bfloat16, int8 or float8_e4m3fn.
+            float16, bfloat16, int8 or float8_e4m3fn. With a format, they may be uint8, and the
+            last axis then has a row's bytes.
         block_table: [batch, blocks]. Entries that no query needs are never read.
         lengths: [batch], the queries' own tokens included.
         key_scale, value_scale: What multiplies the codes of an int8 or fp8 pool: a number, one for
@@ -232,6 +267,8 @@ def paged_attention(
         window: A query sees only this many tokens, itself included.
         sink_tokens: The first tokens, which the window never hides.
         mask, positions: As `Batch.attend` takes them.
+        format: What the pools hold, such as "q8_0", in rows that are not rotated.
+        key_format, value_format: Replace `format` for the keys or the values.
 
     Returns:
         The output, [batch, queries, query_heads, dim of `v_pool`], in the framework and dtype of
@@ -249,6 +286,7 @@ def paged_attention(
         >>> kvx.ops.paged_attention(q, k_pool, v_pool, block_table=[[3, 4]], lengths=[20]).shape
         (1, 1, 4, 64)
     """
+    key_format, value_format = _formats("paged_attention", format, key_format, value_format)
     result, lse = _core.paged_attention(
         q,
         k_pool,
@@ -259,11 +297,14 @@ def paged_attention(
         value_scale=_scale("value_scale", value_scale),
         window=window,
         sink_tokens=sink_tokens,
+        key_format=key_format,
+        value_format=value_format,
         causal=causal,
         scale=scale,
         mask=mask,
         positions=positions,
         softcap=softcap,
+        alibi=alibi,
         sink_logits=sink_logits,
         return_lse=return_lse,
         out=out,

@@ -9,6 +9,7 @@
 #include "base/message.h"
 #include "cuda/attention.h"
 #include "cuda/pool_rows.h"
+#include "cuda/transfer.h"
 
 namespace kvx::cuda {
 namespace {
@@ -141,6 +142,15 @@ void CudaOperations::store_rows(StoreRowsJob job) {
   std::vector<int64_t> slots(job.slots.size(), -1);
   for (const RowMove move : *job.moves) slots[move.from] = move.to;
   launch_store_rows(work, job, Tensor(slots.data(), kInt64, {std::ssize(slots)}));
+}
+
+void CudaOperations::encode(const TransferJob& job) {
+  Work work = begin();
+  work.note_callers_memory(job.keys.codes, 1);
+  PackedTables packed;
+  packed.pack(job.segments, job.keys.block_size);
+  const Tables tables = packed.at(work.upload(packed.bytes()));
+  launch_transfer(work, job, Direction::kStore, tables, job.tokens());
 }
 
 void CudaOperations::copy_rows(CopyRowsJob job) {

@@ -14,6 +14,7 @@ class CudaOperations final : public Operations {
   explicit CudaOperations(Gpu& gpu) : gpu_(gpu) {}
 
   void store_rows(StoreRowsJob job) override;
+  void encode(const TransferJob& job) override;
   void copy_rows(CopyRowsJob job) override;
   void accept_drafts(DraftJob job) override;
   void attend(const AttendJob& job, const DeviceTables* tables) override;

@@ -16,6 +16,7 @@ def attention(
     sink_tokens=0,
     positions=(),
     exact=None,
+    alibi=None,
 ):
     """Returns the output [queries, heads, dim] and the log-sum-exp [queries, heads].
 
@@ -36,6 +37,9 @@ def attention(
     if softcap is not None:
         scores = softcap * np.tanh(scores / softcap)
 
+    if alibi is not None and tokens > 0:
+        distances = np.abs(_ages(queries, tokens, positions))
+        scores -= alibi_slopes(heads, alibi)[:, None, None] * distances
     if mask is not None and tokens > 0:
         _add_mask(scores, np.asarray(mask))
     if causal:
@@ -52,6 +56,13 @@ def attention(
     else:
         out = weights @ _heads_first(v, heads)
     return out.swapaxes(0, 1), lse.T
+
+
+def alibi_slopes(heads, greatest_bias):
+    """Returns the slopes for a power of 2, and then every second one for twice as many heads."""
+    most = 2 ** int(np.log2(heads))
+    own, doubled = (2.0 ** (-greatest_bias * np.arange(1, n + 1) / n) for n in (most, 2 * most))
+    return np.concatenate([own, doubled[::2]])[:heads]
 
 
 def exact_for(queries, tokens, first, last, positions=()):

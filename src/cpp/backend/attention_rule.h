@@ -34,12 +34,20 @@ struct AttentionRule {
   ExactPart exact;
   int32_t exact_last;       // how many of a query's latest tokens count as exact
   int32_t skips_shortcuts;  // gives the same results more slowly, which tests the shortcuts
+  // ALiBi: the first `alibi_heads` heads have slopes that fall by `alibi_step` powers of 2.
+  int32_t alibi_heads;
+  float alibi_step;
+  int32_t alibi_from_mask;  // whether the slopes multiply the mask, instead of the tokens' ages
 };
+
+KVX_INLINE bool penalizes_age(KVX_ARGUMENT AttentionRule& rule) {
+  return rule.alibi_heads != 0 && rule.alibi_from_mask == 0;
+}
 
 // Whether causality, Visibility::seen_ages and the mask are all that decides a score's term. If so,
 // kernels handle whole ranges of tokens at once. If not, they call Visibility::term for each score.
 KVX_INLINE bool has_shortcuts(KVX_ARGUMENT AttentionRule& rule) {
-  return rule.skips_shortcuts == 0;
+  return rule.skips_shortcuts == 0 && !penalizes_age(rule);
 }
 
 KVX_INLINE bool depends_on_age(KVX_ARGUMENT AttentionRule& rule) {
@@ -66,6 +74,18 @@ KVX_INLINE float precise_tanh(float x) {
   return precise::tanh(x);
 #else
   return tanhf(x);
+#endif
+}
+
+// A query head's slope, or 1 without ALiBi. The slopes of further heads lie between the first ones.
+KVX_INLINE float slope_of(KVX_ARGUMENT AttentionRule& rule, int head) {
+  if (rule.alibi_heads == 0) return 1.0f;
+  const bool is_further = head >= rule.alibi_heads;
+  const float steps = is_further ? float(head - rule.alibi_heads) + 0.5f : float(head + 1);
+#ifdef __METAL_VERSION__
+  return precise::exp2(-steps * rule.alibi_step);
+#else
+  return exp2f(-steps * rule.alibi_step);
 #endif
 }
 
@@ -198,12 +218,20 @@ class Visibility {
   // mask.read(batch, row, head, column).
   template <class Mask>
   KVX_INLINE float term(KVX_THREAD const Mask& mask, QueryRow row, int token) const {
+    return term(mask, row, token, slope_of(*rule_, row.head));
+  }
+
+  // The same, for a kernel that has the row's slope at hand.
+  template <class Mask>
+  KVX_INLINE float term(KVX_THREAD const Mask& mask, QueryRow row, int token, float slope) const {
     const int index = index_of(token);
     if (!sees(row.query, index)) return -INFINITY;
     float sum = 0.0f;
     const int column = mask_column(index);
     if (column >= 0) sum = mask.read(segment_->batch, mask_row(row.query), row.head, column);
-    return sum;
+    if (!penalizes_age(*rule_)) return sum * slope;
+    const int64_t age = query_position(row.query) - position_of(index);
+    return sum - slope * float(age < 0 ? -age : age);
   }
 
   // ---- Bounds: kernels do not read the tokens outside them, with or without shortcuts ----

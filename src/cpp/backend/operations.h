@@ -59,6 +59,8 @@ class Operations {
   virtual ~Operations() = default;
 
   virtual void store_rows(StoreRowsJob job) = 0;
+  // Encodes the job's `k` into its `keys`, which are on the device. Its `values` are empty.
+  virtual void encode(const TransferJob& job) = 0;
   virtual void copy_rows(CopyRowsJob job) = 0;
   virtual void accept_drafts(DraftJob job) = 0;
   // `tables` is null if the job's segments have their blocks.

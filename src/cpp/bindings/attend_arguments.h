@@ -27,6 +27,7 @@ inline constexpr NamedOption<bool> kFlagOptions[] = {
 inline constexpr NamedOption<std::optional<double>> kNumberOptions[] = {
     {"scale", &AttendOptions::scale},
     {"softcap", &AttendOptions::softcap},
+    {"alibi", &AttendOptions::alibi},
 };
 
 // The keywords are those of kFlagOptions and kNumberOptions, `sparse`, and those of kTensorOptions.

@@ -7,14 +7,26 @@
 namespace kvx::python {
 namespace {
 
-void store(Object k, Object v, Object k_pool, Object v_pool, Object slots) {
+// Python has checked the names.
+ops::PoolFormats pool_formats(Object key_format, Object value_format) {
+  ops::PoolFormats formats;
+  if (!key_format.is_none()) formats.keys = parse_format(nb::cast<std::string_view>(key_format));
+  if (!value_format.is_none()) {
+    formats.values = parse_format(nb::cast<std::string_view>(value_format));
+  }
+  return formats;
+}
+
+void store(Object k, Object v, Object k_pool, Object v_pool, Object slots, Object key_format,
+           Object value_format) {
   Call call("store");
   const Tensor keys = call.tensor("k", k);
   const Tensor values = call.tensor("v", v);
   const Tensor key_pool = call.tensor("k_pool", k_pool, Memory::kOwn);
   const Tensor value_pool = call.tensor("v_pool", v_pool, Memory::kOwn);
   const Tensor targets = call.indices("slots", slots);
-  call.run([&] { ops::store(keys, values, key_pool, value_pool, targets); });
+  const ops::PoolFormats formats = pool_formats(key_format, value_format);
+  call.run([&] { ops::store(keys, values, key_pool, value_pool, targets, formats); });
 }
 
 void copy_slots(Object pools, Object dst, Object src) {
@@ -48,7 +60,8 @@ void accept_drafts(Object pools, Object offsets, Object indices, Object lengths,
 
 nb::tuple paged_attention(const AttendValues& options, Object q, Object k_pool, Object v_pool,
                           Object block_table, Object lengths, Object key_scale, Object value_scale,
-                          Object window, Object sink_tokens) {
+                          Object window, Object sink_tokens, Object key_format,
+                          Object value_format) {
   Call call("paged_attention");
   const Tensor queries = call.tensor("q", q);
   const Tensor key_pool = call.tensor("k_pool", k_pool);
@@ -61,7 +74,8 @@ nb::tuple paged_attention(const AttendValues& options, Object q, Object k_pool, 
   const ops::PoolOptions pools{.key_scale = core::pointer_or_null(key_scales),
                                .value_scale = core::pointer_or_null(value_scales),
                                .window = call.optional_integer("window", window),
-                               .sink_tokens = call.integer("sink_tokens", sink_tokens)};
+                               .sink_tokens = call.integer("sink_tokens", sink_tokens),
+                               .formats = pool_formats(key_format, value_format)};
   return to_python(call.run([&] {
     return ops::paged_attention(queries, key_pool, value_pool, table, sequence_lengths,
                                 arguments.options(), pools);
@@ -93,7 +107,7 @@ void bind_ops(nb::module_& module) {
   define_attending(module, "paged_attention", paged_attention, "q"_a.none(), "k_pool"_a.none(),
                    "v_pool"_a.none(), "block_table"_a.none(), "lengths"_a.none(), nb::kw_only(),
                    "key_scale"_a.none(), "value_scale"_a.none(), "window"_a.none(),
-                   "sink_tokens"_a.none());
+                   "sink_tokens"_a.none(), "key_format"_a.none(), "value_format"_a.none());
   define(module, "merge_attention", merge_attention);
   define(module, "rotate", rotate_rows);
 }

@@ -22,6 +22,7 @@ AttendArguments::AttendArguments(const Call& call, const DLTensor* q, const DLTe
   options.importance = fields.importance != 0;
   if (fields.scale) options.scale = *fields.scale;
   options.softcap = unless(fields.softcap, 0);
+  options.alibi = unless(fields.alibi, 0);
   if (fields.sparse) {
     const SparseOptions sparse = call.sparse(fields.sparse);
     options.sparse = core::checked_override(call.function(), sparse, cache_sparse);

@@ -3,10 +3,12 @@
 
 #include <atomic>
 #include <forward_list>
+#include <optional>
 
 #include "backend/current_stream.h"
 #include "backend/devices.h"
 #include "base/fork_safe_mutex.h"
+#include "base/threads.h"
 #include "capi/call.h"
 
 namespace kvx::capi {
@@ -14,8 +16,10 @@ namespace {
 
 class ParallelFor final : public ThreadHost {
  public:
-  ParallelFor(kvx_parallel_for host_function, void* host_context)
-      : function(host_function), context(host_context) {}
+  ParallelFor(kvx_parallel_for host_function, void* host_context, int count = 0)
+      : function(host_function), context(host_context), count_(count) {}
+
+  int threads() const noexcept override { return count_; }
 
   bool run(int threads, void (*work)(void*), void* argument) noexcept override {
     struct Task {
@@ -33,8 +37,12 @@ class ParallelFor final : public ThreadHost {
 
   const kvx_parallel_for function;
   void* const context;
+
+ private:
+  const int count_;
 };
 
+thread_local std::optional<ParallelFor> lent_threads;
 std::atomic<ThreadHost*> current_host = nullptr;
 
 // No ParallelFor is ever destroyed, as a call on another thread may be using it.
@@ -50,7 +58,7 @@ ThreadHost* find_or_add_host(kvx_parallel_for function, void* context) {
 
 }  // namespace
 
-ThreadHost* supplied_threads() { return current_host; }
+ThreadHost* supplied_threads() { return lent_threads ? &*lent_threads : current_host.load(); }
 
 }  // namespace kvx::capi
 
@@ -75,6 +83,19 @@ int64_t kvx_get_num_threads() {
 kvx_status kvx_set_parallel_for(kvx_parallel_for function, void* context) {
   return Call::run(__func__, [&](const Call&) {
     current_host = function ? find_or_add_host(function, context) : nullptr;
+  });
+}
+
+kvx_status kvx_lend_threads(kvx_parallel_for function, void* context, int64_t count) {
+  return Call::run(__func__, [&](const Call& call) {
+    if (function) {
+      check_within(call.function(), "count", count, 1, kMaxThreads);
+      lent_threads.emplace(function, context, static_cast<int>(count));
+    } else if (count == 0) {
+      lent_threads.reset();
+    } else {
+      fail(call.function(), ": count is ", count, " but function is null. Pass one, or count 0.");
+    }
   });
 }
 

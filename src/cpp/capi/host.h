@@ -5,7 +5,7 @@
 
 namespace kvx::capi {
 
-// Returns what kvx_set_parallel_for has set, or null.
+// Returns what kvx_lend_threads or else kvx_set_parallel_for has set, or null.
 ThreadHost* supplied_threads();
 
 }  // namespace kvx::capi

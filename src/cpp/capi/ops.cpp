@@ -28,6 +28,13 @@ std::vector<Tensor> operands(const Call& call, const char* name, const DLTensor*
   return all;
 }
 
+ops::PoolFormats pool_formats(const char* key_format, const char* value_format) {
+  ops::PoolFormats formats;
+  if (key_format) formats.keys = parse_format(key_format);
+  if (value_format) formats.values = parse_format(value_format);
+  return formats;
+}
+
 }  // namespace
 
 kvx_status kvx_ops_store(const DLTensor* k, const DLTensor* v, const DLTensor* k_pool,
@@ -35,6 +42,16 @@ kvx_status kvx_ops_store(const DLTensor* k, const DLTensor* v, const DLTensor* k
   return Call::run(__func__, [&](const Call& call) {
     ops::store(operand(call, "k", k), operand(call, "v", v), operand(call, "k_pool", k_pool),
                operand(call, "v_pool", v_pool), operand(call, "slots", slots));
+  });
+}
+
+kvx_status kvx_ops_store_as(const DLTensor* k, const DLTensor* v, const DLTensor* k_pool,
+                            const DLTensor* v_pool, const DLTensor* slots, const char* key_format,
+                            const char* value_format) {
+  return Call::run(__func__, [&](const Call& call) {
+    ops::store(operand(call, "k", k), operand(call, "v", v), operand(call, "k_pool", k_pool),
+               operand(call, "v_pool", v_pool), operand(call, "slots", slots),
+               pool_formats(key_format, value_format));
   });
 }
 
@@ -79,10 +96,13 @@ kvx_status kvx_ops_paged_attention(const DLTensor* q, const DLTensor* k_pool,
     const kvx_pool_options fields = call.optional_options("pools", pools, kvx_pool_defaults());
     const auto key_scale = optional_operand(call, "key_scale", fields.key_scale);
     const auto value_scale = optional_operand(call, "value_scale", fields.value_scale);
-    const ops::PoolOptions pool_options{.key_scale = core::pointer_or_null(key_scale),
-                                        .value_scale = core::pointer_or_null(value_scale),
-                                        .window = unless(fields.window, 0),
-                                        .sink_tokens = fields.sink_tokens};
+    const ops::PoolOptions pool_options{
+        .key_scale = core::pointer_or_null(key_scale),
+        .value_scale = core::pointer_or_null(value_scale),
+        .window = unless(fields.window, 0),
+        .sink_tokens = fields.sink_tokens,
+        .formats = pool_formats(fields.key_format, fields.value_format),
+        .alibi_from_mask = fields.alibi_from_mask != 0};
     ops::paged_attention(arguments.queries(), operand(call, "k_pool", k_pool),
                          operand(call, "v_pool", v_pool), operand(call, "block_table", block_table),
                          operand(call, "lengths", lengths), arguments.options(), pool_options);

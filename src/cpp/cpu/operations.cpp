@@ -4,6 +4,7 @@
 #include "base/threads.h"
 #include "cpu/attention.h"
 #include "cpu/row_copy.h"
+#include "cpu/transfer.h"
 
 namespace kvx::cpu {
 namespace {
@@ -29,6 +30,8 @@ void CpuOperations::store_rows(StoreRowsJob job) {
   }
   cpu::copy_rows(pairs, job.moves.value());
 }
+
+void CpuOperations::encode(const TransferJob& job) { run_store(chosen_kernels(), job); }
 
 void CpuOperations::copy_rows(CopyRowsJob job) {
   move_rows(numbered_rows(job.pools, 1), std::move(job.moves.value()));

@@ -8,6 +8,7 @@ namespace kvx::cpu {
 class CpuOperations final : public Operations {
  public:
   void store_rows(StoreRowsJob job) override;
+  void encode(const TransferJob& job) override;
   void copy_rows(CopyRowsJob job) override;
   void accept_drafts(DraftJob job) override;
   void attend(const AttendJob& job, const DeviceTables* tables) override;

@@ -86,7 +86,7 @@ void SummaryRunner::add_importance(const ImportanceJob& job) {
   constexpr int64_t kTaskTokens = 768;
   constexpr int64_t kTaskRows = 256;
   const AttendJob& attention = job.attention;
-  const int threads = get_num_threads();
+  const int threads = available_threads();
   const Task largest{attention.segments.data(), 0, 1, 0, kTaskRows, 0, 0};
   if (attention.segments.empty()) return;
   const int64_t floats =

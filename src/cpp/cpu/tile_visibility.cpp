@@ -23,6 +23,20 @@ struct HostMask {
   const TensorRows& rows;
 };
 
+// The cover of `count` adjacent floats, by their bits. The compiler vectorizes the loop.
+template <class Bits>
+Cover adjacent_floats_cover(const std::byte* at, int64_t count, Bits minus_infinity) {
+  Bits unlike_zero = 0;
+  Bits unlike_hidden = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const Bits bits = load_unaligned<Bits>(at + i * sizeof(Bits));
+    unlike_zero |= static_cast<Bits>(bits << 1);  // without the sign
+    unlike_hidden |= bits ^ minus_infinity;
+  }
+  if (unlike_zero == 0) return Cover::kAll;
+  return unlike_hidden == 0 ? Cover::kNone : Cover::kSome;
+}
+
 // The cover of `count` elements of one row of a mask.
 Cover mask_row_cover(const std::byte* at, const TensorRows& mask, int64_t count) {
   if (mask.dtype == kBool && mask.dim_stride == 1) {
@@ -35,6 +49,11 @@ Cover mask_row_cover(const std::byte* at, const TensorRows& mask, int64_t count)
     }
     if (least != 0) return Cover::kAll;
     return greatest != 0 ? Cover::kSome : Cover::kNone;
+  }
+  if (mask.dim_stride == mask.dtype.bytes()) {
+    if (mask.dtype == kFloat16) return adjacent_floats_cover<uint16_t>(at, count, 0xfc00);
+    if (mask.dtype == kBFloat16) return adjacent_floats_cover<uint16_t>(at, count, 0xff80);
+    if (mask.dtype == kFloat32) return adjacent_floats_cover<uint32_t>(at, count, 0xff800000);
   }
   return with_number_reader(mask.dtype, [&](auto read) {
     const float first = read(at);
@@ -179,9 +198,11 @@ void TileVisibility::apply(QueryRow row, Range tokens, float* scores, int64_t st
   };
   const int64_t end = std::clamp<int64_t>(limit(row.query), tokens.begin, tokens.end);
   hide(end, tokens.end);
+  const float slope = slope_of(job_.rule, row.head);
   if (!has_shortcuts(job_.rule)) {
+    const HostMask mask{job_.mask};
     for (int64_t token = tokens.begin; token < end; ++token) {
-      score(token) = add_term(score(token), term(row, token));
+      score(token) = add_term(score(token), Visibility::term(mask, row, token, slope));
     }
     return;
   }
@@ -193,7 +214,7 @@ void TileVisibility::apply(QueryRow row, Range tokens, float* scores, int64_t st
         const std::byte* const terms = mask_at(row.query, row.head, token);
         const int64_t count = run_end(token, end) - token;
         for (int64_t i = 0; i < count; ++i) {
-          score(token + i) = add_term(score(token + i), read(terms + i * step));
+          score(token + i) = add_term(score(token + i), read(terms + i * step) * slope);
         }
         token += count;
       }

@@ -2,6 +2,7 @@
 
 #include "backend/limits.h"
 #include "formats/table.h"
+#include "ops/pool_format.h"
 
 namespace kvx::ops {
 namespace {
@@ -11,16 +12,15 @@ const FormatInfo& format_of(const char* name, const Tensor& codes) {
   for (const FormatInfo& format : kFormats) {
     if (format.code_type == codes.dtype && format.row_shape == RowShape::kAnySize) return format;
   }
-  fail<TypeError>(
-      "paged_attention: ", name, " is ", codes.dtype.name(),
-      " but must be float32, float16, bfloat16, int8 or float8_e4m3fn. View it as one.");
+  fail<TypeError>("paged_attention: ", name, " is ", codes.dtype.name(),
+                  " but must be float32, float16, bfloat16, int8 or float8_e4m3fn. View it as one, "
+                  "or name its format.");
 }
 
-void check_geometry(const char* name, const Tensor& codes) {
+void check_geometry(const char* name, const Tensor& codes, int64_t dim) {
   const int64_t blocks = codes.shape[0];
   const int64_t block_size = codes.shape[1];
   const int64_t heads = codes.shape[2];
-  const int64_t dim = codes.shape[3];
   if (blocks > kMaxBlocks || block_size < 1 || block_size > kMaxTokens || heads < 1 ||
       heads > kMaxHeads || dim < 1 || dim > kMaxDim) {
     fail("paged_attention: ", name, " has shape ", shape_text(codes),
@@ -35,19 +35,27 @@ void check_geometry(const char* name, const Tensor& codes) {
 
 }  // namespace
 
-CallerPool::CallerPool(const OpChecks& checks, const char* name, const Tensor& codes,
+CallerPool::CallerPool(const OpChecks& checks, const char* name, const Tensor& pool,
+                       std::optional<Format> named_format, int64_t query_dim,
                        const char* scale_name, const Tensor* scale) {
-  checks.resident(name, codes);
-  checks.axes(name, codes, 4, "(blocks, block_size, heads, dim)");
-  const FormatInfo& format = format_of(name, codes);
-  check_geometry(name, codes);
+  checks.resident(name, pool);
+  checks.axes(name, pool, 4, "(blocks, block_size, heads, dim)");
+  const FormatInfo& format = named_format ? info(*named_format) : format_of(name, pool);
+  const Tensor codes = named_format ? as_codes(checks, name, pool, *named_format) : pool;
+  const int64_t dim = dim_of_rows(codes, format.format, query_dim);
+  if (dim == 0 && pool.shape[3] > 0) {
+    fail("paged_attention: the rows of ", name, " have ", pool.shape[3], " bytes, but ",
+         format.name, " takes ", format.group_bytes, " for each ", kGroupValues,
+         " values. Check the format.");
+  }
+  check_geometry(name, codes, dim);
   const Scaling refused = scale ? Scaling::kNone : Scaling::kPerToken;
   if (format.scaling == refused) {
-    fail("paged_attention: ", name, " is ", codes.dtype.name(), ", which ",
+    fail("paged_attention: ", name, " is ",
+         named_format ? std::string(format.name) : codes.dtype.name(), ", which ",
          scale ? "takes no " : "needs ", scale_name, ". Scales are for int8 and fp8 pools.");
   }
   const int64_t heads = codes.shape[2];
-  const int64_t dim = codes.shape[3];
   const int64_t code_bytes = codes.dtype.bytes();
   rows_ = {.format = format.format,
            .heads = static_cast<int>(heads),
@@ -56,7 +64,7 @@ CallerPool::CallerPool(const OpChecks& checks, const char* name, const Tensor& c
            .codes = codes.bytes(),
            .block_stride = codes.strides[0] * code_bytes,
            .slot_stride = codes.strides[1] * code_bytes,
-           .head_stride = (heads > 1 ? codes.strides[2] : dim) * code_bytes,
+           .head_stride = (heads > 1 ? codes.strides[2] : codes.shape[3]) * code_bytes,
            .memory = checks.device};
   if (scale) set_scales(checks, scale_name, *scale, codes.shape[0]);
 }

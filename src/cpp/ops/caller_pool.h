@@ -8,8 +8,10 @@ namespace kvx::ops {
 // Checks a caller's pool and its scales, and describes them to the attention kernels.
 class CallerPool {
  public:
-  // `codes` is [blocks, block_size, heads, dim]. `scale` may be null.
-  CallerPool(const OpChecks& checks, const char* name, const Tensor& codes, const char* scale_name,
+  // `pool` is [blocks, block_size, heads, row]. `scale` may be null. `query_dim` settles the size
+  // of a row where its bytes do not.
+  CallerPool(const OpChecks& checks, const char* name, const Tensor& pool,
+             std::optional<Format> named_format, int64_t query_dim, const char* scale_name,
              const Tensor* scale);
 
   // The result points into this object.

@@ -115,8 +115,14 @@ Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v
     fail("paged_attention: it takes no sparse, blocks or importance, which need a cache.",
          " Use a mask.");
   }
-  const CallerPool keys(checks, "k_pool", k_pool, "key_scale", pools.key_scale);
-  const CallerPool values(checks, "v_pool", v_pool, "value_scale", pools.value_scale);
+  if (pools.alibi_from_mask && (!options.alibi || !options.mask || options.mask->dtype == kBool)) {
+    fail("paged_attention: alibi_from_mask needs alibi, and a mask of floats. Pass both.");
+  }
+  const int64_t query_dim = axis_from_end(q, 1).size;
+  const CallerPool keys(checks, "k_pool", k_pool, pools.formats.keys, query_dim, "key_scale",
+                        pools.key_scale);
+  const CallerPool values(checks, "v_pool", v_pool, pools.formats.values, query_dim, "value_scale",
+                          pools.value_scale);
   checks.same_shape("v_pool", v_pool,
                     {nullptr,
                      v_pool.dtype,
@@ -149,6 +155,7 @@ Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v
   core::AttendCall call(checks, q, options, segments, keys.rows().dim, true);
   call.set_window(pools.window.value_or(0), pools.sink_tokens, positions);
   call.set_results(values.rows().dim);
+  call.job().rule.alibi_from_mask = pools.alibi_from_mask;
   call.job().keys = keys.rows();
   call.job().values = values.rows();
   const DeviceTables device_tables{block_table, lengths, k_pool.shape[0]};

@@ -4,6 +4,7 @@
 #include "base/host_tensor.h"
 #include "kvx/ops.h"
 #include "ops/checks.h"
+#include "ops/encoded_rows.h"
 
 namespace kvx::ops {
 namespace {
@@ -22,7 +23,8 @@ int64_t checked_slots(const OpChecks& checks, const char* name, const Tensor& ro
   }
   if (pool.dtype != rows.dtype) {
     fail<TypeError>("store: ", name, " is ", rows.dtype.name(), " but ", pool_name, " is ",
-                    pool.dtype.name(), ". store copies bytes: cast or quantize ", name, " first.");
+                    pool.dtype.name(), ". store copies bytes: cast or quantize ", name,
+                    " first, or name the pool's format.");
   }
   checks.pool(pool_name, pool);
   return row_axes == 2 ? pool.shape[0] * pool.shape[1] : pool.shape[0];
@@ -57,6 +59,14 @@ void store(const Tensor& k, const Tensor& v, const Tensor& k_pool, const Tensor&
     if (moves.size() > 1) keep_last_moves(moves);
   }
   device.operations()->store_rows(std::move(job));
+}
+
+void store(const Tensor& k, const Tensor& v, const Tensor& k_pool, const Tensor& v_pool,
+           const Tensor& slots, const PoolFormats& formats) {
+  const OpChecks checks("store", device_for(&k_pool));
+  const EncodedRows keys = encode_rows(checks, "k", k, "k_pool", k_pool, formats.keys);
+  const EncodedRows values = encode_rows(checks, "v", v, "v_pool", v_pool, formats.values);
+  store(keys.codes, values.codes, keys.pool, values.pool, slots);
 }
 
 void copy_slots(std::span<const Tensor> pools, const Tensor& dst, const Tensor& src) {

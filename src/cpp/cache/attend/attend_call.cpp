@@ -1,6 +1,7 @@
 #include "cache/attend/attend_call.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -59,6 +60,17 @@ void AttendCall::set_rule(int key_dim) {
   job_.rule.causal = options_.causal;
   job_.rule.scale = static_cast<float>(scale);
   job_.rule.softcap = static_cast<float>(options_.softcap.value_or(0));
+  if (options_.alibi) set_alibi(*options_.alibi);
+}
+
+void AttendCall::set_alibi(double greatest_bias) {
+  if (!(greatest_bias > 0 && greatest_bias <= 64)) {
+    fail(operation_, ": alibi is ", greatest_bias,
+         " but must be above 0 and at most 64. Most models use 8. Leave it out for no ALiBi.");
+  }
+  const auto heads = std::bit_floor<uint32_t>(std::max(job_.query_heads, 1));
+  job_.rule.alibi_heads = static_cast<int32_t>(heads);
+  job_.rule.alibi_step = static_cast<float>(greatest_bias / heads);
 }
 
 void AttendCall::set_inputs() {

@@ -58,6 +58,7 @@ class AttendCall {
 
  private:
   void set_rule(int key_dim);
+  void set_alibi(double greatest_bias);
   void set_inputs();
   void set_mask(const Tensor& mask);
   void set_sink_logits(const Tensor& logits);

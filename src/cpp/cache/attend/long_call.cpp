@@ -4,8 +4,8 @@
 
 #include "base/host_tensor.h"
 #include "base/interruption.h"
+#include "base/threads.h"
 #include "cache/attend/tensor_options.h"
-#include "kvx/threads.h"
 
 namespace kvx::core {
 namespace {
@@ -41,7 +41,7 @@ double store_work(int64_t values) {
 
 bool should_be_stoppable(const Device& device, double work) {
   if (work < kLongWork || !thread_interruption() || !device.can_stop_kernels()) return false;
-  return work >= kLongWork * std::min(get_num_threads(), kMostCountedThreads);
+  return work >= kLongWork * std::min(available_threads(), kMostCountedThreads);
 }
 
 ResultBackup::ResultBackup(const Tensor& q, const AttendOptions& options) {

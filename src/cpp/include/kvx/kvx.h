@@ -77,6 +77,9 @@ typedef void (*kvx_parallel_for)(void* context, size_t count,
 /* Makes all threads' later calls run their kernels through `function`, so that kvx starts no thread
  * of its own. A null `function` undoes that. */
 KVX_API kvx_status kvx_set_parallel_for(kvx_parallel_for function, void* context);
+/* Makes this thread's later calls, and no other's, run on `count` threads through `function`. That
+ * overrides both settings above. A null `function`, with a `count` of 0, takes the threads back. */
+KVX_API kvx_status kvx_lend_threads(kvx_parallel_for function, void* context, int64_t count);
 
 /* Makes a cudaStream_t this thread's current stream for that GPU. Null is the default stream. */
 KVX_API kvx_status kvx_set_cuda_stream(void* stream, int32_t device);
@@ -210,6 +213,7 @@ typedef struct kvx_attend_options {
   const kvx_sparse_options* sparse;
   const DLTensor* blocks;
   int64_t importance;
+  double alibi; /* ALiBi's greatest bias; 0 for none */
 } kvx_attend_options;
 
 static inline kvx_attend_options kvx_attend_defaults(void) {
@@ -350,7 +354,9 @@ static inline kvx_draft_options kvx_draft_defaults(void) {
 typedef struct kvx_pool_options {
   size_t size;
   const DLTensor *key_scale, *value_scale;
-  int64_t window, sink_tokens; /* 0 for none */
+  int64_t window, sink_tokens;           /* 0 for none */
+  const char *key_format, *value_format; /* null to go by the pool's dtype */
+  int64_t alibi_from_mask;               /* 1 if ALiBi's slopes multiply the mask, as in ggml */
 } kvx_pool_options;
 
 static inline kvx_pool_options kvx_pool_defaults(void) {
@@ -362,6 +368,10 @@ static inline kvx_pool_options kvx_pool_defaults(void) {
 
 KVX_API kvx_status kvx_ops_store(const DLTensor* k, const DLTensor* v, const DLTensor* k_pool,
                                  const DLTensor* v_pool, const DLTensor* slots);
+/* Encodes floats for each pool whose format is not null. */
+KVX_API kvx_status kvx_ops_store_as(const DLTensor* k, const DLTensor* v, const DLTensor* k_pool,
+                                    const DLTensor* v_pool, const DLTensor* slots,
+                                    const char* key_format, const char* value_format);
 KVX_API kvx_status kvx_ops_copy_slots(const DLTensor* pools, int64_t count, const DLTensor* dst,
                                       const DLTensor* src);
 KVX_API kvx_status kvx_ops_accept_drafts(const DLTensor* pools, int64_t count,

@@ -16,6 +16,17 @@ namespace kvx::ops {
 KVX_API void store(const Tensor& k, const Tensor& v, const Tensor& k_pool, const Tensor& v_pool,
                    const Tensor& slots);
 
+// The formats of two pools. A pool with a format has the dtype of its codes, or is uint8, and its
+// last axis holds one row, which is not rotated. For a pool without one, the dtype decides.
+struct PoolFormats {
+  std::optional<Format> keys = {};
+  std::optional<Format> values = {};
+};
+
+// The same, but it encodes floats for each pool that has a format. That must need no scales.
+KVX_API void store(const Tensor& k, const Tensor& v, const Tensor& k_pool, const Tensor& v_pool,
+                   const Tensor& slots, const PoolFormats& formats);
+
 // In every pool, row dst[i] becomes what row src[i] held before the call.
 KVX_API void copy_slots(std::span<const Tensor> pools, const Tensor& dst, const Tensor& src);
 
@@ -42,6 +53,9 @@ struct PoolOptions {
   const Tensor* value_scale = nullptr;
   std::optional<int64_t> window = {};
   int64_t sink_tokens = 0;
+  PoolFormats formats = {};
+  // Whether ALiBi's slopes multiply the mask, which then holds the negated distances, as in ggml.
+  bool alibi_from_mask = false;
 };
 
 // `q` is [batch, queries, heads, dim], and the pools are [blocks, block_size, heads, dim].

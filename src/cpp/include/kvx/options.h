@@ -131,6 +131,9 @@ struct AttendOptions {
   bool importance = false;
   // The float32 log-sum-exp is written here, even without `return_lse`.
   const Tensor* lse = nullptr;
+  // ALiBi's greatest bias, which is 8 in most models. A score loses its head's slope times the
+  // distance to the token. With n heads, a power of 2, head h has the slope 2^(-alibi (h + 1) / n).
+  std::optional<double> alibi = {};
 };
 
 // How many of a packed batch's tokens belong to each sequence.

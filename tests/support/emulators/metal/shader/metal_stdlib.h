@@ -136,6 +136,7 @@ inline float exp(float x) { return __builtin_exp2f(x * 1.44269504f); }
 namespace precise {
 inline float sqrt(float x) { return __builtin_sqrtf(x); }
 inline float log(float x) { return __builtin_logf(x); }
+inline float exp2(float x) { return __builtin_exp2f(x); }
 inline float tanh(float x) { return __builtin_tanhf(x); }
 }  // namespace precise
 

@@ -1,0 +1,54 @@
+#include "ops/pool_format.h"
+
+#include "backend/limits.h"
+
+namespace kvx::ops {
+namespace {
+
+// Kernels load whole codes, and the float16 numbers in the headers of groups.
+void check_alignment(const OpChecks& checks, const char* name, const Tensor& bytes,
+                     const FormatInfo& format) {
+  const int64_t unit = format.header_bytes > 0 ? kFloat16.bytes() : format.code_type.bytes();
+  const int last = bytes.ndim - 1;
+  bool is_aligned = reinterpret_cast<uintptr_t>(bytes.bytes()) % unit == 0;
+  for (int axis = 0; axis < last; ++axis) {
+    is_aligned &= bytes.shape[axis] <= 1 || bytes.strides[axis] % unit == 0;
+  }
+  const bool has_whole_codes = bytes.shape[last] % format.code_type.bytes() == 0;
+  const bool is_contiguous = bytes.shape[last] <= 1 || bytes.strides[last] == 1;
+  if (has_whole_codes && (bytes.size() == 0 || (is_aligned && is_contiguous))) return;
+  fail(checks.operation, ": ", name, " has shape ", shape_text(bytes), ", but rows of ",
+       format.name, " must be whole, contiguous, and start at multiples of ", unit,
+       " bytes. Pass a contiguous pool.");
+}
+
+}  // namespace
+
+Tensor as_codes(const OpChecks& checks, const char* name, const Tensor& pool, Format format) {
+  const FormatInfo& known = info(format);
+  if (pool.dtype != kUInt8) {
+    if (pool.dtype == known.code_type) return pool;
+    fail<TypeError>(checks.operation, ": ", name, " is ", pool.dtype.name(), " but must be ",
+                    known.code_type == kUInt8 ? "" : known.code_type.name() + " or ",
+                    "uint8 to hold ", known.name, ". View it as that.");
+  }
+  if (pool.ndim == 0) return pool;
+  check_alignment(checks, name, pool, known);
+  const int last = pool.ndim - 1;
+  Tensor codes = pool;
+  codes.dtype = known.code_type;
+  codes.shape[last] /= codes.dtype.bytes();
+  for (int axis = 0; axis < last; ++axis) codes.strides[axis] /= codes.dtype.bytes();
+  return codes;
+}
+
+int64_t dim_of_rows(const Tensor& codes, Format format, int64_t likely_dim) {
+  const FormatInfo& known = info(format);
+  const int64_t size = codes.shape[codes.ndim - 1];
+  if (known.row_shape == RowShape::kAnySize) return size;
+  const bool is_possible = likely_dim >= 1 && likely_dim <= kMaxDim && known.takes_size(likely_dim);
+  if (is_possible && known.row_bytes(likely_dim) == size) return likely_dim;
+  return size % known.group_bytes == 0 ? size / known.group_bytes * kGroupValues : 0;
+}
+
+}  // namespace kvx::ops
