@@ -30,7 +30,7 @@ function(kvx_add_plugin runtime)
     # A plug-in that loaded the system's C++ runtime would keep a host from loading its newer one.
     check_linker_flag(CXX -static-libstdc++ KVX_HAS_STATIC_LIBSTDCXX)
     if(KVX_HAS_STATIC_LIBSTDCXX AND NOT ANDROID)
-      target_link_options(${target} PRIVATE -static-libstdc++)
+      target_link_options(${target} PRIVATE -static-libstdc++ -static-libgcc)
     endif()
   endif()
   if(KVX_INSTALL)
@@ -38,3 +38,4 @@ function(kvx_add_plugin runtime)
   endif()
 endfunction()
 
+add_subdirectory(src/hosts/ggml)

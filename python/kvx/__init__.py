@@ -64,12 +64,13 @@ for _name in __all__:
         _public.__module__ = __name__
 
 if _TYPE_CHECKING:
+    from . import llama_cpp as llama_cpp
     from . import mlx_lm as mlx_lm
     from . import transformers as transformers
 else:
 
     def __getattr__(name: str) -> object:
         # Adapters import their framework, so they load on first use.
-        if name in ("mlx_lm", "transformers"):
+        if name in ("llama_cpp", "mlx_lm", "transformers"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -32,8 +32,8 @@ def parameters(thing):
     return "" if "nanobind" in str(type(thing)) else str(inspect.Signature(bare))
 
 
-def c_names():
-    header = (ROOT / "src/cpp/include/kvx/kvx.h").read_text()
+def c_names(headers=("kvx.h",)):
+    header = "".join((ROOT / "src/cpp/include/kvx" / name).read_text() for name in headers)
     header = re.sub(r"\s+", " ", re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL))
     for result, name, arguments in re.findall(r"KVX_API ([^;(]*) (kvx_\w+)(\(.*?\));", header):
         yield f"{name}{arguments} -> {result}"
@@ -47,8 +47,8 @@ def command_names():
 
 
 def test_the_public_surface_is_the_listed_one():
-    found = [*python_names("kvx", kvx), *c_names(), *command_names()]
-    for name in "mlx_lm", "transformers":
+    found = [*python_names("kvx", kvx), *c_names(["kvx.h", "ggml_plugin.h"]), *command_names()]
+    for name in "llama_cpp", "mlx_lm", "transformers":
         found += python_names(f"kvx.{name}", getattr(kvx, name))
     listed = (ROOT / "tests/public_names.txt").read_text().splitlines()
     assert set(listed) - set(found) == set(), "these were public, and must stay"
