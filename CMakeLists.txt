@@ -106,6 +106,7 @@ if(KVX_PLUGINS)
 endif()
 get_target_property(default_library kvx::${kvx_default_kind} ALIASED_TARGET)
 add_library(kvx::kvx ALIAS ${default_library})
+include(src/hosts/executorch/target.cmake)
 
 if(KVX_BUILD_PYTHON)
   find_package(nanobind CONFIG REQUIRED)

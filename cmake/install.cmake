@@ -55,6 +55,7 @@ configure_file(cmake/kvxConfig.cmake.in kvxConfig.cmake @ONLY)
 write_basic_package_version_file(kvxConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/kvxConfig.cmake ${PROJECT_BINARY_DIR}/kvxConfigVersion.cmake
   DESTINATION ${package_dir})
+install(DIRECTORY src/hosts/executorch DESTINATION ${package_dir})
 
 if(NOT SKBUILD)
   set(private_libraries ${runtime} ${kvx_system_libraries})
