@@ -39,3 +39,4 @@ function(kvx_add_plugin runtime)
 endfunction()
 
 add_subdirectory(src/hosts/ggml)
+add_subdirectory(src/hosts/onnxruntime)
