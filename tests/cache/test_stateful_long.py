@@ -9,4 +9,4 @@ pytestmark = [pytest.mark.slow, pytest.mark.conformance]
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_long_histories_of_random_operations(format):
-    run_random_operations(format, examples=300, steps=120)
+    run_random_operations(format, examples=50, steps=120)

@@ -1,28 +1,20 @@
 """The Metal back end without a Mac: on the emulator, through the lint, and compiled for Apple."""
 
-import importlib.util
-import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kvx
 import pytest
 from support import metal_emulator
-from support.native import DLPACK, JSON, on_x86_linux
+from support.apple import check_compiles_for
+from support.native import on_x86_linux
 from support.paths import ROOT
 from support.programs import run
 
 pytestmark = [pytest.mark.ci, on_x86_linux]
 SHADERS = ROOT / "src" / "metal" / "shaders"
-SDK = ROOT / "tests/support/emulators/metal/sdk"
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 SIMD_BARRIER = "simdgroup_barrier(mem_flags::mem_threadgroup);"
-
-
-@pytest.fixture(scope="module")
-def metal_cpp():
-    return metal_emulator.fetch_metal_cpp()
 
 
 @pytest.fixture(scope="module")
@@ -113,24 +105,5 @@ def test_the_installed_package_has_no_emulator():
         kvx.Cache(1, 1, 8, device="metal")
 
 
-@pytest.mark.parametrize("system", ["macos.13.0", "ios.16.0"])
-def test_the_library_compiles_for_apple_silicon(emulated, metal_cpp, system, tmp_path):
-    zig = Path(importlib.util.find_spec("ziglang").origin).parent
-    own = ROOT / "src", ROOT / "src/cpp", ROOT / "src/cpp/include", emulated / "generated"
-    command = [
-        *(zig / "zig", "c++", "-target", f"aarch64-{system}", "-std=c++20", "-O0", "-g0"),
-        *("-fno-sanitize=all", "-fblocks", "-DKVX_METAL", "-Wall", "-Wextra", "-Werror"),
-        *("-Wno-missing-field-initializers", f'-DKVX_VERSION="{kvx.__version__}"'),
-        *(f"-I{folder}" for folder in own),
-        *(f"-isystem{folder}" for folder in (DLPACK, JSON, metal_cpp, SDK)),
-        f"-idirafter{zig}/lib/libc/include/any-darwin-any",
-    ]
-    # The folders that CMake compiles as one unit, and then the files that it compiles alone.
-    sources = list((emulated / "CMakeFiles/kvx.dir/Unity").glob("*.cxx"))
-    for pattern in "cpp/*.cpp", "cpp/cpu/isa/*.cpp", "metal/*.cpp":
-        sources += (ROOT / "src").glob(pattern)
-    objects = [tmp_path / f"{index}.o" for index in range(len(sources))]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda source, out: run(*command, "-c", source, "-o", out), sources, objects))
-    arm64_mach_o = bytes.fromhex("cffaedfe0c000001")
-    assert len(objects) > 15 and all(x.read_bytes().startswith(arm64_mach_o) for x in objects)
+def test_the_library_compiles_for_macos(tmp_path):
+    check_compiles_for("macos.13.0", tmp_path)

@@ -107,7 +107,8 @@ def test_the_shared_library_exports_the_public_symbols_and_no_others(prefix):
     listing = run("nm", "-DCj", "--defined-only", next(prefix.glob("lib*/libkvx.so")))
     names = {re.sub(r"^.* for |\[abi:\w+\]|[(@].*", "", line) for line in listing.splitlines()}
     names -= {"KVX_C", f"KVX_CXX_{kvx.__version__}"}  # the symbols' versions
-    promised = re.findall(r"^kvx_\w+", (ROOT / "tests/public_names.txt").read_text(), re.MULTILINE)
+    listed = (ROOT / "tests/public_names.txt").read_text()
+    promised = re.findall(r"^kvx_(?!ggml_)\w+", listed, re.MULTILINE)  # Those are the plug-in's.
     assert {name for name in names if "::" not in name} == set(promised)
     headers = "".join(path.read_text() for path in prefix.glob("include/kvx/*.h"))
     for name in names - set(promised):

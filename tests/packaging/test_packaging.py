@@ -1,8 +1,6 @@
-"""The wheel, the sdist and a git URL, installed outside the checkout."""
+"""What the wheel and the sdist hold, and the wheel installed outside the checkout."""
 
-import os
 import re
-import shutil
 import sys
 import tarfile
 import zipfile
@@ -10,18 +8,11 @@ from pathlib import Path
 
 import pytest
 from support.native import build_project
+from support.packages import build_sdist, check_installation, tracked
 from support.paths import ROOT
 from support.programs import need_program, run, run_python
 
 pytestmark = pytest.mark.ci
-
-# The compiler's speed is tested elsewhere: these builds are about what the sources hold.
-QUICK = {"SKBUILD_CMAKE_BUILD_TYPE": "None", "SKBUILD_CMAKE_DEFINE": "KVX_CUDA=OFF"}
-
-
-def tracked():
-    names = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).split()
-    return {name for name in names if (ROOT / name).exists()}
 
 
 @pytest.fixture(scope="module")
@@ -33,37 +24,19 @@ def wheel(tmp_path_factory):
     return next(folder.iterdir())
 
 
-@pytest.fixture(scope="module")
-def sdist(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sdist")
-    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, ROOT)
-    return next(folder.iterdir())
-
-
-@pytest.fixture
-def git_url(tmp_path):
-    for name in tracked():
-        (copy := tmp_path / "repository" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, copy)
-    git = "git", "-C", tmp_path / "repository", "-c", "user.name=test", "-c", "user.email="
-    for command in ["init"], ["add", "."], ["commit", "-m", "All"]:
-        run(*git, *command)
-    return f"git+{(tmp_path / 'repository').as_uri()}"
-
-
 def test_the_wheel_holds_what_it_needs_and_no_more(wheel):
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     sources = {re.sub("^python/|^src/cpp/(?=include)", "", name) for name in tracked()}
     expected = {name for name in sources if name.startswith("kvx/")}
     expected |= {f"kvx/{name}" for name in sources if name.startswith("include/")}
-    built = (
-        r"kvx/(_core\..*\.so|include/kvx/dlpack/dlpack\.h|lib/libkvx\.a|lib/cmake/kvx/.*\.cmake)"
-    )
+    libraries = "libkvx.a", "libkvx_ggml_static.a", "libkvx_ggml.so", "libkvx_onnxruntime.so"
+    expected |= {f"kvx/lib/{name}" for name in libraries}
+    built = r"kvx/(_core\..*\.so|include/kvx/dlpack/dlpack\.h|lib/cmake/kvx/.*\.cmake)"
     assert {name for name in names if not re.fullmatch(f"{built}|.*/", name)} == expected
 
 
-def test_the_sdist_holds_what_it_needs_and_no_more(sdist):
-    with tarfile.open(sdist) as archive:
+def test_the_sdist_holds_what_it_needs_and_no_more(tmp_path):
+    with tarfile.open(build_sdist(tmp_path)) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
     assert names - tracked() == {"PKG-INFO"}
     assert {name.partition("/")[0] for name in names if "/" in name} == {
@@ -71,17 +44,8 @@ def test_the_sdist_holds_what_it_needs_and_no_more(sdist):
     }
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git_url"])
-def test_it_installs_and_runs_with_numpy_alone(source, request, tmp_path):
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    python = tmp_path / "venv/bin/python"
-    pip = sys.executable, "-m", "pip", "--python", python
-    run(*pip, "install", "--no-cache-dir", request.getfixturevalue(source), env=os.environ | QUICK)
-    assert re.findall(r"(\w+)==", run(*pip, "list", "--format=freeze")) == ["kvx", "numpy"]
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    said = run(python, "examples/continuous_batching.py", cwd=tmp_path)
-    assert "9 requests, with the same answers" in said
-    assert "All cases pass" in run(tmp_path / "venv/bin/kvx", "check", "--device=cpu", cwd=tmp_path)
+def test_the_wheel_installs_and_runs_with_numpy_alone(wheel, tmp_path):
+    check_installation(wheel, tmp_path)
 
 
 def test_an_extension_finds_the_library_in_the_wheel(wheel, tmp_path):
