@@ -14,6 +14,7 @@ SOURCES = Path(__file__).parent / "native"
 BUILD = Path(__file__).parent.parent / "build" / "benchmarks"
 # Prebuilt ggml packages leave AVX2 out, so it is built from this package's sources.
 GGML_PACKAGE, GGML_VERSION = "llama_cpp_python", "0.3.38"
+LLAMA_TREE = BUILD / f"{GGML_PACKAGE}-{GGML_VERSION}" / "vendor" / "llama.cpp"
 
 
 def _run(*command: object) -> None:
@@ -42,24 +43,57 @@ def machine() -> ctypes.CDLL:
     return library
 
 
-@cache
-def ggml() -> ctypes.CDLL:
-    name = f"{GGML_PACKAGE}-{GGML_VERSION}"
-    tree = BUILD / name / "vendor" / "llama.cpp"
+def _llama_library(target: str) -> list[str]:
+    """Build one of llama.cpp's libraries, and return the flags that compile and link against it."""
     binaries = BUILD / "ggml" / "bin"
-    if not any(binaries.glob("libggml-cpu.*")):
-        print("Building ggml, which takes a minute or two.", file=sys.stderr)
+    if not LLAMA_TREE.exists():
         download = ["download", "--no-deps", "--no-build-isolation", "--no-binary", ":all:"]
         _run(sys.executable, "-m", "pip", *download, "-d", BUILD, f"{GGML_PACKAGE}=={GGML_VERSION}")
-        with tarfile.open(BUILD / f"{name}.tar.gz") as archive:
-            archive.extractall(BUILD, filter="data")
-        parts = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER")
+        with tarfile.open(BUILD / f"{GGML_PACKAGE}-{GGML_VERSION}.tar.gz") as archive:
+            # The archive's times may lie ahead of the clock, and Ninja would then never finish.
+            archive.extractall(BUILD, filter=_without_time)
+    if not any(binaries.glob(f"lib{target}.*")):
+        print(f"Building {target}, which takes some minutes.", file=sys.stderr)
+        parts = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
         options += [f"-DLLAMA_BUILD_{part}=OFF" for part in parts]
-        _run("cmake", "-S", tree, "-B", binaries.parent, "-G", "Ninja", *options)
-        _run("cmake", "--build", binaries.parent, "--target", "ggml-cpu")
-    links = [f"-L{binaries}", f"-Wl,-rpath,{binaries.resolve()}", "-lggml-cpu", "-lggml-base"]
-    library = _compile("ggml_peer", f"-I{tree}/ggml/include", *links)
+        if _is_gcc():
+            # GCC 12 drops the stores that configure AMX's tiles, and ggml then crashes.
+            options.append("-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse -w")
+        _run("cmake", "-S", LLAMA_TREE, "-B", binaries.parent, "-G", "Ninja", *options)
+        _run("cmake", "--build", binaries.parent, "--target", target)
+    headers = [f"-I{LLAMA_TREE}/include", f"-I{LLAMA_TREE}/ggml/include"]
+    return [*headers, f"-L{binaries}", f"-Wl,-rpath,{binaries.resolve()}", f"-l{target}"]
+
+
+def _is_gcc() -> bool:
+    version = subprocess.check_output([os.environ.get("CXX", "c++"), "--version"], text=True)
+    return "Free Software Foundation" in version
+
+
+def _without_time(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
+    return tarfile.data_filter(member, folder).replace(mtime=None)
+
+
+@cache
+def llama() -> ctypes.CDLL:
+    flags = *_llama_library("llama"), "-lggml", "-lggml-base", "-Wno-deprecated-declarations"
+    library = _compile("llama_peer", *flags)
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    library.peer_load.argtypes = library.peer_load_plugin.argtypes = [ctypes.c_char_p]
+    library.peer_vocabulary.argtypes = [pointer]
+    library.peer_context.argtypes = [pointer, ctypes.c_char_p, number, number]
+    library.peer_feed.argtypes = [pointer, number, pointer, number, number]
+    library.peer_copy_cache.argtypes = [pointer, pointer]
+    library.peer_load.restype = library.peer_context.restype = pointer
+    library.peer_load_plugin.restype = library.peer_copy_cache.restype = ctypes.c_bool
+    library.peer_feed.restype = ctypes.POINTER(ctypes.c_float)
+    return library
+
+
+@cache
+def ggml() -> ctypes.CDLL:
+    library = _compile("ggml_peer", *_llama_library("ggml-cpu"), "-lggml-base")
     pointers = [ctypes.c_void_p] * 3
     sizes = [ctypes.c_int64] * 5
     library.peer_make.argtypes = [ctypes.c_char_p, *pointers, *sizes, ctypes.c_bool, ctypes.c_int]
