@@ -13,6 +13,12 @@ from support.programs import need_program, run
 
 DLPACK = Path(importlib.util.find_spec("tvm_ffi").origin).parent / "include"
 JSON = Path(importlib.util.find_spec("nlohmann_json").origin).parent / "include"
+ARM_OPTIONS = (
+    "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+    "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc",
+    "-DCMAKE_SYSTEM_NAME=Linux",
+    "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+)
 on_x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux"
 )
@@ -43,17 +49,10 @@ def build_for_here():
 
 
 def build_for_arm():
-    """Builds static programs for 64-bit Arm, which qemu can run, and the shared library."""
-    compiler = need_program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
-    return build(
-        "aarch64",
-        f"-DCMAKE_CXX_COMPILER={compiler}",
-        f"-DCMAKE_C_COMPILER={compiler.replace('g++', 'gcc')}",
-        "-DCMAKE_SYSTEM_NAME=Linux",
-        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
-        "-DCMAKE_EXE_LINKER_FLAGS=-static",
-        target="kvx_tests kvx_c_tests kvx_shared",
-    )
+    """Builds static programs for 64-bit Arm, which qemu can run, and the shared libraries."""
+    need_program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
+    targets = "kvx_tests kvx_c_tests kvx_shared kvx_ggml_plugin kvx_onnxruntime_plugin"
+    return build("aarch64", *ARM_OPTIONS, "-DCMAKE_EXE_LINKER_FLAGS=-static", target=targets)
 
 
 def instruction_sets(report):
