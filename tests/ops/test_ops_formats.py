@@ -61,6 +61,7 @@ def test_each_pool_has_its_own_format_or_none():
 )
 @pytest.mark.parametrize("queries", [1, 20])
 @pytest.mark.parametrize("head_major", [False, True])
+@pytest.mark.sampled
 def test_paged_attention(isa, key_format, value_format, dim, value_dim, queries, head_major):
     table, lengths = np.random.default_rng(0).permutation(40).reshape(2, 20), [100, 33]
     sides = (key_format, dim), (value_format, value_dim)

@@ -29,9 +29,11 @@ def test_the_wheel_holds_what_it_needs_and_no_more(wheel):
     sources = {re.sub("^python/|^src/cpp/(?=include)", "", name) for name in tracked()}
     expected = {name for name in sources if name.startswith("kvx/")}
     expected |= {f"kvx/{name}" for name in sources if name.startswith("include/")}
+    executorch = {name for name in sources if name.startswith("src/hosts/executorch/")}
+    expected |= {name.replace("src/hosts", "kvx/lib/cmake/kvx") for name in executorch}
     libraries = "libkvx.a", "libkvx_ggml_static.a", "libkvx_ggml.so", "libkvx_onnxruntime.so"
     expected |= {f"kvx/lib/{name}" for name in libraries}
-    built = r"kvx/(_core\..*\.so|include/kvx/dlpack/dlpack\.h|lib/cmake/kvx/.*\.cmake)"
+    built = r"kvx/(_core\..*\.so|include/kvx/dlpack/dlpack\.h|lib/cmake/kvx/kvx[^/]*\.cmake)"
     assert {name for name in names if not re.fullmatch(f"{built}|.*/", name)} == expected
 
 

@@ -24,6 +24,7 @@ inline constexpr std::string_view kKnownReleases[] = {
     "0.16.0",  // PyPI llama-cpp-python==0.3.34
     "0.20.0",  // PyPI llama-cpp-python==0.3.35
     "0.25.3",  // PyPI llama-cpp-python==0.3.36
+    "0.27.0",  // libggml0 0.27.0-1 of Debian unstable
     "1.0.0",   // PyPI llama-cpp-python==0.3.38
 };
 
