@@ -127,7 +127,7 @@ class _Edits:
 class Sequence(_Edits):
     def append(self, layer: int, k: object, v: object, queue: Queue | None, /) -> None: ...
     def attend(
-        self, layer: int, q: object, queue: Queue | None, **options: object
+        self, layer: int, q: object, queue: Queue | None, *options: object
     ) -> tuple[Array, Array | None]: ...
     def read(
         self, layer: int, start: int, stop: int | None, dlpack_code: int, bits: int, exact: bool, /
@@ -297,7 +297,6 @@ def paged_attention(
     v_pool: object,
     block_table: object,
     lengths: object,
-    *,
     key_scale: object,
     value_scale: object,
     window: int | None,

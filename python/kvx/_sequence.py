@@ -249,24 +249,25 @@ class Sequence:
             >>> out.shape, lse.shape
             ((1, 8, 64), (1, 8))
         """
+        # The options go in the order of attend_keywords(), as so many keywords slow a small call.
         result, lse = self._native.attend(
             layer,
             q,
             None if queue is None else native_queue("attend", queue),
-            k=k,
-            v=v,
-            causal=causal,
-            scale=scale,
-            mask=mask,
-            positions=positions,
-            softcap=softcap,
-            alibi=alibi,
-            sink_logits=sink_logits,
-            return_lse=return_lse,
-            out=out,
-            sparse=None if sparse is None else native_override(self._shared.sparse, sparse),
-            blocks=blocks,
-            importance=importance,
+            causal,
+            return_lse,
+            importance,
+            scale,
+            softcap,
+            alibi,
+            None if sparse is None else native_override(self._shared.sparse, sparse),
+            k,
+            v,
+            mask,
+            positions,
+            sink_logits,
+            out,
+            blocks,
         )
         return attention_results(converter(q, pending=queue is not None), out, result, lse)
 

@@ -27,7 +27,12 @@ def generated(tmp_path_factory):
 
 
 def fold_attend_keywords(arguments):
-    """The stub writes `**options` for attend's keywords, which come last, from `causal` on."""
+    """The stub writes `**options` or `*options` for attend's options, from `causal` on."""
+    names = [argument.arg for argument in arguments.args]
+    if "causal" in names:
+        count = len(names) - names.index("causal")
+        del arguments.args[-count:], arguments.defaults[-count:]
+        arguments.vararg = ast.arg("options")
     names = [argument.arg for argument in arguments.kwonlyargs]
     if "causal" in names:
         first = names.index("causal")

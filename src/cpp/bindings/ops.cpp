@@ -105,9 +105,10 @@ void bind_ops(nb::module_& module) {
              "rewinds"_a.none(), "slot_remap"_a.none(), "batch_slots"_a.none(),
              "block_table"_a.none(), "head_major"_a);
   define_attending(module, "paged_attention", paged_attention, "q"_a.none(), "k_pool"_a.none(),
-                   "v_pool"_a.none(), "block_table"_a.none(), "lengths"_a.none(), nb::kw_only(),
+                   "v_pool"_a.none(), "block_table"_a.none(), "lengths"_a.none(),
                    "key_scale"_a.none(), "value_scale"_a.none(), "window"_a.none(),
-                   "sink_tokens"_a.none(), "key_format"_a.none(), "value_format"_a.none());
+                   "sink_tokens"_a.none(), "key_format"_a.none(), "value_format"_a.none(),
+                   nb::kw_only());
   define(module, "merge_attention", merge_attention);
   define(module, "rotate", rotate_rows);
 }

@@ -179,7 +179,7 @@ void bind_sequence(nb::module_& module) {
   destroy_without_gil(type);
   define(type, "append", append_to_sequence);
   define_attending(type, "attend", attend_in_sequence, "layer"_a.none(), "q"_a.none(),
-                   "queue"_a.none(), nb::kw_only());
+                   "queue"_a.none());
 
   define(type, "read", read_tokens);
   define(type, "read_codes", read_codes);
