@@ -41,8 +41,7 @@ def node_counts(errors):
 @pytest.fixture(scope="module")
 def libraries():
     """llama.cpp's libraries, with the CPU's back end loaded at run time, as in its releases."""
-    options = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_BACKEND_DL=ON"
-    return build_llama("loadable", *options, target="llama ggml-cpu") / "bin"
+    return build_llama("loadable", "-DGGML_BACKEND_DL=ON", target="llama ggml-cpu") / "bin"
 
 
 def linked_to(libraries):
@@ -60,7 +59,7 @@ def test_ggmls_own_tests_of_flash_attention(libraries):
     program = libraries / "test-backend-ops"
     if not program.exists():
         source = llama_source() / "tests/test-backend-ops.cpp"
-        run("c++", "-std=c++17", "-O1", source, "-o", program, *linked_to(libraries))
+        run("c++", "-std=c++17", source, "-o", program, *linked_to(libraries))
     output, errors = output_of(*KVX_RUN, program, "-o", "FLASH_ATTN_EXT", "-b", "CPU")
     passed, cases = map(int, re.search(r"(\d+)/(\d+) tests passed", output).groups())
     served, left = node_counts(errors)

@@ -56,7 +56,7 @@ def _without_time(member, folder):
 
 
 def build_llama(name, *options, version=NEWEST_SOURCE, target="ggml"):
-    """Builds a part of llama.cpp, with little optimization unless the options ask for it."""
+    """Builds a part of llama.cpp, with little optimization, as no test times it."""
     parts = "COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP"
     defaults = [f"-DLLAMA_BUILD_{part}=OFF" for part in parts]
     defaults += "-DCMAKE_BUILD_TYPE=MinSizeRel", "-DGGML_NATIVE=OFF", "-DBUILD_SHARED_LIBS=ON"
