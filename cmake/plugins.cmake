@@ -28,9 +28,10 @@ function(kvx_add_plugin runtime)
     target_link_options(${target} PRIVATE LINKER:--gc-sections,--as-needed,-z,nodelete,-z,defs
       "LINKER:--version-script=${exports}" $<$<BOOL:${ANDROID}>:LINKER:-z,max-page-size=16384>)
     # A plug-in that loaded the system's C++ runtime would keep a host from loading its newer one.
+    # libgcc stays shared, as an exception of the host's would abort in a second unwinder.
     check_linker_flag(CXX -static-libstdc++ KVX_HAS_STATIC_LIBSTDCXX)
     if(KVX_HAS_STATIC_LIBSTDCXX AND NOT ANDROID)
-      target_link_options(${target} PRIVATE -static-libstdc++ -static-libgcc)
+      target_link_options(${target} PRIVATE -static-libstdc++)
     endif()
   endif()
   if(KVX_INSTALL)

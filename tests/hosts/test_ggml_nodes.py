@@ -54,12 +54,22 @@ def test_a_mask_that_repeats_over_the_heads_stays_ggmls(libraries):
     assert (status, served) == (0, 0) and "its mask has a shape" in said[0]
 
 
-def altered_ggml(libraries, folder, source):
-    """Returns a folder whose libggml.so is the real one, but for the functions in the C source."""
-    (folder / "altered.c").write_text(source)
+def altered_ggml(libraries, folder, source, suffix="c"):
+    """Returns a folder whose libggml.so is the real one, but for the functions in the source."""
+    (path := folder / f"altered.{suffix}").write_text(source)
     real = f"-Wl,--no-as-needed,-rpath,{libraries}", *libraries.glob("libggml*.so.0")
     real = [x for x in real if "blas" not in str(x) and "vulkan" not in str(x)]
-    run("cc", "-shared", "-fPIC", folder / "altered.c", *real, "-o", folder / "libggml.so")
+    run(
+        "cc",
+        "-shared",
+        "-fPIC",
+        path,
+        *real,
+        f"-L{libraries}",
+        "-lstdc++",
+        "-o",
+        folder / "libggml.so",
+    )
     # The loader's list puts its functions ahead of ggml's own, for ggml's own calls too.
     return {"env": os.environ | {"LD_PRELOAD": str(folder / "libggml.so")}}
 
@@ -104,6 +114,32 @@ def test_an_error_of_kvxs_own_leaves_ggml_alone(libraries):
     [outcome], said = run_cases(libraries, [PLAIN], env=os.environ | {"KVX_ISA": "none"})
     check_stock(PLAIN, outcome)
     assert len(said) == 1 and "KVX_ISA is 'none'" in said[0]
+
+
+THROWING = """
+    #include <dlfcn.h>
+    #include <new>
+    static bool is_failing = false;
+    extern "C" int ggml_backend_graph_compute_async(void*, void*);
+    extern "C" int ggml_graph_compute(void* graph, void* plan) {
+      if (is_failing) throw std::bad_alloc();
+      return ((int (*)(void*, void*))dlsym(RTLD_NEXT, "ggml_graph_compute"))(graph, plan);
+    }
+    extern "C" int ggml_backend_graph_compute(void* backend, void* graph) {
+      is_failing = true;
+      try {
+        return ggml_backend_graph_compute_async(backend, graph);
+      } catch (const std::bad_alloc&) {
+        return -77;
+      }
+    }
+"""
+
+
+def test_an_exception_of_ggmls_reaches_the_program_and_leaves_the_graph_whole(libraries, tmp_path):
+    options = altered_ggml(libraries, tmp_path, THROWING, suffix="cpp")
+    [(status, _, _)], said = run_cases(tmp_path, [PLAIN], **options)
+    assert status == -77 and said == []
 
 
 def test_the_plugin_brings_no_cpp_runtime_and_exports_only_its_entries():

@@ -35,6 +35,10 @@ def shared_cache(sequences, queries_each):
     return np.where(owners % sequences == askers[:, None], 0, -np.inf)
 
 
+def every_fifth(mask):
+    return np.where(np.arange(CELLS) % 5 == 1, mask, -np.inf)
+
+
 def noise(*shape):
     terms = normal(7, *shape, CELLS)
     return np.where(terms > -0.5, terms, -np.inf)
@@ -108,9 +112,9 @@ def _padded(mask):
     return np.pad(mask, padding).astype("f2")
 
 
-def _listed_rows():
+def _listed_rows(change=lambda mask: mask):
     rows = np.stack([np.random.default_rng(seed).permutation(CELLS) for seed in range(3)])
-    mask = np.stack([causal(2, length) for length in (700, 30, 2)])
+    mask = np.stack([change(causal(2, length)) for length in (700, 30, 2)])
     return Case(mask, streams=3, rows=np.where(mask[:, -1] == 0, rows, -1).astype("i4"))
 
 
@@ -137,6 +141,9 @@ CASES = {
     "streams with one mask": Case(noise(5), streams=3, threads=5),
     "a mask for each head": Case(noise(2, 6, 9), streams=2, alibi=4),
     "a mask that changes": Case(causal(4, 100), next_mask=causal(4, 700, window=300)),
+    "every fifth cell": Case(every_fifth(causal(1))),
+    "every fifth cell in prefill": Case(every_fifth(distances(40)), ("q8_0", "q8_0"), alibi=8),
+    "every fifth row of a list": _listed_rows(every_fifth),
     "a list of rows": _listed_rows(),
 }
 

@@ -113,7 +113,7 @@ Tensor view(std::byte* start, DType dtype, Axis outer, Axis middle, Axis inner, 
 
 constexpr Axis kSingle = {1, 0};
 
-// A pool has one block, with the piece's cells. With a list of rows, each cell is a block.
+// A pool has one block, with the piece's cells. With a list of either kind, each cell is a block.
 Tensor pool_of(const Node& attention, Source source, const Piece& piece) {
   const Node& cells = *attention.sources[source];
   const RowType& type = *row_type_of(cells);
@@ -121,7 +121,7 @@ Tensor pool_of(const Node& attention, Source source, const Piece& piece) {
   std::byte* const start = cells.data + piece.stream / streams_per_pool * cells.strides[3];
   const Axis heads = {cells.sizes[2], cells.strides[2]};
   const int64_t row_bytes = cells.sizes[0] / type.values * type.bytes;
-  if (attention.sources[kRows]) {
+  if (attention.sources[kRows] || !piece.listed.empty()) {
     return view(start, kUInt8, {cells.sizes[1], cells.strides[1]}, kSingle, heads, row_bytes);
   }
   const Axis slots = {cells.sizes[1] - piece.begin, cells.strides[1]};
@@ -130,24 +130,32 @@ Tensor pool_of(const Node& attention, Source source, const Piece& piece) {
 
 std::vector<int32_t> blocks_of(const Node& attention, const Piece& piece) {
   const Node* const rows = attention.sources[kRows];
-  if (!rows) return {0};
+  if (!rows) return piece.listed.empty() ? std::vector<int32_t>{0} : piece.listed;
   const auto* const cells =
       reinterpret_cast<const int32_t*>(rows->data + piece.stream * rows->strides[1]);
-  std::vector<int32_t> blocks(cells + piece.begin, cells + piece.end);
-  // The mask hides the padding, so any cell can stand for it.
-  for (int32_t& block : blocks) block = std::max(block, 0);
+  std::vector<int32_t> blocks(piece.end - piece.begin);
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const int64_t column = piece.listed.empty() ? piece.begin + i : piece.listed[i];
+    // The mask hides the padding, so any cell can stand for it.
+    blocks[i] = std::max(cells[column], 0);
+  }
   return blocks;
 }
 
 // kvx takes the tokens before a mask as visible, so this leaves out the columns that are all 0.
 std::optional<Tensor> mask_of(const Node& attention, const Piece& piece) {
-  if (piece.masked_from == piece.end) return std::nullopt;
+  const int64_t columns = piece.end - piece.masked_from;
+  if (columns == 0) return std::nullopt;
+  if (!piece.listed.empty()) {
+    return Tensor(const_cast<uint16_t*>(piece.terms.data()), kFloat16,
+                  {1, 1, piece.queries, columns});
+  }
   const Node& mask = *attention.sources[kMask];
   std::byte* const start = mask.data + piece.stream % mask.sizes[3] * mask.strides[3] +
                            piece.first_query * mask.strides[1] +
                            piece.masked_from * mask.strides[0];
   return view(start, kFloat16, kSingle, {mask.sizes[2], mask.strides[2]},
-              {piece.queries, mask.strides[1]}, piece.end - piece.masked_from);
+              {piece.queries, mask.strides[1]}, columns);
 }
 
 // Describes the piece's queries, or its results, whose two middle axes are swapped.
@@ -207,6 +215,43 @@ void attend_side_by_side(const Node& attention, std::span<const Piece> pieces,
   if (error) std::rethrow_exception(error);
 }
 
+// About how many threads kvx's kernels can keep busy with one piece.
+int64_t useful_threads(const Node& attention, const Piece& piece) {
+  constexpr int64_t kTaskColumns = 256;
+  constexpr int64_t kTaskRows = 32;
+  constexpr int64_t kProductsPerThread = 1 << 16;
+  const Node& q = *attention.sources[kQueries];
+  const int64_t kv_heads = attention.sources[kKeys]->sizes[2];
+  const int64_t rows = piece.queries * q.sizes[2];
+  const int64_t columns = piece.end - piece.begin;
+  const int64_t tasks =
+      std::max(rows / kTaskRows, kv_heads) * std::max<int64_t>(columns / kTaskColumns, 1);
+  return std::clamp<int64_t>(rows * columns * q.sizes[0] / kProductsPerThread, 1, tasks);
+}
+
+// Returns how many of the first pieces all the threads should share, one after the other, for the
+// node to end soonest. Each of the rest goes to one thread.
+size_t count_shared(const Node& attention, std::span<const Piece> pieces, int64_t threads) {
+  // Whole pieces seldom divide evenly among the threads.
+  constexpr double kUnevenness = 1.25;
+  double work_left = 0;
+  for (const Piece& piece : pieces) work_left += piece.work();
+  double shared_time = 0;
+  double best_time = HUGE_VAL;
+  size_t best_count = 0;
+  for (size_t count = 0; count < pieces.size(); ++count) {
+    const double work = pieces[count].work();
+    const double time = shared_time + std::max(work, kUnevenness * work_left / threads);
+    if (time < best_time) {
+      best_time = time;
+      best_count = count;
+    }
+    shared_time += work / std::min(useful_threads(attention, pieces[count]), threads);
+    work_left -= work;
+  }
+  return shared_time <= best_time ? pieces.size() : best_count;
+}
+
 }  // namespace
 
 std::string why_declined(const Api& api, const Node& attention) {
@@ -235,15 +280,9 @@ std::string why_declined(const Api& api, const Node& attention) {
 }
 
 void attend(const Node& attention, std::span<const Piece> pieces, ThreadHost& threads) {
-  // All the threads share each piece, until the rest are small enough to keep them evenly busy.
-  int64_t work_left = 0;
-  for (const Piece& piece : pieces) work_left += piece.work();
-  while (!pieces.empty() && pieces[0].work() * 2 * threads.threads() > work_left) {
-    attend_piece(attention, pieces[0], threads);
-    work_left -= pieces[0].work();
-    pieces = pieces.subspan(1);
-  }
-  if (!pieces.empty()) attend_side_by_side(attention, pieces, threads);
+  const size_t shared = count_shared(attention, pieces, threads.threads());
+  for (const Piece& piece : pieces.first(shared)) attend_piece(attention, piece, threads);
+  if (shared < pieces.size()) attend_side_by_side(attention, pieces.subspan(shared), threads);
 }
 
 }  // namespace kvx::ggml

@@ -78,13 +78,8 @@ class ServedNode {
   SharedPieces& shared_;
 };
 
-}  // namespace
-
-Outcome compute_with_kvx(const Api& api, const Layout& layout, ComputeGraph stock, Backend* backend,
-                         Graph* graph) {
-  Outcome outcome;
-  GraphRun run;
-  std::forward_list<ServedNode> served;
+void serve_nodes(const Api& api, const Layout& layout, Graph* graph, GraphRun& run,
+                 std::forward_list<ServedNode>& served, Outcome& outcome) {
   const int count = api.graph_n_nodes(graph);
   for (int i = 0; i < count; ++i) {
     Node& node = *api.graph_node(graph, i);
@@ -98,7 +93,20 @@ Outcome compute_with_kvx(const Api& api, const Layout& layout, ComputeGraph stoc
       outcome.why_declined = std::move(reason);
     }
   }
+}
 
+}  // namespace
+
+Outcome compute_with_kvx(const Api& api, const Layout& layout, ComputeGraph stock, Backend* backend,
+                         Graph* graph) {
+  Outcome outcome;
+  GraphRun run;
+  std::forward_list<ServedNode> served;
+  try {
+    serve_nodes(api, layout, graph, run, served, outcome);
+  } catch (const std::bad_alloc&) {
+    // The remaining nodes stay ggml's.
+  }
   outcome.status = stock(backend, graph);
   if (run.error) outcome.status = Status::kFailed;
   outcome.error = run.error;

@@ -21,7 +21,8 @@ struct Outcome {
 };
 
 // Runs a graph through `stock`, with kvx's kernels in the attention nodes that it serves. Those are
-// custom nodes meanwhile, so the graph is not split and ggml's threads never leave it.
+// custom nodes meanwhile, so the graph is not split and ggml's threads never leave it. It throws
+// only what `stock` throws.
 Outcome compute_with_kvx(const Api& api, const Layout& layout, ComputeGraph stock, Backend* backend,
                          Graph* graph);
 

@@ -45,13 +45,8 @@ ComputeGraph& compute_slot(Backend* backend) {
 }
 
 Status hooked_compute(Backend* backend, Graph* graph) {
-  Outcome outcome;
-  try {
-    outcome = compute_with_kvx(host.api, host.layout, host.stock_compute, backend, graph);
-  } catch (const std::bad_alloc&) {
-    outcome.status = Status::kFailed;
-    outcome.error = std::current_exception();
-  }
+  const Outcome outcome =
+      compute_with_kvx(host.api, host.layout, host.stock_compute, backend, graph);
   report_graph(outcome);
   return outcome.status;
 }

@@ -26,7 +26,7 @@ class PieceBuilder {
     }
     // A call for each query would cost more than a few columns do.
     constexpr int64_t kFreeColumns = 128;
-    const int64_t paid_for = (queries_ + 1) * (together - kFreeColumns);
+    const int64_t paid_for = (std::ssize(rows_) + 1) * (together - kFreeColumns);
     if (paid_for > (needed_ + own) * 3 / 2) return false;
 
     for (size_t i = 0; i < columns; ++i) {
@@ -34,7 +34,8 @@ class PieceBuilder {
       changed_[i] |= row[i] & kAllButSign;
     }
     needed_ += own;
-    ++queries_;
+    shown_count_ = together;
+    rows_.push_back(row);
     return true;
   }
 
@@ -46,18 +47,37 @@ class PieceBuilder {
         std::find_if(shown_.begin(), shown_.begin() + end, is_set) - shown_.begin();
     const int64_t masked_from =
         std::find_if(changed_.begin() + begin, changed_.begin() + end, is_set) - changed_.begin();
-    const Piece piece{stream, next_query - queries_, queries_, begin, masked_from, end};
+    Piece piece{stream, next_query - std::ssize(rows_), std::ssize(rows_), begin, masked_from, end};
+    if (2 * shown_count_ < end - begin) list_columns(piece);
     std::ranges::fill(shown_, 0);
     std::ranges::fill(changed_, 0);
-    queries_ = 0;
+    rows_.clear();
     needed_ = 0;
     return piece;
   }
 
  private:
+  // Sequences that grow together in one cache take turns in its cells, so no whole tile is hidden.
+  void list_columns(Piece& piece) const {
+    for (int64_t column = piece.begin; column < piece.end; ++column) {
+      if (shown_[column]) piece.listed.push_back(static_cast<int32_t>(column));
+    }
+    const auto first_masked =
+        std::ranges::find_if(piece.listed, [&](int32_t column) { return changed_[column] != 0; });
+    for (const uint16_t* const row : rows_) {
+      for (auto column = first_masked; column != piece.listed.end(); ++column) {
+        piece.terms.push_back(row[*column]);
+      }
+    }
+    piece.begin = 0;
+    piece.masked_from = first_masked - piece.listed.begin();
+    piece.end = std::ssize(piece.listed);
+  }
+
   std::vector<uint16_t> shown_;    // not 0 where some row shows the column
   std::vector<uint16_t> changed_;  // not 0 where some row's term is not
-  int64_t queries_ = 0;
+  std::vector<const uint16_t*> rows_;
+  int64_t shown_count_ = 0;
   int64_t needed_ = 0;  // the columns that the rows show, added up
 };
 

@@ -18,6 +18,10 @@ struct Piece {
   int64_t begin;
   int64_t masked_from;
   int64_t end;
+  // If they see few of the columns between their first and their last, this lists those, and the
+  // three numbers above are places in the list. `terms` is then their mask from `masked_from` on.
+  std::vector<int32_t> listed = {};
+  std::vector<uint16_t> terms = {};
 
   int64_t work() const { return queries * (end - begin + 1); }
 };

@@ -8,11 +8,8 @@ extern "C" {
 Device* ggml_backend_dev_by_type(int type);
 #define KVX_DECLARE(Result, name, parameters) Result ggml_##name parameters;
 KVX_GGML_FUNCTIONS(KVX_DECLARE)
-// Only an ELF linker lets a weak function be missing from every library.
-#ifdef __ELF__
 #define KVX_DECLARE_WEAK(Result, name, parameters) [[gnu::weak]] Result ggml_##name parameters;
 KVX_GGML_OPTIONAL_FUNCTIONS(KVX_DECLARE_WEAK)
-#endif
 }
 
 }  // namespace kvx::ggml
@@ -22,8 +19,6 @@ bool kvx_ggml_install() {
   Api api;
 #define KVX_ASSIGN(Result, name, parameters) api.name = ggml_##name;
   KVX_GGML_FUNCTIONS(KVX_ASSIGN)
-#ifdef __ELF__
   KVX_GGML_OPTIONAL_FUNCTIONS(KVX_ASSIGN)
-#endif
   return hook_and_check(api, ggml_backend_dev_by_type(kCpuDeviceType));
 }
