@@ -1,7 +1,6 @@
 """kvx run as a launcher, and kvx.get_plugin. These need no ggml."""
 
 import os
-import pty
 import shutil
 import signal
 import subprocess
@@ -10,19 +9,10 @@ from pathlib import Path
 
 import kvx
 import pytest
-from kvx._cli import launcher
+from kvx._cli.run import environment_with
+from support.programs import run
 
 KVX_RUN = sys.executable, "-m", "kvx", "run"
-# Prints the name of each signal that it gets, and ends with status 7 on SIGTERM.
-LISTENER = """if True:
-    import signal
-    awaited = {signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGTERM}
-    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    print("ready", flush=True)
-    while (number := signal.sigwait(awaited)) != signal.SIGTERM:
-        print(signal.Signals(number).name, flush=True)
-    raise SystemExit(7)
-"""
 
 
 def kvx_run(*words, **options):
@@ -62,42 +52,31 @@ def test_it_ends_by_the_signal_that_ended_the_program(name):
     assert done.returncode == -signal.Signals[name]
 
 
-def test_signals_are_passed_on():
-    command = [*KVX_RUN, "--", sys.executable, "-c", LISTENER]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout.readline() == "ready\n"
-        for sent in signal.SIGINT, signal.SIGHUP, signal.SIGUSR1:
-            process.send_signal(sent)
-            assert process.stdout.readline() == f"{sent.name}\n"
-        process.terminate()
-    assert process.returncode == 7
-
-
-def test_ctrl_c_reaches_the_program_once():
-    terminal, device = pty.openpty()
-    # A session's leader gets the first terminal that it opens as its own.
-    command = "sh", "-c", 'exec "$@" <"$0"', os.ttyname(device), *KVX_RUN, sys.executable
-    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
-    with subprocess.Popen([*command, "-c", LISTENER], **options) as process:
-        assert process.stdout.readline() == "ready\n"
-        # Stopped, the launcher could only pass the signal on after the program has taken its own.
-        process.send_signal(signal.SIGSTOP)
-        os.waitpid(process.pid, os.WUNTRACED)
-        os.write(terminal, b"\x03")
-        assert process.stdout.readline() == "SIGINT\n"
-        process.send_signal(signal.SIGCONT)
-        process.terminate()
-        assert process.stdout.read() == ""
-    os.close(terminal)
-    os.close(device)
+def test_the_program_is_the_process_that_was_started_so_that_each_signal_reaches_it_once(tmp_path):
+    source = """if True:
+        import os, signal
+        try:
+            os.wait()
+        except ChildProcessError:
+            print(os.getpid(), flush=True)
+        signal.pause()
+    """
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
+    command, environment = [*KVX_RUN, sys.executable, "-c", source], {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, env=os.environ | environment, **options) as process:
+        assert int(process.stdout.readline()) == process.pid and any(tmp_path.iterdir())
+        os.killpg(process.pid, signal.SIGKILL)
+        assert process.stderr.read().startswith(b"kvx was not used")
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_plugin_in_a_folder_with_a_space_is_preloaded_beside_the_users_own(tmp_path):
+def test_a_plugin_in_a_folder_with_a_space_is_preloaded_beside_the_users_own(tmp_path, monkeypatch):
     (folder := tmp_path / "my files:1").mkdir()
     plugin = shutil.copy(kvx.get_plugin("ggml"), folder)
-    script = 'cat /proc/self/maps; echo "next=$KVX_GGML_NEXT_BACKEND"'
-    own = {"LD_PRELOAD": "libanl.so.1", "GGML_BACKEND_PATH": "own.so"}
-    command = sys.executable, "-I", launcher.__file__, plugin, "sh", "-c", script
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | own)
-    assert plugin in done.stdout and "libanl" in done.stdout and "next=own.so" in done.stdout
+    monkeypatch.setenv("LD_PRELOAD", "libanl.so.1")
+    monkeypatch.setenv("GGML_BACKEND_PATH", "own.so")
+    environment = environment_with(plugin, tmp_path)
+    loaded = run("cat", "/proc/self/maps", env=environment)
+    assert plugin in loaded and "libanl" in loaded
+    assert environment["KVX_GGML_NEXT_BACKEND"] == "own.so"

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from .. import get_plugin
-from . import launcher
+from . import watcher
 from .errors import UserError, as_user_errors
+
+PRELOAD = "DYLD_INSERT_LIBRARIES" if sys.platform == "darwin" else "LD_PRELOAD"
 
 
 def add_command(commands: Any) -> None:
@@ -29,16 +35,54 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
+def environment_with(plugin: str, folder: Path) -> dict[str, str]:
+    """The environment in which ggml loads the plug-in, which reports to a file in `folder`."""
+    environment = dict(os.environ)
+    # The loader splits its list at spaces and colons, and has no way to quote them.
+    if " " in plugin or ":" in plugin:
+        link = folder / Path(plugin).name
+        link.symlink_to(plugin)
+        plugin = str(link)
+    environment[PRELOAD] = ":".join(filter(None, [environment.get(PRELOAD), plugin]))
+    if own_backend := environment.get("GGML_BACKEND_PATH"):
+        environment.setdefault("KVX_GGML_NEXT_BACKEND", own_backend)
+    environment["GGML_BACKEND_PATH"] = plugin
+    environment["KVX_GGML_REPORT"] = str(folder / watcher.REPORT)
+    return environment
+
+
+def start_watcher(folder: Path) -> int:
+    """Return the descriptor whose closing tells the watcher that the program has ended."""
+    (folder / watcher.REPORT).touch()
+    watched, held = os.pipe()
+    # In a session of its own, it outlives the signals that end the program's group.
+    command = [sys.executable, "-I", "-S", watcher.__file__, str(folder)]
+    subprocess.run(command, stdin=watched, stdout=subprocess.DEVNULL, start_new_session=True)
+    os.set_inheritable(held, True)
+    return held
+
+
 def run(options: argparse.Namespace) -> None:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command or not command[0]:
         raise UserError("there is no program to run. Try: kvx run -- llama-server -m model.gguf")
     with as_user_errors(FileNotFoundError):
         plugin = get_plugin("ggml")
+    folder = Path(tempfile.mkdtemp(prefix="kvx-run-"))
+    environment = environment_with(plugin, folder)
     if options.tries:
-        os.environ["KVX_GGML_TRY"] = "1"
+        environment["KVX_GGML_TRY"] = "1"
     if options.verbose:
-        os.environ["KVX_GGML_VERBOSE"] = "1"
-    # A bare interpreter does the waiting. It holds little memory, and has none of numpy's threads,
-    # which would take some of the signals.
-    os.execv(sys.executable, [sys.executable, "-I", "-S", launcher.__file__, plugin, *command])
+        environment["KVX_GGML_VERBOSE"] = "1"
+    held = start_watcher(folder)
+
+    # The program takes this process's place. A parent that passed signals on would double those
+    # that are sent to the whole group, and a second one makes llama.cpp stop at once.
+    for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        os.write(held, b"!")
+        print(f"kvx: cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # as shells do
