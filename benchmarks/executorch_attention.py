@@ -95,9 +95,9 @@ def compare(methods: dict[str, Any], steps: list[list[torch.Tensor]], library: A
     """Checks which kernel each method has and that they agree. Returns the cells of their times."""
     outputs = {}
     for name, method in methods.items():
-        calls = library.kvx_executorch_calls()
+        calls = library.kvx_executorch_served_nodes()
         outputs[name] = method.execute(steps[0])[0]
-        assert (library.kvx_executorch_calls() > calls) == (name == "kvx")
+        assert (library.kvx_executorch_served_nodes() > calls) == (name == "kvx")
     stock, ours = outputs["stock"], outputs["kvx"]
     assert (ours - stock).float().norm() < ERRORS[stock.dtype] * stock.float().norm()
 

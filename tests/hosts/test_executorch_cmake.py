@@ -112,4 +112,6 @@ def test_kvx_as_a_subdirectory(tmp_path):
     )
     ninja = need_program("ninja", "ninja-build")
     link = run(ninja, "-C", folder, "-t", "commands", "-s", "program")
-    assert re.search(r"--undefined=kvx_executorch_calls.*libkvx_executorch\.a.*libkvx\.a", link)
+    assert re.search(
+        r"--undefined=kvx_executorch_served_nodes.*libkvx_executorch\.a.*libkvx\.a", link
+    )

@@ -50,7 +50,7 @@ def _argument(value):
 def load(path):
     """Loads a library that holds kvx's kernel, which registers it."""
     library = ctypes.CDLL(str(path))
-    library.kvx_executorch_calls.restype = ctypes.c_uint64
+    library.kvx_executorch_served_nodes.restype = ctypes.c_int64
     return library
 
 
@@ -81,7 +81,7 @@ def run(driver, name, values, *, stock=False, failing_allocation=0, fields=None)
         for field, value in changes.items():
             setattr(arguments[index], field, value)
 
-    calls = library.kvx_executorch_calls()
+    calls = library.kvx_executorch_served_nodes()
     threads = set(os.listdir("/proc/self/task"))
     with tempfile.TemporaryFile("w+") as log:
         with _logging_to(log):
@@ -96,7 +96,7 @@ def run(driver, name, values, *, stock=False, failing_allocation=0, fields=None)
         message=message,
         values=values,
         out=values[-1].ravel()[: np.prod(shape)].reshape(shape),
-        served=library.kvx_executorch_calls() - calls,
+        served=library.kvx_executorch_served_nodes() - calls,
         pool_tasks=library.pool_tasks(),
         new_threads=set(os.listdir("/proc/self/task")) - threads,
     )

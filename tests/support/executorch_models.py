@@ -97,7 +97,9 @@ def load(path):
 
 def run(path, steps, library=None):
     """Returns the output of each step's inputs, and how many calls the library's kernel served."""
-    count_calls = executorch_calls.load(library).kvx_executorch_calls if library else lambda: 0
+    count_calls = (
+        executorch_calls.load(library).kvx_executorch_served_nodes if library else lambda: 0
+    )
     before = count_calls()
     method = load(path)
     outputs = [method.execute(_tensors(inputs))[0].double().numpy() for inputs in steps]

@@ -28,7 +28,7 @@ struct Operator {
 constexpr Operator kCustomSdpa = {"llama::custom_sdpa.out", 3, read_custom_sdpa};
 constexpr Operator kSdpaWithKvCache = {"llama::sdpa_with_kv_cache.out", 5, read_sdpa_with_kv_cache};
 
-std::atomic<uint64_t> served_calls = 0;
+std::atomic<int64_t> served_nodes = 0;
 
 runtime::OpFunction find_kernel(const char* name, runtime::KernelKey key) {
   for (const runtime::Kernel& kernel : runtime::get_registered_kernels()) {
@@ -48,7 +48,7 @@ void serve(const Operator& op, Context& context, Arguments arguments) {
   const runtime::internal::EventTracerProfileOpScope profiled(tracer, op.name);
   attend(op.read(arguments));
   runtime::internal::event_tracer_log_evalue(tracer, *arguments[arguments.size() - 1]);
-  served_calls.fetch_add(1, std::memory_order_relaxed);
+  served_nodes.fetch_add(1, std::memory_order_relaxed);
 }
 
 void leave_to_stock(const Operator& op, Context& context, Arguments arguments, const char* reason) {
@@ -122,6 +122,6 @@ struct Registration {
 }  // namespace kvx::executorch_host
 
 // target.cmake makes the linker ask for this function, which keeps `registration` in the program.
-uint64_t kvx_executorch_calls(void) {
-  return kvx::executorch_host::served_calls.load(std::memory_order_relaxed);
+int64_t kvx_executorch_served_nodes(void) {
+  return kvx::executorch_host::served_nodes.load(std::memory_order_relaxed);
 }

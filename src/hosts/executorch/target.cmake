@@ -28,10 +28,10 @@ function(kvx_add_executorch_target)
 
   # Nothing calls the registration, so the linker would drop it unless told to look for its file.
   if(APPLE)
-    target_link_options(kvx_executorch INTERFACE LINKER:-u,_kvx_executorch_calls)
+    target_link_options(kvx_executorch INTERFACE LINKER:-u,_kvx_executorch_served_nodes)
   else()
     # The registry keeps pointers into a shared library that holds the kernel, so it must stay loaded.
-    target_link_options(kvx_executorch INTERFACE LINKER:--undefined=kvx_executorch_calls
+    target_link_options(kvx_executorch INTERFACE LINKER:--undefined=kvx_executorch_served_nodes
       "$<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>>:LINKER:-z$<COMMA>nodelete>")
   endif()
 endfunction()

@@ -1,4 +1,5 @@
 // Calls a kernel of ExecuTorch's registry with any arguments, also those that no export would give.
+#include <executorch/extension/memory_allocator/malloc_memory_allocator.h>
 #include <executorch/runtime/core/exec_aten/util/dim_order_util.h>
 #include <executorch/runtime/kernel/kernel_runtime_context.h>
 #include <executorch/runtime/kernel/operator_registry.h>
@@ -93,7 +94,8 @@ int run_kernel(const char* name, bool stock, Argument* arguments, int count,
 
   const auto kernel = get_op_function_from_registry(name, {key.data(), stock ? 0 : key.size()});
   if (!kernel.ok()) return int(kernel.error());
-  KernelRuntimeContext context;
+  executorch::extension::MallocMemoryAllocator temporaries;
+  KernelRuntimeContext context(nullptr, &temporaries);
   most_tasks = 0;
   allocations_to_failure = failing_allocation;
   kernel.get()(context, {stack.data(), stack.size()});

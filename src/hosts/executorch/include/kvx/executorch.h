@@ -8,8 +8,8 @@
 extern "C" {
 #endif
 
-// Counts the attention calls that kvx has served, in all threads.
-__attribute__((visibility("default"))) uint64_t kvx_executorch_calls(void);
+// Counts the attention nodes that kvx has computed so far, in all threads.
+__attribute__((visibility("default"))) int64_t kvx_executorch_served_nodes(void);
 
 #ifdef __cplusplus
 }
