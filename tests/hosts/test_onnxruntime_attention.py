@@ -121,6 +121,13 @@ def test_a_query_that_sees_nothing_gets_zeros(hidden):
     check(make_feeds(6, 9) | {"attn_mask": mask}, with_stock=True)
 
 
+def test_the_lowest_finite_mask_hides_nothing_if_every_token_has_it():
+    feeds = make_feeds(2, 9) | {"attn_mask": np.full((2, 9), np.finfo(np.float32).min)}
+    (out,) = load(make_model("Attention", feeds, ["Y"])).run(None, feeds)
+    means = feeds["V"].mean(2, np.float64, keepdims=True).repeat(HEADS // KV_HEADS, 1)
+    assert_near(out, means.repeat(2, 2))
+
+
 @since(24)
 @pytest.mark.parametrize("is_causal", [0, 1])
 @pytest.mark.parametrize("queries", [1, 6])

@@ -23,7 +23,6 @@ SMOLLM2_BASE = "HuggingFaceTB/SmolLM2-135M"
 TINY = {
     "llama": "do_rotary",
     "qwen3": "do_rotary",
-    "mistral": "local_window_size",
     "gemma2": "softcap",
     "gpt_oss": "sliding_window_cache",
 }

@@ -231,3 +231,32 @@ def test_several_threads_may_run_one_session():
         results = list(pool.map(lambda feeds: session.run(None, feeds), steps))
     for feeds, (out, *_) in zip(steps, results, strict=True):
         assert_near(out, group_query_attention(feeds, **with_heads(feeds))[0])
+
+
+@since(32)
+def test_random_lengths_either_match_the_model_or_raise_an_error():
+    random = np.random.default_rng(0)
+    sessions = {}
+    served = 0
+    for _ in range(1500):
+        batch, queries, capacity = random.integers([1, 1, 0], [3, 6, 12])
+        feeds = make_feeds(queries, [12] * batch, capacity, extras=["rotary", "bias"])
+        feeds["seqlens_k"] = lengths(*random.integers(-1, 13, batch))
+        feeds["total_sequence_length"] = lengths(random.integers(0, 13))
+        has_counts, evicts, adds_nothing = random.random(3) < [0.4, 0.4, 0.1]
+        if has_counts:
+            feeds["query_seqlens"] = lengths(*random.integers(0, queries + 2, batch))
+        if adds_nothing:
+            feeds |= {name: feeds[name][:, :0] for name in ("key", "value")}
+        attributes = {"local_window_size": 3, "sliding_window_cache": int(evicts)}
+        if (has_counts, evicts) not in sessions:
+            sessions[has_counts, evicts] = load(make_gqa(feeds, **attributes))
+        try:
+            out, *_ = sessions[has_counts, evicts].run(None, feeds)
+        except Exception as error:
+            assert "kvx: GroupQueryAttention: " in str(error)
+            continue
+        expected, _ = group_query_attention(feeds, **with_heads(feeds, **attributes))
+        assert_near(out, expected)
+        served += 1
+    assert served > 300

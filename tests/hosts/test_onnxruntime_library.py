@@ -7,9 +7,10 @@ import kvx
 import numpy as np
 import pytest
 from onnx import helper
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 from support.onnx_gqa import make_feeds, make_gqa, with_heads
 from support.onnx_model import assert_near, group_query_attention
-from support.onnx_nodes import load, make_model, normal, since, wrap_nodes
+from support.onnx_nodes import INPUTS, load, make_model, normal, since, wrap_nodes
 from support.paths import ROOT, TESTS
 from support.programs import need_program, run, run_python
 
@@ -68,6 +69,15 @@ def test_the_real_schema_still_checks_nodes_and_infers_types():
     assert {output.type for output in load(make_gqa(feeds)).get_outputs()} == {"tensor(float16)"}
     with pytest.raises(Exception, match="Unrecognized attribute: unheard_of"):
         load(make_gqa(feeds, unheard_of=1))
+
+
+def test_group_query_attention_has_nothing_that_the_library_overlooks():
+    (schema,) = (x for x in get_all_operator_schema() if x.name == "GroupQueryAttention")
+    sources = "".join(path.read_text() for path in (ROOT / "src/hosts/onnxruntime").glob("*.cpp"))
+    unread = {name for name in schema.attributes if f'"{name}"' not in sources}
+    # These only matter with the norms' weights, which are refused.
+    assert unread <= {"qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"}
+    assert [x.name for x in schema.inputs] == INPUTS[schema.name][: len(schema.inputs)]
 
 
 @ON_LINUX

@@ -9,7 +9,7 @@ from support.programs import run
 
 pytestmark = pytest.mark.slow
 # The oldest release that is served, and those on either side of the change in windows.
-RELEASES = os.environ.get("KVX_TEST_ONNXRUNTIME", "1.20.1 1.23.2 1.24.1").split()
+RELEASES = ["1.20.1", "1.23.2", "1.24.1"]
 FILES = [TESTS / f"hosts/test_onnxruntime_{name}.py" for name in ("gqa", "attention", "library")]
 
 

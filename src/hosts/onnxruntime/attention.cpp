@@ -46,15 +46,16 @@ class AttentionKernel final : public Kernel {
     if (const auto mask = call.optional_input(kMask)) {
       operands.mask = read_mask(*mask, operands.q, tokens);
       // The tokens that a short mask lacks are hidden.
-      for (Extent& extent : extents)
-        extent.tokens = std::min(extent.tokens, operands.mask->shape[3]);
+      const int64_t columns = operands.mask->shape[3];
+      for (Extent& extent : extents) extent.tokens = std::min(extent.tokens, columns);
     }
 
     const int64_t value_dim = operands.v.shape[kDim];
-    operands.out =
-        given_q.ndim == 3
-            ? split_heads("Y", call.output(kY, {batch, queries, heads * value_dim}), heads)
-            : from_head_major(call.output(kY, {batch, heads, queries, value_dim}));
+    if (given_q.ndim == 3) {
+      operands.out = split_heads("Y", call.output(kY, {batch, queries, heads * value_dim}), heads);
+    } else {
+      operands.out = from_head_major(call.output(kY, {batch, heads, queries, value_dim}));
+    }
     operands.k = join(call, "past_key", past_key, operands.k, has_present_key_, kPresentKey);
     operands.v =
         join(call, "past_value", past_value, operands.v, has_present_value_, kPresentValue);
