@@ -33,7 +33,8 @@ def parameters(thing):
 
 
 def c_names(headers=("kvx.h",)):
-    header = "".join((ROOT / "src/cpp/include/kvx" / name).read_text() for name in headers)
+    header = "".join(next(ROOT.glob(f"src/**/include/kvx/{x}")).read_text() for x in headers)
+    header = header.replace('__attribute__((visibility("default")))', "KVX_API")
     header = re.sub(r"\s+", " ", re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL))
     for result, name, arguments in re.findall(r"KVX_API ([^;(]*) (kvx_\w+)(\(.*?\));", header):
         yield f"{name}{arguments} -> {result}"
@@ -47,7 +48,8 @@ def command_names():
 
 
 def test_the_public_surface_is_the_listed_one():
-    found = [*python_names("kvx", kvx), *c_names(["kvx.h", "ggml_plugin.h"]), *command_names()]
+    found = [*python_names("kvx", kvx), *command_names()]
+    found += c_names(["kvx.h", "ggml_plugin.h", "executorch.h"])
     for name in "llama_cpp", "mlx_lm", "transformers":
         found += python_names(f"kvx.{name}", getattr(kvx, name))
     listed = (ROOT / "tests/public_names.txt").read_text().splitlines()

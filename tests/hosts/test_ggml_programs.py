@@ -55,11 +55,12 @@ def test_the_declarations_agree_with_ggmls_headers():
     run("c++", *flags, HOSTS / "ggml_abi_test.cpp")
 
 
-def test_ggmls_own_tests_of_flash_attention(libraries):
+def test_ggmls_own_tests_of_flash_attention():
+    libraries = build_llama("optimized", "-DCMAKE_BUILD_TYPE=Release") / "bin"
     program = libraries / "test-backend-ops"
     if not program.exists():
         source = llama_source() / "tests/test-backend-ops.cpp"
-        run("c++", "-std=c++17", source, "-o", program, *linked_to(libraries))
+        run("c++", "-std=c++17", "-O1", source, "-o", program, *linked_to(libraries))
     output, errors = output_of(*KVX_RUN, program, "-o", "FLASH_ATTN_EXT", "-b", "CPU")
     passed, cases = map(int, re.search(r"(\d+)/(\d+) tests passed", output).groups())
     served, left = node_counts(errors)

@@ -108,7 +108,7 @@ def test_the_shared_library_exports_the_public_symbols_and_no_others(prefix):
     names = {re.sub(r"^.* for |\[abi:\w+\]|[(@].*", "", line) for line in listing.splitlines()}
     names -= {"KVX_C", f"KVX_CXX_{kvx.__version__}"}  # the symbols' versions
     listed = (ROOT / "tests/public_names.txt").read_text()
-    promised = re.findall(r"^kvx_(?!ggml_)\w+", listed, re.MULTILINE)  # Those are the plug-in's.
+    promised = re.findall(r"^kvx_(?!ggml_|executorch_)\w+", listed, re.MULTILINE)
     assert {name for name in names if "::" not in name} == set(promised)
     headers = "".join(path.read_text() for path in prefix.glob("include/kvx/*.h"))
     for name in names - set(promised):
