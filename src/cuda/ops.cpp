@@ -147,6 +147,7 @@ void CudaOperations::store_rows(StoreRowsJob job) {
 void CudaOperations::encode(const TransferJob& job) {
   Work work = begin();
   work.note_callers_memory(job.keys.codes, 1);
+  work.note_callers_memory(job.keys.scales, sizeof(float));
   PackedTables packed;
   packed.pack(job.segments, job.keys.block_size);
   const Tables tables = packed.at(work.upload(packed.bytes()));

@@ -44,6 +44,11 @@ EncodedRows encode_rows(const OpChecks& checks, const char* name, const Tensor& 
   const Tensor codes = allocate_like(shape);
   if (count == 0) return {codes, pool_codes};
 
+  Tensor scales;
+  if (known.scaling == Scaling::kOne) {
+    std::vector<float> ones(heads, 1);
+    scales = copy_to(Tensor(ones.data(), kFloat32, {heads}), checks.device);
+  }
   // The codes are one block, which holds all the rows.
   const int32_t block = 0;
   const Segment segment{.blocks = &block, .end = count, .count = count, .batch = 0, .first = 0};
@@ -54,6 +59,7 @@ EncodedRows encode_rows(const OpChecks& checks, const char* name, const Tensor& 
                           .codes = codes.bytes(),
                           .slot_stride = heads * row_bytes,
                           .head_stride = row_bytes,
+                          .scales = reinterpret_cast<float*>(scales.bytes()),
                           .memory = checks.device};
   get_device(checks.device)
       .operations()
