@@ -34,6 +34,7 @@ static_assert(sizeof(Registration) == sizeof(ggml_backend_reg));
 
 static_assert(int(Status::kFailed) == GGML_STATUS_FAILED);
 static_assert(int(Status::kSuccess) == GGML_STATUS_SUCCESS);
+static_assert(kNoOp == GGML_OP_NONE);
 static_assert(kCpuDeviceType == GGML_BACKEND_DEVICE_TYPE_CPU && kAllThreads == GGML_N_TASKS_MAX);
 
 // Two types are passed alike if they have one size, and both or neither are floats.

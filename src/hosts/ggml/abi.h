@@ -15,6 +15,7 @@ struct Graph;
 enum class Type : int32_t { kF32 = 0, kF16 = 1, kQ4_0 = 2, kQ8_0 = 8, kI32 = 26, kBF16 = 30 };
 enum class Status : int32_t { kFailed = -1, kSuccess = 0 };
 inline constexpr int kCpuDeviceType = 0;
+inline constexpr int32_t kNoOp = 0;  // of a graph's inputs
 
 // A tensor, which is also the operation that computes it. Its fastest axis comes first.
 struct Node {

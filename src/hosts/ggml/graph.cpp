@@ -87,6 +87,8 @@ void serve_nodes(const Api& api, const Layout& layout, Graph* graph, GraphRun& r
     if (node.op != layout.attention_op) continue;
     std::string reason = why_declined(api, node);
     if (reason.empty()) {
+      // The first node is served whatever its size, so that a short run still shows kvx at work.
+      if (outcome.served > 0 && is_tiny(node)) continue;
       served.emplace_front(node, layout.custom_op, run);
       ++outcome.served;
     } else if (outcome.declined++ == 0) {

@@ -111,6 +111,20 @@ std::vector<Piece> cut_into_pieces(const Node& attention) {
   return pieces;
 }
 
+bool is_tiny(const Node& attention) {
+  constexpr int64_t kLeastProducts = 40'000;
+  constexpr int64_t kMostColumnsToRead = 256;  // llama.cpp pads the cells to this
+  const Node& q = *attention.sources[kQueries];
+  const Node* const mask = attention.sources[kMask];
+  const bool is_mask_ready = mask && mask->op == kNoOp;
+  if (q.sizes[1] * q.sizes[3] > 1 || !is_mask_ready || mask->sizes[0] > kMostColumnsToRead) {
+    return false;
+  }
+  const auto* const row = reinterpret_cast<const uint16_t*>(mask->data);
+  const int64_t shown = mask->sizes[0] - std::count(row, row + mask->sizes[0], kHidden);
+  return shown * q.sizes[2] * q.sizes[0] < kLeastProducts;
+}
+
 bool have_same_pieces(const Node& attention, const Node& other) {
   const Node& q = *attention.sources[kQueries];
   const Node& other_q = *other.sources[kQueries];

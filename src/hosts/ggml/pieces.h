@@ -29,6 +29,11 @@ struct Piece {
 // Every query is in one piece, and the piece with the most work comes first.
 std::vector<Piece> cut_into_pieces(const Node& attention);
 
+// Whether the node is one query that sees so few cells that ggml ends it before kvx has started:
+// between a model's layers, kvx's code leaves the CPU's caches. It may be asked before the graph
+// runs.
+bool is_tiny(const Node& attention);
+
 // Whether the pieces of one node hold for the other too.
 bool have_same_pieces(const Node& attention, const Node& other);
 
