@@ -121,9 +121,9 @@ def run_next(session: Any, bindings: Iterator[Any], calls: int) -> None:
 
 
 def compare(node: Any, feeds: Feeds, calls: int | None, threads: int, rounds: int) -> list[str]:
-    """Returns both times and their ratio. A turn is so many calls, or one on each cache."""
+    """Returns both times and their ratio. A turn is so many calls, or three on each cache."""
     copies = cold_copies(2 * feeds["k"].nbytes)
-    calls = calls or copies
+    calls = calls or 3 * copies
     shared = {name: to_value(x) for name, x in feeds.items()}
     turns = {}
     first_bindings = []
@@ -152,7 +152,7 @@ def main() -> None:
         for dtype in "float32", "float16":
             node, feeds = make_node(layer, 1, dtype)
             decode = measure(node, feeds, calls=None)
-            prefill = measure(*make_node(layer, CHUNK, dtype), calls=1)
+            prefill = measure(*make_node(layer, CHUNK, dtype), calls=2)
             rows.append([f"`{node.op_type}`", layer.name, dtype, *decode, *prefill])
     title = (
         f"ONNX Runtime {onnxruntime.__version__} with {arguments.threads} threads"
