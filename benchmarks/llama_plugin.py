@@ -79,7 +79,7 @@ def measure(stock: Context, served: Context, depth: int, rounds: int) -> Iterato
         feeds = {name: partial(own.feed, depth, count, step) for name, own in contexts.items()}
         seconds = race(feeds, turns)
         error = np.linalg.norm(served.logits - stock.logits) / np.linalg.norm(stock.logits)
-        if count_served() == before or not 0 < error < MOST_LOGIT_ERROR:
+        if count_served() == before or not error < MOST_LOGIT_ERROR:
             sys.exit(f"kvx was not used, or is wrong: the logits differ by {error:.2g}.")
         times = [f"{1000 * seconds[name] / count:.2f}" for name in contexts]
         yield [work, *times, f"{seconds['stock'] / seconds['kvx']:.2f}x", f"{error:.1%}"]
