@@ -75,6 +75,8 @@ foreach(folder base formats backend cpu cache cache/attend cache/edit cache/exac
     cache/prefix cache/queue cache/sparse persist ops capi)
   kvx_add_folder(kvx src/cpp/${folder})
 endforeach()
+# The JSON parser is large, and runs only once for a file.
+set_source_files_properties(src/cpp/persist/header.cpp PROPERTIES COMPILE_OPTIONS -Os)
 kvx_configure(kvx)
 kvx_offer_headers(kvx)
 target_include_directories(kvx PRIVATE src)

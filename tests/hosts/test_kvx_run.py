@@ -46,7 +46,7 @@ def test_a_program_that_cannot_run(words, status, message):
     assert done.returncode == status and message in done.stderr and done.stderr.count("\n") == 1
 
 
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT", "SIGPIPE"])
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGPIPE"])
 def test_it_ends_by_the_signal_that_ended_the_program(name):
     done = kvx_run("sh", "-c", f"kill -{name.removeprefix('SIG')} $$")
     assert done.returncode == -signal.Signals[name]

@@ -31,7 +31,7 @@ def check_compiles_for(system, folder):
     # The folders that CMake compiles as one unit, and then the files that it compiles alone.
     sources = list((emulated / "CMakeFiles/kvx.dir/Unity").glob("*.cxx"))
     sources += emulated.glob("src/hosts/*/CMakeFiles/*/Unity/*.cxx")
-    for pattern in "cpp/*.cpp", "cpp/cpu/isa/*.cpp", "metal/*.cpp":
+    for pattern in "cpp/*.cpp", "cpp/persist/header.cpp", "cpp/cpu/isa/*.cpp", "metal/*.cpp":
         sources += (ROOT / "src").glob(pattern)
     objects = [folder / f"{index}.o" for index in range(len(sources))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
