@@ -125,6 +125,7 @@ def test_the_aarch64_plugin_under_qemu(tmp_path):
     libraries = build_llama("aarch64", *ARM_OPTIONS, "-DGGML_OPENMP=OFF") / "bin"
     plugin = build_for_arm() / "libkvx_ggml.so"
     sources = HOSTS / "ggml_app/main.c", f"-I{kvx.get_include()}", plugin
-    run("aarch64-linux-gnu-gcc", *sources, *linked_to(libraries), "-lm", "-o", tmp_path / "app")
+    links = *linked_to(libraries), "-lggml-cpu", "-lm"
+    run("aarch64-linux-gnu-gcc", *sources, *links, "-o", tmp_path / "app")
     qemu = need_program("qemu-aarch64", "qemu-user"), "-L", "/usr/aarch64-linux-gnu"
     check_app(run(*qemu, "-E", f"LD_LIBRARY_PATH={plugin.parent}", tmp_path / "app"))

@@ -1,5 +1,6 @@
-/* Runs one attention node on a back end from before kvx was installed, and on one from after. */
+/* Runs one attention node on a back end that stays stock, and on one that kvx serves. */
 #include <ggml-backend.h>
+#include <ggml-cpu.h>
 #include <kvx/ggml_plugin.h>
 #include <math.h>
 #include <stdio.h>
@@ -25,7 +26,7 @@ int main(void) {
   struct ggml_cgraph* const graph = ggml_new_graph(context);
   ggml_build_forward_expand(graph, node);
 
-  const ggml_backend_t before = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);
+  const ggml_backend_t before = ggml_backend_cpu_init();
   if (!kvx_ggml_install() || !kvx_ggml_install()) return 1;
   const ggml_backend_t after = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);
 
