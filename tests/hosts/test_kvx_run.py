@@ -33,6 +33,11 @@ def test_arguments_input_and_status_pass_through_and_it_says_that_it_went_unused
     assert done.stderr.startswith("kvx was not used: ") and done.stderr.count("\n") == 1
 
 
+@pytest.mark.parametrize(("flags", "expected"), [([], "<>"), (["--try"], "<1>")])
+def test_try_reaches_the_plugin(flags, expected):
+    assert kvx_run(*flags, "--", "sh", "-c", 'printf "<$KVX_GGML_TRY>"').stdout == expected
+
+
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
