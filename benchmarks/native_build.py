@@ -50,8 +50,7 @@ def _llama_library(target: str) -> list[str]:
         download = ["download", "--no-deps", "--no-build-isolation", "--no-binary", ":all:"]
         _run(sys.executable, "-m", "pip", *download, "-d", BUILD, f"{GGML_PACKAGE}=={GGML_VERSION}")
         with tarfile.open(BUILD / f"{GGML_PACKAGE}-{GGML_VERSION}.tar.gz") as archive:
-            # The archive's times may lie ahead of the clock, and Ninja would then never finish.
-            archive.extractall(BUILD, filter=_without_time)
+            archive.extractall(BUILD, filter="data")
     if not any(binaries.glob(f"lib{target}.*")):
         print(f"Building {target}, which takes some minutes.", file=sys.stderr)
         parts = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
@@ -69,10 +68,6 @@ def _llama_library(target: str) -> list[str]:
 def _is_gcc() -> bool:
     version = subprocess.check_output([os.environ.get("CXX", "c++"), "--version"], text=True)
     return "Free Software Foundation" in version
-
-
-def _without_time(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
-    return tarfile.data_filter(member, folder).replace(mtime=None)
 
 
 @cache

@@ -1,11 +1,10 @@
 """Installs ExecuTorch under build/, and builds a user's project against it and kvx's package."""
 
-import fcntl
 import sys
 
 import kvx
 
-from support.native import build_project
+from support.native import build_project, locked
 from support.paths import ROOT, TESTS
 from support.programs import run
 
@@ -25,10 +24,8 @@ REQUIREMENTS = [
 
 def install():
     """Returns the folder of ExecuTorch's CMake package."""
-    PACKAGES.mkdir(parents=True, exist_ok=True)
     finished = PACKAGES / "finished"
-    with open(PACKAGES / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(PACKAGES):
         if not finished.exists():
             options = "--no-deps", "--upgrade", "--target", PACKAGES
             run(sys.executable, "-m", "pip", "install", *options, *REQUIREMENTS)

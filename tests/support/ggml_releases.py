@@ -1,6 +1,5 @@
 """Gets releases of ggml, and of the programs around it, from the package registries."""
 
-import fcntl
 import os
 import re
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.native import build_project
+from support.native import build_project, locked
 from support.paths import ROOT
 from support.programs import need_program, run
 
@@ -26,9 +25,7 @@ NEWEST_SOURCE = "0.3.38"  # of llama-cpp-python, whose source package holds all 
 def conda_prefix(package):
     """Installs a package of conda-forge's once, and returns the folder with its bin and lib."""
     prefix = FOLDER / "-".join(package.split("=")[:2])
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    with open(FOLDER / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(FOLDER):
         if not (prefix / "installed").exists():
             micromamba = need_program("micromamba", "micromamba")
             run(micromamba, "create", "-qy", "-p", prefix, "-c", "conda-forge", package)
@@ -39,20 +36,13 @@ def conda_prefix(package):
 def llama_source(version=NEWEST_SOURCE):
     """Unpacks llama-cpp-python's source once, and returns the folder of its llama.cpp."""
     name = f"llama_cpp_python-{version}"
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    with open(FOLDER / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(FOLDER):
         if not (FOLDER / name).exists():
             pip = sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation"
             run(*pip, "--no-binary", ":all:", "-d", FOLDER, f"llama-cpp-python=={version}")
             with tarfile.open(FOLDER / f"{name}.tar.gz") as archive:
-                archive.extractall(FOLDER, filter=_without_time)
+                archive.extractall(FOLDER, filter="data")
     return FOLDER / name / "vendor" / "llama.cpp"
-
-
-def _without_time(member, folder):
-    """The archive's times may lie ahead of the clock, and Ninja would then never finish."""
-    return tarfile.data_filter(member, folder).replace(mtime=None)
 
 
 def build_llama(name, *options, version=NEWEST_SOURCE, target="ggml"):

@@ -1,5 +1,6 @@
 """Builds the C++ with CMake alone, without Python's packaging."""
 
+import contextlib
 import fcntl
 import importlib.util
 import platform
@@ -24,12 +25,19 @@ on_x86_linux = pytest.mark.skipif(
 )
 
 
+@contextlib.contextmanager
+def locked(folder):
+    """Makes a folder, and keeps out the tests in other processes that share it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def build_project(source, folder, *options, target="all"):
     """Configures and builds a CMake project in `folder`, which it returns."""
     cmake, ninja = need_program("cmake", "cmake"), need_program("ninja", "ninja-build")
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "lock", "w") as lock:  # Tests in other processes share some builds.
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(folder):
         run(cmake, "-S", source, "-B", folder, "-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}", *options)
         run(cmake, "--build", folder, "--target", *target.split(), "--", "--quiet")
     return folder
