@@ -71,8 +71,8 @@ endfunction()
 
 file(GLOB kvx_instruction_sets CONFIGURE_DEPENDS src/cpp/cpu/isa/*.cpp)
 add_library(kvx STATIC ${kvx_instruction_sets} src/cpp/devices.cpp)
-foreach(folder base formats backend cpu cache cache/attend cache/edit cache/exact cache/paging
-    cache/prefix cache/queue cache/sparse persist ops capi)
+foreach(folder base formats backend cpu cache cache/attend cache/centring cache/edit cache/exact
+    cache/paging cache/prefix cache/queue cache/sparse persist ops capi)
   kvx_add_folder(kvx src/cpp/${folder})
 endforeach()
 # The JSON parser is large, and runs only once for a file.

@@ -92,16 +92,19 @@ class Cache:
         layers: The number of layers that store keys and values.
         kv_heads: The number of heads of the keys and the values.
         head_dim: The width of one head's key.
-        format: How tokens are stored, such as float16, int8 or int4. docs/formats.md lists them.
+        format: How tokens are stored, such as float16, int8 or kv4. docs/formats.md lists them.
         key_format, value_format: Replace `format` for the keys or the values.
         value_dim: The width of V, if it is not `head_dim`.
         key_scale, value_scale: Static scales for int8 and fp8: a number, or one for each head.
-        rotate: Whether to store rows Hadamard-rotated. By default int4, and int8 without scales.
-        exact_tokens: Each query sees this many (first, last) tokens unquantized; (4, 32) for int4.
+        precision: "fast" lets a CPU round queries and weights, by less than the format rounds keys
+            and values. "exact" does not. By default, only layers with kv4 are fast.
+        rotate: Whether to store rows Hadamard-rotated. By default kv4, int4 and unscaled int8.
+        exact_tokens: Each query sees this many (first, last) tokens unquantized. The default is
+            (4, 32) with kv4 or int4.
         window: A query sees only this many tokens, itself included. Older blocks are freed.
         sink_tokens: The first tokens, which a window never hides.
         max_rollback: How many tokens a sequence with a window can always take back.
-        block_size: Tokens in a block, the unit of allocation and sharing.
+        block_size: Tokens in a block, the unit of allocation and sharing: 16, or 32 with kv4.
         device: One of `kvx.devices()`.
         memory_limit: Bytes, or text such as "2GiB". Past it: `spill_dir`, or `CacheFullError`.
         spill_dir: A folder for the layers that do not fit in memory.
@@ -140,12 +143,13 @@ class Cache:
         value_dim: int | List[int | None] | None = None,
         key_scale: Any = None,
         value_scale: Any = None,
+        precision: str | None = None,
         rotate: bool | None = None,
         exact_tokens: tuple[int, int] | None = None,
         window: int | List[int | None] | None = None,
         sink_tokens: int = 0,
         max_rollback: int = _core.DEFAULT_MAX_ROLLBACK,
-        block_size: int = _core.DEFAULT_BLOCK_SIZE,
+        block_size: int | None = None,
         device: str = _core.DEFAULT_DEVICE,
         memory_limit: int | str | None = None,
         spill_dir: Path | None = None,
@@ -156,7 +160,6 @@ class Cache:
     ) -> None:
         layers = _options.layer_count(layers)
         self._layers = layers
-        self._block_size = _options.integer("block_size", block_size)
         self._device = _core.device_name(str(device))
 
         heads = _options.per_layer("kv_heads", kv_heads, layers, _options.integer)
@@ -165,21 +168,26 @@ class Cache:
         formats = _options.per_layer("format", format, layers, _options.format_name)
         rotate = _options.optional_flag("rotate", rotate)
 
+        key_formats = _options.or_default("key_format", key_format, formats, _options.format_name)
+        value_formats = _options.or_default(
+            "value_format", value_format, formats, _options.format_name
+        )
+        if block_size is None:
+            block_size = max(map(_core.default_block_size, {*key_formats, *value_formats}))
+        self._block_size = _options.integer("block_size", block_size)
+
         def encodings(
-            side: str, dims: list[int], side_format: Any, side_scale: Any
+            side: str, dims: list[int], names: list[str], side_scale: Any
         ) -> list[_core.Encoding]:
             """Each layer's encoding of its keys, or of its values."""
-            names = _options.or_default(
-                f"{side}_format", side_format, formats, _options.format_name
-            )
             scales = _options.static_scales(f"{side}_scale", side_scale, heads)
             return [
                 _core.Encoding(dim=dim, format=name, static_scales=head_scales, rotate=rotate)
                 for dim, name, head_scales in zip(dims, names, scales, strict=True)
             ]
 
-        keys = encodings("key", key_dims, key_format, key_scale)
-        values = encodings("value", value_dims, value_format, value_scale)
+        keys = encodings("key", key_dims, key_formats, key_scale)
+        values = encodings("value", value_dims, value_formats, value_scale)
         no_windows: list[int | None] = [None] * layers
         windows = _options.or_default("window", window, no_windows, _options.integer)
 
@@ -211,6 +219,7 @@ class Cache:
             exact_tokens=_options.exact_tokens(exact_tokens),
             sparse=None if sparse is None else _sparse.native_options(sparse),
             spill_to_host=bool(_options.optional_flag("spill_to_host", spill_to_host)),
+            precision=None if precision is None else _options.precision(precision),
         )
         exchange = None if prefix_store is None else Exchange(self._native, prefix_store)
         self._shared = Shared(exchange, sparse)

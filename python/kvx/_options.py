@@ -193,3 +193,9 @@ def exact_tokens(value: Any) -> tuple[int, int] | None:
             f"Cache: exact_tokens is {brief(value)} but must be (first, last), as (4, 32)."
         )
     return integer("exact_tokens[0]", value[0]), integer("exact_tokens[1]", value[1])
+
+
+def precision(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f'precision is {value!r}, but must be "exact" or "fast".')
+    return _core.precision_name(value)

@@ -156,6 +156,7 @@ class _PoolOptions(_ScoreOptions, total=False):
     format: str | None
     key_format: str | None
     value_format: str | None
+    precision: str
 
 
 def _scale(name: str, value: _Tensor) -> _Tensor:
@@ -252,6 +253,7 @@ def paged_attention(
     format: str | None = None,
     key_format: str | None = None,
     value_format: str | None = None,
+    precision: str = "exact",
 ) -> _Any:
     """Compute attention over paged pools. `Sequence.attend` describes the other options.
 
@@ -269,6 +271,7 @@ def paged_attention(
         mask, positions: As `Batch.attend` takes them.
         format: What the pools hold, such as "q8_0", in rows that are not rotated.
         key_format, value_format: Replace `format` for the keys or the values.
+        precision: "exact" or "fast", as for a `Cache`.
 
     Returns:
         The output, [batch, queries, query_heads, dim of `v_pool`], in the framework and dtype of
@@ -299,6 +302,7 @@ def paged_attention(
         sink_tokens,
         key_format,
         value_format,
+        _options.precision(precision),
         causal=causal,
         scale=scale,
         mask=mask,

@@ -8,6 +8,7 @@ Layout layout_of_one_layer(Layout cache, LayerLayout layer) {
   const int64_t window = cache.layer_groups[layer.layer_group].window;
   const int64_t block_bytes = layer.block_bytes(cache.block_size);
   layer.layer_group = 0;
+  cache.zero_frame = std::vector<uint8_t>();
   // New vectors replace the copied ones, whose capacity each spilled layer would otherwise keep.
   cache.layers = std::vector<LayerLayout>{layer};
   cache.layer_groups = std::vector<LayerGroup>{
@@ -90,7 +91,7 @@ LayerPlanes Layer::planes() {
 
 void Layer::list_planes(std::vector<MovedPlane>& planes) const {
   for (int plane = 0; plane < kAllPlanes; ++plane) {
-    if (!planes_[plane].data()) continue;
+    if (!planes_[plane].data() || is_centred_plane(layout, plane)) continue;
     planes.push_back({.data = reinterpret_cast<uint8_t*>(planes_[plane].data()),
                       .row_bytes = static_cast<int32_t>(planes_[plane].row_bytes()),
                       .row_slots = static_cast<int32_t>(plane == kAnchors ? block_size_ : 1)});

@@ -36,6 +36,7 @@ class CudaKVCacheManager final : public KVCacheManager {
   void store(const TransferJob& job) override { transfer(job, Direction::kStore); }
   void gather(const TransferJob& job) override { transfer(job, Direction::kGather); }
   void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
+  void move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept override;
   // There is no `prepare`, as a failure in `attend` undoes the step's store too.
   void attend(const AttendJob& job) override;
   void summarize(const SummarizeJob& job) override;

@@ -33,7 +33,9 @@ StoredArgument stored_argument(const StoredRows& stored) {
           .format = static_cast<int32_t>(stored.format),
           .dim = stored.dim,
           .row_bytes = static_cast<int32_t>(info(stored.format).row_bytes(stored.dim)),
-          .rotated = stored.rotated};
+          .rotated = stored.rotated,
+.block_size = static_cast<int32_t>(stored.block_size),
+.cohorts = stored.cohorts};
 }
 
 Work::Work(Gpu& device, Capture capture)

@@ -20,15 +20,29 @@ Binding upload_token_places(Stream& stream, const TransferJob& job, int64_t toke
   const auto [binding, memory] = stream.allocate(tokens * sizeof(TokenPlace));
   auto* places = reinterpret_cast<TokenPlace*>(memory);
   const int64_t block_size = job.keys.block_size;
+  const Cohorts cohorts = (job.keys.is_centred() ? job.keys : job.values).cohorts;
+  int32_t frame_at = 0;
   for (const Segment& segment : job.segments) {
     for (int64_t i = 0; i < segment.count; ++i) {
       const int64_t token = segment.end - segment.count + i;
       const int64_t slot = segment.blocks[token / block_size] * block_size + token % block_size;
       places[i] = {.slot = static_cast<int32_t>(slot),
                    .batch = static_cast<int32_t>(segment.batch),
-                   .token = segment.first + i};
+                   .token = segment.first + i,
+.frame_at = frame_at,
+.is_in_whole_cohort = cohorts.has_whole(segment.end - segment.count, segment.end, token)};
     }
     places += segment.count;
+    frame_at += static_cast<int32_t>(segment.frame.size());
+  }
+  return binding;
+}
+
+// Uploads the frames of the job's segments, one after the other.
+Binding upload_frames(Stream& stream, const TransferJob& job) {
+  auto [binding, memory] = stream.allocate(job.segments.size() * job.segments[0].frame.size());
+  for (const Segment& segment : job.segments) {
+    memory = std::ranges::copy(std::as_bytes(segment.frame), memory).out;
   }
   return binding;
 }
@@ -165,6 +179,7 @@ bool MetalKVCacheManager::transfer(const TransferJob& job, Direction direction) 
   const int64_t tokens = job.tokens();
   if (tokens == 0) return false;
   const Binding places = upload_token_places(stream_, job, tokens);
+  const Binding frames = upload_frames(stream_, job);
 
   // An awaited store needs no copy. In the host's queue, earlier work may still be making the
   // tensors, so it is too early for one.
@@ -193,8 +208,9 @@ bool MetalKVCacheManager::transfer(const TransferJob& job, Direction direction) 
 
   bool uses_callers_memory = false;
   for (const auto& [kernel, stored, rows, scales] : sides) {
+    if (rows.argument.type == kAbsent) continue;
     const TransferArguments arguments{stored.argument, rows.argument, scales.argument};
-    const Binding buffers[] = {places, stored.codes, stored.scales, rows.binding, scales.binding};
+    const Binding buffers[] = {places, stored.codes, stored.scales, rows.binding, scales.binding, frames};
     stream_.launch(kernel, arguments, buffers, {tokens, job.keys.heads, 1}, kSimdWidth);
     uses_callers_memory |= rows.is_callers_memory || scales.is_callers_memory;
   }
@@ -220,12 +236,13 @@ void MetalKVCacheManager::launch_moves(std::span<const int> layers, MoveArgument
     // Each thread moves one column of the slots: 4 bytes if their size allows it, and else 1.
     int64_t columns = 0;
     for (int plane = 0; plane < kPlanes; ++plane) {
-      const int64_t bytes = layer.host.plane(plane).row_bytes();
+      const int64_t bytes = is_centred_plane(layer.host.layout(), plane) ? 0 : layer.host.plane(plane).row_bytes();
       arguments.slot_bytes[plane] = static_cast<int32_t>(bytes);
       // An absent plane still needs some buffer, which the kernel does not touch.
       buffers[plane] = {.buffer = layer.buffer(bytes ? plane : kKeys).get()};
       columns = std::max(columns, bytes % 4 == 0 ? bytes / 4 : bytes);
     }
+    if (columns == 0) continue;
     stream_.launch(move_kernel(), arguments, buffers, {ceil_div(columns, kSimdWidth), kPlanes, 1},
                    kSimdWidth);
   }
@@ -250,6 +267,20 @@ void MetalKVCacheManager::move(std::span<const int> layers,
     launch_moves(layers, arguments);
   } catch (const std::exception& error) {
     stream_.lose_planes(error.what());
+  }
+}
+
+// The CPU makes these moves, in the memory that it shares with the GPU.
+void MetalKVCacheManager::move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept {
+  try {
+    stream_.wait();
+  } catch (const std::exception& error) {
+    stream_.lose_planes(error.what());
+    return;
+  }
+  const LayerPlanes planes = layers_[layer].host.planes();
+  for (const StoredRows& rows : {planes.keys, planes.values}) {
+    if (rows.is_centred()) host_device().move_centred({rows, moves, frame});
   }
 }
 

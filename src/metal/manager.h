@@ -32,6 +32,7 @@ class MetalKVCacheManager final : public KVCacheManager {
   void store(const TransferJob& job) override;
   void gather(const TransferJob& job) override;
   void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
+  void move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept override;
   void prepare(const AttendJob& job) override;
   void attend(const AttendJob& job) override;
   // The CPU works on anchors and importance, as the next launch needs the chosen blocks.

@@ -109,7 +109,8 @@ StoredOperand Stream::stored(const StoredRows& stored) {
           .scales = scales,
           .argument = {.slot_stride = stored.slot_stride,
                        .scale_slot_stride = static_cast<int32_t>(stored.scale_slot_stride),
-                       .rotated = stored.rotated}};
+                       .rotated = stored.rotated,
+.cohorts = stored.cohorts}};
 }
 
 void Stream::wait() {

@@ -1,4 +1,4 @@
-option(KVX_TEST_EMULATED_AVX512 "Also run the AVX-512 source over software intrinsics" OFF)
+option(KVX_TEST_EMULATED_AVX512 "Also run the AVX-512 and VNNI source over software intrinsics" OFF)
 
 function(kvx_add_tests name)
   add_executable(${name} main.cpp ${ARGN})
@@ -17,8 +17,8 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)
 endif()
 
 if(KVX_TEST_EMULATED_AVX512)
-  target_sources(kvx PRIVATE avx512_emulated.cpp)
-  set_source_files_properties(avx512_emulated.cpp TARGET_DIRECTORY kvx
+  target_sources(kvx PRIVATE avx512_emulated.cpp avx_vnni_emulated.cpp)
+  set_source_files_properties(avx512_emulated.cpp avx_vnni_emulated.cpp TARGET_DIRECTORY kvx
     PROPERTIES COMPILE_OPTIONS "-O1;-Wno-psabi")
   target_compile_definitions(kvx PRIVATE KVX_EMULATED_AVX512)
 endif()

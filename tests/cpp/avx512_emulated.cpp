@@ -60,6 +60,14 @@ __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
   const auto product = [&](int i) { return lane<int16_t>(a, i) * lane<int16_t>(b, i); };
   return lanes<int32_t, 16, __m512i>([&](int i) { return product(2 * i) + product(2 * i + 1); });
 }
+__m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
+  const auto product = [&](int i) { return lane<uint8_t>(a, i) * lane<int8_t>(b, i); };
+  return lanes<int16_t, 32, __m512i>([&](int i) { return std::clamp(product(2 * i) + product(2 * i + 1), INT16_MIN, INT16_MAX); });
+}
+__m512i _mm512_cvtps_epi32(__m512 a) {
+  return lanes<int32_t, 16, __m512i>([&](int i) { return std::abs(a[i]) < 0x1p31f ? std::lrint(a[i]) : INT32_MIN; });
+}
+__m256i _mm256_set_m128i(__m128i high, __m128i low) { return __m256i{low[0], low[1], high[0], high[1]}; }
 
 }  // namespace kvx::avx512_emulated
 
@@ -71,8 +79,11 @@ __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
 
 #define KVX_ISA avx512_emulated
 #include "cpu/isa/avx512.h"
-#include "cpu/kernels/all.h"
+#include "cpu/isa/x86.h"
+#include "software_vnni.h"
 
 namespace kvx::cpu {
-extern const Kernels avx512_emulated_kernels = avx512_emulated::make_kernels("avx512-emulated");
+using namespace avx512_emulated;
+extern const Kernels avx512_emulated_kernels = make_kernels<kPlainVariant>("avx512-emulated");
+extern const Kernels avx512_vnni_emulated_kernels = make_kernels<kVnniVariant<SoftwareVnni>>("avx512-vnni-emulated");
 }

@@ -5,6 +5,7 @@
 #include <fstream>
 #include <thread>
 
+#include "base/cores.h"
 #include "base/resources.h"
 #include "check.h"
 #include "kvx/threads.h"
@@ -70,6 +71,29 @@ TEST(threads_share_caches_and_the_pool) {
   }
   for (std::thread& thread : threads) thread.join();
   CHECK(right == 20);
+}
+
+TEST(efficiency_cores_are_left_out) {
+  namespace fs = std::filesystem;
+  using Cpus = std::vector<int>;
+  const fs::path root = fs::temp_directory_path() / kvx::text("kvx-cores-", getpid());
+  const auto put = [&](const std::string& name, const auto& content) {
+    fs::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << content << "\n";
+  };
+  const Cpus all{0, 1, 2, 3, 4, 5};
+  const auto fast = [&](const char* machine, const Cpus& cpus) { return kvx::performance_cores(cpus, root / machine); };
+  CHECK(fast("alike", all) == all);
+
+  const int capacities[] = {280, 280, 855, 855, 855, 1024};
+  for (const int cpu : all) put(kvx::text("phone/system/cpu/cpu", cpu, "/cpu_capacity"), capacities[cpu]);
+  CHECK(fast("phone", all) == Cpus({2, 3, 4, 5}));
+  CHECK(fast("phone", {0, 1}) == Cpus({0, 1}));
+
+  put("laptop/cpu_atom/cpus", "1,3-4");
+  CHECK(fast("laptop", all) == Cpus({0, 2, 5}));
+  CHECK(fast("laptop", {3, 4}) == Cpus({3, 4}));
+  fs::remove_all(root);
 }
 
 TEST(the_tightest_container_quota_counts) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from .. import _core
@@ -54,6 +55,15 @@ class ModelCache:
     def has_model_id(self) -> bool:
         """Whether the cache knows whose keys and values it holds."""
         return bool(self.options.get("model_id"))
+
+    @functools.cached_property
+    def stores_models_dtype(self) -> bool:
+        """Whether every layer holds the very numbers that the model gave it."""
+        identity = dict(_core.identity(self.cache._native))
+        formats = {
+            name for side in ("key", "value") for name in identity[f"{side}_format"].split(",")
+        }
+        return formats == {self.layout.dtype} and not self.options.get("rotate")
 
     def _check_windows(self) -> None:
         model_has_windows = any(spec.window for spec in self.layout.layers)

@@ -30,6 +30,7 @@ def _meaning(model_cache: ModelCache) -> Hashable:
     return (
         model_cache.layout,
         tuple(_core.identity(cache._native)),
+        tuple(_core.precisions(cache._native)),
         cache.block_size,
         # MLX's default device may change, and must not part a model's caches.
         cache.device if cache.device != _core.device_name(model_cache.layout.device) else None,

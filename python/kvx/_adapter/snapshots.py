@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .. import _core
 from .._arguments import Path
 from .._snapshot import inspect
 from .model_cache import Options
@@ -32,8 +33,9 @@ def _saved_exact_tokens(metadata: dict[str, str]) -> tuple[int, int] | None:
         counts = [_parse_count(text) for text in min(entries).split()]
         first, last, *_ = [*counts, 0, 0]
         return first, last
-    # int4 has exact tokens by default, so a snapshot without any needs them turned off.
-    if any("int4" in metadata.get(name, "") for name in _SIDE_FORMATS):
+    # Some formats have exact tokens by default, so a snapshot without any needs them turned off.
+    saved = {name for side in _SIDE_FORMATS for name in metadata.get(side, "").split(",")}
+    if any(name in saved and _core.has_exact_tokens(name) for name in _core.format_names()):
         return 0, 0
     return None
 
@@ -49,4 +51,6 @@ def with_saved_formats(path: Path, options: Options) -> Options:
     exact_tokens = _saved_exact_tokens(metadata)
     if exact_tokens is not None:
         completed.setdefault("exact_tokens", exact_tokens)
+    if "cohort_tokens" in metadata:
+        completed.setdefault("block_size", _parse_count(metadata["cohort_tokens"]))
     return completed

@@ -19,16 +19,16 @@ Attend = Callable[[], Any]
 """Runs attention once, and gives what `Case.check` takes. On CUDA, it need not wait for that."""
 
 
-def filled_cache(case: Case, format: str) -> tuple[Cache, Sequence]:
+def filled_cache(case: Case, format: str, precision: str | None = None) -> tuple[Cache, Sequence]:
     _, kv_heads, dim = case.k.shape
-    cache = Cache(1, kv_heads, dim, format=format, device=case.device)
+    cache = Cache(1, kv_heads, dim, format=format, precision=precision, device=case.device)
     sequence = cache.sequence()
     sequence.append(0, case.k, case.v)
     return cache, sequence
 
 
-def with_kvx(case: Case, format: str) -> Attend:
-    _, sequence = filled_cache(case, format)
+def with_kvx(case: Case, format: str, precision: str | None = None) -> Attend:
+    _, sequence = filled_cache(case, format, precision)
     return partial(sequence.attend, 0, from_dlpack(case.q).to(case.device))
 
 

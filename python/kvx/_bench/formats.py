@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .. import Cache
+from .. import Cache, _core
 
 
 def bits_per_value(format: str, dim: int = 128) -> float:
@@ -11,3 +11,8 @@ def bits_per_value(format: str, dim: int = 128) -> float:
     cache.reserve(1)
     values_in_a_block = 2 * dim * cache.block_size
     return 8 * cache.stats().reserved_bytes / values_in_a_block
+
+
+def has_own_rows(format: str) -> bool:
+    """Whether a token's bytes stand alone, as `kvx.ops` and CUDA plans need."""
+    return _core.frames_size(Cache(1, 1, 32, format=format)._native) == 0

@@ -108,9 +108,27 @@ def add_block_options(parser: argparse.ArgumentParser) -> None:
         "--exact-tokens",
         type=_exact_tokens,
         metavar="FIRST,LAST",
-        help="that each query sees unquantized (default: 4,32 with int4)",
+        help="that each query sees unquantized (default: 4,32 with kv4 or int4)",
     )
-    add_count(parser, "--block-size", 16)
+    parser.add_argument("--block-size", type=count, metavar="N", help="default: 16, or 32 with kv4")
+
+
+def _precision(name: str) -> str:
+    try:
+        return _core.precision_name(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_precision(
+    parser: argparse.ArgumentParser, default_text: str = "fast with kv4, else exact"
+) -> None:
+    parser.add_argument(
+        "--precision",
+        type=_precision,
+        metavar="exact|fast",
+        help=f"whether a CPU may round queries and weights (default: {default_text})",
+    )
 
 
 def add_dtype(parser: argparse.ArgumentParser, default: str | None, default_text: str) -> None:

@@ -14,7 +14,7 @@ from .. import _core, cuda, devices, from_dlpack, get_num_threads
 from .._bench import contenders, timing
 from .._bench.case import Case, allowed_error
 from .._bench.contenders import Attend
-from .._bench.formats import bits_per_value
+from .._bench.formats import bits_per_value, has_own_rows
 from .._bench.machine import installed, is_cuda, print_machine, torch_device
 from .._bench.tables import print_table
 from . import arguments
@@ -52,10 +52,11 @@ def add_command(commands: Any) -> None:
         "--formats",
         type=arguments.format_name,
         nargs="+",
-        default=["float16", "int8", "int4"],
+        default=["float16", "int8", "kv4"],
         metavar="F",
-        help="default: float16 int8 int4",
+        help="default: float16 int8 kv4",
     )
+    arguments.add_precision(parser)
     parser.set_defaults(run=run)
 
 
@@ -67,7 +68,7 @@ def run(options: argparse.Namespace) -> None:
     print(
         f"One layer of {QUERY_HEADS} query heads and {KV_HEADS} KV heads, of size {DIM}. Medians."
     )
-    field = [*_kvx_contenders(device, options.formats), *_peers(device)]
+    field = [*_kvx_contenders(device, options.formats, options.precision), *_peers(device)]
 
     def measure(title: str, queries: int, tokens: int) -> None:
         case = Case.random(queries, tokens, QUERY_HEADS, KV_HEADS, DIM, device)
@@ -82,14 +83,14 @@ def _check_limit(flag: str, value: int, limit: int) -> None:
         raise UserError(f"{flag} is {value:,}, but the limit is {limit:,}.")
 
 
-def _kvx_contenders(device: str, formats: list[str]) -> Iterator[Contender]:
-    ways = {"": contenders.with_kvx}
-    if is_cuda(device):
-        ways[", graph"] = contenders.with_kvx_graph
-    for suffix, way in ways.items():
-        for format in formats:
-            prepare = partial(way, format=format)
-            yield Contender(f"kvx {format}{suffix}", bits_per_value(format, DIM), prepare)
+def _kvx_contenders(device: str, formats: list[str], precision: str | None) -> Iterator[Contender]:
+    for format in formats:
+        prepare = partial(contenders.with_kvx, format=format, precision=precision)
+        yield Contender(f"kvx {format}", bits_per_value(format, DIM), prepare)
+    for format in formats:
+        if is_cuda(device) and has_own_rows(format):
+            prepare = partial(contenders.with_kvx_graph, format=format)
+            yield Contender(f"kvx {format}, graph", bits_per_value(format, DIM), prepare)
 
 
 def _peers(device: str) -> Iterator[Contender]:

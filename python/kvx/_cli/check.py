@@ -12,7 +12,7 @@ from . import arguments, reference
 from .check_cases import Cases, refusal
 from .errors import UserError
 
-Case = Callable[[Cases], float]
+Case = Callable[[Cases], float | None]
 
 
 def add_command(commands: Any) -> None:
@@ -36,6 +36,7 @@ def _cases_for(device: str) -> list[Case]:
         Cases.store,
         Cases.decode,
         Cases.prefill,
+        Cases.fast,
         Cases.options,
         Cases.head_sizes,
         Cases.window,
@@ -96,6 +97,8 @@ def _run_case(case: Case, cases: Cases) -> tuple[str, str | None]:
         share = case(cases)
     except Exception as error:  # the report is for whatever goes wrong
         return "FAILED", f"{type(error).__name__}: {error}"
+    if share is None:
+        return "-", None
     if share <= 1:
         return f"{share:.2f}", None
     return "FAILED", f"{share:.3g} times the tolerance"

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .. import Cache, Sequence, Sparse, cuda, from_dlpack, ops
-from .._bench.formats import bits_per_value
+from .._bench.formats import bits_per_value, has_own_rows
 from .._bench.machine import is_cuda, torch_device
 from . import reference
 
@@ -46,7 +46,10 @@ def _worst(shares: Iterable[float]) -> float:
 
 
 class Cases:
-    """Each public method is a case, and returns its greatest error as a share of the tolerance."""
+    """Each public method is a case, and returns its greatest error as a share of the tolerance.
+
+    A case that the format has no part in returns None.
+    """
 
     def __init__(self, device: str, format: str) -> None:
         self._device = device
@@ -63,6 +66,7 @@ class Cases:
 
     def _cache(self, dim: int = DIM, **options: Any) -> Cache:
         options.setdefault("exact_tokens", (0, 0))
+        options.setdefault("precision", "exact")
         return Cache(1, KV_HEADS, dim, format=self._format, device=self._device, **options)
 
     def _sequence_of(self, k: Any, v: Any, cache: Cache | None = None) -> Sequence:
@@ -113,6 +117,21 @@ class Cases:
     def prefill(self) -> float:
         return self._attend(self._random_sequence(300), 45)
 
+    def fast(self) -> float:
+        """Against the values that went in, "fast" is off by little more than "exact" is."""
+        k, v = self._normal(2, 300, KV_HEADS, DIM)
+        q = self._normal(32, QUERY_HEADS, DIM)
+        expected, _ = reference.attention(q, k, v, causal=False)
+
+        def error(precision: str, queries: int) -> float:
+            sequence = self._sequence_of(k, v, self._cache(precision=precision))
+            calls = np.split(q, len(q) // queries)
+            outs = [sequence.attend(0, self._on_device(rows), causal=False) for rows in calls]
+            return float(np.linalg.norm(np.concatenate(outs) - expected))
+
+        allowed = reference.fast_error_ratio(bits_per_value(self._format, DIM))
+        return _worst(error("fast", n) / error("exact", n) / allowed for n in (1, len(q)))
+
     def options(self) -> float:
         mask = self._normal(QUERY_HEADS, 1, 90) > -0.5
         logits = self._normal(QUERY_HEADS)
@@ -127,14 +146,17 @@ class Cases:
     def window(self) -> float:
         rule: dict[str, Any] = {"window": 40, "sink_tokens": 3}
         k, v = self._normal(2, 220, KV_HEADS, DIM)
-        sequence = self._sequence_of(k[:200], v[:200], self._cache(**rule))
-        sequence.append(0, self._on_device(k[200:]), self._on_device(v[200:]))
+        sequence, whole = (
+            self._sequence_of(k[:200], v[:200], self._cache(**options)) for options in (rule, {})
+        )
+        for each in sequence, whole:
+            each.append(0, self._on_device(k[200:]), self._on_device(v[200:]))
         # The window has freed tokens, so the reference reads them from a cache that has none.
-        stored = self._sequence_of(k, v).read(0)
+        stored = whole.read(0)
         return self._decode_and_prefill(sequence, stored, **rule)
 
     def edits(self) -> float:
-        """An edit of a fork moves its tokens exactly, and leaves the original alone."""
+        """An edit of a fork moves its tokens, and leaves the original alone."""
         sequence = self._random_sequence(40)
         before = np.array(sequence.read(0))
         fork = sequence.fork()
@@ -143,8 +165,12 @@ class Cases:
         fork.keep(range(1, 33, 2))
         kept = accepted[1::2]
         original_is_intact = np.array_equal(np.array(sequence.read(0)), before)
-        fork_is_right = np.array_equal(np.array(fork.read(0)), before[:, kept])
-        return 0 if original_is_intact and fork_is_right else np.inf
+        after = np.array(fork.read(0))
+        if has_own_rows(self._format):
+            return 0 if original_is_intact and np.array_equal(after, before[:, kept]) else np.inf
+        # A row that leaves its centre is rounded once more.
+        error = np.linalg.norm(after - before[:, kept]) / np.linalg.norm(after)
+        return float(error) / _stored_error_bound(self._format) if original_is_intact else np.inf
 
     def batch(self) -> float:
         cache = self._cache()
@@ -161,9 +187,10 @@ class Cases:
         """A masked token does not reach the output, even if it holds NaN."""
         k, v = self._normal(2, 60, KV_HEADS, DIM)
         mask = np.arange(60)[None] != 7
-        without_nan = self._sequence_of(k, v).read(0)
         k[7] = v[7] = np.nan
-        return self._decode_and_prefill(self._sequence_of(k, v), without_nan, mask=mask)
+        sequence = self._sequence_of(k, v)
+        without_nan = [np.where(mask.T[..., None], side, 0) for side in sequence.read(0)]
+        return self._decode_and_prefill(sequence, without_nan, mask=mask)
 
     def exact_tokens(self) -> float:
         sequence = self._random_sequence(100, cache=self._cache(exact_tokens=(4, 32)))
@@ -185,7 +212,9 @@ class Cases:
         mask = np.array(seen)[:, None]
         return self._compare(results, reference.attention(q, *sequence.read(0), mask=mask))
 
-    def plan(self) -> float:
+    def plan(self) -> float | None:
+        if not has_own_rows(self._format):
+            return None
         cache = self._cache()
         batch = cache.batch(self._random_sequence(n, cache=cache) for n in (700, 5))
         plan = cuda.Plan(batch, query_heads=QUERY_HEADS, max_tokens=1000)

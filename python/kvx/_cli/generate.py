@@ -35,6 +35,7 @@ def add_command(commands: Any) -> None:
         help="decode from that many tokens, as in quest:4096",
     )
     arguments.add_block_options(parser)
+    arguments.add_precision(parser)
     parser.add_argument(
         "--prompt-file", metavar="FILE", help="text that goes before PROMPT; - is standard input"
     )
@@ -87,7 +88,7 @@ def _prompt(options: argparse.Namespace) -> str:
 
 
 def _cache_options(options: argparse.Namespace) -> dict[str, Any]:
-    names = "device", "memory_limit", "spill_dir", "exact_tokens", "block_size"
+    names = "device", "memory_limit", "spill_dir", "exact_tokens", "block_size", "precision"
     cache_options = {name: getattr(options, name) for name in names}
     for setting in options.format, options.sparse:
         if setting is not None:

@@ -67,6 +67,7 @@ class Contender:
         self.cache_options = {
             "exact_tokens": options.exact_tokens,
             "block_size": options.block_size,
+            "precision": options.precision,
             **setting.options,
         }
         self.is_sparse = "sparse" in setting.options

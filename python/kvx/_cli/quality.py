@@ -14,7 +14,7 @@ from . import arguments
 from .errors import UserError, as_user_errors
 from .text import read_text
 
-DEFAULT_FORMATS = "float16", "int8", "fp8", "q8_0", "int8/int4", "int4", "q4_0"
+DEFAULT_FORMATS = "float16", "int8", "fp8", "q8_0", "int8/int4", "kv4", "int4", "q4_0"
 
 
 @dataclass
@@ -58,6 +58,7 @@ def add_command(commands: Any) -> None:
         help="as in quest:1024, with an unquantized cache",
     )
     arguments.add_block_options(parser)
+    arguments.add_precision(parser)
     parser.add_argument(
         "--tokens",
         type=arguments.count,

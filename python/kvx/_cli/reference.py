@@ -17,6 +17,7 @@ STORED_ERRORS = {
     "q8_0": 6e-3,
     "q4_0": 0.1,
     "int4": 0.09,
+    "kv4": 0.11,
 }
 _FLOAT_FORMATS = "float32", "float16", "bfloat16", "fp8"
 
@@ -24,6 +25,13 @@ _FLOAT_FORMATS = "float32", "float16", "bfloat16", "fp8"
 def tolerance(key_format: str) -> float:
     """For unit normal data. Integer keys meet queries rounded to 16 bits, so theirs is wider."""
     return 2e-5 if key_format in _FLOAT_FORMATS else 2e-4
+
+
+def fast_error_ratio(bits: float) -> float:
+    """How many times the error of "exact" that of "fast" may be, in a format of so many bits."""
+    if bits >= 16:
+        return 2
+    return 1.5 if bits >= 8 else 1.05
 
 
 def attention(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import get_plugin
-from . import watcher
+from . import arguments, watcher
 from .errors import UserError, as_user_errors
 
 PRELOAD = "DYLD_INSERT_LIBRARIES" if sys.platform == "darwin" else "LD_PRELOAD"
@@ -20,7 +20,7 @@ PRELOAD = "DYLD_INSERT_LIBRARIES" if sys.platform == "darwin" else "LD_PRELOAD"
 
 def add_command(commands: Any) -> None:
     summary = "Run llama.cpp, whisper.cpp or another ggml program with kvx's attention on the CPU."
-    usage = "kvx run [--try] [--verbose] -- PROGRAM [ARGUMENT ...]"
+    usage = "kvx run [--try] [--verbose] [--precision P] -- PROGRAM [ARGUMENT ...]"
     parser = commands.add_parser("run", help=summary, description=summary, usage=usage)
     parser.add_argument(
         "--try",
@@ -31,6 +31,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--verbose", action="store_true", help="count the attention nodes that kvx served"
     )
+    arguments.add_precision(parser, "fast")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
     parser.set_defaults(run=run)
 
@@ -74,6 +75,8 @@ def run(options: argparse.Namespace) -> None:
         environment["KVX_GGML_TRY"] = "1"
     if options.verbose:
         environment["KVX_GGML_VERBOSE"] = "1"
+    if options.precision:
+        environment["KVX_PRECISION"] = options.precision
     held = start_watcher(folder)
 
     # The program takes this process's place. A parent that passed signals on would double those

@@ -1,11 +1,8 @@
-"""Chunks between one cache and its store. docs/storage-formats.md describes the keys."""
+"""Chunks between one cache and its store."""
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-import json
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,12 +14,11 @@ import numpy as np
 from .. import _core
 from .._core import Array
 from .._frameworks import from_dlpack
+from . import frames as frames_entry
 from .backend import Backend, Chunk, Key
 from .failure import Access, StoreFailure
+from .keys import ChunkId, KeyOf, PrefixKeys
 from .store import PrefixStore
-
-ChunkId = tuple[int, int]  # the chunk's index in the prefix, and its group of layers
-KeyOf = Callable[[ChunkId], Key]
 
 # The most that one request carries.
 _BATCH_BYTES = 16 << 20
@@ -75,24 +71,6 @@ class Exchange:
         if warning is not None:
             warnings.warn(warning, RuntimeWarning, stacklevel=4)  # the caller of match or publish
 
-    def _keys(self, tokens: Array, salt: bytes, model_id: str) -> KeyOf:
-        """A chain of hashes, so that a chunk's key depends on all the tokens up to its end."""
-        size = _core.chunk_tokens(self._cache)
-        identity = dict(_core.identity(self._cache)) | {"model_id": model_id}
-        root = json.dumps(["kvx-chunks-1", size, salt.hex(), list(identity.items())])
-        ids = np.asarray(tokens)
-        chain = [hashlib.sha256(root.encode()).digest()]
-        for start in range(0, len(ids) - size + 1, size):
-            chain.append(hashlib.sha256(chain[-1] + ids[start : start + size].tobytes()).digest())
-        now = time.time_ns()
-
-        def key_of(chunk: ChunkId) -> Key:
-            index, group = chunk
-            digest = hashlib.sha256(chain[index + 1] + group.to_bytes(4, "little")).digest()
-            return Key(digest, recency=now - 1000 * index)
-
-        return key_of
-
     def _batches(self, chunks: list[ChunkId]) -> Iterator[list[ChunkId]]:
         batch: list[ChunkId] = []
         batch_bytes = 0
@@ -127,7 +105,9 @@ class Exchange:
     def _put(
         self, sequence: _core.Sequence, tokens: Array, salt: bytes, held: list[ChunkId]
     ) -> list[Access]:
-        key_of = self._keys(tokens, salt, self._model_id)
+        keys = PrefixKeys(self._cache, tokens, salt, self._model_id)
+        frames = _core.frames_of(sequence)
+        key_of = keys.of_chunks(frames)
         damaged = self._store._damaged
         stored = self._find(held, key_of, stop_at_miss=False)
         intact = {chunk for chunk in stored if key_of(chunk).digest not in damaged}
@@ -141,7 +121,28 @@ class Exchange:
                 )
             self._store._ask(methodcaller("put", exported), "write")
             damaged.difference_update([key.digest for key, _ in exported])
+        if frames and (batches or not self._has_frames(keys)):
+            entries = [(key, frames_entry.pack(key, frames)) for key in keys.of_frames()]
+            self._store._ask(methodcaller("put", entries), "write")
+            return ["find", "write"]
         return ["find", "write"] if batches else ["find"]
+
+    def _has_frames(self, keys: PrefixKeys) -> bool:
+        return all(self._store._ask(methodcaller("has", keys.of_frames()), "find"))
+
+    def _get_frames(self, keys: PrefixKeys) -> bytes | None:
+        """The frames of the prefix's longest part in the store. Only kv4 has any bytes of them."""
+        size = _core.frames_size(self._cache)
+        if size == 0:
+            return b""
+        candidates = keys.of_frames()
+        is_stored = self._store._ask(methodcaller("has", candidates), "find")
+        for key in itertools.compress(candidates, is_stored):
+            max_bytes = frames_entry.HEADER_BYTES + size + 1
+            (entry,) = self._store._ask(methodcaller("get", [key], max_bytes), "read")
+            if entry is not None:
+                return frames_entry.unpack(key, entry, size) or self._remove_and_fail([key])
+        return None
 
     def _start_reading(
         self, batch: list[ChunkId], key_of: KeyOf
@@ -154,12 +155,18 @@ class Exchange:
     def _get_under_each_id(self, tokens: Array, salt: bytes) -> list[Access]:
         accesses: list[Access] = []
         for model_id in self._readable_ids:
-            if lacking := _core.lacking_chunks(self._cache, tokens, salt):
-                accesses += self._get(tokens, salt, lacking, self._keys(tokens, salt, model_id))
+            if not _core.lacking_chunks(self._cache, tokens, salt, b""):
+                continue
+            keys = PrefixKeys(self._cache, tokens, salt, model_id)
+            frames = self._get_frames(keys)
+            if frames is None:
+                accesses.append("find")
+            elif lacking := _core.lacking_chunks(self._cache, tokens, salt, frames):
+                accesses += self._get(tokens, salt, frames, lacking, keys.of_chunks(frames))
         return accesses
 
     def _get(
-        self, tokens: Array, salt: bytes, lacking: list[ChunkId], key_of: KeyOf
+        self, tokens: Array, salt: bytes, frames: bytes, lacking: list[ChunkId], key_of: KeyOf
     ) -> list[Access]:
         offered = self._find(lacking, key_of, stop_at_miss=True)
         if offered and self._store._backend.evicts_by_use:
@@ -170,7 +177,8 @@ class Exchange:
             in_memory = list(itertools.product(range(first_lacking_index), groups))
             self._find(in_memory, key_of, stop_at_miss=False)
 
-        batches = list(self._batches(_core.wanted_chunks(self._cache, tokens, salt, offered)))
+        wanted = _core.wanted_chunks(self._cache, tokens, salt, frames, offered)
+        batches = list(self._batches(wanted))
         if not batches:
             return ["find"]
         wait_for_batch = self._start_reading(batches[0], key_of)
@@ -183,7 +191,7 @@ class Exchange:
             contents = [from_dlpack(np.frombuffer(data, np.uint8)) for data in found.values()]
             try:
                 damaged = _core.import_chunks(
-                    self._cache, tokens, salt, list(found), digests, contents
+                    self._cache, tokens, salt, frames, list(found), digests, contents
                 )
             except _core.CacheFullError:
                 break

@@ -105,6 +105,8 @@ class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
             if not fit_layer(batch, self._index, key_states, value_states):
                 raise
             return self.update(key_states, value_states)
+        if new > 1 and view.past == 0:
+            view.offer_first_chunk(key_states, value_states)
         if new > 1 and batch.has_checkpoint:  # The tokens may be drafts.
             batch.kept_views[self._index] = view
         return make_placeholders(view)

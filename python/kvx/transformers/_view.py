@@ -9,6 +9,7 @@ import torch
 from .. import _core
 from .._adapter.view import LayerView, as_bool_mask
 from .._frameworks import converter
+from . import _first_chunk
 from ._batch import TorchBatch, equals_previous_row
 from ._host import HOST
 from ._implementation import implementation_that_fuses
@@ -39,7 +40,7 @@ def _refuse_backward(out: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Ten
 class TorchView(LayerView):
     """A view that stays readable after later appends, as the tensors of a DynamicCache do."""
 
-    __slots__ = ("__weakref__", "_dense", "_inputs_with_grad", "batch")
+    __slots__ = ("__weakref__", "_dense", "_first_chunk", "_inputs_with_grad", "batch")
 
     def __init__(self, batch: TorchBatch, layer: int, new: int = 0) -> None:
         """Describe an append of `new` tokens to every row. With none, it shows what is stored."""
@@ -47,6 +48,12 @@ class TorchView(LayerView):
         self.batch = batch
         self._inputs_with_grad: list[torch.Tensor] = []
         self._dense: list[torch.Tensor] | None = None
+        self._first_chunk: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def offer_first_chunk(self, k: torch.Tensor, v: torch.Tensor) -> None:
+        """Keep the view's own tensors until `attend`, if torch is faster with them."""
+        if _first_chunk.suits_torch(self.batch.model_cache, self.layer, k):
+            self._first_chunk = k.detach(), v.detach()
 
     def refuse_backward_to(self, *inputs: torch.Tensor) -> None:
         """Make a backward pass raise if it goes from the view's results to these tensors."""
@@ -136,7 +143,15 @@ class TorchView(LayerView):
 
         positions = self.window_positions(batch, mask) if window else None
         out: torch.Tensor
-        if batch.shares_sequences:
+        first_chunk, self._first_chunk = self._first_chunk, None
+        if (
+            first_chunk
+            and softcap is None
+            and sink_logits is None
+            and not (causal and mask is not None)
+        ):
+            out = _first_chunk.attend(q.detach(), *first_chunk, mask, causal, scale)
+        elif batch.shares_sequences:
             options = {
                 "causal": causal,
                 "scale": scale,

@@ -103,6 +103,9 @@ class HostDevice : public Device {
   virtual void widen(float* to, const std::byte* from, DType dtype, int64_t count) = 0;
   virtual void narrow(std::byte* to, DType dtype, const float* from, int64_t count) = 0;
 
+  // The rows are in the host's memory.
+  virtual void move_centred(const CentredMoveJob& job) noexcept = 0;
+
   // The instruction sets that this CPU can run, fastest first, and the one that new caches use.
   virtual std::vector<std::string_view> instruction_sets() const = 0;
   virtual std::string_view instruction_set() const = 0;

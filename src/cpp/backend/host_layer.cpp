@@ -100,6 +100,7 @@ void HostLayer::discard_plane(int index, int64_t first_slot, int64_t slots) noex
 }
 
 void HostLayer::move_in_plane(int index, std::span<const SlotMove> moves) noexcept {
+  if (is_centred_plane(layout_, index)) return;
   HostPlane& plane = planes_[index];
   if (index != kAnchors) {
     for (const SlotMove& move : moves) plane.move(move.to, move.from, move.count);

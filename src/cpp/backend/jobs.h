@@ -8,6 +8,7 @@
 #include <span>
 
 #include "backend/attention_rule.h"
+#include "formats/cohorts.h"
 #include "kvx/options.h"
 
 namespace kvx {
@@ -30,11 +31,16 @@ struct StoredRows {
   int64_t scale_block_stride = 0;
   int64_t scale_slot_stride = 0;
 
+  // The slots of a centred format have no bytes of their own, and only this finds a row.
+  Cohorts cohorts = {};
+
   // The planes' handles, on a device that has such.
   void* code_buffer = nullptr;
   void* scale_buffer = nullptr;
   DLDevice memory = {kDLCPU, 0};  // whose addresses these are
 
+  bool is_centred() const { return cohorts.tokens != 0; }
+  uint8_t* record(int64_t slot, int head) const { return reinterpret_cast<uint8_t*>(codes) + cohorts.record_at(slot, head); }
   bool has_token_scales() const { return scale_block_stride != 0 || scale_slot_stride != 0; }
   std::byte* slot_codes(int64_t block, int64_t offset) const {
     return codes + block * block_stride + offset * slot_stride;
@@ -62,6 +68,9 @@ struct TensorRows {
   }
 };
 
+// The bytes of a sequence's frame in one layer, on the host. Only a centred layer has any.
+using Frame = std::span<const uint8_t>;
+
 // One sequence's part in a call: its tokens [end - count, end) are the tokens
 // [first, first + count) of entry `batch` in the caller's tensors. Tokens are counted as the table
 // holds them, without those that a window has freed.
@@ -87,12 +96,14 @@ struct Segment {
   // The segment is only for these query heads, which share a KV head. A count of 0 means all.
   int first_query_head = 0;
   int query_heads = 0;
+  Frame frame = {};
 };
 
-// Rows to encode into the pools (store), or to decode from them (gather).
+// Rows to encode into the pools (store), or to decode from them (gather). In a centred format, each
+// cohort that a segment stores whole gets a new centre, and all other rows are stored loose.
 struct TransferJob {
   StoredRows keys, values;
-  TensorRows k, v;
+  TensorRows k, v;  // A store leaves out one that is not given.
   std::span<const Segment> segments;
   // Whether `k` and `v` are the codes themselves. These are then the scales, along the head axis.
   bool raw = false;
@@ -126,6 +137,7 @@ struct AttendJob {
   TensorRows mask;         // [batch, rule.mask_queries, heads, rule.mask_tokens]
   // The float32 results over other tokens, to merge in.
   TensorRows prior_out = {}, prior_lse = {};
+  Precision precision = Precision::kExact;
   // The CPU sets this when it joins the queries of several sequences into one segment. Query i of a
   // segment is then at places[first + i].
   const QueryPlace* places = nullptr;
@@ -162,6 +174,7 @@ struct SummarizeJob {
   StoredRows keys;
   Summaries summaries;
   std::span<const int32_t> blocks;
+  Frame frame = {};
 };
 
 // Finds the `count` blocks with the best scores for one query, once for each list of heads.
@@ -201,6 +214,13 @@ struct SlotMove {
   int64_t to;
   int64_t from;
   int64_t count;
+};
+
+// The moves of a layer's centred keys, or values. See KVCacheManager::move_centred.
+struct CentredMoveJob {
+  StoredRows rows;
+  std::span<const SlotMove> moves;
+  Frame frame = {};
 };
 
 }  // namespace kvx

@@ -89,6 +89,22 @@ Summaries summaries_of(const RowLayout& keys, const SparseOptions& sparse, int64
           .block_bytes = keys.heads * count * info(format).row_bytes(width)};
 }
 
+// Gives the layer's centred keys and values their cohorts, and their places in its frame.
+void set_cohorts(LayerLayout& layer, int64_t block_size) {
+  for (RowLayout* rows : {&layer.keys, &layer.values}) {
+    if (!info(rows->format).is_centred()) continue;
+    if (block_size % kLeastCohortTokens != 0) {
+      fail("Cache: block_size is ", block_size, ", but ", info(rows->format).name, " needs a multiple of ",
+           kLeastCohortTokens, ", and is smallest at one of ", kMostCohortTokens, ". Use ", kMostCohortTokens, ".");
+    }
+    rows->cohorts = {.tokens = block_size % kMostCohortTokens == 0 ? kMostCohortTokens : kLeastCohortTokens,
+                     .heads = rows->heads,
+                     .dim = rows->dim,
+                     .of_values = rows == &layer.values,
+                     .frame_start = layer.keys.cohorts.frame_end()};
+  }
+}
+
 // Checks the options that belong to no one layer.
 void check_cache_options(const CacheOptions& options) {
   const int64_t layers = std::ssize(options.layers);
@@ -98,6 +114,7 @@ void check_cache_options(const CacheOptions& options) {
   check_within("Cache", "block_size", options.block_size, 1, kMaxBlockSize);
   check_within("Cache", "sink_tokens", options.sink_tokens, 0, kMaxTokens);
   check_within("Cache", "max_rollback", options.max_rollback, 0, kMaxTokens);
+  if (options.precision) precision_name(*options.precision);  // It refuses any other value.
   if (options.exact_tokens) {
     check_within("Cache", "exact_tokens[0]", options.exact_tokens->first, 0, kMaxExactTokens);
     check_within("Cache", "exact_tokens[1]", options.exact_tokens->last, 0, kMaxExactTokens);
@@ -118,6 +135,8 @@ LayerLayout layer_layout(const CacheOptions& options, size_t index) {
   LayerLayout layer;
   layer.keys = row_layout(given.keys, given.kv_heads, index, kKeyNames);
   layer.values = row_layout(given.values, given.kv_heads, index, kValueNames);
+  set_cohorts(layer, options.block_size);
+  layer.precision = options.precision.value_or(layer.is_centred() ? Precision::kFast : Precision::kExact);
   if (given.window) check_within("Cache", "window", *given.window, 1, kMaxTokens);
   layer.has_exact_copy = needs_exact_copy(layer.keys, options.exact_tokens) ||
                          needs_exact_copy(layer.values, options.exact_tokens);
@@ -151,6 +170,8 @@ Layout::Layout(const CacheOptions& options)
     const int64_t window = options.layers[index].window.value_or(0);
     if (window && (!least_window || window < least_window)) least_window = window;
     if (layer.has_exact_copy) ++exact_layers;
+    cohort_tokens = std::max<int64_t>({cohort_tokens, layer.keys.cohorts.tokens, layer.values.cohorts.tokens});
+    zero_frame.resize(std::max<int64_t>(std::ssize(zero_frame), layer.frame_bytes()));
 
     layer.layer_group = find_or_add_group(layer_groups, window);
     LayerGroup& layer_group = layer_groups[layer.layer_group];

@@ -1,6 +1,7 @@
 // The geometry of a cache: its options once they are checked and their defaults are filled in.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -17,7 +18,9 @@ struct RowLayout {
   int dim;
   bool rotated;
   std::vector<float> static_scales;  // one per head, or none
+  Cohorts cohorts = {};
 
+  bool is_centred() const { return cohorts.tokens != 0; }
   bool has_scale_plane() const {
     return info(format).scaling == Scaling::kPerToken && static_scales.empty();
   }
@@ -25,8 +28,12 @@ struct RowLayout {
   Format exact_format() const {
     return plain_format(info(format).code_type).value_or(Format::kFloat16);
   }
+  // The bytes of a row or, in a centred format, its share of its cohort's record.
+  int64_t row_bytes() const {
+    return is_centred() ? cohorts.record_bytes() / cohorts.tokens : info(format).row_bytes(dim);
+  }
   // The bytes that one slot takes in the plane of codes, and in the plane of scales.
-  int64_t code_bytes() const { return heads * info(format).row_bytes(dim); }
+  int64_t code_bytes() const { return heads * row_bytes(); }
   int64_t scale_bytes() const { return has_scale_plane() ? heads * sizeof(float) : 0; }
 };
 
@@ -36,7 +43,10 @@ struct LayerLayout {
   int layer_group = 0;  // an index into Layout::groups
   bool has_exact_copy = false;
   Summaries summaries = {};  // without their planes
+  Precision precision = Precision::kExact;
 
+  bool is_centred() const { return keys.is_centred() || values.is_centred(); }
+  int64_t frame_bytes() const { return std::max(keys.cohorts.frame_end(), values.cohorts.frame_end()); }
   // The bytes that one token takes as importance, as an exact copy, and as codes and scales.
   int64_t importance_bytes() const { return summaries.count ? keys.heads * sizeof(float) : 0; }
   int64_t exact_bytes() const {
@@ -69,6 +79,8 @@ struct Layout {
   std::vector<LayerLayout> layers;
   std::vector<LayerGroup> layer_groups;
   int64_t block_size;
+  int64_t cohort_tokens = 0;  // 0 if no layer is centred
+  std::vector<uint8_t> zero_frame;  // as large as any layer's frame
   int64_t sink_tokens;
   int64_t sink_blocks = 0;  // the blocks that hold the sinks
   int64_t max_rollback;

@@ -113,8 +113,11 @@ class KVCacheManager {
   virtual void gather(const TransferJob& job) = 0;
   // Copies codes, scales, importance and the anchors of whole blocks in each of the layers, one
   // move after the other. No move reads a slot that an earlier one wrote, and one that overlaps
-  // itself goes to lower slots.
+  // itself goes to lower slots. Centred rows are left to move_centred.
   virtual void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept = 0;
+  // Makes such moves in a layer's centred planes. A row that leaves its centre behind is encoded again
+  // as a loose one. Only that needs the frame: see Cohorts::keeps_centre.
+  virtual void move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept = 0;
   // Gets the workspace that the job needs, so that `attend` need not. It reads no block table.
   virtual void prepare(const AttendJob&) {}
   // Hints which of a layer's blocks the job reads, in case they are on the disk.

@@ -9,6 +9,7 @@ void PackedTables::pack(std::span<const Segment> segments, int64_t block_size) {
     all_positions += std::ssize(segment.positions);
     if (segment.blocks) given_entries += ceil_div(segment.end, block_size);
     if (segment.chosen) given_entries += ceil_div(segment.end, block_size);
+    given_entries += ceil_div(segment.frame.size(), sizeof(int32_t));
   }
   block_size_ = block_size;
   positions_offset_ = segments.size() * sizeof(PackedSegment);
@@ -35,6 +36,9 @@ void PackedTables::pack(std::span<const Segment> segments, int64_t block_size) {
     PackedSegment packed = pack_segment(segment);
     packed.first_block = add_table(segment.blocks, entries);
     if (segment.chosen) packed.first_chosen = add_table(segment.chosen, entries);
+    packed.first_frame_word = next_entry;
+    std::ranges::copy(segment.frame, reinterpret_cast<uint8_t*>(blocks + next_entry));
+    next_entry += ceil_div(segment.frame.size(), sizeof(int32_t));
     packed.first_position = next_position;
     packed.tokens_before = tokens;
     *next_segment++ = packed;

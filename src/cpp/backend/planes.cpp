@@ -13,7 +13,8 @@ StoredRows describe_rows(const RowLayout& layout, int64_t block_size, DLDevice m
                     .codes = codes,
                     .block_stride = block_size * layout.code_bytes(),
                     .slot_stride = layout.code_bytes(),
-                    .head_stride = info(layout.format).row_bytes(layout.dim),
+                    .head_stride = layout.row_bytes(),
+                    .cohorts = layout.cohorts,
                     .memory = memory};
   if (layout.has_scale_plane()) {
     stored.scales = reinterpret_cast<float*>(scales);
@@ -32,7 +33,7 @@ std::byte* scale_plane_address(const RowLayout& layout, const StoredRows& stored
 
 Tensor shape_of_codes(const RowLayout& layout, int64_t slots) {
   const FormatInfo& format = info(layout.format);
-  const int64_t row_elements = format.row_bytes(layout.dim) / format.code_type.bytes();
+  const int64_t row_elements = layout.row_bytes() / format.code_type.bytes();
   return Tensor(nullptr, format.code_type, {slots, layout.heads, row_elements});
 }
 

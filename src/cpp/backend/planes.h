@@ -31,6 +31,10 @@ struct PlaneMemory {
 constexpr int64_t plane_rows(int plane, int64_t slots, int64_t block_size) {
   return plane == kAnchors ? slots / block_size : slots;
 }
+// Whether a plane has records of cohorts, whose rows only KVCacheManager::move_centred can move.
+inline bool is_centred_plane(const LayerLayout& layer, int plane) {
+  return plane == kKeys ? layer.keys.is_centred() : plane == kValues && layer.values.is_centred();
+}
 // Returns the size of a row in each plane, which is 0 for a plane that the layer lacks.
 std::array<int64_t, kAllPlanes> row_bytes(const LayerLayout& layer);
 

@@ -8,9 +8,11 @@ namespace kvx {
 
 // The numbers of a Segment, which describes them.
 struct PackedSegment {
-  // Where the segment's entries start in the arrays of Tables. The chosen blocks are in `blocks`.
+  // Where the segment's entries start in the arrays of Tables. The chosen blocks and the frame
+  // are in `blocks`.
   int64_t first_block;
   int64_t first_chosen;
+  int64_t first_frame_word;
   int64_t first_position;
 
   int64_t first;
@@ -37,6 +39,11 @@ struct Tables {
   int32_t block_size;
   int32_t block_shift;  // the logarithm of the block size, or -1 if that is no power of 2
 };
+
+KVX_INLINE KVX_GLOBAL const uint8_t* frame_of(KVX_THREAD const Tables& tables,
+                                              KVX_GLOBAL const PackedSegment& segment) {
+  return reinterpret_cast<KVX_GLOBAL const uint8_t*>(tables.blocks + segment.first_frame_word);
+}
 
 struct Slot {
   uint32_t block;

@@ -1,16 +1,13 @@
 #include "base/resources.h"
 
 #include <unistd.h>
-#ifdef __linux__
-#include <sched.h>
-#endif
 
 #include <algorithm>
 #include <fstream>
-#include <thread>
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/cores.h"
 #include "base/threads.h"
 
 namespace kvx {
@@ -95,10 +92,8 @@ int64_t usable_memory() {
 }
 
 int usable_cpus() {
-  int cpus = static_cast<int>(std::thread::hardware_concurrency());
+  int cpus = count_performance_cores();
 #ifdef __linux__
-  cpu_set_t set;
-  if (sched_getaffinity(0, sizeof set, &set) == 0) cpus = CPU_COUNT(&set);
   cpus = std::min(cpus, cgroup_cpus(kCgroupMembership, kCgroupRoot).value_or(cpus));
 #endif
   return std::max(cpus, 1);

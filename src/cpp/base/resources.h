@@ -7,7 +7,7 @@
 
 namespace kvx {
 
-// Counts the CPUs that this process may run on, or returns its container's quota if that is less.
+// Counts the process's performance cores, or returns its container's quota if that is less.
 int usable_cpus();
 // Returns the bytes of main memory without swap, or its container's limit if that is less.
 int64_t usable_memory();

@@ -8,6 +8,7 @@
 #include <new>
 #include <thread>
 
+#include "base/cores.h"
 #include "base/message.h"
 #include "base/resources.h"
 
@@ -90,6 +91,8 @@ class WorkerThreads {
   }
 
   [[noreturn]] void serve() {
+    // A count that the user has chosen may be meant for all the cores.
+    if (!threads_were_set()) stay_on_performance_cores();
     for (;;) {
       if (spin_until([this] { return try_to_join(); })) {
         work_(argument_);

@@ -79,7 +79,6 @@ void bind_options(nb::module_& module) {
 
   module.attr("DEFAULT_FORMAT") = KVX_DEFAULT_FORMAT_;
   module.attr("DEFAULT_DEVICE") = KVX_DEFAULT_DEVICE_;
-  module.attr("DEFAULT_BLOCK_SIZE") = KVX_DEFAULT_BLOCK_SIZE_;
   module.attr("DEFAULT_MAX_ROLLBACK") = KVX_DEFAULT_MAX_ROLLBACK_;
   module.attr("DEFAULT_PLAN_QUERIES") = KVX_DEFAULT_PLAN_QUERIES_;
   module.attr("SPARSE_DEFAULTS") = sparse_defaults();
@@ -87,6 +86,11 @@ void bind_options(nb::module_& module) {
 
   module.attr("ANCHORS") = name_tuple(core::kAnchorNames);
   module.attr("RETRIEVALS") = name_tuple(core::kRetrievalNames);
+  module.def("default_block_size", [](std::string_view format) {
+    return info(parse_format(format)).is_centred() ? kMostCohortTokens : KVX_DEFAULT_BLOCK_SIZE_;
+  });
+  module.def("has_exact_tokens", [](std::string_view format) { return info(parse_format(format)).keeps_exact_tokens; });
+  module.def("precision_name", [](std::string_view name) { return precision_name(parse_precision(name)); });
   module.def("format_names", format_names);
   module.def("format_name", [](std::string_view name) { return format_name(parse_format(name)); });
 }

@@ -27,6 +27,10 @@ TokenIds ids_of(const Array& tokens) {
           static_cast<size_t>(tokens.tensor.size())};
 }
 
+persist::Prefix prefix_of(const Array& tokens, const nb::bytes& salt, const nb::bytes& frames) {
+  return {ids_of(tokens), view_of(salt), {static_cast<const uint8_t*>(frames.data()), frames.size()}};
+}
+
 ChunkPairs to_pairs(const std::vector<persist::ChunkId>& ids) {
   ChunkPairs pairs;
   for (const auto [index, part] : ids) pairs.emplace_back(index, part);
@@ -95,34 +99,40 @@ nb::bytes export_one_chunk(Cache& cache, Sequence& sequence, int64_t index, int6
   return chunk;
 }
 
-ChunkPairs list_lacking_chunks(Cache& cache, const Array& tokens, nb::bytes salt) {
-  const Call call("match", device_of(cache));
-  const std::string_view salt_bytes = view_of(salt);
-  return to_pairs(
-      call.run([&] { return persist::lacking_chunks(cache, ids_of(tokens), salt_bytes); }));
+nb::bytes copy_frames(Sequence& sequence) {
+  const Call call("publish", device_of(sequence));
+  const std::vector<uint8_t> frames = call.run([&] { return persist::frames_of(sequence); });
+  return nb::bytes(frames.data(), frames.size());
 }
 
-ChunkPairs list_wanted_chunks(Cache& cache, const Array& tokens, nb::bytes salt,
+ChunkPairs list_lacking_chunks(Cache& cache, const Array& tokens, nb::bytes salt, nb::bytes frames) {
+  const Call call("match", device_of(cache));
+  const persist::Prefix prefix = prefix_of(tokens, salt, frames);
+  return to_pairs(
+      call.run([&] { return persist::lacking_chunks(cache, prefix); }));
+}
+
+ChunkPairs list_wanted_chunks(Cache& cache, const Array& tokens, nb::bytes salt, nb::bytes frames,
                               const ChunkPairs& offered) {
   const Call call("match", device_of(cache));
-  const std::string_view salt_bytes = view_of(salt);
+  const persist::Prefix prefix = prefix_of(tokens, salt, frames);
   const std::vector<persist::ChunkId> ids = from_pairs(offered);
   return to_pairs(
-      call.run([&] { return persist::wanted_chunks(cache, ids_of(tokens), salt_bytes, ids); }));
+      call.run([&] { return persist::wanted_chunks(cache, prefix, ids); }));
 }
 
-ChunkPairs import_all_chunks(Cache& cache, const Array& tokens, nb::bytes salt,
+ChunkPairs import_all_chunks(Cache& cache, const Array& tokens, nb::bytes salt, nb::bytes frames,
                              const ChunkPairs& pairs, const std::vector<nb::bytes>& keys,
                              const std::vector<Array>& contents) {
   const Call call("match", device_of(cache));
-  const std::string_view salt_bytes = view_of(salt);
+  const persist::Prefix prefix = prefix_of(tokens, salt, frames);
   const std::vector<persist::ChunkId> ids = from_pairs(pairs);
   std::vector<persist::Chunk> chunks;
   for (size_t i = 0; i < ids.size(); ++i) {
     chunks.push_back({ids[i], view_of(keys.at(i)), view_of(contents.at(i))});
   }
   return to_pairs(
-      call.run([&] { return persist::import_chunks(cache, ids_of(tokens), salt_bytes, chunks); }));
+      call.run([&] { return persist::import_chunks(cache, prefix, chunks); }));
 }
 
 }  // namespace
@@ -145,6 +155,8 @@ void bind_persist(nb::module_& module) {
   module.def("is_required", [](Cache& cache, int64_t index, int64_t part) {
     return persist::is_required(cache, {index, part});
   });
+  module.def("frames_size", persist::frames_size);
+  module.def("frames_of", copy_frames);
   module.def("held_chunks", list_held_chunks);
   module.def("export_chunk", export_one_chunk);
   module.def("lacking_chunks", list_lacking_chunks);

@@ -17,7 +17,7 @@ void Contents::recount(Storage& storage) noexcept {
   bytes += std::ssize(layout.layer_groups) * kTableBytes;
   if (layout.exact_layers > 0) bytes += layers * (sizeof(ExactCopy) + kAllocationBytes);
   bytes += history.positions().runs().capacity() * sizeof(PositionMap::Run);
-  bytes += sparse.heap_bytes();
+  bytes += sparse.heap_bytes() + tokens.frames().heap_bytes();
   charge_.set(storage.heap(), bytes);
 }
 

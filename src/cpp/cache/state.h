@@ -82,7 +82,7 @@ class CacheState {
   TokenPacker packer_{pager_};
   ExactStore exact_;
   PrefixIndex prefixes_{storage_, exact_};
-  StepMemory step_memory_{storage_, exact_};
+  StepMemory step_memory_{storage_, pager_, exact_};
   std::list<Contents*> sequences_;
   ExactTrimmer exact_trimmer_{exact_, storage_, sequences_};
   MemoryKeeper memory_keeper_{storage_,  exact_,       exact_trimmer_,

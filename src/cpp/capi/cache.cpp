@@ -65,6 +65,7 @@ CacheOptions cache_options(const Call& call, const kvx_cache_options* given) {
                        .spill_to_host = fields.spill_to_host != 0,
                        .metal_queue = fields.metal_queue};
   if (fields.spill_dir) options.spill_dir = fields.spill_dir;
+  if (fields.precision) options.precision = parse_precision(fields.precision);
   if (fields.model_id) options.model_id = fields.model_id;
   if (fields.exact_first != -1 || fields.exact_last != -1) {
     options.exact_tokens = {fields.exact_first, fields.exact_last};

@@ -117,7 +117,8 @@ void AttentionRunner::add_prefix(const AttendJob& job, std::span<const Segment* 
                        .batch = 0,
                        .first = first,
                        .exact_head = members[0]->exact_head,
-                       .exact_from = members[0]->exact_from});
+                       .exact_from = members[0]->exact_from,
+                       .frame = members[0]->frame});
 }
 
 void AttentionRunner::make_jobs(const AttendJob& job, AttendJob& first, AttendJob& second) {

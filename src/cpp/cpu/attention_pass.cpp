@@ -35,8 +35,11 @@ double work_of(const AttendJob& job, const Segment& segment) {
 // Into how many parts to split `tokens` of a segment. That changes the rounding, so it depends on
 // nothing but the segment.
 int parts_for(const AttendJob& job, const Segment& segment, int64_t tokens) {
-  int64_t parts = std::max(kFewParts, tokens / (2 * kLeastPartTokens));
-  parts = std::min(parts, tokens / kLeastPartTokens);
+  // Each part rounds the queries again, and integer products leave little else to do.
+  const bool is_fast = job.precision == Precision::kFast && !plain_format(info(job.keys.format).code_type);
+  const int64_t least_tokens = is_fast ? 2 * kLeastPartTokens : kLeastPartTokens;
+  int64_t parts = std::max(kFewParts, tokens / (is_fast ? 4 * least_tokens : 2 * least_tokens));
+  parts = std::min(parts, tokens / least_tokens);
   // Segments of one head come in numbers, which spreads them over the threads already.
   if (segment.query_heads) parts /= 4;
   const int64_t part_floats =
@@ -85,7 +88,7 @@ size_t AttentionPass::plan_wave(const Kernels& kernels, const AttendJob& job, si
   for (const Piece& piece : pieces_) {
     if (piece.part > 0) continue;
     worker_floats_ = std::max(worker_floats_, task_partial_floats(job, piece.task) +
-                                                  kernels.scratch_floats(job, piece.task));
+                                                  kernels.attend(job, piece.task, nullptr, nullptr));
   }
   partials_.reserve(partial_floats_);
   scratch_.reserve(std::min<int64_t>(threads_, std::ssize(pieces_)) * worker_floats_);
@@ -96,10 +99,12 @@ void AttentionPass::plan(const AttendJob& job, const Segment& segment, int64_t w
   const int heads = job.heads(segment);
   const int64_t rows = job.rows(segment);
 
-  const int64_t start = HostVisibility(job, segment).window_start(0, segment.count - 1);
+  // Parts keep to the grid of cohorts, as the integer kernel's tiles must.
+  const int64_t first_seen = HostVisibility(job, segment).window_start(0, segment.count - 1);
+  const int64_t start = first_seen - first_seen % kMostCohortTokens;
   const int64_t tokens = segment.end - start;
   const int parts = parts_for(job, segment, tokens);
-  const int64_t part_tokens = round_up(ceil_div(tokens, parts), 16);
+  const int64_t part_tokens = round_up(ceil_div(tokens, parts), kMostCohortTokens);
 
   // A task takes whole slots if it can, as those are contiguous in memory. With few rows, reading
   // parts of slots is up to 45% slower, which only a thread that would stand idle makes up for.
@@ -107,6 +112,7 @@ void AttentionPass::plan(const AttendJob& job, const Segment& segment, int64_t w
   int64_t task_rows = std::min(rows, kTaskRows);
   int64_t task_heads = std::min<int64_t>(heads, kTaskRows / task_rows);
   for (const StoredRows* stored : {&job.keys, &job.values}) {
+    if (stored->is_centred()) continue;
     if (stored->head_stride != info(stored->format).row_bytes(stored->dim)) task_heads = 1;
   }
   const auto tasks = [&] {

@@ -6,6 +6,7 @@
 #include "cpu/backend.h"
 #include "cpu/manager.h"
 #include "cpu/operations.h"
+#include "cpu/transfer.h"
 
 namespace kvx::cpu {
 namespace {
@@ -53,6 +54,9 @@ class CpuDevice final : public HostDevice {
   }
   void narrow(std::byte* to, DType dtype, const float* from, int64_t count) override {
     transfer_values(converters().store, to, dtype, const_cast<float*>(from), count);
+  }
+  void move_centred(const CentredMoveJob& job) noexcept override {
+    run_centred_moves(converters(), job);
   }
 
   std::vector<std::string_view> instruction_sets() const override {

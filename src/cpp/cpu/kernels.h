@@ -52,16 +52,17 @@ struct Kernels {
   TransferKernel store;
   TransferKernel gather;
   void (*rotate)(std::byte* rows, DType dtype, int64_t count, int dim);
+  void (*move_centred)(const CentredMoveJob& job, int head);
 
-  int64_t (*scratch_floats)(const AttendJob& job, const Task& task);
-  // Both buffers are aligned to 64 bytes.
-  void (*attend)(const AttendJob& job, const Task& task, float* scratch, float* partials);
+  // Returns the floats of scratch that it needs, and with no scratch does nothing else. Both buffers
+  // are aligned to 64 bytes.
+  int64_t (*attend)(const AttendJob& job, const Task& task, float* scratch, float* partials);
   // Merges the partials of `parts` tasks that differ only in their tokens, and writes the results.
   void (*finish)(const AttendJob& job, const Task& task, const float* partials, int parts);
   void (*merge)(const MergeJob& job, int64_t batch, int64_t token, int64_t head);
 
   // See kernels/anchors.h.
-  void (*summarize)(const StoredRows& keys, const Summaries& summaries, int32_t block, int head);
+  void (*summarize)(const SummarizeJob& job, int32_t block, int head);
   void (*score_blocks)(const ScoreTask& task);
   int64_t (*shortlist)(float* scores, int64_t size, int64_t count, int32_t* places);
   // Adds the weights of a task with one head to `totals`, one for each of its tokens. Returns the

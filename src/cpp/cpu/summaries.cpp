@@ -8,15 +8,15 @@
 
 namespace kvx::cpu {
 
-void SummaryRunner::summarize(const StoredRows& keys, const Summaries& summaries,
-                              std::span<const int32_t> blocks) const {
+void SummaryRunner::summarize(const SummarizeJob& job) const {
+  const StoredRows& keys = job.keys;
   constexpr int64_t kValuesPerTask = 1 << 15;
-  const int64_t count = std::ssize(blocks);
+  const int64_t count = std::ssize(job.blocks);
   const int64_t each = ceil_div(kValuesPerTask, keys.block_size * keys.heads * keys.dim);
   parallel_for(ceil_div(count, each), threads_for(count / each), [&](int64_t task, int) {
     for (int64_t i = task * each; i < std::min(count, (task + 1) * each); ++i) {
       for (int head = 0; head < keys.heads; ++head) {
-        kernels_->summarize(keys, summaries, blocks[i], head);
+        kernels_->summarize(job, job.blocks[i], head);
       }
     }
   });

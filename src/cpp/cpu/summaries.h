@@ -11,8 +11,7 @@ namespace kvx::cpu {
 // Runs the kernels of anchors and importance on the threads. See KVCacheManager.
 class SummaryRunner {
  public:
-  void summarize(const StoredRows& keys, const Summaries& summaries,
-                 std::span<const int32_t> blocks) const;
+  void summarize(const SummarizeJob& job) const;
   void select(const SelectJob& job);
   void add_importance(const ImportanceJob& job);
   int64_t workspace_bytes() const { return weights_.bytes() + scores_.bytes() + scratch_.bytes(); }

@@ -46,7 +46,16 @@ Segment part_of_segment(const Segment& segment, int64_t begin, int64_t end) {
           .end = segment.end - segment.count + end,
           .count = end - begin,
           .batch = segment.batch,
-          .first = segment.first + begin};
+          .first = segment.first + begin,
+          .frame = segment.frame};
+}
+
+// Moves a cut through a segment's tokens back to the start of a cohort, which one task must store.
+int64_t cut_between_cohorts(const TransferJob& job, const Segment& segment, int64_t cut) {
+  const int cohort = std::max(job.keys.cohorts.tokens, job.values.cohorts.tokens);
+  if (cut >= segment.count) return segment.count;
+  if (cohort > 0 && cut > 0) cut -= (segment.end - segment.count + cut) % cohort;
+  return std::max<int64_t>(cut, 0);
 }
 
 void run_transfer(Direction direction, TransferKernel kernel, const TransferJob& job) {
@@ -65,8 +74,8 @@ void run_transfer(Direction direction, TransferKernel kernel, const TransferJob&
       copy_codes(direction, job.keys, job.k, job.k_scales, part);
       copy_codes(direction, job.values, job.v, job.v_scales, part);
     } else {
-      kernel(job.keys, job.k, part);
-      kernel(job.values, job.v, part);
+      if (job.k.data) kernel(job.keys, job.k, part);
+      if (job.v.data) kernel(job.values, job.v, part);
     }
   };
   parallel_for(tasks, threads, [&](int64_t task, int) {
@@ -76,8 +85,8 @@ void run_transfer(Direction direction, TransferKernel kernel, const TransferJob&
     const int64_t share_end = tokens * (task + 1) / tasks;
     int64_t tokens_before = 0;
     for (const Segment& segment : job.segments) {
-      const int64_t begin = std::max<int64_t>(share_begin - tokens_before, 0);
-      const int64_t end = std::min(share_end - tokens_before, segment.count);
+      const int64_t begin = cut_between_cohorts(job, segment, share_begin - tokens_before);
+      const int64_t end = cut_between_cohorts(job, segment, share_end - tokens_before);
       if (begin < end) transfer(part_of_segment(segment, begin, end));
       tokens_before += segment.count;
     }
@@ -92,6 +101,16 @@ void run_store(const Kernels& kernels, const TransferJob& job) {
 
 void run_gather(const Kernels& kernels, const TransferJob& job) {
   run_transfer(Direction::kGather, kernels.gather, job);
+}
+
+void run_centred_moves(const Kernels& kernels, const CentredMoveJob& job) noexcept {
+  // Moving a row among its neighbours takes as long as copying several times its bytes.
+  constexpr int64_t kCostOfAByte = 8;
+  int64_t slots = 0;
+  for (const SlotMove& move : job.moves) slots += move.count;
+  const int threads = threads_for(kCostOfAByte * slots * job.rows.slot_stride / kBytesPerThread);
+  parallel_for(job.rows.heads, threads,
+               [&](int64_t head, int) { kernels.move_centred(job, static_cast<int>(head)); });
 }
 
 }  // namespace kvx::cpu

@@ -8,5 +8,6 @@ namespace kvx::cpu {
 
 void run_store(const Kernels& kernels, const TransferJob& job);
 void run_gather(const Kernels& kernels, const TransferJob& job);
+void run_centred_moves(const Kernels& kernels, const CentredMoveJob& job) noexcept;
 
 }  // namespace kvx::cpu

@@ -28,15 +28,20 @@
 //   lane_numbers()        l in lane l, as a float
 //   greatest_magnitude()  that of all its values, or NaN if one is NaN, in every lane
 //   fold_max(x)           the greatest lane of `x`, which has no NaN, in every lane
+//   fold_sum(x)           the sum of the lanes of the Ints `x`, in every lane
 //   any(comparison)       whether the comparison holds in some lane
 //   evens(a, b)           the even lanes of the Ints `a`, and then those of `b`
 //   odds(a, b)            the same for the odd lanes
 //   store(at, x, lanes)   writes the first `lanes` lanes of `x`, at most all, from the group's byte
 //                         `at` on. `x` is Floats, Halves or Bytes, and `at` is aligned for a lane
+//   scatter(cohorts, member, first, x)
+//                         writes the Bytes `x` where Cohorts::code_at puts the channels from
+//                         `first` on. It takes at most 16 lanes
 //
 // Both functions see one group of one row, and nothing else: not the token's neighbours, and no
-// data of its block. So the cache may move a row's bytes to any slot. A format whose codes depend
-// on more needs a trait that says so, and a way for those data to reach `group` and decode.
+// data of its block. So the cache may move a row's bytes to any slot. The exception is kv4, with
+// RowShape::kCohorts. It decodes and encodes whole rows, with their centres, and each back end has
+// code of its own to store and move them.
 //
 // A back end may add tuned loads for a format, which take their offsets from the struct: see
 // cpu/kernels/loads.h, cuda/kernels/loads.cuh and metal/shaders/loads.metal. They are optional,

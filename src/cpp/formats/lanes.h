@@ -39,6 +39,7 @@ KVX_PRIMITIVE Floats splat(float x);
 // The same bits as another type.
 KVX_PRIMITIVE Bits as_bits(Floats x);
 KVX_PRIMITIVE Ints as_ints(Floats x);
+KVX_PRIMITIVE Floats from_bits(Ints x);
 
 KVX_PRIMITIVE Floats to_floats(Ints x);
 // These two keep the low bits.

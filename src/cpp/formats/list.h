@@ -5,6 +5,7 @@
 #include "formats/ggml.h"
 #include "formats/int4.h"
 #include "formats/int8.h"
+#include "formats/kv4.h"
 
 // Calls X with each format's struct, in the order of kvx::Format. The struct Name is Format::kName.
 #define KVX_FORMATS(X) \
@@ -15,4 +16,5 @@
   X(Fp8)               \
   X(Q8_0)              \
   X(Q4_0)              \
-  X(Int4)
+  X(Int4)              \
+  X(Kv4)

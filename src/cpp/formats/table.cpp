@@ -90,6 +90,19 @@ Format parse_format(std::string_view name) {
   fail("format '", name, "' is unknown. Choose one of ", names, ".");
 }
 
+std::string_view precision_name(Precision precision) {
+  if (precision == Precision::kExact) return "exact";
+  if (precision == Precision::kFast) return "fast";
+  fail("precision ", static_cast<int>(precision), " is no value of kvx::Precision.");
+}
+
+Precision parse_precision(std::string_view name) {
+  for (const Precision precision : {Precision::kExact, Precision::kFast}) {
+    if (lowercase_trimmed(name) == precision_name(precision)) return precision;
+  }
+  fail("precision '", name, "' is unknown. Choose exact or fast.");
+}
+
 Element element_of(DType dtype) {
   const DType* const found = std::ranges::find(kElementTypes, dtype);
   if (found == std::end(kElementTypes)) return kU8;

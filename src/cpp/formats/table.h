@@ -25,6 +25,7 @@ struct FormatInfo {
   bool rotates;
   bool keeps_exact_tokens;
 
+  constexpr bool is_centred() const { return row_shape == RowShape::kCohorts; }
   constexpr bool takes_size(int64_t dim) const {
     return row_shape != RowShape::kWholeGroups || dim % kGroupValues == 0;
   }

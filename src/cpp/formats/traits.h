@@ -23,6 +23,7 @@ enum class RowShape : uint8_t {
   kAnySize,      // Each value has its own bytes, so the last group is simply shorter.
   kWholeGroups,  // Such a row is refused.
   kGroupsOrOne,  // The whole row is one group: a header, and codes padded to a multiple of 4.
+  kCohorts,      // Rows are padded, and their bytes lie among their neighbours': see cohorts.h.
 };
 
 // Where the factor that multiplies a whole row comes from, unless the user gives static scales.

@@ -7,6 +7,7 @@
 //   shuffle(x, lane)        the `x` of another lane
 //   shuffle_xor(x, mask)    the `x` of the lane whose number differs in the bits of `mask`
 //   fold_max(x)             the greatest float or uint32_t of the lanes, without NaN
+//   fold_sum(x)             the sum of the lanes' int32_t
 //   any(condition)          whether the condition holds in some lane
 //   square_root(x)          correctly rounded
 //
@@ -14,6 +15,7 @@
 #pragma once
 
 #include "formats/codec.h"
+#include "formats/cohorts.h"
 
 // Metal compiles a kernel for each row size, and keeps the chunks in registers if loops unroll.
 #ifdef __METAL_VERSION__
@@ -26,6 +28,7 @@ namespace kvx {
 
 KVX_INLINE float splat(float x) { return x; }
 KVX_INLINE int32_t as_ints(float x) { return int32_t(as_bits(x)); }
+KVX_INLINE float from_bits(int32_t x) { return as_float(uint32_t(x)); }
 KVX_INLINE float to_floats(int32_t x) { return float(x); }
 KVX_INLINE uint16_t to_halves(uint32_t x) { return uint16_t(x); }
 KVX_INLINE uint8_t to_bytes(int32_t x) { return uint8_t(x); }
@@ -79,6 +82,7 @@ struct WarpGroup {
   }
 
   KVX_INLINE float fold_max(float x) const { return Warp::fold_max(x); }
+  KVX_INLINE int32_t fold_sum(int32_t x) const { return Warp::fold_sum(x); }
   KVX_INLINE bool any(int32_t comparison) const { return Warp::any(comparison != 0); }
 
   KVX_INLINE int32_t evens(int32_t a, int32_t b) const { return lane_of_two(a, b, 2 * lane); }
@@ -94,6 +98,10 @@ struct WarpGroup {
   template <class Number>
   KVX_INLINE void store(int at, Number x, int lanes) const {
     if (lane < lanes) reinterpret_cast<KVX_GLOBAL Number*>(bytes + at)[lane] = x;
+  }
+
+  KVX_INLINE void scatter(Cohorts cohorts, int member, int first, uint8_t x) const {
+    if (lane < 16) bytes[cohorts.code_at(member, first + lane)] = x;
   }
 };
 

@@ -128,6 +128,7 @@ Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v
                      v_pool.dtype,
                      {k_pool.shape[0], k_pool.shape[1], k_pool.shape[2], v_pool.shape[3]}});
   check_window(pools);
+  precision_name(pools.precision);  // It refuses any other value.
   const CallerTable table(checks, block_table, k_pool.shape[0]);
   checks.indices("lengths", lengths, table.sequences(), "row of block_table");
   checks.floats("q", q);
@@ -156,6 +157,7 @@ Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v
   call.set_window(pools.window.value_or(0), pools.sink_tokens, positions);
   call.set_results(values.rows().dim);
   call.job().rule.alibi_from_mask = pools.alibi_from_mask;
+  call.job().precision = pools.precision;
   call.job().keys = keys.rows();
   call.job().values = values.rows();
   const DeviceTables device_tables{block_table, lengths, k_pool.shape[0]};

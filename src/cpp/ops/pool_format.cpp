@@ -26,6 +26,10 @@ void check_alignment(const OpChecks& checks, const char* name, const Tensor& byt
 
 Tensor as_codes(const OpChecks& checks, const char* name, const Tensor& pool, Format format) {
   const FormatInfo& known = info(format);
+  if (known.is_centred()) {
+    fail(checks.operation, ": the format of ", name, " is ", known.name,
+         ", whose rows need their neighbours and their sequence. Use a Cache, or q4_0 or int4.");
+  }
   if (pool.dtype != kUInt8) {
     if (pool.dtype == known.code_type) return pool;
     fail<TypeError>(checks.operation, ": ", name, " is ", pool.dtype.name(), " but must be ",

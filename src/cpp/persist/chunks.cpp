@@ -77,7 +77,7 @@ bool import_exact_copies(CacheState& cache, const Path& path, const Chunk& chunk
 }
 
 // Imports one layer group's chunks, and adds the damaged ones to a list that has room for all.
-void import_blocks(CacheState& cache, const Path& path, int layer_group,
+void import_blocks(CacheState& cache, const Path& path, const core::Frames& frames, int layer_group,
                    std::span<const Chunk* const> chunks, std::vector<ChunkId>& damaged) {
   const Layout& layout = cache.layout();
   const int64_t chunk_blocks = blocks_per_chunk(layout);
@@ -99,7 +99,7 @@ void import_blocks(CacheState& cache, const Path& path, int layer_group,
     is_intact[i] = copier.read_chunk(blocks_of_chunk(i), chunks[i]->bytes);
   });
   for (const int layer : layout.layer_groups[layer_group].layers)
-    core::summarize_blocks(cache.storage(), layer, blocks);
+    core::summarize_blocks(cache.storage(), layer, blocks, frames);
 
   for (int64_t i = 0; i < count; ++i) {
     if (!is_intact[i]) {
@@ -113,7 +113,27 @@ void import_blocks(CacheState& cache, const Path& path, int layer_group,
   }
 }
 
+core::Frames frames_in(CacheState& cache, const Prefix& prefix) {
+  const int64_t size = core::Frames::size(cache.layout());
+  if (std::ssize(prefix.frames) != size) fail("match: the frames have ", prefix.frames.size(), " bytes but must have ", size, ".");
+  return {cache.layout(), prefix.frames, cache.storage().heap()};
+}
+
+Path find(CacheState& cache, const Prefix& prefix) {
+  if (prefix.frames.empty()) return cache.prefixes().find(prefix.tokens, prefix.salt);
+  const core::Frames frames = frames_in(cache, prefix);
+  return cache.prefixes().find(prefix.tokens, prefix.salt, &frames);
+}
+
 }  // namespace
+
+int64_t frames_size(const Cache& cache) { return core::Frames::size(core::cache_of(cache).layout()); }
+
+std::vector<uint8_t> frames_of(const Sequence& handle) {
+  const core::SequenceState& sequence = core::state_of(handle);
+  const auto lock = sequence.enter("publish");
+  return sequence.contents().tokens.frames().bytes();
+}
 
 int64_t chunk_tokens(const Cache& cache) {
   const Layout& layout = core::cache_of(cache).layout();
@@ -148,12 +168,12 @@ void export_chunk(const Sequence& handle, ChunkId id, std::string_view key, std:
   sequence.cache().storage().heap().note_freed(bytes_of(sequence.cache().layout(), id));
 }
 
-std::vector<ChunkId> lacking_chunks(const Cache& handle, TokenIds tokens, std::string_view salt) {
+std::vector<ChunkId> lacking_chunks(const Cache& handle, const Prefix& prefix) {
   CacheState& cache = core::cache_of(handle);
   const auto lock = cache.enter();
-  const Path path = cache.prefixes().find(tokens, salt);
+  const Path path = find(cache, prefix);
   const int64_t chunk_blocks = blocks_per_chunk(cache.layout());
-  return chunks_where(cache.layout(), tokens, [&](ChunkId id) {
+  return chunks_where(cache.layout(), prefix.tokens, [&](ChunkId id) {
     for (int64_t block = id.index * chunk_blocks; block < (id.index + 1) * chunk_blocks; ++block) {
       if (!cache.prefixes().has(path, static_cast<int>(id.part), block)) return true;
     }
@@ -161,33 +181,33 @@ std::vector<ChunkId> lacking_chunks(const Cache& handle, TokenIds tokens, std::s
   });
 }
 
-std::vector<ChunkId> wanted_chunks(const Cache& handle, TokenIds tokens, std::string_view salt,
+std::vector<ChunkId> wanted_chunks(const Cache& handle, const Prefix& prefix,
                                    std::span<const ChunkId> offered) {
   CacheState& cache = core::cache_of(handle);
   const Layout& layout = cache.layout();
   const auto lock = cache.enter();
-  const Path path = cache.prefixes().find(tokens, salt);
+  const Path path = find(cache, prefix);
   const int64_t chunk_blocks = blocks_per_chunk(layout);
   const auto as_pair = [](ChunkId id) { return std::pair(id.index, id.part); };
   const auto is_at_hand = [&](int part, int64_t block) {
     return cache.prefixes().has(path, part, block) ||
            std::ranges::binary_search(offered, as_pair({block / chunk_blocks, part}), {}, as_pair);
   };
-  const core::PrefixBlocks prefix =
-      core::longest_prefix(layout, std::ssize(tokens), INT64_MAX, is_at_hand);
+  const core::PrefixBlocks longest =
+      core::longest_prefix(layout, std::ssize(prefix.tokens), INT64_MAX, is_at_hand);
   std::vector<ChunkId> wanted;
   for (const ChunkId id : offered) {
     const int64_t first_block = id.index * chunk_blocks;
-    if (first_block >= prefix.blocks) break;
+    if (first_block >= longest.blocks) break;
     const bool is_needed = is_exact(layout, id) || first_block < layout.sink_blocks ||
-                           first_block + chunk_blocks > prefix.first_blocks[id.part];
+                           first_block + chunk_blocks > longest.first_blocks[id.part];
     if (is_needed) wanted.push_back(id);
   }
   prepare_pages(cache, path, wanted);
   return wanted;
 }
 
-std::vector<ChunkId> import_chunks(const Cache& handle, TokenIds tokens, std::string_view salt,
+std::vector<ChunkId> import_chunks(const Cache& handle, const Prefix& prefix,
                                    std::span<const Chunk> chunks) {
   if (chunks.empty()) return {};
   CacheState& cache = core::cache_of(handle);
@@ -208,11 +228,12 @@ std::vector<ChunkId> import_chunks(const Cache& handle, TokenIds tokens, std::st
   // The caller is about to free the chunks' bytes.
   for (const Chunk& chunk : chunks) cache.storage().heap().note_freed(std::ssize(chunk.bytes));
   const int64_t covered_tokens = (chunks.back().id.index + 1) * chunk_tokens(handle);
-  const Path path = cache.prefixes().insert(tokens.first(covered_tokens), salt);
+  const core::Frames frames = frames_in(cache, prefix);
+  const Path path = cache.prefixes().insert(prefix.tokens.first(covered_tokens), prefix.salt, frames);
   const ScopeExit touch([&] { cache.prefixes().touch(path); });
   for (int layer_group = 0; layer_group < exact_part; ++layer_group) {
     if (!by_part[layer_group].empty())
-      import_blocks(cache, path, layer_group, by_part[layer_group], damaged);
+      import_blocks(cache, path, frames, layer_group, by_part[layer_group], damaged);
   }
   for (const Chunk* chunk : by_part[exact_part]) {
     if (!import_exact_copies(cache, path, *chunk)) damaged.push_back(chunk->id);

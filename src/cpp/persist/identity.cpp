@@ -61,6 +61,7 @@ Fields identity(const Layout& layout) {
   fields.emplace_back("window", for_layers(layout, window));
   fields.emplace_back("sink_tokens", text(layout.sink_tokens));
   fields.emplace_back("exact_tokens", for_layers(layout, exact_tokens));
+  if (layout.cohort_tokens) fields.emplace_back("cohort_tokens", text(layout.cohort_tokens));
   return fields;
 }
 

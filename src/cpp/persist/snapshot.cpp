@@ -63,6 +63,10 @@ void check_identity(const Header& header, const Layout& layout) {
     const std::string& saved = field(header, name);
     if (saved == wanted) continue;
     if (name == "model_id" && saved == former_model_id(wanted)) continue;
+    if (name == "cohort_tokens") {
+      fail<SnapshotError>("its kv4 tokens are in cohorts of ", shown_text(saved), " but the cache's are in ones of ", wanted,
+                          ". Build the cache with that number as its block_size.");
+    }
     fail<SnapshotError>("its ", name, " is ", shown_text(saved), " but the cache's is ",
                         shown_text(wanted), ". Load it into a cache like the one that saved it.");
   }
@@ -148,7 +152,9 @@ void write_snapshot(const core::SequenceState& sequence, const std::string& path
   if (tokens) tensors.add_integers("tokens", {shape.length}, tokens->data());
   const std::vector<PositionRun>& runs = contents.history.positions().runs();
   if (!runs.empty()) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
-  tensors.add_layers(cache, shape, &contents);
+  std::vector<uint8_t> frames = contents.tokens.frames().bytes();
+  tensors.add_frames(frames);
+  tensors.add_layers(cache, shape, &contents, Direction::kGather);
   FileOrder order = tensors.in_file_order();
   header.entries = std::move(order.entries);
   header.data_start = std::ssize(encode_header(header));
@@ -184,11 +190,13 @@ Sequence read_snapshot(Cache& handle, const std::string& path) {
     const int64_t rows = (offsets->end - offsets->begin) / int64_t{sizeof(PositionRun)};
     runs.resize(std::min(rows, length + 1));
   }
+  std::vector<uint8_t> frames(core::Frames::size(cache.layout()));
   const auto tensors_of = [&](const core::Contents* contents) {
     SnapshotTensors tensors;
     if (find_entry(header, "tokens")) tensors.add_integers("tokens", {length}, nullptr);
     if (offsets) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
-    tensors.add_layers(cache, shape, contents);
+    tensors.add_frames(frames);
+    tensors.add_layers(cache, shape, contents, Direction::kStore);
     return tensors;
   };
   // The header is checked in full before it can make the cache take any memory.
@@ -204,6 +212,7 @@ Sequence read_snapshot(Cache& handle, const std::string& path) {
   const SnapshotTensors tensors = tensors_of(&contents);
   read_entries(file, header, tensors.in_file_order().places);
   check_positions(runs, length);
+  contents.tokens.frames() = {cache.layout(), frames, cache.storage().heap()};
   contents.history = {core::PositionMap(std::move(runs)), first_edited};
   for (int layer = 0; layer < std::ssize(cache.layout().layers); ++layer) {
     if (!shape.has_importance)

@@ -1,6 +1,10 @@
 #include "persist/snapshot_tensors.h"
 
+#include <algorithm>
+
+#include "base/arithmetic.h"
 #include "base/message.h"
+#include "formats/kv4.h"
 
 namespace kvx::persist {
 namespace {
@@ -8,6 +12,22 @@ namespace {
 void add_run(std::vector<SlotRun>& runs, int64_t slot, int64_t count) {
   if (runs.empty() || runs.back().first + runs.back().count != slot) runs.push_back({slot, 0});
   runs.back().count += count;
+}
+
+// Clears what a record has beyond its first members, which may be left from another sequence.
+void clear_unused(uint8_t* record, Cohorts cohorts, int members) {
+  bool uses_centre = false;
+  for (int member = 0; member < members; ++member) {
+    uses_centre |= record[cohorts.scale_at(member) + 1] << 8 < Kv4::kLooseBit;
+  }
+  if (!uses_centre) std::fill(record + cohorts.centre_at(), record + cohorts.record_bytes(), 0);
+  std::fill(record + cohorts.scale_at(members), record + cohorts.scale_at(cohorts.tokens), 0);
+  std::fill(record + cohorts.multiple_at(members), record + cohorts.centre_at(), 0);
+  for (int member = members; member < cohorts.tokens; ++member) {
+    for (int channel = 0; channel < cohorts.slabs() * kGroupValues; ++channel) {
+      record[cohorts.code_at(member, channel)] = 0;
+    }
+  }
 }
 
 }  // namespace
@@ -35,8 +55,49 @@ void SnapshotTensors::add_integers(const char* name, std::vector<int64_t> shape,
   add("", std::move(plane), rows, runs_.emplace_back(1, SlotRun{0, rows}));
 }
 
+void SnapshotTensors::add_frames(std::span<uint8_t> frames) {
+  if (frames.empty()) return;
+  StoredPlane plane{.name = "frames", .dtype = kUInt8, .slot_shape = {}, .slot_bytes = 1, .data = reinterpret_cast<std::byte*>(frames.data())};
+  add("", std::move(plane), std::ssize(frames), runs_.emplace_back(1, SlotRun{0, std::ssize(frames)}));
+}
+
+SnapshotTensors::CohortSlots SnapshotTensors::list_cohorts(const Layout& layout, int layer_group, const SnapshotShape& shape, const core::Contents* contents) {
+  const int64_t size = layout.cohort_tokens;
+  const int64_t full_end = shape.length - shape.length % size;
+  const core::TokenRange unneeded = core::unneeded_tokens(layout, layer_group, shape.rollback_floor);
+  core::TokenRange left_out{round_up(unneeded.begin, size), unneeded.end - unneeded.end % size};
+  if (left_out.empty()) left_out = {};
+  std::vector<SlotRun>& full = runs_.emplace_back();
+  std::vector<SlotRun>& open = runs_.emplace_back();
+  const auto list = [&](core::TokenRange tokens, std::vector<SlotRun>& runs) {
+    if (!contents) return;
+    contents->tokens.for_slot_runs(layer_group, tokens, [&](int64_t slot, int64_t count) { add_run(runs, slot, count); });
+  };
+  list({0, left_out.begin}, full);
+  list({left_out.end, full_end}, full);
+  list({full_end, round_up(shape.length, size)}, open);
+  return {full_end - left_out.size(), full, static_cast<int>(shape.length - full_end), open};
+}
+
+void SnapshotTensors::add_cohorts(const std::string& prefix, StoredPlane plane, const CohortSlots& slots, Direction direction) {
+  const Cohorts cohorts = plane.cohorts;
+  add(prefix, plane, slots.in_full_cohorts, slots.full);
+  std::span<const SlotRun> runs = slots.open;
+  if (direction == Direction::kGather && !runs.empty()) {
+    std::vector<uint8_t>& records = open_cohorts_.emplace_back(cohorts.tokens * plane.slot_bytes);
+    get_device(plane.memory).read_bytes(records.data(), plane.data + runs[0].first * plane.slot_bytes, std::ssize(records));
+    for (int head = 0; head < cohorts.heads; ++head) {
+      clear_unused(records.data() + cohorts.record_at(0, head), cohorts, slots.open_members);
+    }
+    plane.data = reinterpret_cast<std::byte*>(records.data());
+    plane.memory = kHost;
+    runs = runs_.emplace_back(1, SlotRun{0, cohorts.tokens});
+  }
+  add(prefix + "open_", std::move(plane), slots.open_members > 0 ? cohorts.tokens : 0, runs);
+}
+
 void SnapshotTensors::add_layers(core::CacheState& cache, const SnapshotShape& shape,
-                                 const core::Contents* contents) {
+                                 const core::Contents* contents, Direction direction) {
   const Layout& layout = cache.layout();
   KVCacheManager& manager = cache.storage().manager();
   if (contents) manager.synchronize();
@@ -49,6 +110,7 @@ void SnapshotTensors::add_layers(core::CacheState& cache, const SnapshotShape& s
       contents->tokens.for_slot_runs(layer_group, {0, left_out.begin}, add_slots);
       contents->tokens.for_slot_runs(layer_group, {left_out.end, shape.length}, add_slots);
     }
+    const CohortSlots cohort_slots = layout.cohort_tokens ? list_cohorts(layout, layer_group, shape, contents) : CohortSlots{};
     for (const int index : layout.layer_groups[layer_group].layers) {
       const LayerLayout& layer = layout.layers[index];
       const LayerPlanes planes = contents ? manager.planes(index) : LayerPlanes{};
@@ -58,7 +120,12 @@ void SnapshotTensors::add_layers(core::CacheState& cache, const SnapshotShape& s
         stored.push_back(importance_plane(layer, planes));
       }
       for (StoredPlane& plane : stored) {
-        add(text("layers.", index, "."), std::move(plane), shape.length - left_out.size(), runs);
+        const std::string prefix = text("layers.", index, ".");
+        if (plane.cohorts.tokens > 0) {
+          add_cohorts(prefix, std::move(plane), cohort_slots, direction);
+        } else {
+          add(prefix, std::move(plane), shape.length - left_out.size(), runs);
+        }
       }
       if (!layer.has_exact_copy) continue;
       add_exact_copies(cache.exact(), index, shape.exact[index],

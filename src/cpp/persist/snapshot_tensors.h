@@ -29,21 +29,35 @@ class SnapshotTensors {
  public:
   // Adds an int64 tensor of one or two axes.
   void add_integers(const char* name, std::vector<int64_t> shape, const void* data);
-  // Adds every layer's tensors. Without `contents`, their places are empty.
+  // Adds nothing for a cache without frames.
+  void add_frames(std::span<uint8_t> frames);
+  // Adds every layer's tensors, to be stored in the cache or gathered from it. Without `contents`, their
+  // places are empty.
   void add_layers(core::CacheState& cache, const SnapshotShape& shape,
-                  const core::Contents* contents);
+                  const core::Contents* contents, Direction direction);
 
   // Puts wider elements first, so that every tensor is aligned. The places point into this object.
   FileOrder in_file_order() const;
 
  private:
+  // Where a layer group's tokens are, in whole cohorts. The runs are empty for a snapshot alone.
+  struct CohortSlots {
+    int64_t in_full_cohorts;
+    std::span<const SlotRun> full;
+    int open_members;  // of a last cohort that is not full
+    std::span<const SlotRun> open;
+  };
+
+  CohortSlots list_cohorts(const Layout& layout, int layer_group, const SnapshotShape& shape, const core::Contents* contents);
   void add(const std::string& prefix, StoredPlane plane, int64_t slots,
            std::span<const SlotRun> runs);
+  void add_cohorts(const std::string& prefix, StoredPlane plane, const CohortSlots& slots, Direction direction);
   void add_exact_copies(core::ExactStore& exact, int layer, ExactTokens counts,
                         const core::ExactCopy* copy);
 
   FileOrder added_;  // each entry starts at 0
   std::deque<std::vector<SlotRun>> runs_;
+  std::deque<std::vector<uint8_t>> open_cohorts_;
 };
 
 }  // namespace kvx::persist

@@ -20,9 +20,11 @@ StoredPlane describe(const char* name, const Tensor& slot, void* data, const Lay
 std::vector<StoredPlane> token_planes(const LayerLayout& layer, const LayerPlanes& planes) {
   const Codes slot = code_shapes(layer, 1);
   std::vector<StoredPlane> all{describe("keys", slot.keys, planes.keys.codes, planes)};
+  all.back().cohorts = layer.keys.cohorts;
   if (slot.key_scales)
     all.push_back(describe("key_scales", *slot.key_scales, planes.keys.scales, planes));
   all.push_back(describe("values", slot.values, planes.values.codes, planes));
+  all.back().cohorts = layer.values.cohorts;
   if (slot.value_scales) {
     all.push_back(describe("value_scales", *slot.value_scales, planes.values.scales, planes));
   }

@@ -15,6 +15,7 @@ struct StoredPlane {
   int64_t slot_bytes;
   std::byte* data;
   DLDevice memory = kHost;  // whose address `data` is
+  Cohorts cohorts = {};     // of centred rows, whose bytes must be taken in whole cohorts
 };
 
 // Lists the codes and scales. With empty `planes`, their `data` is null.

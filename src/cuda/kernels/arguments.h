@@ -7,7 +7,7 @@
 #include "backend/strided_rows.h"
 #include "backend/tables.h"
 #include "base/portable.h"
-#include "formats/traits.h"
+#include "formats/cohorts.h"
 
 namespace kvx::cuda {
 
@@ -31,6 +31,8 @@ struct StoredArgument {
   int64_t block_stride, slot_stride, head_stride;
   int64_t scale_block_stride, scale_slot_stride;
   int32_t format, dim, row_bytes, rotated;
+  int32_t block_size;
+  Cohorts cohorts;
 };
 
 struct TransferArguments {
@@ -115,6 +117,13 @@ struct MoveArguments {
   int64_t count;
 };
 
+struct CentredMoveArguments {
+  StoredArgument stored[2];  // keys, then values
+  const MoveArgument* moves;
+  const uint8_t* frame;
+  int64_t count;
+};
+
 // See kvx::Summaries.
 struct SummaryArgument {
   uint8_t* anchors;
@@ -127,6 +136,7 @@ struct SummarizeArguments {
   StoredArgument keys;
   SummaryArgument summaries;
   const int32_t* blocks;
+  const uint8_t* frame;
   int32_t heads, block_size;
 };
 

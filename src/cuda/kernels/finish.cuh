@@ -74,14 +74,14 @@ KVX_INLINE Softmax attend_slowly(const AttendArguments& job, const PackedSegment
     const float term = view.term(row, token);
     if (term == -INFINITY) continue;
     const Slot slot = slot_of(job.tables, segment.first_block, token);
-    decode_row(job.keys, slot, view.kv_head(), buffer);
+    decode_row(job.keys, frame_of(job.tables, segment), slot, view.kv_head(), buffer);
     float product = 0.0f;
     for (int i = lane_index(); i < job.keys.dim; i += kWarp) {
       product = fmaf(buffer[i], query[i], product);
     }
     const float weight =
         absorb(state, sums, job.values.dim, final_score(job.rule, sum_of_lanes(product), term));
-    decode_row(job.values, slot, view.kv_head(), buffer);
+    decode_row(job.values, frame_of(job.tables, segment), slot, view.kv_head(), buffer);
     add_row(sums, job.values.dim, buffer, weight);
   }
   return state;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/kernels/arguments.h"
+#include "formats/centred_warp.h"
 #include "formats/floats.h"
-#include "formats/warp.h"
 
 // What formats/lanes.h leaves to each GPU.
 namespace kvx {
@@ -102,6 +102,7 @@ struct Warp {
   }
   KVX_INLINE static float fold_max(float x) { return max_of_lanes(x); }
   KVX_INLINE static uint32_t fold_max(uint32_t x) { return __reduce_max_sync(kAllLanes, x); }
+  KVX_INLINE static int32_t fold_sum(int32_t x) { return sum_of_lanes(x); }
   KVX_INLINE static bool any(bool condition) { return __any_sync(kAllLanes, condition); }
   KVX_INLINE static float square_root(float x) { return sqrtf(x); }
 };

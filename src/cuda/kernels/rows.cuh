@@ -2,6 +2,8 @@
 // of 32. Lane l alone touches the values l, l + 32 and so on, so rows need no barrier.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/kernels/numbers.cuh"
 #include "formats/list.h"
 
@@ -48,17 +50,32 @@ KVX_INLINE bool has_token_scales(const StoredArgument& stored) {
   return stored.scale_slot_stride != 0;
 }
 
+KVX_INLINE bool is_centred(const StoredArgument& stored) { return stored.cohorts.tokens != 0; }
+
+KVX_INLINE int64_t slot_number(const StoredArgument& stored, Slot slot) {
+  return int64_t{slot.block} * stored.block_size + slot.offset;
+}
+
+KVX_INLINE CentredLane<Warp> centred_lane(const StoredArgument& stored, const uint8_t* frame, int head) {
+  return {stored.cohorts, frame, head, lane_index(), stored.rotated != 0};
+}
+
+// Only a centred format has a balance.
+KVX_CALLED void divide_by_balance(const StoredArgument& stored, const uint8_t* frame, int head, float* row) {
+  if (is_centred(stored)) centred_lane(stored, frame, head).apply_balance(row + lane_index(), true);
+}
+
 // The values of kvx::Format, whose header is not for nvcc.
 #define KVX_FORMAT_NUMBER(Codec) k##Codec,
 enum class FormatNumber : int32_t { KVX_FORMATS(KVX_FORMAT_NUMBER) };
 
 // Returns body(codec) for the format's codec. The format is the same for all threads, so one kernel
-// serves all formats at no cost.
+// serves all formats at no cost. Centred rows have no codec of this kind, and are floats once read.
 template <class Body>
 KVX_INLINE auto with_codec(int format, const Body& body) {
 #define KVX_CODEC_CASE(Codec)  \
   case FormatNumber::k##Codec: \
-    return body(Codec{});
+    return body(std::conditional_t<Codec::kRowShape == RowShape::kCohorts, Float32, Codec>{});
   switch (static_cast<FormatNumber>(format)) { KVX_FORMATS(KVX_CODEC_CASE) }
   __builtin_unreachable();
 }
@@ -67,8 +84,11 @@ KVX_INLINE int code_type_of(int format) {
   return with_codec(format, [](auto codec) { return int{decltype(codec)::kCodeType}; });
 }
 
-// The row stays rotated, if it was stored so.
-KVX_CALLED void decode_row(const StoredArgument& stored, Slot slot, int head, float* row) {
+// The row stays balanced and rotated, if it was stored so.
+KVX_CALLED void decode_row(const StoredArgument& stored, const uint8_t* frame, Slot slot, int head, float* row) {
+  if (is_centred(stored)) {
+    return centred_lane(stored, frame, head).decode(stored.codes, slot_number(stored, slot), row + lane_index());
+  }
   const uint8_t* const codes = codes_at(stored, slot, head);
   const float scale = stored.scales ? *scale_at(stored, slot, head) : 1.0f;
   const auto value = [&](int i) {
@@ -79,6 +99,13 @@ KVX_CALLED void decode_row(const StoredArgument& stored, Slot slot, int head, fl
   for (int i = lane_index(); i < padded(stored.dim); i += kWarp) {
     row[i] = i < stored.dim ? value(i) * scale : 0.0f;
   }
+}
+
+// Gives the values that a row stands for.
+KVX_INLINE void read_stored_row(const StoredArgument& stored, const uint8_t* frame, Slot slot, int head, float* row) {
+  decode_row(stored, frame, slot, head, row);
+  if (stored.rotated) rotate_row(row, stored.dim);
+  divide_by_balance(stored, frame, head, row);
 }
 
 // Changes `row`, which is already rotated if need be.

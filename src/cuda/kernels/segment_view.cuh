@@ -42,6 +42,7 @@ class SegmentView : public Visibility {
   // A whole warp reads one query, and rotates and scales it as the stored keys need.
   KVX_INLINE void read_query(QueryRow row, float* to) const {
     read_row(row_of(job_.q, row), job_.q.dim_stride, job_.q.type, job_.keys.dim, to);
+    divide_by_balance(job_.keys, frame_of(job_.tables, segment_), kv_head(), to);
     if (job_.keys.rotated) rotate_row(to, job_.keys.dim);
     for (int i = lane_index(); i < job_.keys.dim; i += kWarp) to[i] *= job_.rule.scale;
   }

@@ -1,7 +1,7 @@
 // The kernels that store, gather, move and copy.
 #pragma once
 
-#include "cuda/kernels/rows.cuh"
+#include "cuda/kernels/centred.cuh"
 
 namespace kvx::cuda {
 
@@ -29,13 +29,19 @@ KVX_INLINE void transfer(const TransferArguments& job) {
   if (in_segment >= segment.count) return;
   const StoredArgument& stored = job.stored[blockIdx.y];
   const TensorArgument& rows = job.rows[blockIdx.y];
-  const Slot slot = slot_of(job.tables, segment.first_block,
-                            static_cast<int>(segment.end - segment.count + in_segment));
+  if (rows.type == kAbsent) return;
+  const int in_table = static_cast<int>(segment.end - segment.count + in_segment);
+  const Slot slot = slot_of(job.tables, segment.first_block, in_table);
+  const uint8_t* const frame = frame_of(job.tables, segment);
   uint8_t* const tensor_row = row_at(rows, segment.batch, segment.first + in_segment, head);
 
+  if (Stores && is_centred(stored)) {
+    const bool is_whole = stored.cohorts.has_whole(segment.end - segment.count, segment.end, in_table);
+    return store_centred(stored, frame, slot, head, is_whole, {rows, tensor_row, stored.dim}, warp_rows(stored.dim, 2));
+  }
   const int code_type = code_type_of(stored.format);
   // Rows that need no conversion are copied as bytes.
-  if (job.raw || (rows.type == code_type && !stored.rotated)) {
+  if (job.raw || (rows.type == code_type && !stored.rotated && !is_centred(stored))) {
     const auto copy = [](uint8_t* in_plane, uint8_t* in_tensor, int unit) {
       if constexpr (Stores) {
         copy_unit(in_plane, in_tensor, unit);
@@ -66,8 +72,7 @@ KVX_INLINE void transfer(const TransferArguments& job) {
     if (stored.rotated) rotate_row(row, stored.dim);
     encode_row(stored, slot, head, row);
   } else {
-    decode_row(stored, slot, head, row);
-    if (stored.rotated) rotate_row(row, stored.dim);
+    read_stored_row(stored, frame, slot, head, row);
     write_row(tensor_row, rows.dim_stride, rows.type, stored.dim, row);
   }
 }

@@ -118,7 +118,7 @@ void attend(const Call& call) {
   ops::paged_attention(view_of(*call.query), pool_of(*call.key_cache, batch, tokens),
                        pool_of(*call.value_cache, batch, tokens),
                        Tensor(blocks.data(), kInt64, {batch, 1}),
-                       Tensor(lengths.data(), kInt64, {batch}), options);
+                       Tensor(lengths.data(), kInt64, {batch}), options, {.precision = Precision::kFast});
 }
 
 }  // namespace kvx::executorch_host

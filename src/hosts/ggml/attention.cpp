@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "hosts/ggml/team.h"
+#include "hosts/precision.h"
 #include "kvx/ops.h"
 
 namespace kvx::ggml {
@@ -183,7 +184,8 @@ void attend_piece(const Node& attention, const Piece& piece, ThreadHost& threads
   if (has_alibi) options.alibi = parameters.alibi;
   const ops::PoolOptions pools{.formats = {row_type_of(*attention.sources[kKeys])->format,
                                            row_type_of(*attention.sources[kValues])->format},
-                               .alibi_from_mask = has_alibi};
+                               .alibi_from_mask = has_alibi,
+.precision = hosts::chosen_precision()};
 
   std::vector<int32_t> blocks = blocks_of(attention, piece);
   int64_t length = piece.end - piece.begin;

@@ -6,6 +6,7 @@
 
 #include "hosts/onnxruntime/copy.h"
 #include "hosts/onnxruntime/tensors.h"
+#include "hosts/precision.h"
 #include "kvx/ops.h"
 
 namespace kvx::ort {
@@ -107,7 +108,7 @@ class Runner {
       mask = narrow(mask, 3, run.first_column, longest);
       options.mask = &mask;
     }
-    ops::PoolOptions pools;
+    ops::PoolOptions pools{.precision = hosts::chosen_precision()};
     if (run.causal && rule_.window && *rule_.window < longest) pools.window = rule_.window;
 
     std::vector<int32_t> blocks(sequences);

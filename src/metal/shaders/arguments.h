@@ -3,6 +3,7 @@
 
 #include "backend/attention_rule.h"
 #include "backend/strided_rows.h"
+#include "formats/cohorts.h"
 
 // The tensor starts at an offset in its buffer.
 typedef kvx::StridedRows<int64_t> TensorArgument;
@@ -11,12 +12,16 @@ struct StoredArgument {
   int64_t slot_stride;        // in bytes
   int32_t scale_slot_stride;  // in floats; 0 for static scales
   int32_t rotated;
+  kvx::Cohorts cohorts;
+  int32_t unused;  // It replaces padding.
 };
 
 struct TokenPlace {
   int32_t slot;
   int32_t batch;
   int64_t token;  // in the caller's tensor
+  int32_t frame_at;  // among the frames of the call
+  int32_t is_in_whole_cohort;  // of its segment
 };
 
 struct TransferArguments {

@@ -14,13 +14,13 @@ enum : int32_t {
 
 // Gives each lane the products of its own token. Four lanes share four tokens, so that they read
 // neighbouring bytes and use each piece of a query four times.
-KVX_INLINE void key_products(constant AttendArguments& job, device const uchar* keys,
+KVX_INLINE void key_products(constant AttendArguments& job, Plane keys,
                              threadgroup const float4* query_quads, int slot, int head, int lane,
                              thread float* products) {
-  device const uchar* rows[4];
+  KeyRow rows[4];
   KVX_UNROLL
   for (int t = 0; t < 4; ++t) {
-    rows[t] = stored_row<KVX_KEY_FORMAT, KVX_KEY_DIM>(
+    rows[t] = stored_row<KVX_KEY_DIM>(KVX_KEY_FORMAT(), 
         keys, job.keys, simd_shuffle(slot, ushort(lane / 4 * 4 + t)), head);
   }
   float4 sums[KVX_ROWS];
@@ -54,13 +54,13 @@ KVX_INLINE void key_products(constant AttendArguments& job, device const uchar* 
 }
 
 // Adds a tile's values to `sums`, which are [rows, kQuadsPerLane]. `weights` are [tokens, rows].
-KVX_INLINE void add_values(constant AttendArguments& job, device const uchar* values,
+KVX_INLINE void add_values(constant AttendArguments& job, Plane values,
                            threadgroup const float* weights, int slot, int head, int lane,
                            thread float4* sums) {
 #pragma clang loop unroll_count(4)
   for (int turn = 0; turn < kValueLanes; ++turn) {
     const int t = turn * (32 / kValueLanes) + lane / kValueLanes;
-    device const uchar* at = stored_row<KVX_VALUE_FORMAT, KVX_VALUE_DIM>(
+    const ValueRow at = stored_row<KVX_VALUE_DIM>(KVX_VALUE_FORMAT(), 
         values, job.values, simd_shuffle(slot, ushort(t)), head);
     KVX_UNROLL
     for (int j = 0; j < kQuadsPerLane; ++j) {
@@ -125,7 +125,7 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
     const float key_scale = row_scale<KVX_KEY_FORMAT>(key_scales, job.keys, slot, head);
     const float value_scale = row_scale<KVX_VALUE_FORMAT>(value_scales, job.values, slot, head);
     float products[KVX_ROWS];
-    key_products(job, keys, query_quads, slot, head, lane, products);
+    key_products(job, view.plane(keys), query_quads, slot, head, lane, products);
     KVX_UNROLL
     for (int row = 0; row < KVX_ROWS; ++row) {
       const float score = final_score(job.rule, products[row] * key_scale, terms[row]);
@@ -139,7 +139,7 @@ kernel void decode(KVX_ATTENTION_ARGUMENTS) {
       for (int j = 0; j < kQuadsPerLane; ++j) sums[row * kQuadsPerLane + j] *= keep;
     }
     simdgroup_barrier(mem_flags::mem_threadgroup);
-    add_values(job, values, weights, slot, head, lane, sums);
+    add_values(job, view.plane(values), weights, slot, head, lane, sums);
     simdgroup_barrier(mem_flags::mem_threadgroup);  // before the next tile overwrites the weights
   }
 

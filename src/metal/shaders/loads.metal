@@ -87,7 +87,35 @@ KVX_INLINE float4 decode_four(Int4, device const uchar* row, int i) {
   return x;
 }
 
+template <int Dim>
+KVX_INLINE float4 decode_four(Kv4, Kv4::Row row, int i) {
+  if (Dim % 4 != 0) {
+    float4 x = float4(0.0f);
+    KVX_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      if (i + j < Dim) x[j] = row.value(i + j);
+    }
+    return x;
+  }
+  device const uchar* at = row.record + row.cohorts.code_at(row.member, i);
+  const int apart = row.cohorts.code_at(0, 1);
+  const uint4 pairs = uint4(at[0], at[apart], at[2 * apart], at[3 * apart]);
+  const uint4 codes = (pairs >> uint(i / 16 % 2 * 4)) & 15u;
+  const char4 centre = *reinterpret_cast<device const packed_char4*>(row.centre + i);
+  return (float4(codes) - float(Kv4::kZeroCode)) * row.scale + float4(centre) * row.multiple;
+}
+
+// What finds a stored row: its address, unless the format is centred.
+template <typename Codec>
+struct RowOf {
+  typedef device const uchar* Type;
+};
+template <>
+struct RowOf<Kv4> {
+  typedef Kv4::Row Type;
+};
+
 template <typename Codec, int Dim>
-KVX_INLINE float4 decode4(device const uchar* row, int i) {
+KVX_INLINE float4 decode4(typename RowOf<Codec>::Type row, int i) {
   return decode_four<Dim>(Codec(), row, i);
 }

@@ -1,8 +1,8 @@
 // Single numbers, and numbers across a SIMD group.
 #pragma once
 
+#include "formats/centred_warp.h"
 #include "formats/floats.h"
-#include "formats/warp.h"
 
 #define KVX_UNROLL _Pragma("clang loop unroll(full)")
 
@@ -33,6 +33,7 @@ struct Warp {
   KVX_INLINE static T fold_max(T x) {
     return simd_max(x);
   }
+  KVX_INLINE static int fold_sum(int x) { return simd_sum(x); }
   KVX_INLINE static bool any(bool condition) { return simd_any(condition); }
   KVX_INLINE static float square_root(float x) { return precise::sqrt(x); }
 };

@@ -15,7 +15,7 @@ enum : int32_t {
 
 // Four threads decode the values [first, first + Width) of one token's row. No row gives zeros.
 template <typename Format, int Dim, int Width>
-KVX_INLINE void decode_piece(device const uchar* row, bool present, float scale, int first,
+KVX_INLINE void decode_piece(typename RowOf<Format>::Type row, bool present, float scale, int first,
                              int member, threadgroup float4* piece) {
   KVX_UNROLL
   for (int turn = 0; turn < Width / 16; ++turn) {
@@ -75,7 +75,7 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
     simdgroup_float8x8 products[4], left, right;
     KVX_UNROLL
     for (int t = 0; t < 4; ++t) products[t] = make_filled_simdgroup_matrix<float, 8>(0.0f);
-    device const uchar* key = stored_row<KVX_KEY_FORMAT, KVX_KEY_DIM>(keys, job.keys, slot, head);
+    const KeyRow key = stored_row<KVX_KEY_DIM>(KVX_KEY_FORMAT(), view.plane(keys), job.keys, slot, head);
     const float key_scale = row_scale<KVX_KEY_FORMAT>(key_scales, job.keys, slot, head);
     for (int first = 0; first < kKeyWidth; first += kKeyPiece) {
       decode_piece<KVX_KEY_FORMAT, KVX_KEY_DIM, kKeyPiece>(key, present, key_scale, first, member,
@@ -133,8 +133,7 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
       }
     }
 
-    device const uchar* value =
-        stored_row<KVX_VALUE_FORMAT, KVX_VALUE_DIM>(values, job.values, slot, head);
+    const ValueRow value = stored_row<KVX_VALUE_DIM>(KVX_VALUE_FORMAT(), view.plane(values), job.values, slot, head);
     const float value_scale = row_scale<KVX_VALUE_FORMAT>(value_scales, job.values, slot, head);
     KVX_UNROLL
     for (int first = 0; first < kSliceWidth; first += kValuePiece) {

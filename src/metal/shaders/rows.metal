@@ -36,10 +36,49 @@ constexpr bool has_scales() {
   return Codec::kScaling != Scaling::kNone;
 }
 
+// The codes of a layer's keys or values, and the frame of one sequence there.
+struct Plane {
+  device const uchar* codes;
+  device const uchar* frame;
+};
+
+// With the size as a constant, the loops over a row unroll.
+template <int Dim>
+KVX_INLINE Cohorts cohorts_of(constant StoredArgument& stored) {
+  const Cohorts cohorts = {stored.cohorts.tokens, stored.cohorts.heads, Dim, stored.cohorts.of_values, stored.cohorts.frame_start};
+  return cohorts;
+}
+
+template <int Dim>
+KVX_INLINE CentredLane<Warp> centred_lane(constant StoredArgument& stored, device const uchar* frame, int head, int lane) {
+  const CentredLane<Warp> result = {cohorts_of<Dim>(stored), frame, head, lane, stored.rotated != 0};
+  return result;
+}
+
+// Only a centred format has a balance.
 template <typename Codec, int Dim>
-KVX_INLINE device const uchar* stored_row(device const uchar* codes,
-                                          constant StoredArgument& stored, int slot, int head) {
-  return codes + (slot * stored.slot_stride + head * row_bytes<Codec>(Dim));
+KVX_INLINE void divide_by_balance(constant StoredArgument& stored, device const uchar* frame, int head, int lane, thread float* row) {
+  if (Codec::kRowShape == RowShape::kCohorts) centred_lane<Dim>(stored, frame, head, lane).apply_balance(row, true);
+}
+
+template <int Dim, typename Codec>
+KVX_INLINE device const uchar* stored_row(Codec, Plane plane, constant StoredArgument& stored, int slot, int head) {
+  return plane.codes + (slot * stored.slot_stride + head * row_bytes<Codec>(Dim));
+}
+
+template <int Dim>
+KVX_INLINE Kv4::Row stored_row(Kv4, Plane plane, constant StoredArgument& stored, int slot, int head) {
+  return Kv4::row_in(plane.codes, cohorts_of<Dim>(stored), plane.frame, slot, head);
+}
+
+template <int Dim, typename Codec>
+KVX_INLINE float stored_value(Codec, device const uchar* row, int i) {
+  return decode_value<Codec>(row, Dim, i);
+}
+
+template <int Dim>
+KVX_INLINE float stored_value(Kv4, Kv4::Row row, int i) {
+  return row.value(i);
 }
 
 KVX_INLINE int64_t scale_index(constant StoredArgument& stored, int slot, int head) {
@@ -52,17 +91,17 @@ KVX_INLINE float row_scale(device const float* scales, constant StoredArgument& 
   return has_scales<Codec>() ? scales[scale_index(stored, slot, head)] : 1.0f;
 }
 
-// The row stays rotated, if it was stored so.
+// The row stays balanced and rotated, if it was stored so.
 template <typename Codec, int Dim>
-KVX_INLINE void decode_row(device const uchar* codes, device const float* scales,
+KVX_INLINE void decode_row(Plane plane, device const float* scales,
                            constant StoredArgument& stored, int slot, int head, int lane,
                            thread float* row) {
-  device const uchar* at = stored_row<Codec, Dim>(codes, stored, slot, head);
+  const typename RowOf<Codec>::Type at = stored_row<Dim>(Codec(), plane, stored, slot, head);
   const float scale = row_scale<Codec>(scales, stored, slot, head);
   KVX_UNROLL
   for (int chunk = 0; chunk < chunks_of(Dim); ++chunk) {
     const int i = 32 * chunk + lane;
-    const float x = i < Dim ? decode_value<Codec>(at, Dim, i) : 0.0f;
+    const float x = i < Dim ? stored_value<Dim>(Codec(), at, i) : 0.0f;
     // Multiplying by 1 is no substitute for this test, as it would flush subnormal values to 0.
     row[chunk] = has_scales<Codec>() && i < Dim ? x * scale : x;
   }

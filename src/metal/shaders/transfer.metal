@@ -2,24 +2,56 @@
 // takes one head of one token.
 #include "metal/shaders/rows.metal"
 
+// One head of the caller's tensor, from one token.
+struct Source {
+  KVX_INLINE void read(int offset, thread float* row) const {
+    read_row<KVX_DIM>(token + offset * rows->token_stride, *rows, lane, row);
+  }
+
+  device const uchar* token;
+  constant TensorArgument* rows;
+  int lane;
+};
+
+// Where a row is stored.
+struct Target {
+  device uchar* codes;
+  device float* scales;
+  device const uchar* frame;
+  int slot;
+  int head;
+  bool is_in_whole_cohort;
+};
+
+template <typename Codec>
+KVX_INLINE void store_row(Codec, constant StoredArgument& stored, Source source, Target target) {
+  float row[chunks_of(KVX_DIM)];
+  source.read(0, row);
+  if (stored.rotated != 0) rotate_row<KVX_DIM>(row, source.lane);
+  device uchar* codes = target.codes + (target.slot * stored.slot_stride + target.head * row_bytes<Codec>(KVX_DIM));
+  device float* scale = target.scales + scale_index(stored, target.slot, target.head);
+  encode_chunks<Codec, Warp>(row, KVX_DIM, source.lane, codes, scale, stored.scale_slot_stride != 0);
+}
+
+KVX_INLINE void store_row(Kv4, constant StoredArgument& stored, Source source, Target target) {
+  float row[chunks_of(KVX_DIM)];
+  float centre[chunks_of(KVX_DIM)];
+  centred_lane<KVX_DIM>(stored, target.frame, target.head, source.lane)
+      .store(target.codes, target.slot, target.is_in_whole_cohort, source, row, centre);
+}
+
 kernel void store_rows(constant TransferArguments& job [[buffer(0)]],
                        device const TokenPlace* places [[buffer(1)]],
                        device uchar* codes [[buffer(2)]], device float* scales [[buffer(3)]],
                        device const uchar* tensor_bytes [[buffer(4)]],
+                       device const uchar* frames [[buffer(6)]],
                        uint3 position [[threadgroup_position_in_grid]],
                        uint simd_lane [[thread_index_in_simdgroup]]) {
   device const TokenPlace& place = places[position.x];
   const int head = int(position.y);
-  const int lane = int(simd_lane);
-  float row[chunks_of(KVX_DIM)];
-  read_row<KVX_DIM>(tensor_bytes + row_at(job.rows, place.batch, place.token, head), job.rows, lane,
-                    row);
-  if (job.stored.rotated != 0) rotate_row<KVX_DIM>(row, lane);
-  device uchar* stored =
-      codes + (place.slot * job.stored.slot_stride + head * row_bytes<KVX_FORMAT>(KVX_DIM));
-  device float* scale = scales + scale_index(job.stored, place.slot, head);
-  encode_chunks<KVX_FORMAT, Warp>(row, KVX_DIM, lane, stored, scale,
-                                  job.stored.scale_slot_stride != 0);
+  const Source source = {tensor_bytes + row_at(job.rows, place.batch, place.token, head), &job.rows, int(simd_lane)};
+  const Target target = {codes, scales, frames + place.frame_at, place.slot, head, place.is_in_whole_cohort != 0};
+  store_row(KVX_FORMAT(), job.stored, source, target);
 }
 
 kernel void gather_rows(constant TransferArguments& job [[buffer(0)]],
@@ -27,14 +59,17 @@ kernel void gather_rows(constant TransferArguments& job [[buffer(0)]],
                         device const uchar* codes [[buffer(2)]],
                         device const float* scales [[buffer(3)]],
                         device uchar* tensor_bytes [[buffer(4)]],
+                        device const uchar* frames [[buffer(6)]],
                         uint3 position [[threadgroup_position_in_grid]],
                         uint simd_lane [[thread_index_in_simdgroup]]) {
   device const TokenPlace& place = places[position.x];
   const int head = int(position.y);
   const int lane = int(simd_lane);
   float row[chunks_of(KVX_DIM)];
-  decode_row<KVX_FORMAT, KVX_DIM>(codes, scales, job.stored, place.slot, head, lane, row);
+  const Plane plane = {codes, frames + place.frame_at};
+  decode_row<KVX_FORMAT, KVX_DIM>(plane, scales, job.stored, place.slot, head, lane, row);
   if (job.stored.rotated != 0) rotate_row<KVX_DIM>(row, lane);
+  divide_by_balance<KVX_FORMAT, KVX_DIM>(job.stored, plane.frame, head, lane, row);
   write_row<KVX_DIM>(tensor_bytes + row_at(job.rows, place.batch, place.token, head), job.rows,
                      lane, row);
 }

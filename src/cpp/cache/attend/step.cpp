@@ -113,7 +113,18 @@ void LayerStep::set_counts(const Tensor& tensor) {
   for (Segment& segment : segments_) segment.count = count_tokens(tensor);
 }
 
+// This comes before the step's undo is made, which could not take back a frame.
+void LayerStep::prepare_centring(const Tensor* q, const Tensor* k, const Tensor* v) {
+  if (!layout_.is_centred()) return;
+  for (Segment& segment : segments_) {
+    Contents& contents = target_.members[segment.batch]->contents();
+    memory_.centring_.prepare(checks_.operation, contents, layer_, segment, {q, k, v, target_.counts.has_value()});
+    segment.frame = contents.tokens.frames()[layer_];
+  }
+}
+
 void LayerStep::set_planes(AttendJob& job) {
+  job.precision = layout_.precision;
   const LayerPlanes planes = manager_.planes(layer_);
   job.keys = planes.keys;
   job.values = planes.values;
@@ -208,6 +219,9 @@ void LayerStep::store(const Tensor& k, const Tensor& v, bool is_awaited) {
                         .awaited = is_awaited};
   manager_.store(job);
   if (layout_.has_exact_copy) memory_.exact_.store(target_.members, layer_, job);
+  for (size_t i = 0; layout_.is_centred() && i < segments_.size(); ++i) {
+    memory_.centring_.complete_cohort(target_.members[i]->contents(), layer_, memory_.growths_[i].length);
+  }
   throw_if_stopped();
   if (layout_.summaries.count == 0) return;
   for (const Segment& segment : segments_) {
@@ -221,6 +235,7 @@ void LayerStep::append(const Tensor& k, const Tensor& v) {
   check_keys_and_values(k, v);
   run_step(StepKind::kAppend, [&] {
     make_segments("k", k, true);
+    prepare_centring(nullptr, &k, &v);
     make_stoppable_if_long(store_work(k.size() + v.size()));
     store_then(k, v, false, [] {});
   });
@@ -256,7 +271,7 @@ void LayerStep::add_importance(const AttendJob& job, const std::optional<AttendJ
   if (layout_.summaries.kind != Anchor::kDynamic) return;
   for (const Segment& segment : job.segments) {
     const int64_t full_blocks = segment.count > 0 ? segment.end / job.keys.block_size : 0;
-    summarize_blocks(cache_.storage(), layer_, {segment.blocks, segment.blocks + full_blocks});
+    summarize_blocks(cache_.storage(), layer_, {segment.blocks, segment.blocks + full_blocks}, tokens_of(segment).frames());
   }
 }
 
@@ -293,6 +308,7 @@ Attention LayerStep::try_attend(const Tensor& q, const AttendOptions& options) {
   const bool is_sparse = memory_.sparse_.begin(checks_, layer_, options, job, target_.is_batch);
   wait_before_copying(q, options);
   call.set_results(layout_.values.dim);
+  prepare_centring(&q, options.k, options.v);
   make_stoppable_if_long(work_of_attend(job, options, is_sparse));
   std::optional<ResultBackup> overwritten_inputs;
   if (stoppable_) overwritten_inputs.emplace(q, options);

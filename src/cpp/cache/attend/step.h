@@ -47,6 +47,7 @@ class LayerStep {
   void check_attend_tensors(const Tensor& q, const AttendOptions& options) const;
   void make_segments(const char* name, const Tensor& tensor, bool is_appended);
   void set_counts(const Tensor& tensor);
+  void prepare_centring(const Tensor* q, const Tensor* k, const Tensor* v);
   void set_planes(AttendJob& job);
   void wait_before_copying(const Tensor& q, const AttendOptions& options);
   double work_of_attend(const AttendJob& job, const AttendOptions& options, bool is_sparse) const;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "cache/centring/centring_step.h"
 #include "cache/exact/exact_step.h"
 #include "cache/paging/slot_reserver.h"
 #include "cache/sparse/sparse_step.h"
@@ -11,9 +12,11 @@ namespace kvx::core {
 // What one LayerStep leaves for the next, so that a steady step allocates nothing.
 class StepMemory {
  public:
-  StepMemory(Storage& storage, ExactStore& exact) : exact_(exact), sparse_(storage) {}
+  StepMemory(Storage& storage, Pager& pager, ExactStore& exact) : centring_(storage, pager, exact), exact_(exact), sparse_(storage) {}
 
-  void release_memory() noexcept { exact_.release_memory(); }
+  void release_memory() noexcept {
+ centring_.release_memory();
+ exact_.release_memory(); }
 
  private:
   friend class LayerStep;
@@ -21,6 +24,7 @@ class StepMemory {
   std::vector<Segment> segments_;
   std::vector<Growth> growths_;
   std::vector<int64_t> positions_;
+  CentringStep centring_;
   ExactStep exact_;
   SparseStep sparse_;
 };

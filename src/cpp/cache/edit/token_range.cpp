@@ -5,6 +5,7 @@
 #include "backend/checks.h"
 #include "backend/planes.h"
 #include "base/message.h"
+#include "cache/edit/row_reader.h"
 #include "cache/sparse/summaries.h"
 #include "cache/state.h"
 #include "kvx/cache.h"
@@ -12,6 +13,7 @@
 namespace kvx {
 namespace {
 
+using core::Holding;
 using core::TokenRange;
 
 constexpr const char* kCodeNames[] = {"keys", "values", "key_scales", "value_scales"};
@@ -20,24 +22,6 @@ constexpr const char* kCodeNames[] = {"keys", "values", "key_scales", "value_sca
 std::array<Tensor*, 4> tensors_of(Codes& codes) {
   return {&codes.keys, &codes.values, codes.key_scales ? &*codes.key_scales : nullptr,
           codes.value_scales ? &*codes.value_scales : nullptr};
-}
-
-// What a caller's tensors hold.
-enum class Holding { kValues, kCodes };
-
-TransferJob make_job(const LayerPlanes& planes, const Codes& rows, Holding holding,
-                     std::span<const Segment> segments) {
-  const auto scales = [](const std::optional<Tensor>& tensor) {
-    return tensor ? as_head_numbers(*tensor) : TensorRows{};
-  };
-  return {.keys = planes.keys,
-          .values = planes.values,
-          .k = as_rows(rows.keys),
-          .v = as_rows(rows.values),
-          .segments = segments,
-          .raw = holding == Holding::kCodes,
-          .k_scales = scales(rows.key_scales),
-          .v_scales = scales(rows.value_scales)};
 }
 
 // One such call. It holds the cache's lock.
@@ -50,7 +34,8 @@ class RangeAccess {
         manager_(cache_.storage().manager()),
         checks_{operation, cache_.device().id()},
         layer_(cache_.checked_layer(operation, layer)),
-        layout_(cache_.layout().layers[layer_]) {}
+        layout_(cache_.layout().layers[layer_]),
+        reader_(cache_.storage(), cache_.exact(), contents_, layer_) {}
 
   KeysValues read(int64_t start, std::optional<int64_t> stop, DType dtype, bool exact) {
     const TokenRange range = checked_range(start, stop);
@@ -58,22 +43,20 @@ class RangeAccess {
       fail<TypeError>("read: dtype is ", dtype.name(),
                       " but must be float32, float16 or bfloat16.");
     }
-    const auto allocate = [&](const RowLayout& rows) {
-      return cache_.device().allocate({nullptr, dtype, {range.size(), rows.heads, rows.dim}});
-    };
-    const Codes result{allocate(layout_.keys), allocate(layout_.values)};
-    gather(range, result, Holding::kValues);
-    if (exact && layout_.has_exact_copy) gather_exact_copies(range, result);
+    const Codes result = reader_.allocate(range.size(), dtype);
+    reader_.gather(range, result, Holding::kValues);
+    if (exact) reader_.gather_exact_copies(range, result);
     return {result.keys, result.values};
   }
 
   Codes read_codes(int64_t start, std::optional<int64_t> stop) {
+    check_has_own_codes();
     const TokenRange range = checked_range(start, stop);
     Codes result = code_shapes(layout_, range.size());
     for (Tensor* tensor : tensors_of(result)) {
       if (tensor) *tensor = cache_.device().allocate(*tensor);
     }
-    gather(range, result, Holding::kCodes);
+    reader_.gather(range, result, Holding::kCodes);
     return result;
   }
 
@@ -86,6 +69,7 @@ class RangeAccess {
   }
 
   void write_codes(int64_t start, Codes codes) {
+    check_has_own_codes();
     Codes shapes = code_shapes(layout_, codes.keys.ndim ? codes.keys.shape[0] : 0);
     for (size_t i = 0; i < std::size(kCodeNames); ++i) {
       check_codes(kCodeNames[i], tensors_of(codes)[i], tensors_of(shapes)[i]);
@@ -118,32 +102,11 @@ class RangeAccess {
     checks_.same_shape(name, *given, *wanted);
   }
 
-  void gather(TokenRange range, const Codes& rows, Holding holding) {
-    const Segment segment = contents_.tokens.segment(layout_.layer_group, range);
-    manager_.gather(make_job(manager_.planes(layer_), rows, holding, {&segment, 1}));
-    manager_.deliver();
-  }
-
-  // Overwrites the rows of those tokens that have an exact copy.
-  void gather_exact_copies(TokenRange range, const Codes& rows) {
-    const core::ExactCopy& copy = contents_.exact[layer_];
-    const int64_t first_end = std::min(range.end, copy.first_end());
-    const Segment first{.blocks = copy.slots().data(),
-                        .end = first_end,
-                        .count = std::max<int64_t>(first_end - range.begin, 0),
-                        .batch = 0,
-                        .first = 0};
-    const int64_t latest_begin = std::max(range.begin, copy.latest_begin());
-    const int64_t latest_end = std::max(range.end, latest_begin);
-    const Segment latest{.blocks = copy.slots().data(),
-                         .end = copy.first_end() + latest_end - copy.latest_begin(),
-                         .count = latest_end - latest_begin,
-                         .batch = 0,
-                         .first = latest_begin - range.begin};
-    const Segment segments[] = {first, latest};
-    core::ExactStore& exact = cache_.exact();
-    exact.manager(layer_).gather(make_job(exact.planes(layer_), rows, Holding::kValues, segments));
-    exact.manager(layer_).deliver();
+  // The bytes of a centred row lie among its neighbours', and mean nothing without their centre.
+  void check_has_own_codes() const {
+    if (!layout_.is_centred()) return;
+    fail(checks_.operation, ": layer ", layer_, " is stored as kv4, whose tokens have no codes of their own.",
+         " Use read and write for the values, or fork and save to copy the bytes.");
   }
 
   void store(int64_t start, Codes rows, Holding holding) {
@@ -153,8 +116,8 @@ class RangeAccess {
     }
     core::PagedTokens& tokens = contents_.tokens;
     cache_.pager().unshare(checks_.operation, tokens, layout_.layer_group, range);
-    const Segment segment = tokens.segment(layout_.layer_group, range);
-    manager_.store(make_job(manager_.planes(layer_), rows, holding, {&segment, 1}));
+    const Segment segment = tokens.segment(layer_, range);
+    manager_.store(core::transfer_job(manager_.planes(layer_), rows, holding, {&segment, 1}));
     if (!range.empty()) contents_.history.note_write(range.begin);
     cache_.exact().forget(contents_.exact, layer_, range);
     core::refresh_anchors(cache_.storage(), tokens, layer_, range, tokens.length(layer_));
@@ -168,6 +131,7 @@ class RangeAccess {
   const Checks checks_;
   const int layer_;
   const LayerLayout& layout_;
+  const core::RowReader reader_;
 };
 
 }  // namespace

@@ -78,6 +78,7 @@ void ExactStep::list_copies(Sequences members, int layer, std::span<Segment> seg
     if (segment.chosen) clip_to_chosen(segment, block_size);
     Segment& of_copies = segments_.emplace_back(segment);
     of_copies.chosen = nullptr;
+    of_copies.frame = {};
     of_copies.gap_begin = segment.exact_head;
     of_copies.gap = segment.exact_from - segment.exact_head;
     of_copies.end = copies[layer].length() - of_copies.gap;

@@ -12,7 +12,7 @@ TokenRange unneeded_tokens(const Layout& layout, int layer_group, int64_t floor)
 }
 
 PagedTokens::PagedTokens(const Layout& layout)
-    : layout_(&layout), tables_(layout.layer_groups.size()), lengths_(layout.layers.size()) {}
+    : layout_(&layout), tables_(layout.layer_groups.size()), lengths_(layout.layers.size()), frames_(layout) {}
 
 PagedTokens::PagedTokens(const Layout& layout, const PrefixBlocks& prefix,
                          const std::function<int32_t(int, int64_t)>& block_at)
@@ -43,12 +43,14 @@ int64_t PagedTokens::gap_blocks_at(int layer_group, int64_t new_length) const {
   return std::max(gap, first_needed / layout_->block_size - layout_->sink_blocks);
 }
 
-Segment PagedTokens::segment(int layer_group, TokenRange tokens) const {
+Segment PagedTokens::segment(int layer, TokenRange tokens) const {
+  const int layer_group = layout_->layers[layer].layer_group;
   return {.blocks = tables_[layer_group].data(),
           .end = end_place(layer_group, tokens.end),
           .count = tokens.size(),
           .batch = 0,
-          .first = 0};
+          .first = 0,
+          .frame = frames_[layer]};
 }
 
 Tensor PagedTokens::export_table(int layer_group) {

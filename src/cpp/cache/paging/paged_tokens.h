@@ -8,6 +8,7 @@
 
 #include "backend/jobs.h"
 #include "backend/layout.h"
+#include "cache/centring/frames.h"
 #include "cache/paging/block_table.h"
 
 namespace kvx::core {
@@ -36,7 +37,7 @@ struct PrefixBlocks {
   std::vector<int64_t> first_blocks;
 };
 
-// Where one sequence's tokens are: a block table for each layer group, and a length for each layer.
+// Where one sequence's tokens are: a block table for each layer group, and a length and a frame for each layer.
 // A token's *index* counts all tokens, and its *place* only those that the table still holds.
 // Copying this shares no block: Pager::share does.
 class PagedTokens {
@@ -54,6 +55,8 @@ class PagedTokens {
   // The least length that the windows allow going back to.
   int64_t rollback_floor() const { return rollback_floor_; }
 
+  const Frames& frames() const { return frames_; }
+  Frames& frames() { return frames_; }
   const BlockTable& table(int layer_group) const { return tables_[layer_group]; }
   // A window has freed the tokens [gap_begin(), gap_begin() + gap(layer group)).
   int64_t gap_begin() const { return layout_->sink_blocks * layout_->block_size; }
@@ -90,8 +93,8 @@ class PagedTokens {
     }
     if (run_begin < run_end) body(run_begin, run_end - run_begin);
   }
-  // Describes some held tokens to the kernels that store and gather.
-  Segment segment(int layer_group, TokenRange tokens) const;
+  // Describes some held tokens of a layer to the kernels that store and gather.
+  Segment segment(int layer, TokenRange tokens) const;
   // See Sequence::block_table.
   Tensor export_table(int layer_group);
 
@@ -125,6 +128,7 @@ class PagedTokens {
   const Layout* layout_;
   std::vector<BlockTable> tables_;
   std::vector<int64_t> lengths_;
+  Frames frames_;
   int64_t reserved_length_ = 0;
   int64_t length_before_step_ = 0;
   int64_t rollback_floor_ = 0;

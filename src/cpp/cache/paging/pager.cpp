@@ -108,6 +108,7 @@ bool Pager::release_unwritten(PagedTokens& tokens) noexcept {
 void Pager::release_tail(PagedTokens& tokens) noexcept {
   const int64_t length = std::ranges::max(tokens.lengths_);
   tokens.reserved_length_ = length;
+  if (length == 0) tokens.frames_.reset();
   for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
     BlockTable& table = tokens.tables_[layer_group];
     if (length <= tokens.gap_begin()) table.set_gap(0);

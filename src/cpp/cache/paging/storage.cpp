@@ -317,8 +317,17 @@ void Storage::populate(int layer_group, int64_t first_block, int64_t count) noex
   manager_->populate(layout_.layer_groups[layer_group].layers, first_block * size, count * size);
 }
 
-void Storage::move(int layer_group, std::span<const SlotMove> moves) noexcept {
-  if (!moves.empty()) manager_->move(layout_.layer_groups[layer_group].layers, moves);
+void Storage::move(int layer_group, std::span<const SlotMove> moves, const Frames* frames) noexcept {
+  move_layers(layout_.layer_groups[layer_group].layers, moves, frames);
+}
+
+void Storage::move_layers(std::span<const int> layers, std::span<const SlotMove> moves, const Frames* frames) noexcept {
+  if (moves.empty()) return;
+  manager_->move(layers, moves);
+  for (size_t i = 0; layout_.cohort_tokens > 0 && i < layers.size(); ++i) {
+    const int layer = layers[i];
+    if (layout_.layers[layer].is_centred()) manager_->move_centred(layer, moves, frames ? (*frames)[layer] : Frame{});
+  }
 }
 
 void Storage::trim() noexcept {
@@ -363,7 +372,7 @@ void Storage::rearrange(int layer_group, std::span<const SlotMove> moves,
   const BlockAllocator& now = blocks_[layer_group];
   // The moves take fresh pages, so each layer gives its old ones back before the next one's turn.
   for (const int layer : layout_.layer_groups[layer_group].layers) {
-    if (!moves.empty()) manager_->move({&layer, 1}, moves);
+    move_layers({&layer, 1}, moves, nullptr);
     now.for_inner_clean_runs(
         [this, layer](int64_t first, int64_t count) { discard(layer, first, count); });
     discard(layer, now.known(), old_capacity - now.known());

@@ -10,6 +10,7 @@
 #include "backend/devices.h"
 #include "backend/layout.h"
 #include "base/fork_safe_mutex.h"
+#include "cache/centring/frames.h"
 #include "cache/paging/block_allocator.h"
 #include "cache/paging/heap_ledger.h"
 #include "kvx/cache.h"
@@ -72,9 +73,10 @@ class Storage {
   // Notes how much bookkeeping a call has left, as not all of that comes back once it is freed.
   // `other_bytes` are the small lists that the sequences have for another Storage.
   void settle_bookkeeping(int64_t other_bytes) noexcept;
-  // These two do what KVCacheManager's do, in each of a layer group's layers.
+  // These two do what KVCacheManager's do, in each of a layer group's layers. Moves that do not go
+  // from the start of a block to that of another are of one sequence, and need its frames.
   void populate(int layer_group, int64_t first_block, int64_t count) noexcept;
-  void move(int layer_group, std::span<const SlotMove> moves) noexcept;
+  void move(int layer_group, std::span<const SlotMove> moves, const Frames* frames = nullptr) noexcept;
 
   // Gives the pages of free blocks back to the system. `trim` waits until they are enough to
   // matter.
@@ -133,6 +135,7 @@ class Storage {
   void grow(int layer_group, int64_t needed);
   void resize(int layer_group, int64_t blocks);
   void reserve_addresses(int layer) const;
+  void move_layers(std::span<const int> layers, std::span<const SlotMove> moves, const Frames* frames) noexcept;
   void spill_next_layer();
   void discard(int layer, int64_t first_block, int64_t count) noexcept;
   template <class Action>

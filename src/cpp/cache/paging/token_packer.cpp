@@ -75,7 +75,12 @@ void TokenPacker::prepare(const char* operation, std::span<const Packing> packin
 void TokenPacker::commit(std::span<const Packing> packings) noexcept {
   for (int layer_group = 0; layer_group < pager_.layer_groups(); ++layer_group) {
     moves_.clear();
-    for (const Packing& packing : packings) add_moves(packing, layer_group);
+    for (const Packing& packing : packings) {
+      add_moves(packing, layer_group);
+      if (layout_.cohort_tokens == 0) continue;
+      storage_.move(layer_group, moves_, &packing.tokens->frames());
+      moves_.clear();
+    }
     storage_.move(layer_group, moves_);
   }
   for (const Packing& packing : packings) {

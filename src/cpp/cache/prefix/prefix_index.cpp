@@ -22,7 +22,7 @@ void PrefixIndex::publish(const Contents& contents, TokenIds tokens, std::string
   for (int64_t block = 0; block < blocks && !exact_tokens_in(block).empty(); ++block) {
     exact.push_back(exact_.list_first(contents.exact, exact_tokens_in(block)));
   }
-  const Path path = insert(tokens, salt);
+  const Path path = insert(tokens, salt, contents.tokens.frames());
 
   for (int64_t block = 0; block < std::ssize(exact); ++block) {
     attach_exact(path, block, std::move(exact[block]));
@@ -54,6 +54,7 @@ std::optional<Contents> PrefixIndex::match(TokenIds tokens, std::string_view sal
   contents.tokens = PagedTokens(layout_, prefix, [&](int layer_group, int64_t block) {
     return path[block].blocks[layer_group];
   });
+  if (path[0].frames) contents.tokens.frames() = *path[0].frames;
   touch(path);
   ++hits_;
   hit_tokens_ += length;
@@ -71,16 +72,23 @@ uint64_t PrefixIndex::hash_of(const Node* parent, std::string_view label) {
 }
 
 // The hash only finds candidates. Comparing the labels means that no collision can give a hit.
-PrefixIndex::Node* PrefixIndex::find_child(const Node* parent, std::string_view label) const {
+template <class Visit>
+void PrefixIndex::for_children(const Node* parent, std::string_view label, const Visit& visit) const {
   const auto [begin, end] = by_hash_.equal_range(hash_of(parent, label));
   for (auto entry = begin; entry != end; ++entry) {
     Node* const node = entry->second;
-    if (node->parent == parent && node->label == label) return node;
+    if (node->parent == parent && node->label == label) visit(node);
   }
-  return nullptr;
 }
 
-PrefixIndex::Node* PrefixIndex::add_child(Node* parent, std::string_view label) {
+// Only first blocks can have the same parent and label.
+PrefixIndex::Node* PrefixIndex::find_child(const Node* parent, std::string_view label) const {
+  Node* found = nullptr;
+  for_children(parent, label, [&](Node* child) { found = child; });
+  return found;
+}
+
+PrefixIndex::Node* PrefixIndex::add_child(Node* parent, std::string_view label, const Frames& frames) {
   // The node starts in a list of its own, so that a failed allocation leaves no trace.
   std::list<Node> added;
   added.push_back({.parent = parent,
@@ -89,6 +97,7 @@ PrefixIndex::Node* PrefixIndex::add_child(Node* parent, std::string_view label) 
                    .blocks = std::vector(layout_.layer_groups.size(), kNoBlock),
                    .depth = parent ? parent->depth + 1 : 0});
   Node* const node = &added.back();
+  if (node->depth == 1 && layout_.cohort_tokens) node->frames = std::make_unique<Frames>(frames);
   node->entry = added.begin();
   by_hash_.emplace(node->hash, node);
   nodes_.splice(nodes_.end(), added);
@@ -102,7 +111,8 @@ PrefixIndex::Node* PrefixIndex::add_child(Node* parent, std::string_view label) 
 int64_t PrefixIndex::heap_bytes(const Node& node) {
   constexpr int64_t kLinkBytes = 7 * sizeof(void*);
   const int64_t own_bytes = sizeof(Node) + node.label.size() + node.blocks.size() * sizeof(int32_t);
-  return own_bytes + kLinkBytes + 4 * kAllocationBytes;
+  const int64_t frame_bytes = node.frames ? sizeof(Frames) + node.frames->heap_bytes() + 2 * kAllocationBytes : 0;
+  return own_bytes + frame_bytes + kLinkBytes + 4 * kAllocationBytes;
 }
 
 void PrefixIndex::charge(int64_t bytes) noexcept {
@@ -110,26 +120,35 @@ void PrefixIndex::charge(int64_t bytes) noexcept {
   storage_.heap().add(bytes);
 }
 
-PrefixIndex::Path PrefixIndex::find(TokenIds tokens, std::string_view salt) const {
-  Path path;
-  Node* node = nullptr;
-  for (size_t depth = 0; depth <= tokens.size() / layout_.block_size; ++depth) {
-    node = find_child(node, label_at(tokens, salt, depth));
-    if (!node) break;
-    path.nodes_.push_back(node);
-  }
-  return path;
+PrefixIndex::Path PrefixIndex::find(TokenIds tokens, std::string_view salt, const Frames* frames) const {
+  Path longest;
+  Node* const root = find_child(nullptr, salt);
+  if (!root) return longest;
+  longest.nodes_ = {root};
+  const size_t blocks = tokens.size() / layout_.block_size;
+  if (blocks == 0) return longest;
+  for_children(root, label_at(tokens, salt, 1), [&](Node* first) {
+    if (frames && first->frames && *first->frames != *frames) return;
+    std::vector<Node*> nodes{root, first};
+    while (nodes.size() <= blocks) {
+      Node* const node = find_child(nodes.back(), label_at(tokens, salt, nodes.size()));
+      if (!node) break;
+      nodes.push_back(node);
+    }
+    if (nodes.size() > longest.nodes_.size()) longest.nodes_ = std::move(nodes);
+  });
+  return longest;
 }
 
-PrefixIndex::Path PrefixIndex::insert(TokenIds tokens, std::string_view salt) {
-  Path path = find(tokens, salt);
+PrefixIndex::Path PrefixIndex::insert(TokenIds tokens, std::string_view salt, const Frames& frames) {
+  Path path = find(tokens, salt, &frames);
   std::vector<Node*>& nodes = path.nodes_;
   const size_t depths = tokens.size() / layout_.block_size + 1;
   nodes.reserve(depths);
   try {
     while (nodes.size() < depths) {
       Node* const parent = nodes.empty() ? nullptr : nodes.back();
-      nodes.push_back(add_child(parent, label_at(tokens, salt, nodes.size())));
+      nodes.push_back(add_child(parent, label_at(tokens, salt, nodes.size()), frames));
     }
   } catch (...) {
     touch(path);

@@ -17,7 +17,8 @@
 namespace kvx::core {
 
 // The published prefixes, as a tree with a root for each salt and a node for each block of tokens.
-// A node is one more holder of its blocks, so no sequence writes to them.
+// A node is one more holder of its blocks, so no sequence writes to them. Blocks that were encoded
+// with different frames never join: each set of frames has a first block of its own, and a tree below it.
 class PrefixIndex final : public Evictor {
   struct Node {
     Node* parent;
@@ -25,6 +26,7 @@ class PrefixIndex final : public Evictor {
     std::string label;            // the salt, or the bytes of the token ids
     std::vector<int32_t> blocks;  // for each layer group; kNoBlock where it has none
     ExactSlots exact = {};        // of its share of the first tokens, or empty
+    std::unique_ptr<const Frames> frames = {};  // of a first block, if any layer is centred
     int64_t children = 0;
     int32_t depth = 0;          // 0 for a root
     bool is_protected = false;  // from eviction
@@ -56,10 +58,11 @@ class PrefixIndex final : public Evictor {
 
   // ---- For prefixes that come from a store, block by block ----
 
-  // Finds the nodes of the tokens' whole blocks, as far as they are known.
-  Path find(TokenIds tokens, std::string_view salt) const;
+  // Finds the nodes of the tokens' whole blocks, as far as they are known. Without `frames`, it takes
+  // those that reach furthest.
+  Path find(TokenIds tokens, std::string_view salt, const Frames* frames = nullptr) const;
   // Also adds the others, which hold nothing yet. The caller must `touch` the result.
-  Path insert(TokenIds tokens, std::string_view salt);
+  Path insert(TokenIds tokens, std::string_view salt, const Frames& frames);
   // Whether the path has that part of a block. See exact_part.
   bool has(const Path& path, int part, int64_t block) const;
   // These two make a node a holder of a block or of exact copies, unless it has such already.
@@ -94,8 +97,10 @@ class PrefixIndex final : public Evictor {
   TokenRange exact_tokens_in(int64_t block) const;
   std::string_view label_at(TokenIds tokens, std::string_view salt, size_t depth) const;
   static uint64_t hash_of(const Node* parent, std::string_view label);
+  template <class Visit>
+  void for_children(const Node* parent, std::string_view label, const Visit& visit) const;
   Node* find_child(const Node* parent, std::string_view label) const;
-  Node* add_child(Node* parent, std::string_view label);
+  Node* add_child(Node* parent, std::string_view label, const Frames& frames);
   void release_block(Node& node, int layer_group) noexcept;
   bool release_unused_blocks(Node& node) noexcept;
   void mark_used(Node& node) noexcept { nodes_.splice(nodes_.begin(), nodes_, node.entry); }

@@ -28,6 +28,7 @@ std::string why_no_plan(const Batch& batch, const PlanOptions& options) {
   check_within("plan", "queries", options.queries, 1, options.max_tokens);
   if (core::members_of(batch).empty()) return "the batch is empty.";
   if (layout.sparse) return "the host takes part in each sparse step. Leave out sparse.";
+  if (layout.cohort_tokens) return "the host centres kv4's tokens between steps. Use int8 or int4.";
   if (layout.exact_layers) return "exact tokens move with each step. Pass exact_tokens=(0, 0).";
   for (const LayerLayout& layer : layout.layers) {
     if (options.query_heads % layer.keys.heads == 0) continue;

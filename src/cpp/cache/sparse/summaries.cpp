@@ -15,10 +15,10 @@ void check_has_summaries(const char* operation, const Layout& layout, int layer)
   fail(operation, ": the cache keeps no anchors or importance. Build it with sparse=kvx.Sparse().");
 }
 
-void summarize_blocks(Storage& storage, int layer, std::span<const int32_t> blocks) {
+void summarize_blocks(Storage& storage, int layer, std::span<const int32_t> blocks, const Frames& frames) {
   if (storage.layout().layers[layer].summaries.count == 0) return;
   const LayerPlanes planes = storage.manager().planes(layer);
-  storage.manager().summarize({planes.keys, planes.summaries, blocks});
+  storage.manager().summarize({planes.keys, planes.summaries, blocks, frames[layer]});
 }
 
 void refresh_anchors(Storage& storage, const PagedTokens& tokens, int layer, TokenRange changed,
@@ -29,7 +29,7 @@ void refresh_anchors(Storage& storage, const PagedTokens& tokens, int layer, Tok
   const int64_t end = std::min(ceil_div(changed.end, block_size), length / block_size);
   if (layout.summaries.count == 0 || changed.empty() || first >= end) return;
   const int32_t* const blocks = tokens.table(layout.layer_group).data();
-  summarize_blocks(storage, layer, {blocks + first, blocks + end});
+  summarize_blocks(storage, layer, {blocks + first, blocks + end}, tokens.frames());
 }
 
 void zero_importance(Storage& storage, const PagedTokens& tokens, int layer, TokenRange changed) {

@@ -5,52 +5,24 @@
 
 KVX_BEGIN_TARGET("avx2,fma,f16c")
 #define KVX_ISA avx2
-#define KVX_LANES 8
-#include "cpu/isa/types.h"
+#include "cpu/isa/avx2.h"
+#include "cpu/isa/x86.h"
 
-// portable.cpp says what each of these means.
 namespace kvx::avx2 {
 
-inline constexpr int kAccumulators = 8;
-inline constexpr int kPanelVectors = 2;
-inline constexpr int kPanelDepth = 6;
-inline constexpr bool kIntegerDots = true;
-inline constexpr bool kIntegerPanels = true;
-
-KVX_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-KVX_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
-KVX_INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
-
-KVX_INLINE Ints load_int8(const std::byte* at) {
-  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at)));
-}
-KVX_INLINE Shorts load_int8_as_shorts(const std::byte* at) {
-  return (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at)));
-}
-KVX_INLINE Ints load_uint8(const std::byte* at) {
-  return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at)));
-}
-KVX_INLINE Shorts load_nibbles(const std::byte* at, int part) {
-  const auto pairs =
-      (Shorts)_mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at)));
-  return part == 0 ? pairs & 15 : pairs >> 4;
-}
-Floats look_up(Floats table, Ints indices);
-KVX_INLINE Bits widen(Halves values) { return (Bits)_mm256_cvtepu16_epi32((__m128i)values); }
-KVX_INLINE Floats from_float16(Halves bits) { return _mm256_cvtph_ps((__m128i)bits); }
-KVX_INLINE Halves to_float16(Floats values) {
-  return (Halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
-}
-KVX_INLINE Ints dot_add(Shorts a, Shorts b, Ints sums) {
-  return sums + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-}
+// This is in assembly, so that the compiler may use no newer instruction anywhere else.
+struct Vnni {
+  KVX_INLINE static Ints add(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(unsigned_bytes), "x"(signed_bytes));
+    return sums;
+  }
+};
 
 }  // namespace kvx::avx2
-
-#include "cpu/kernels/all.h"
 KVX_END_TARGET
 
 namespace kvx::cpu {
-extern const Kernels avx2_kernels = avx2::make_kernels("avx2");
+extern const Kernels avx2_kernels = avx2::make_kernels<avx2::kPlainVariant>("avx2");
+extern const Kernels avx_vnni_kernels = avx2::make_kernels<avx2::kVnniVariant<avx2::Vnni>>("avx-vnni");
 }
 #endif

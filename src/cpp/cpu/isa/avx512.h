@@ -38,5 +38,12 @@ KVX_INLINE Halves to_float16(Floats values) {
 KVX_INLINE Ints dot_add(Shorts a, Shorts b, Ints sums) {
   return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
+KVX_INLINE Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
+KVX_INLINE Shorts byte_pair_products(Ints unsigned_bytes, Ints signed_bytes) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
+}
+KVX_INLINE __m256i load_two_pieces(const std::byte* first, const std::byte* second) {
+  return _mm256_set_m128i((__m128i)load<Bytes>(second), (__m128i)load<Bytes>(first));
+}
 
 }  // namespace kvx::KVX_ISA

@@ -7,7 +7,7 @@
 #define KVX_LANES 4
 #include "cpu/isa/types.h"
 
-// These use only what every 64-bit Arm has, except for octet_dot_add. portable.cpp says what each
+// These use only what every 64-bit Arm has, except for those in assembly. portable.cpp says what each
 // of these means.
 namespace kvx::neon {
 
@@ -41,25 +41,49 @@ KVX_INLINE Ints dot_add(Shorts a, Shorts b, Ints sums) {
   return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(a), vget_low_s16(b)), a, b);
 }
 
-// This is in assembly, so that the compiler may use no newer instruction anywhere else.
-KVX_INLINE Ints octet_dot_add(Octets a, Octets b, Ints sums) {
-#if defined(__ARM_FEATURE_DOTPROD)
-#define KVX_ALLOW_DOTPROD ""
+KVX_INLINE Ints nearest(Floats x) { return vcvtnq_s32_f32(x); }
+template <bool kIsUnsigned>
+KVX_INLINE Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
+  const Shorts first = __builtin_shufflevector((Shorts)a, (Shorts)b, 0, 2, 4, 6, 8, 10, 12, 14);
+  const Shorts second = __builtin_shufflevector((Shorts)c, (Shorts)d, 0, 2, 4, 6, 8, 10, 12, 14);
+  return (Ints)__builtin_shufflevector((Octets)first, (Octets)second, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+}
+
+// Newer instructions are in assembly, so that the compiler may use none of them anywhere else.
+#if defined(__ARM_FEATURE_MATMUL_INT8) && defined(__ARM_FEATURE_FP16_FML)
+#define KVX_ALLOW_NEWER ""
+#elif defined(__ARM_FEATURE_SVE2)
+#define KVX_ALLOW_NEWER ".arch armv8.6-a+fp16+sha3+sve2\n"
 #elif defined(__ARM_FEATURE_SVE)
-#define KVX_ALLOW_DOTPROD ".arch armv8.4-a+sve\n"
+#define KVX_ALLOW_NEWER ".arch armv8.6-a+fp16+sha3+sve\n"
 #else
-#define KVX_ALLOW_DOTPROD ".arch armv8.4-a\n"
+#define KVX_ALLOW_NEWER ".arch armv8.6-a+fp16+sha3\n"
 #endif
-  asm(KVX_ALLOW_DOTPROD "sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+
+KVX_INLINE Ints octet_dot_add(Octets a, Octets b, Ints sums) {
+  asm(KVX_ALLOW_NEWER "sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
   return sums;
 }
 
 }  // namespace kvx::neon
 
 #include "cpu/kernels/all.h"
+// These come after the kernels, which they build on.
+#include "cpu/isa/neon_halves.h"
+#include "cpu/isa/neon_products.h"
+
+namespace kvx::neon {
+inline constexpr Variant kPlainVariant{
+    kIntegerLoops<WideningProducts, WideningProducts, WideningProducts, false>, tile_codec<false>};
+inline constexpr Variant kDotVariant{kLoopsOf<DotProducts>, tile_codec<true>};
+inline constexpr Variant kHalfVariant{kLoopsOf<DotProducts>, half_tile_codec};
+inline constexpr Variant kMatrixVariant{kLoopsOf<MatrixProducts>, half_tile_codec};
+}  // namespace kvx::neon
 
 namespace kvx::cpu {
-extern const Kernels neon_kernels = neon::make_kernels("neon");
-extern const Kernels neon_dotprod_kernels = neon::make_kernels<true>("neon-dotprod");
+extern const Kernels neon_kernels = neon::make_kernels<neon::kPlainVariant>("neon");
+extern const Kernels neon_dotprod_kernels = neon::make_kernels<neon::kDotVariant>("neon-dotprod");
+extern const Kernels neon_fp16_kernels = neon::make_kernels<neon::kHalfVariant>("neon-fp16");
+extern const Kernels neon_i8mm_kernels = neon::make_kernels<neon::kMatrixVariant>("neon-i8mm");
 }  // namespace kvx::cpu
 #endif

@@ -75,10 +75,42 @@ KVX_INLINE Halves to_float16(Floats values) {
 // Adds each product of two shorts to some lane of `sums`, two products a lane.
 Ints dot_add(Shorts a, Shorts b, Ints sums);  // not needed without kIntegerDots
 
+// Rounds to the nearest integer, and gives anything past 2^22.
+KVX_INLINE Ints nearest(Floats x) { return (Ints)((Bits)(x + 0x1.8p23f) - (Bits)splat(0x1.8p23f)); }
+// Joins numbers that fit in bytes. Not needed with 16 lanes.
+template <bool kIsUnsigned>
+KVX_INLINE Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
+  const Shorts first = __builtin_shufflevector((Shorts)a, (Shorts)b, 0, 2, 4, 6, 8, 10, 12, 14);
+  const Shorts second = __builtin_shufflevector((Shorts)c, (Shorts)d, 0, 2, 4, 6, 8, 10, 12, 14);
+  return (Ints)__builtin_shufflevector((Octets)first, (Octets)second, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+}
+
 }  // namespace kvx::portable
 
 #include "cpu/kernels/all.h"
 
+namespace kvx::portable {
+
+// kernels/integer/products.h says what this is.
+struct ByteProducts : WordProducts<ByteProducts> {
+  static constexpr int kGreatestFactor = INT8_MAX;
+  static constexpr bool kHasUnsignedFactors = false;
+  static constexpr bool kFlipsCodes = false;
+
+  KVX_INLINE static Shorts evens(Ints bytes) { return (Shorts)((Bits)bytes << 8) >> 8; }
+  KVX_INLINE static Ints dot(Ints sums, Ints codes, Ints factors) {
+    // Unsigned, as the factors of a NaN are anything, and their products may wrap around.
+    using Pairs = uint16_t __attribute__((vector_size(sizeof(Shorts))));
+    const Pairs odd = (Pairs)((Shorts)codes >> 8) * (Pairs)((Shorts)factors >> 8);
+    const auto pairs = (Ints)((Pairs)evens(codes) * (Pairs)evens(factors) + odd);
+    return sums + ((Ints)((Bits)pairs << 16) >> 16) + (pairs >> 16);
+  }
+};
+
+inline constexpr Variant kVariant{kIntegerLoops<ByteProducts, ByteProducts, ByteProducts, false>, tile_codec<false>};
+
+}  // namespace kvx::portable
+
 namespace kvx::cpu {
-extern const Kernels portable_kernels = portable::make_kernels("portable");
+extern const Kernels portable_kernels = portable::make_kernels<portable::kVariant>("portable");
 }

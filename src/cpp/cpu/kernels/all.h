@@ -4,29 +4,39 @@
 #include "cpu/kernels/anchors.h"
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/finish.h"
+#include "cpu/kernels/integer/kernel.h"
 #include "cpu/kernels/prefill.h"
 
 namespace kvx::KVX_ISA {
 
-// A kernel takes its scratch memory when it is constructed, so constructing one measures it.
-inline int64_t scratch_floats(const AttendJob& job, const cpu::Task& task) {
-  Arena counter(nullptr);
-  if (DecodeKernel::suits(job, *task.segment)) {
-    DecodeKernel(job, task, tile_codec(job.keys), counter);
+// The loops in which the CPUs that share an instruction set's file differ.
+struct Variant {
+  const IntegerLoops& integers;
+  const TileCodec& (*tile_codec)(const StoredRows& stored, Precision precision);
+};
+
+// With no scratch, it returns how many floats of that the task needs. A kernel takes its scratch
+// when it is constructed, so constructing one measures it.
+inline int64_t attend_with(const Variant& variant, const AttendJob& job, const cpu::Task& task,
+                           float* scratch, float* partials) {
+  Arena arena(scratch);
+  const auto run = [&](auto&& kernel) {
+    if (scratch && kernel.run(partials)) repair_rows(TaskView(job, task), partials);
+  };
+  if (IntegerKernel::suits(job, variant.integers)) {
+    run(IntegerKernel(job, task, variant.integers, arena));
+  } else if (DecodeKernel::suits(job, *task.segment)) {
+    run(DecodeKernel(job, task, variant.tile_codec(job.keys, job.precision),
+                     variant.tile_codec(job.values, job.precision), arena));
   } else {
-    PrefillKernel(job, task, counter);
+    run(PrefillKernel(job, task, arena));
   }
-  return counter.used();
+  return arena.used();
 }
 
-template <bool kOctetDots>
-void attend(const AttendJob& job, const cpu::Task& task, float* scratch, float* partials) {
-  Arena arena(scratch);
-  const bool masked =
-      DecodeKernel::suits(job, *task.segment)
-          ? DecodeKernel(job, task, tile_codec<kOctetDots>(job.keys), arena).run(partials)
-          : PrefillKernel(job, task, arena).run(partials);
-  if (masked) repair_rows(TaskView(job, task), partials);
+template <const Variant& kVariant>
+int64_t attend(const AttendJob& job, const cpu::Task& task, float* scratch, float* partials) {
+  return attend_with(kVariant, job, task, scratch, partials);
 }
 
 inline int64_t weigh_tokens(const AttendJob& job, const cpu::Task& task, const TensorRows& lse,
@@ -37,15 +47,14 @@ inline int64_t weigh_tokens(const AttendJob& job, const cpu::Task& task, const T
   return arena.used();
 }
 
-// With kOctetDots, the decode kernel multiplies integer keys with octet_dot_add.
-template <bool kOctetDots = false>
+template <const Variant& kVariant>
 consteval cpu::Kernels make_kernels(std::string_view name) {
   return {.name = name,
           .store = transfer_rows<true>,
           .gather = transfer_rows<false>,
           .rotate = rotate_rows,
-          .scratch_floats = scratch_floats,
-          .attend = attend<kOctetDots>,
+          .move_centred = move_centred,
+          .attend = attend<kVariant>,
           .finish = finish,
           .merge = merge,
           .summarize = summarize,

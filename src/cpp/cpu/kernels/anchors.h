@@ -22,7 +22,10 @@ inline int64_t next_important(const float* importance, int64_t stride, int64_t t
 }
 
 // Makes the anchors of one head of a full block.
-inline void summarize(const StoredRows& keys, const Summaries& summaries, int32_t block, int head) {
+inline void summarize(const SummarizeJob& job, int32_t block, int head) {
+  const StoredRows& keys = job.keys;
+  const Summaries& summaries = job.summaries;
+  const Segment segment{.blocks = &block, .frame = job.frame};
   const Anchor kind = summaries.kind;
   const bool extremes = kind == Anchor::kQuest || kind == Anchor::kMax;
   const int64_t size = keys.block_size;
@@ -38,8 +41,7 @@ inline void summarize(const StoredRows& keys, const Summaries& summaries, int32_
   for (int64_t i = 0, token = -1; i < count; ++i) {
     token = kind == Anchor::kDynamic ? next_important(importance, keys.heads, size, token)
                                      : i * size / count;
-    SlotWalk(keys, &block, token).decode(head, key.values);
-    if (keys.rotated) rotate_row(key.values, keys.dim);
+    SlotWalk(keys, segment, token).read(head, key.values);
     for (int c = 0; c < width; c += kLanes) {
       const Floats x = load(key.values + c);
       store(first + c, extremes ? max(x, load(first + c)) : load(first + c) + x / splat(count));

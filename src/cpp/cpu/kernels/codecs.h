@@ -41,6 +41,7 @@ struct VectorGroup {
     return splat(KVX_ISA::greatest_magnitude(floats, padded(count)));
   }
   KVX_INLINE static Floats fold_max(Floats x) { return KVX_ISA::fold_max(x); }
+  KVX_INLINE static Ints fold_sum(Ints x) { return KVX_ISA::fold_sum(x); }
   KVX_INLINE static bool any(Ints comparison) { return KVX_ISA::any(comparison); }
 
   KVX_INLINE static Ints evens(Ints a, Ints b) {
@@ -59,6 +60,14 @@ struct VectorGroup {
     } else {
       const Vector in_memory = x;
       std::memcpy(bytes + at, &in_memory, lanes * sizeof x[0]);
+    }
+  }
+
+  KVX_INLINE void scatter(Cohorts cohorts, int member, int first, Bytes x) const {
+    for (int quad = 0; quad < kLanes; quad += 4) {
+      std::byte* const to = bytes + cohorts.code_at(member, first + quad);
+      const int apart = cohorts.code_at(0, 1);
+      for (int i = 0; i < 4; ++i) to[i * apart] = std::byte{x[quad + i]};
     }
   }
 };
@@ -120,6 +129,16 @@ struct RowCodec {
 template <class Codec>
 struct RowCodecOf {
   static constexpr RowCodec kValue{decode_row<Codec>, encode_row<Codec>, Codec::kGreatestCode};
+};
+
+// Centred rows need more than their codes, so centred.h encodes and decodes them.
+template <>
+struct RowCodecOf<Kv4> {
+  static constexpr RowCodec kValue{};
+};
+
+struct alignas(64) RowBuffer {
+  float values[kMaxDim];
 };
 
 inline const RowCodec& row_codec(Format format) { return for_format<RowCodecOf>(format); }

@@ -17,10 +17,10 @@ class DecodeKernel : TaskView {
   }
 
   DecodeKernel(const AttendJob& job_, const cpu::Task& task_, const TileCodec& key_codec,
-               Arena& arena)
+               const TileCodec& value_codec, Arena& arena)
       : TaskView(job_, task_),
         key_codec_(key_codec),
-        value_codec_(tile_codec(job.values)),
+        value_codec_(value_codec),
         key_groups_(job.keys, key_codec_.values, key_codec_.bytes),
         value_groups_(job.values, value_codec_.values, value_codec_.bytes),
         bundles_(static_cast<int>(ceil_div(task.rows, kBundle))),
@@ -28,8 +28,7 @@ class DecodeKernel : TaskView {
         sum_floats_(bundle_floats(value_codec_, value_groups_)),
         queries_(arena.take(int64_t{task.heads} * bundles_ * query_floats_)),
         sums_(arena.take(int64_t{task.heads} * bundles_ * sum_floats_)),
-        states_(reinterpret_cast<State*>(
-            arena.take(task.heads * bundles_ * sizeof(State) / sizeof(float)))) {}
+        states_(arena.take<State>(task.heads * bundles_)) {}
 
   // Returns whether any token was hidden from some of the rows that read it.
   bool run(float* partials) {
@@ -184,7 +183,9 @@ class DecodeKernel : TaskView {
           if (key_codec_.uses_shorts) {
             const Ints code = round_to_even(confine(x / scale, -most, most));
             int16_t* const to = reinterpret_cast<int16_t*>(rows.queries) + place;
-            if (key_codec_.uses_octets) {
+            if (key_codec_.uses_halves) {
+              store(to, to_float16(confine(x / scale, -most, most)));
+            } else if (key_codec_.uses_octets) {
               std::byte* const high = reinterpret_cast<std::byte*>(to) - i;
               store(high, __builtin_convertvector((code + 128) >> 8, Bytes));
               store(high + size, __builtin_convertvector(code, Bytes));

@@ -27,8 +27,8 @@ inline void attend_row(const TaskView& view, int head, int row, float* result) {
   float reference = kLowestReference;
   float total = 0;
   for (const Range run : view.visible_runs(1)) {
-    SlotWalk key(job.keys, view.task.segment->blocks, run.begin);
-    SlotWalk value(job.values, view.task.segment->blocks, run.begin);
+    SlotWalk key(job.keys, *view.task.segment, run.begin);
+    SlotWalk value(job.values, *view.task.segment, run.begin);
     for (int64_t token = run.begin; token < run.end; ++token, key.advance(), value.advance()) {
       const float term = view.visibility.term(view.query_row(head, row), token);
       if (term == -INFINITY) continue;

@@ -28,6 +28,8 @@ struct LoadsBase {
   // Whether `shorts(group, part)` gives the codes [part * 2 * kLanes, ...) as small integers, and
   // `octets(group, part)` the codes [part * 16, ...).
   static constexpr bool kHasShorts = false;
+  // Whether those shorts are the bits of float16 values instead, which `half_dot_add` multiplies.
+  static constexpr bool kHasHalves = false;
   // For 4-bit codes: where their 16 bytes start in a group, and the number that code 0 stands for.
   static constexpr int kNibblesAt = 0;
   static constexpr float kLeastCode = 0;

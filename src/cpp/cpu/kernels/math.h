@@ -104,6 +104,28 @@ KVX_INLINE Floats fold_max(Floats x) {
   }
 }
 
+template <int Period = 1>
+KVX_INLINE Ints fold_sum(Ints x) {
+  if constexpr (Period >= kLanes) {
+    return x;
+  } else {
+    return fold_sum<2 * Period>(x + (Ints)shuffle<Blend<0, Period>>((Floats)x, (Floats)x));
+  }
+}
+
+// Lane i of the result is the sum, or the greatest, of all lanes of vectors[i % 4].
+KVX_INLINE Floats sum_of_four(const Floats (&vectors)[4]) {
+  return fold_sum<4>(sum_each<4>(vectors));
+}
+
+KVX_INLINE Floats max_of_pairs(Floats a, Floats b) {
+  return max(shuffle<Unzip<0>>(a, b), shuffle<Unzip<1>>(a, b));
+}
+KVX_INLINE Floats max_of_four(const Floats (&vectors)[4]) {
+  return fold_max<4>(
+      max_of_pairs(max_of_pairs(vectors[0], vectors[1]), max_of_pairs(vectors[2], vectors[3])));
+}
+
 KVX_INLINE Floats greater_of(Floats a, Floats b) { return max(a, b); }
 KVX_INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
 KVX_INLINE Floats with_sign_of(Floats sign, Floats positive) {
@@ -153,6 +175,33 @@ KVX_INLINE Floats exp(Floats x) {
   series = mul_add(r, series, splat(0.999999707f));
   series = mul_add(r, series, splat(1));
   return x < -69.0f ? Floats{} : series * (Floats)((Bits)rounded << 23);
+}
+
+// The same to 3e-6, for several vectors. It takes each step for all of
+// them in turn, as a CPU does not look far enough ahead to overlap whole chains.
+template <int kCount>
+KVX_INLINE void exp_each(Floats (&x)[kCount]) {
+  // The minimax polynomial for 2^r, with r within 1/2 of 0. The highest power comes first.
+  constexpr float kTerms[] = {0.00957010191f, 0.0559178603f, 0.240247448f, 0.693121815f, 0.999999261f};
+  Floats rounded[kCount];
+  Floats series[kCount];
+  KVX_UNROLL
+  for (int i = 0; i < kCount; ++i) rounded[i] = in_register(mul_add(x[i], splat(1.44269504f), splat(kRounder + 127)));
+  KVX_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const Floats whole = (kRounder + 127) - rounded[i];
+    rounded[i] = x[i] < -69.0f ? Floats{} : (Floats)((Bits)rounded[i] << 23);
+    x[i] = in_register(mul_add(x[i], splat(1.44269504f), whole));
+  }
+  KVX_UNROLL
+  for (int term = 1; term < 5; ++term) {
+    KVX_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      series[i] = in_register(mul_add(term == 1 ? splat(kTerms[0]) : series[i], x[i], splat(kTerms[term])));
+    }
+  }
+  KVX_UNROLL
+  for (int i = 0; i < kCount; ++i) x[i] = series[i] * rounded[i];
 }
 
 KVX_INLINE Floats tanh(Floats x) {

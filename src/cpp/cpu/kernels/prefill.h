@@ -31,7 +31,8 @@ class DecodedTiles {
   void advance(Range tokens) {
     std::swap(current_, ahead_);
     ahead_->count = static_cast<int>(tokens.end - tokens.begin);
-    SlotWalk walk(stored_, task_.segment->blocks, tokens.begin);
+    ahead_->first = tokens.begin;
+    SlotWalk walk(stored_, *task_.segment, tokens.begin);
     for (int t = 0; t < ahead_->count; ++t, walk.advance()) {
       ahead_->slots[t] = walk.codes();
       ahead_->scales[t] = walk.scales();
@@ -43,9 +44,14 @@ class DecodedTiles {
   void open(int head, int64_t work) {
     const int kv_head = task_.first_head + head;
     const int count = current_->count;
-    for (int t = 0; t < count; ++t) {
-      decode_(current_->slots[t] + kv_head * stored_.head_stride, stored_.dim,
-              stored_.scales ? current_->scales[t][kv_head] : 1, rows + t * stride);
+    if (stored_.is_centred()) {
+      SlotWalk walk(stored_, *task_.segment, current_->first);
+      for (int t = 0; t < count; ++t, walk.advance()) walk.decode(kv_head, rows + t * stride);
+    } else {
+      for (int t = 0; t < count; ++t) {
+        decode_(current_->slots[t] + kv_head * stored_.head_stride, stored_.dim,
+                stored_.scales ? current_->scales[t][kv_head] : 1, rows + t * stride);
+      }
     }
     if (count % 2 != 0) std::fill_n(rows + count * stride, stride, 0.0f);
     const bool last = head + 1 == task_.heads;
@@ -63,6 +69,7 @@ class DecodedTiles {
 
  private:
   struct Slots {
+    int64_t first = 0;
     int count = 0;
     const std::byte* slots[kPrefillTile];
     const float* scales[kPrefillTile];

@@ -2,14 +2,9 @@
 // way of floats.
 #pragma once
 
-#include "cpu/kernels/codecs.h"
-#include "cpu/kernels/rotation.h"
+#include "cpu/kernels/centred.h"
 
 namespace kvx::KVX_ISA {
-
-struct alignas(64) RowBuffer {
-  float values[kMaxDim];
-};
 
 // Reads and writes the rows of a caller's tensor, whatever their type and stride.
 class RowConverter {
@@ -60,11 +55,13 @@ class RowConverter {
 // Walks a sequence's slots in token order. It reads no entry of the table before it is needed.
 class SlotWalk {
  public:
-  SlotWalk(const StoredRows& stored, const int32_t* blocks, int64_t token)
+  SlotWalk(const StoredRows& stored, const Segment& segment, int64_t token)
       : stored_(stored),
-        block_(blocks + token / stored.block_size),
+        frame_(segment.frame),
+        block_(segment.blocks + token / stored.block_size),
         offset_(token % stored.block_size) {}
 
+  KVX_INLINE int64_t slot() const { return *block_ * stored_.block_size + offset_; }
   KVX_INLINE std::byte* codes() const { return stored_.slot_codes(*block_, offset_); }
   KVX_INLINE float* scales() const { return stored_.slot_scales(*block_, offset_); }
   KVX_INLINE void advance() {
@@ -73,8 +70,16 @@ class SlotWalk {
     ++block_;
   }
 
-  // The row stays rotated, if it was stored so.
+  // Gives the values that the row stands for.
+  void read(int head, float* values) const {
+    decode(head, values);
+    if (stored_.rotated) rotate_row(values, stored_.dim);
+    if (stored_.is_centred()) CentredHead(stored_, frame_, head).apply_balance<true>(values);
+  }
+
+  // The row stays balanced and rotated, if it was stored so.
   void decode(int head, float* values) const {
+    if (stored_.is_centred()) return CentredHead(stored_, frame_, head).decode(slot(), values);
     const float scale = stored_.scales ? scales()[head] : 1;
     row_codec(stored_.format)
         .decode(codes() + head * stored_.head_stride, stored_.dim, scale, values);
@@ -97,13 +102,59 @@ class SlotWalk {
 
  private:
   const StoredRows& stored_;
+  const Frame frame_;
   const int32_t* block_;
   int64_t offset_;
 };
 
+// Stores one head of a segment's tokens [first, first + count), which are of one cohort.
+inline void store_cohort(const StoredRows& stored, const TensorRows& rows, const Segment& segment,
+                         int64_t first, int count, int head) {
+  const RowConverter tensor(rows, stored.dim);
+  const CentredHead target(stored, segment.frame, head);
+  const int64_t slot = SlotWalk(stored, segment, segment.end - segment.count + first).slot();
+  RowBuffer row;
+  RowBuffer centre;
+  const auto read = [&](int member) {
+    tensor.read(rows.at(segment.batch, segment.first + first + member, head), 1, row.values);
+    for (int i = 0; i < stored.dim; i += kLanes) store(row.values + i, Kv4::admit(load(row.values + i)));
+  };
+  const bool is_whole = count == stored.cohorts.tokens;
+  if (is_whole) {
+    std::fill_n(centre.values, padded(stored.dim), 0.0f);
+    for (int member = 0; member < count; ++member) {
+      read(member);
+      for (int i = 0; i < stored.dim; i += kLanes) {
+        store(centre.values + i, load(centre.values + i) + Kv4::share_of_centre(load(row.values + i)));
+      }
+    }
+    target.make_centre(centre.values, stored.record(slot, head) + stored.cohorts.centre_at());
+  } else {
+    target.read_frame_centre(centre.values);
+  }
+  for (int member = 0; member < count; ++member) {
+    read(member);
+    target.prepare(row.values);
+    target.encode(slot + member, row.values, centre.values, !is_whole);
+  }
+}
+
+inline void store_centred(const StoredRows& stored, const TensorRows& rows, const Segment& segment) {
+  for (int64_t first = 0; first < segment.count;) {
+    const int member = stored.cohorts.member_of(segment.end - segment.count + first);
+    const int count =
+        static_cast<int>(std::min<int64_t>(stored.cohorts.tokens - member, segment.count - first));
+    for (int head = 0; head < stored.heads; ++head) {
+      store_cohort(stored, rows, segment, first, count, head);
+    }
+    first += count;
+  }
+}
+
 // Stores a segment's rows or, without kStore, gathers them.
 template <bool kStore>
 void transfer_rows(const StoredRows& stored, const TensorRows& rows, const Segment& segment) {
+  if (kStore && stored.is_centred()) return store_centred(stored, rows, segment);
   const RowConverter tensor(rows, stored.dim);
   const bool same_bytes = tensor.same_bytes(stored);
   const int64_t row_size = info(stored.format).row_bytes(stored.dim);
@@ -111,7 +162,7 @@ void transfer_rows(const StoredRows& stored, const TensorRows& rows, const Segme
       same_bytes && rows.head_stride == row_size && stored.head_stride == row_size;
   const int heads_at_once = whole_slots ? stored.heads : 1;
   RowBuffer buffer;
-  SlotWalk slot(stored, segment.blocks, segment.end - segment.count);
+  SlotWalk slot(stored, segment, segment.end - segment.count);
   for (int64_t token = 0; token < segment.count; ++token, slot.advance()) {
     for (int head = 0; head < stored.heads; head += heads_at_once) {
       std::byte* const row = rows.at(segment.batch, segment.first + token, head);
@@ -125,8 +176,7 @@ void transfer_rows(const StoredRows& stored, const TensorRows& rows, const Segme
         if (stored.rotated) rotate_row(buffer.values, stored.dim);
         slot.encode(head, buffer.values);
       } else {
-        slot.decode(head, buffer.values);
-        if (stored.rotated) rotate_row(buffer.values, stored.dim);
+        slot.read(head, buffer.values);
         tensor.write(buffer.values, row);
       }
     }

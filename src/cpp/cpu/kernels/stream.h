@@ -29,7 +29,7 @@ struct Tile {
 class TileStream {
  public:
   TileStream(const StoredRows& stored, const cpu::Task& task, int64_t first_token)
-      : stored_(stored), task_(task), walk_(stored, task.segment->blocks, first_token) {}
+      : stored_(stored), task_(task), walk_(stored, *task.segment, first_token) {}
 
   const Tile& current() const { return *current_; }
   const Tile& ahead() const { return *ahead_; }

@@ -13,10 +13,11 @@ class Arena {
  public:
   explicit Arena(float* memory) : memory_(memory) {}
 
-  float* take(int64_t floats) {
+  template <class Item = float>
+  Item* take(int64_t count) {
     float* const piece = memory_ ? memory_ + used_ : nullptr;
-    used_ += round_up(floats, 16);
-    return piece;
+    used_ += round_up(count * sizeof(Item), 64) / sizeof(float);
+    return reinterpret_cast<Item*>(piece);
   }
   int64_t used() const { return used_; }
 
@@ -71,9 +72,12 @@ struct TaskView {
     return (int64_t{head} * task.rows + row) * partial.stride;
   }
 
-  // Scaled, and rotated as the keys are.
+  // Scaled, balanced against the keys, and rotated as they are.
   void read_query(int head, int row, float* values) const {
     RowConverter(job.q, job.keys.dim).read(row_of(job.q, head, row), job.rule.scale, values);
+    if (job.keys.is_centred()) {
+      CentredHead(job.keys, task.segment->frame, task.first_head + head).apply_balance<true>(values);
+    }
     if (job.keys.rotated) rotate_row(values, job.keys.dim);
   }
 

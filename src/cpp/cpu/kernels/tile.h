@@ -32,21 +32,15 @@ template <class L>
 using HeadersOf = std::conditional_t<kLooksUp<L>, Tables<L>,
                                      std::conditional_t<L::kHasFactor, Headers, NoHeaders>>;
 
-template <class Factor, class Sum>
+template <class L, class Factor, class Sum>
 KVX_INLINE Sum add_products(Factor a, Factor b, Sum sums) {
-  if constexpr (std::is_same_v<Factor, Shorts>) {
+  if constexpr (L::kHasHalves) {
+    return L::half_dot_add(a, b, sums);
+  } else if constexpr (std::is_same_v<Factor, Shorts>) {
     return dot_add(a, b, sums);
   } else {
     return mul_add(a, b, sums);
   }
-}
-
-// Keeps a vector in a register. AVX2 has so few that the compiler would rather load it for each
-// use.
-template <class Vector>
-KVX_INLINE Vector in_register(Vector vector) {
-  if constexpr (sizeof(Vector) == 32) asm("" : "+x"(vector));
-  return vector;
 }
 
 // A group's integer keys, ready to meet several rows of queries.
@@ -117,7 +111,7 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
   constexpr int kStep = kUsesShorts<L> ? 2 * kLanes : kLanes;
   constexpr int kParts = kGroupValues / kStep;
   using Query = std::conditional_t<kUsesShorts<L>, Shorts, Floats>;
-  using Sum = std::conditional_t<kUsesShorts<L> && !L::kHasFactor, Ints, Floats>;
+  using Sum = std::conditional_t<kUsesShorts<L> && !L::kHasFactor && !L::kHasHalves, Ints, Floats>;
   const int count = groups.count;
   const int last_byte = groups.last_byte;
   const int step = groups.step;
@@ -177,7 +171,7 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
               const Query row_query = in_register(query[row * kParts + part]);
               KVX_UNROLL
               for (int t = 0; t < kTokens; ++t) {
-                sums[t][row] = add_products(held[t], row_query, sums[t][row]);
+                sums[t][row] = add_products<L>(held[t], row_query, sums[t][row]);
               }
             }
           } else {
@@ -191,7 +185,7 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
               const Query token_key = key(t);
               KVX_UNROLL
               for (int row = 0; row < kRows; ++row) {
-                sums[t][row] = add_products(token_key, held[row], sums[t][row]);
+                sums[t][row] = add_products<L>(token_key, held[row], sums[t][row]);
               }
             }
           }
@@ -333,6 +327,7 @@ struct TileCodec {
   float unit;
   bool uses_shorts;
   bool uses_octets;
+  bool uses_halves;
   bool sums_offsets;
   bool interleaves;  // whether a group's even values come before its odd ones
   decltype(&score_tile<Loads<Float32>, 1, false>) score[kBundle];
@@ -369,7 +364,7 @@ struct TileCodecs {
 };
 
 template <bool kOctetDots = false>
-const TileCodec& tile_codec(const StoredRows& stored) {
+const TileCodec& tile_codec(const StoredRows& stored, Precision = Precision::kExact) {
   return for_format<TileCodecs<kOctetDots>::template Of>(stored.format);
 }
 

@@ -148,6 +148,7 @@ typedef struct kvx_cache_options {
   const kvx_sparse_options* sparse;
   void* metal_queue;     /* an id<MTLCommandQueue>, which the cache retains; null for its own */
   int64_t spill_to_host; /* for CUDA: 1 instead of a spill_dir */
+  const char* precision; /* "exact" or "fast"; null for "fast" in the layers with kv4 alone */
 } kvx_cache_options;
 
 /* `each_layer` must last until kvx_cache_create. */
@@ -357,6 +358,7 @@ typedef struct kvx_pool_options {
   int64_t window, sink_tokens;           /* 0 for none */
   const char *key_format, *value_format; /* null to go by the pool's dtype */
   int64_t alibi_from_mask;               /* 1 if ALiBi's slopes multiply the mask, as in ggml */
+  const char* precision; /* "exact" or "fast"; null for "exact" */
 } kvx_pool_options;
 
 static inline kvx_pool_options kvx_pool_defaults(void) {

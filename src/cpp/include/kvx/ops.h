@@ -56,6 +56,7 @@ struct PoolOptions {
   PoolFormats formats = {};
   // Whether ALiBi's slopes multiply the mask, which then holds the negated distances, as in ggml.
   bool alibi_from_mask = false;
+  Precision precision = Precision::kExact;
 };
 
 // `q` is [batch, queries, heads, dim], and the pools are [blocks, block_size, heads, dim].

@@ -13,11 +13,19 @@
 
 namespace kvx {
 
-enum class Format : uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kFp8, kQ8_0, kQ4_0, kInt4 };
+enum class Format : uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kFp8, kQ8_0, kQ4_0, kInt4, kKv4 };
 
 KVX_API std::string_view format_name(Format format);
 // Ignores case, and knows the usual short names, such as "bf16".
 KVX_API Format parse_format(std::string_view name);
+
+// How closely attention computes on the stored values. With kFast, the error of its arithmetic stays
+// below the format's own.
+enum class Precision : uint8_t { kExact, kFast };
+
+KVX_API std::string_view precision_name(Precision precision);
+// Ignores case.
+KVX_API Precision parse_precision(std::string_view name);
 
 // How one layer stores its keys, or its values.
 struct Encoding {
@@ -25,8 +33,8 @@ struct Encoding {
   Format format = parse_format(KVX_DEFAULT_FORMAT_);
   // int8 and fp8 take one scale, or one for each head. Without any, int8 scales each token itself.
   std::vector<float> static_scales = {};
-  // Whether rows are stored Hadamard-rotated. By default, those of int4 are, and those of int8 that
-  // has no static scales.
+  // Whether rows are stored Hadamard-rotated. By default, those of int4 and kv4 are, and those of
+  // int8 that has no static scales.
   std::optional<bool> rotate = {};
 };
 
@@ -79,7 +87,7 @@ struct SparseOptions {
 
 struct CacheOptions {
   std::vector<LayerOptions> layers;
-  int64_t block_size = KVX_DEFAULT_BLOCK_SIZE_;  // in tokens
+  int64_t block_size = KVX_DEFAULT_BLOCK_SIZE_;  // in tokens; kv4 is smallest at a multiple of 32
   std::string device = KVX_DEFAULT_DEVICE_;
   std::optional<int64_t> memory_limit = {};  // in bytes
   // A window never hides this many first tokens.
@@ -90,7 +98,7 @@ struct CacheOptions {
   std::optional<std::string> spill_dir = {};
   // This UTF-8 text says whose keys and values these are. Snapshots and prefixes must agree on it.
   std::string model_id = {};
-  // By default, only the layers with int4 have exact tokens, as many as kvx/defaults.h says.
+  // By default, only the layers with int4 or kv4 have exact tokens, as many as kvx/defaults.h says.
   std::optional<ExactTokens> exact_tokens = {};
   // This makes the layers without a window sparse.
   std::optional<SparseOptions> sparse = {};
@@ -98,6 +106,8 @@ struct CacheOptions {
   bool spill_to_host = false;
   // On Metal, the cache retains this id<MTLCommandQueue> of the host's, and commits its work to it.
   void* metal_queue = nullptr;
+  // By default, it is kFast in the layers with kv4, and kExact in the others.
+  std::optional<Precision> precision = {};
 };
 
 // The pointers are optional, and are only used during the call.

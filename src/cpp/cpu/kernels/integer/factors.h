@@ -1,0 +1,143 @@
+// Rounds queries and weights to the integers that meet the codes.
+//
+// A factor is the nearest multiple of its *unit*. Where that is too coarse, what is left over is
+// rounded again to a finer unit, and goes through the same products in a second pass.
+#pragma once
+
+#include "cpu/kernels/integer/products.h"
+
+namespace kvx::KVX_ISA {
+
+// Stores 32 factors as bytes, where word_of_step finds them.
+template <class Products>
+KVX_INLINE void pack(const Ints (&x)[kSlabVectors], int32_t* to) {
+#if KVX_LANES == 16
+  store(to, to_bytes(x[0]));
+  store(to + kSteps / 2, to_bytes(x[1]));
+#else
+  KVX_UNROLL
+  for (int v = 0; v < kSlabVectors; v += 4, to += kLanes) {
+    store(to, pack_bytes<Products::kHasUnsignedFactors>(x[v], x[v + 1], x[v + 2], x[v + 3]));
+  }
+#endif
+}
+
+// The fine unit is the coarse one over this. What a signed factor leaves over is within half a unit.
+inline constexpr float kSignedFineSteps = 2 * INT8_MAX;
+template <class Products>
+inline constexpr float kFineSteps = Products::kHasUnsignedFactors ? Products::kGreatestFactor : kSignedFineSteps;
+
+// Rounds 32 numbers, which are in units, and returns their sums lane by lane. With kLeavesRest, it
+// replaces them with what is left over, in fine units.
+template <class Products, bool kLeavesRest>
+KVX_INLINE Ints round_factors(Floats (&x)[kSlabVectors], int32_t* to) {
+  Ints factors[kSlabVectors];
+  Ints sums{};
+  KVX_UNROLL
+  for (int v = 0; v < kSlabVectors; ++v) {
+    factors[v] = kLeavesRest && Products::kHasUnsignedFactors ? truncate(x[v]) : nearest(x[v]);
+    sums += factors[v];
+    if constexpr (kLeavesRest) x[v] = (x[v] - to_floats(factors[v])) * kFineSteps<Products>;
+  }
+  pack<Products>(factors, to);
+  return sums;
+}
+
+// Where pairs of factors have scales, a query's magnitudes add up to this many units. The sum of its
+// products with codes of up to 255 then fits in 32 bits, and no scale passes 16 bits.
+inline constexpr float kUnitsOfScaledPairs = 4e6;
+
+// The same for factors whose pairs have scales, which it writes to `scales_at`. It returns their sums
+// in units, and always leaves the rest.
+KVX_INLINE Floats round_pairs(Floats (&x)[kSlabVectors], Ints (&factors)[kSlabVectors], int32_t* scales_at) {
+  // Once they are rounded, a pair's magnitudes add up to at most 128.
+  constexpr float kGreatestPair = 126.5f;
+  Floats sums{};
+  int16_t scales[kSlab / 2];
+  for (int v = 0; v < kSlabVectors; ++v) {
+    const Floats size = magnitude(x[v]);
+    const Floats pair = size + shuffle<Blend<0, 1>>(size, size);
+    const Ints scale = truncate(confine(pair / kGreatestPair, 0, INT16_MAX - 1)) + 1;
+    factors[v] = nearest(x[v] / to_floats(scale));
+    const Floats rounded = to_floats(factors[v] * scale);
+    sums += rounded;
+    x[v] = (x[v] - rounded) * kSignedFineSteps;
+    for (int i = 0; i < kLanes; i += 2) scales[(v * kLanes + i) / 2] = static_cast<int16_t>(scale[i]);
+  }
+  std::memcpy(scales_at, scales, sizeof scales);
+  return sums;
+}
+
+// Rounds one slab of a query, which is in units. Without `fine`, it takes one pass. It adds each
+// pass's total to `sums`.
+template <class Products>
+void round_query_slab(const float* query, int32_t* coarse, int32_t* fine, float (&sums)[2]) {
+  Floats x[kSlabVectors];
+  for (int v = 0; v < kSlabVectors; ++v) x[v] = load(query + v * kLanes);
+  for (int pass = 0; pass < (fine ? 2 : 1); ++pass) {
+    int32_t* const to = pass == 0 ? coarse : fine;
+    if constexpr (Products::kScalesPairs) {
+      Ints factors[kSlabVectors];
+      sums[pass] += fold_sum(round_pairs(x, factors, to + kSteps))[0];
+      pack<Products>(factors, to);
+    } else {
+      sums[pass] += fold_sum(round_factors<Products, true>(x, to))[0];
+    }
+  }
+}
+
+// The greatest magnitude of each row's numbers.
+template <int kRows, class Number>
+KVX_INLINE Floats sizes_of_rows(const Number& number) {
+  // With this floor, no reciprocal overflows.
+  constexpr float kLeastSize = 1e-33f;
+  Floats sizes[kIntegerRows];
+  KVX_UNROLL
+  for (int row = 0; row < kIntegerRows; ++row) {
+    sizes[row] = splat(kLeastSize);
+    KVX_UNROLL
+    for (int v = 0; v < (row < kRows ? kSlabVectors : 0); ++v) {
+      const Floats size = magnitude(number(row, v));
+      sizes[row] = max(size, sizes[row]);
+    }
+  }
+  return max_of_four(sizes);
+}
+
+// Rounds weights[row][token] times scales[token], in a coarse pass and, for the rows that have a bit
+// in `refined`, a fine one. `offsets[row]` loses the products with `zero`, a code's excess.
+template <class Products, int kRows>
+void round_weights(const float* weights, const float* scales, unsigned refined, float zero,
+                   Floats* offsets, RoundedWeights& coarse_pass, RoundedWeights& fine_pass) {
+  const auto scaled = [&](int row, int v) __attribute__((always_inline)) {
+    return load(weights + row * kSlab + v * kLanes) * load(scales + v * kLanes);
+  };
+  const Floats sizes = sizes_of_rows<kRows>(scaled);
+  const Floats units = sizes * (1.0f / Products::kGreatestFactor);
+  alignas(64) float reciprocals[kLanes];
+  store(reciprocals, float{Products::kGreatestFactor} / sizes);
+  std::memcpy(coarse_pass.units, &units, sizeof coarse_pass.units);
+
+  KVX_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    Floats x[kSlabVectors];
+    KVX_UNROLL
+    for (int v = 0; v < kSlabVectors; ++v) x[v] = scaled(row, v) * reciprocals[row];
+    int32_t* const coarse = coarse_pass.factors + row * kSteps;
+    Floats sums;
+    if ((refined >> row & 1) == 0) [[likely]] {
+      sums = to_floats(round_factors<Products, false>(x, coarse));
+      fine_pass.units[row] = 0;
+    } else {
+      int32_t* const fine = fine_pass.factors + row * kSteps;
+      sums = to_floats(round_factors<Products, true>(x, coarse));
+      sums += to_floats(round_factors<Products, false>(x, fine)) * (1 / kFineSteps<Products>);
+      fine_pass.units[row] = coarse_pass.units[row] * (1 / kFineSteps<Products>);
+    }
+    if (zero != 0) {
+      offsets[row] = mul_add(sums, splat(coarse_pass.units[row]) * -zero, offsets[row]);
+    }
+  }
+}
+
+}  // namespace kvx::KVX_ISA
