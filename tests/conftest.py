@@ -32,6 +32,13 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _exact_by_default(request, monkeypatch):
+    """Holds kv4 to the same tolerances as the other formats, in a test that names no precision."""
+    if request.node.get_closest_marker("conformance"):
+        monkeypatch.setitem(kvx.Cache.__init__.__kwdefaults__, "precision", "exact")
+
+
+@pytest.fixture(autouse=True)
 def _restore_thread_count():
     """Keeps a test that changes the number of threads from changing it for the next."""
     before = kvx.get_num_threads()

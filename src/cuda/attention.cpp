@@ -23,7 +23,8 @@ int bank_phase(const FormatInfo& format, bool of_values) {
 
 PieceArgument piece_of(const StoredArgument& stored, bool of_values) {
   // The pipeline stages centred rows as floats.
-  const FormatInfo& format = info(stored.cohorts.tokens ? Format::kFloat32 : static_cast<Format>(stored.format));
+  const FormatInfo& format =
+      info(stored.cohorts.tokens ? Format::kFloat32 : static_cast<Format>(stored.format));
   const bool one_group = is_one_group(format.row_shape, stored.dim);
   const int start = one_group ? format.header_bytes : 0;
   const auto bytes_of = [&](int count) {

@@ -155,10 +155,13 @@ void CudaKVCacheManager::move(std::span<const int> layers,
   }
 }
 
-void CudaKVCacheManager::move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept {
-  if (auto* const host = layers_[layer].host()) return host->move_centred(Layer::kHostLayer, moves, frame);
+void CudaKVCacheManager::move_centred(int layer, std::span<const SlotMove> moves,
+                                      Frame frame) noexcept {
+  if (auto* const host = layers_[layer].host())
+    return host->move_centred(Layer::kHostLayer, moves, frame);
   try {
-    in_order([&](Work& work) { launch_centred_moves(work, layers_[layer].planes(), moves, frame); });
+    in_order(
+        [&](Work& work) { launch_centred_moves(work, layers_[layer].planes(), moves, frame); });
   } catch (const std::exception& error) {
     if (loss_reason_.empty()) loss_reason_ = error.what();
   }

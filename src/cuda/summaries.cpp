@@ -24,7 +24,7 @@ void launch_summarize(Work& work, const SummarizeJob& job) {
   const SummarizeArguments arguments{.keys = stored_argument(keys),
                                      .summaries = summary_argument(job.summaries),
                                      .blocks = work.upload(job.blocks),
-.frame = job.frame.empty() ? nullptr : work.upload(job.frame),
+                                     .frame = job.frame.empty() ? nullptr : work.upload(job.frame),
                                      .heads = keys.heads,
                                      .block_size = static_cast<int32_t>(keys.block_size)};
   work.launch(work.gpu.kernels.make_anchors, arguments, {std::ssize(job.blocks), keys.heads, 1},

@@ -20,7 +20,9 @@ void launch_transfer(Work& work, const TransferJob& job, Direction direction, co
       .heads = job.keys.heads,
       .raw = job.raw};
   const CUfunction kernel = stores ? work.gpu.kernels.store_tokens : work.gpu.kernels.gather_tokens;
-  const auto floats_of = [](const StoredRows& rows) { return padded(rows.dim) * (rows.is_centred() ? 2 : 1); };
+  const auto floats_of = [](const StoredRows& rows) {
+    return padded(rows.dim) * (rows.is_centred() ? 2 : 1);
+  };
   const int widest_row = std::max(floats_of(job.keys), floats_of(job.values));
   // The keys are one list of rows, and the values another.
   work.launch_rows(kernel, arguments, tokens * job.keys.heads, widest_row, /*lists=*/2);
@@ -41,14 +43,16 @@ void launch_moves(Work& work, std::span<const MovedPlane> planes, std::span<cons
               {ceil_div(columns, kThreads), std::ssize(planes), 1});
 }
 
-void launch_centred_moves(Work& work, const LayerPlanes& planes, std::span<const SlotMove> moves, Frame frame) {
+void launch_centred_moves(Work& work, const LayerPlanes& planes, std::span<const SlotMove> moves,
+                          Frame frame) {
   const CentredMoveArguments arguments{
       .stored = {stored_argument(planes.keys), stored_argument(planes.values)},
       .moves = reinterpret_cast<const MoveArgument*>(work.upload(moves)),
       .frame = work.upload(frame),
       .count = std::ssize(moves)};
   const int widest_row = padded(std::max(planes.keys.dim, planes.values.dim));
-  work.launch(work.gpu.kernels.move_centred, arguments, {planes.keys.heads, 2, 1}, 2 * widest_row * sizeof(float), kWarp);
+  work.launch(work.gpu.kernels.move_centred, arguments, {planes.keys.heads, 2, 1},
+              2 * widest_row * sizeof(float), kWarp);
 }
 
 }  // namespace kvx::cuda

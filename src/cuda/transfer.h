@@ -12,6 +12,7 @@ void launch_transfer(Work& work, const TransferJob& job, Direction direction, co
 
 // Makes the moves in all the planes with one launch.
 void launch_moves(Work& work, std::span<const MovedPlane> planes, std::span<const SlotMove> moves);
-void launch_centred_moves(Work& work, const LayerPlanes& planes, std::span<const SlotMove> moves, Frame frame);
+void launch_centred_moves(Work& work, const LayerPlanes& planes, std::span<const SlotMove> moves,
+                          Frame frame);
 
 }  // namespace kvx::cuda

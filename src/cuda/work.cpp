@@ -34,8 +34,8 @@ StoredArgument stored_argument(const StoredRows& stored) {
           .dim = stored.dim,
           .row_bytes = static_cast<int32_t>(info(stored.format).row_bytes(stored.dim)),
           .rotated = stored.rotated,
-.block_size = static_cast<int32_t>(stored.block_size),
-.cohorts = stored.cohorts};
+          .block_size = static_cast<int32_t>(stored.block_size),
+          .cohorts = stored.cohorts};
 }
 
 Work::Work(Gpu& device, Capture capture)

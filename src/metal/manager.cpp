@@ -26,11 +26,12 @@ Binding upload_token_places(Stream& stream, const TransferJob& job, int64_t toke
     for (int64_t i = 0; i < segment.count; ++i) {
       const int64_t token = segment.end - segment.count + i;
       const int64_t slot = segment.blocks[token / block_size] * block_size + token % block_size;
-      places[i] = {.slot = static_cast<int32_t>(slot),
-                   .batch = static_cast<int32_t>(segment.batch),
-                   .token = segment.first + i,
-.frame_at = frame_at,
-.is_in_whole_cohort = cohorts.has_whole(segment.end - segment.count, segment.end, token)};
+      places[i] = {
+          .slot = static_cast<int32_t>(slot),
+          .batch = static_cast<int32_t>(segment.batch),
+          .token = segment.first + i,
+          .frame_at = frame_at,
+          .is_in_whole_cohort = cohorts.has_whole(segment.end - segment.count, segment.end, token)};
     }
     places += segment.count;
     frame_at += static_cast<int32_t>(segment.frame.size());
@@ -210,7 +211,8 @@ bool MetalKVCacheManager::transfer(const TransferJob& job, Direction direction) 
   for (const auto& [kernel, stored, rows, scales] : sides) {
     if (rows.argument.type == kAbsent) continue;
     const TransferArguments arguments{stored.argument, rows.argument, scales.argument};
-    const Binding buffers[] = {places, stored.codes, stored.scales, rows.binding, scales.binding, frames};
+    const Binding buffers[] = {places,       stored.codes,   stored.scales,
+                               rows.binding, scales.binding, frames};
     stream_.launch(kernel, arguments, buffers, {tokens, job.keys.heads, 1}, kSimdWidth);
     uses_callers_memory |= rows.is_callers_memory || scales.is_callers_memory;
   }
@@ -236,7 +238,8 @@ void MetalKVCacheManager::launch_moves(std::span<const int> layers, MoveArgument
     // Each thread moves one column of the slots: 4 bytes if their size allows it, and else 1.
     int64_t columns = 0;
     for (int plane = 0; plane < kPlanes; ++plane) {
-      const int64_t bytes = is_centred_plane(layer.host.layout(), plane) ? 0 : layer.host.plane(plane).row_bytes();
+      const int64_t bytes =
+          is_centred_plane(layer.host.layout(), plane) ? 0 : layer.host.plane(plane).row_bytes();
       arguments.slot_bytes[plane] = static_cast<int32_t>(bytes);
       // An absent plane still needs some buffer, which the kernel does not touch.
       buffers[plane] = {.buffer = layer.buffer(bytes ? plane : kKeys).get()};
@@ -271,7 +274,8 @@ void MetalKVCacheManager::move(std::span<const int> layers,
 }
 
 // The CPU makes these moves, in the memory that it shares with the GPU.
-void MetalKVCacheManager::move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept {
+void MetalKVCacheManager::move_centred(int layer, std::span<const SlotMove> moves,
+                                       Frame frame) noexcept {
   try {
     stream_.wait();
   } catch (const std::exception& error) {

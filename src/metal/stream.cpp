@@ -110,7 +110,7 @@ StoredOperand Stream::stored(const StoredRows& stored) {
           .argument = {.slot_stride = stored.slot_stride,
                        .scale_slot_stride = static_cast<int32_t>(stored.scale_slot_stride),
                        .rotated = stored.rotated,
-.cohorts = stored.cohorts}};
+                       .cohorts = stored.cohorts}};
 }
 
 void Stream::wait() {

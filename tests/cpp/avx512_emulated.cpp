@@ -62,12 +62,16 @@ __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
 }
 __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
   const auto product = [&](int i) { return lane<uint8_t>(a, i) * lane<int8_t>(b, i); };
-  return lanes<int16_t, 32, __m512i>([&](int i) { return std::clamp(product(2 * i) + product(2 * i + 1), INT16_MIN, INT16_MAX); });
+  return lanes<int16_t, 32, __m512i>(
+      [&](int i) { return std::clamp(product(2 * i) + product(2 * i + 1), INT16_MIN, INT16_MAX); });
 }
 __m512i _mm512_cvtps_epi32(__m512 a) {
-  return lanes<int32_t, 16, __m512i>([&](int i) { return std::abs(a[i]) < 0x1p31f ? std::lrint(a[i]) : INT32_MIN; });
+  return lanes<int32_t, 16, __m512i>(
+      [&](int i) { return std::abs(a[i]) < 0x1p31f ? std::lrint(a[i]) : INT32_MIN; });
 }
-__m256i _mm256_set_m128i(__m128i high, __m128i low) { return __m256i{low[0], low[1], high[0], high[1]}; }
+__m256i _mm256_set_m128i(__m128i high, __m128i low) {
+  return __m256i{low[0], low[1], high[0], high[1]};
+}
 
 }  // namespace kvx::avx512_emulated
 
@@ -85,5 +89,6 @@ __m256i _mm256_set_m128i(__m128i high, __m128i low) { return __m256i{low[0], low
 namespace kvx::cpu {
 using namespace avx512_emulated;
 extern const Kernels avx512_emulated_kernels = make_kernels<kPlainVariant>("avx512-emulated");
-extern const Kernels avx512_vnni_emulated_kernels = make_kernels<kVnniVariant<SoftwareVnni>>("avx512-vnni-emulated");
-}
+extern const Kernels avx512_vnni_emulated_kernels =
+    make_kernels<kVnniVariant<SoftwareVnni>>("avx512-vnni-emulated");
+}  // namespace kvx::cpu

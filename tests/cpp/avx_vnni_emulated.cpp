@@ -1,4 +1,5 @@
-// The shipped AVX-VNNI kernels, on a CPU with AVX2, and with their one newer instruction in software.
+// The shipped AVX-VNNI kernels, on a CPU with AVX2, and with their one newer instruction in
+// software.
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -17,6 +18,7 @@ KVX_END_TARGET
 
 namespace kvx::cpu {
 using namespace avx_vnni_emulated;
-extern const Kernels avx_vnni_emulated_kernels = make_kernels<kVnniVariant<SoftwareVnni>>("avx-vnni-emulated");
+extern const Kernels avx_vnni_emulated_kernels =
+    make_kernels<kVnniVariant<SoftwareVnni>>("avx-vnni-emulated");
 }  // namespace kvx::cpu
 #endif

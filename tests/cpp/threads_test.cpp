@@ -82,11 +82,14 @@ TEST(efficiency_cores_are_left_out) {
     std::ofstream(root / name) << content << "\n";
   };
   const Cpus all{0, 1, 2, 3, 4, 5};
-  const auto fast = [&](const char* machine, const Cpus& cpus) { return kvx::performance_cores(cpus, root / machine); };
+  const auto fast = [&](const char* machine, const Cpus& cpus) {
+    return kvx::performance_cores(cpus, root / machine);
+  };
   CHECK(fast("alike", all) == all);
 
   const int capacities[] = {280, 280, 855, 855, 855, 1024};
-  for (const int cpu : all) put(kvx::text("phone/system/cpu/cpu", cpu, "/cpu_capacity"), capacities[cpu]);
+  for (const int cpu : all)
+    put(kvx::text("phone/system/cpu/cpu", cpu, "/cpu_capacity"), capacities[cpu]);
   CHECK(fast("phone", all) == Cpus({2, 3, 4, 5}));
   CHECK(fast("phone", {0, 1}) == Cpus({0, 1}));
 

@@ -11,7 +11,7 @@ pytestmark = [
     pytest.mark.conformance,
     pytest.mark.cpu_only("the CPU runs these on Metal's shared memory", on="metal"),
 ]
-FORMATS = [format for format in model.FORMATS if format != "int8"]
+FORMATS = [format for format in model.ROW_FORMATS if format != "int8"]
 
 
 def encode(x, format):

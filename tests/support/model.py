@@ -5,10 +5,13 @@ import kvx
 import ml_dtypes
 import numpy as np
 
+from support import kv4
 from support.attention import attention, exact_for
 from support.tolerances import tolerance
 
-FORMATS = ["float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0", "int4"]
+# In these, a token's bytes depend on no other token, and stay the same when it moves.
+ROW_FORMATS = ["float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0", "int4"]
+FORMATS = [*ROW_FORMATS, "kv4"]
 PLAIN_FORMATS = FORMATS[:3]
 GGUF_TYPES = {"q8_0": gguf.GGMLQuantizationType.Q8_0, "q4_0": gguf.GGMLQuantizationType.Q4_0}
 NUMPY_TYPES = {
@@ -63,14 +66,45 @@ def dequantize_int4(rows, dim):
     return values.reshape(*rows.shape[:-1], dim)
 
 
+def dim_of(seq, layer, side):
+    return seq.read(layer, 0, 0)[side == "value"].shape[2]
+
+
+def frame(cache, seq, layer, side):
+    """Returns the frame of a layer's kv4 keys or values: int8 [heads, (balance, centre), dim]."""
+    rest = np.frombuffer(kvx._core.frames_of(seq._native), np.int8)
+    for index in range(layer + 1):
+        buffers = cache.buffers(index)
+        for name in "key", "value":
+            if buffers[f"{name}_format"] == "kv4":
+                shape = buffers.keys.shape[1], 2, dim_of(seq, index, name)
+                found, rest = np.split(rest, [np.prod(shape)])
+                if (index, name) == (layer, side):
+                    return found.reshape(shape)
+    raise ValueError(f"The {side}s of layer {layer} are not in kv4.")
+
+
+def stored_kv4(cache, seq, layer, side):
+    """Returns a layer's kv4 keys or values in float64, and which of the rows are loose."""
+    buffers, where = cache.buffers(layer), slots(cache, seq, layer)
+    own = frame(cache, seq, layer, side)
+    members = 32 if cache.block_size % 32 == 0 else 16
+    plane = np.asarray(buffers[f"{side}s"])
+    rows, is_loose = kv4.decode(plane, own, own.shape[2], members, side == "value")
+    rows = rotate(rows[where]) if buffers[f"{side}s_rotated"] else rows[where]
+    return rows / kv4.balance(own[:, 0]), is_loose[where]
+
+
 def stored(cache, seq, layer):
     """Returns a layer's keys and values in float64, decoded from the planes alone."""
     buffers, where = cache.buffers(layer), slots(cache, seq, layer)
 
     def decode(side):
         codes, format = np.asarray(buffers[f"{side}s"])[where], buffers[f"{side}_format"]
+        if format == "kv4":
+            return stored_kv4(cache, seq, layer, side)[0]
         if format == "int4":
-            values = dequantize_int4(codes, seq.read(layer, 0, 0)[side == "value"].shape[2])
+            values = dequantize_int4(codes, dim_of(seq, layer, side))
         elif format in GGUF_TYPES:
             values = gguf.dequantize(codes, GGUF_TYPES[format]).astype(np.float64)
         else:
@@ -118,10 +152,15 @@ def poison_free_slots(cache, sequences, layer, keep=()):
     free = np.ones(buffers.keys.shape[0], bool)
     for held in (*(slots(cache, seq, layer) for seq in sequences), *keep):
         free[held[held >= 0]] = False
-    for plane in buffers.keys, buffers.values, buffers.key_scales, buffers.value_scales:
+    members = 32 if cache.block_size % 32 == 0 else 16
+    for name in "keys", "values", "key_scales", "value_scales":
+        plane = buffers[name]
         if plane is not None and free.any():
             rows = np.asarray(plane).view(np.uint8)
-            rows[free] = 0xFF
+            if name in ("keys", "values") and buffers[f"{name[:-1]}_format"] == "kv4":
+                kv4.poison(rows, free, members)
+            else:
+                rows[free] = 0xFF
             if plane.device.startswith("cuda"):  # On CUDA, `rows` is a copy.
                 from support import cuda_driver
 

@@ -13,6 +13,7 @@ _ATTENTION = {
     "q8_0": _ROUNDED_QUERIES,
     "q4_0": _ROUNDED_QUERIES,
     "int4": _ROUNDED_QUERIES,
+    "kv4": _ROUNDED_QUERIES,
 }
 
 # The norm of what storing unit normal data changes, relative to the data's norm. Rounding to
@@ -26,6 +27,20 @@ STORED_ERRORS = {
     "q8_0": 6e-3,  # 127 steps reach the largest magnitude of 32 values, which is about 2.3.
     "q4_0": 0.1,  # 8 steps reach the same, and the other sign is cut off at 7.
     "int4": 0.09,  # 15 steps span the range of 32 values, which is about 4.1.
+    "kv4": 0.11,  # The best 16 equal steps for normal data leave 0.107, and a fit to each row less.
+}
+
+# How many times the error of precision="exact" that of "fast" may be, against attention over the
+# values before they were stored.
+FAST_ERROR_RATIOS = {
+    "float16": 2,
+    "bfloat16": 2,
+    "fp8": 1.5,
+    "int8": 1.5,
+    "q8_0": 1.5,
+    "q4_0": 1.05,
+    "int4": 1.05,
+    "kv4": 1.05,
 }
 
 

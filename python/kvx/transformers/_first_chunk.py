@@ -17,7 +17,7 @@ _INSTRUCTIONS = {torch.bfloat16: ("amx_bf16", "avx512_bf16"), torch.float16: ("a
 @functools.cache
 def has_matrix_instructions(dtype: torch.dtype) -> bool:
     # Releases of torch that cannot tell are left to kvx.
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return any(capabilities.get(name) for name in _INSTRUCTIONS.get(dtype, ()))
 
 

@@ -40,7 +40,9 @@ struct StoredRows {
   DLDevice memory = {kDLCPU, 0};  // whose addresses these are
 
   bool is_centred() const { return cohorts.tokens != 0; }
-  uint8_t* record(int64_t slot, int head) const { return reinterpret_cast<uint8_t*>(codes) + cohorts.record_at(slot, head); }
+  uint8_t* record(int64_t slot, int head) const {
+    return reinterpret_cast<uint8_t*>(codes) + cohorts.record_at(slot, head);
+  }
   bool has_token_scales() const { return scale_block_stride != 0 || scale_slot_stride != 0; }
   std::byte* slot_codes(int64_t block, int64_t offset) const {
     return codes + block * block_stride + offset * slot_stride;

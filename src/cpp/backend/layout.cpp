@@ -94,14 +94,16 @@ void set_cohorts(LayerLayout& layer, int64_t block_size) {
   for (RowLayout* rows : {&layer.keys, &layer.values}) {
     if (!info(rows->format).is_centred()) continue;
     if (block_size % kLeastCohortTokens != 0) {
-      fail("Cache: block_size is ", block_size, ", but ", info(rows->format).name, " needs a multiple of ",
-           kLeastCohortTokens, ", and is smallest at one of ", kMostCohortTokens, ". Use ", kMostCohortTokens, ".");
+      fail("Cache: block_size is ", block_size, ", but ", info(rows->format).name,
+           " needs a multiple of ", kLeastCohortTokens, ", and is smallest at one of ",
+           kMostCohortTokens, ". Use ", kMostCohortTokens, ".");
     }
-    rows->cohorts = {.tokens = block_size % kMostCohortTokens == 0 ? kMostCohortTokens : kLeastCohortTokens,
-                     .heads = rows->heads,
-                     .dim = rows->dim,
-                     .of_values = rows == &layer.values,
-                     .frame_start = layer.keys.cohorts.frame_end()};
+    rows->cohorts = {
+        .tokens = block_size % kMostCohortTokens == 0 ? kMostCohortTokens : kLeastCohortTokens,
+        .heads = rows->heads,
+        .dim = rows->dim,
+        .of_values = rows == &layer.values,
+        .frame_start = layer.keys.cohorts.frame_end()};
   }
 }
 
@@ -136,7 +138,8 @@ LayerLayout layer_layout(const CacheOptions& options, size_t index) {
   layer.keys = row_layout(given.keys, given.kv_heads, index, kKeyNames);
   layer.values = row_layout(given.values, given.kv_heads, index, kValueNames);
   set_cohorts(layer, options.block_size);
-  layer.precision = options.precision.value_or(layer.is_centred() ? Precision::kFast : Precision::kExact);
+  layer.precision =
+      options.precision.value_or(layer.is_centred() ? Precision::kFast : Precision::kExact);
   if (given.window) check_within("Cache", "window", *given.window, 1, kMaxTokens);
   layer.has_exact_copy = needs_exact_copy(layer.keys, options.exact_tokens) ||
                          needs_exact_copy(layer.values, options.exact_tokens);
@@ -170,7 +173,8 @@ Layout::Layout(const CacheOptions& options)
     const int64_t window = options.layers[index].window.value_or(0);
     if (window && (!least_window || window < least_window)) least_window = window;
     if (layer.has_exact_copy) ++exact_layers;
-    cohort_tokens = std::max<int64_t>({cohort_tokens, layer.keys.cohorts.tokens, layer.values.cohorts.tokens});
+    cohort_tokens =
+        std::max<int64_t>({cohort_tokens, layer.keys.cohorts.tokens, layer.values.cohorts.tokens});
     zero_frame.resize(std::max<int64_t>(std::ssize(zero_frame), layer.frame_bytes()));
 
     layer.layer_group = find_or_add_group(layer_groups, window);

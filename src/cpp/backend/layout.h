@@ -46,7 +46,9 @@ struct LayerLayout {
   Precision precision = Precision::kExact;
 
   bool is_centred() const { return keys.is_centred() || values.is_centred(); }
-  int64_t frame_bytes() const { return std::max(keys.cohorts.frame_end(), values.cohorts.frame_end()); }
+  int64_t frame_bytes() const {
+    return std::max(keys.cohorts.frame_end(), values.cohorts.frame_end());
+  }
   // The bytes that one token takes as importance, as an exact copy, and as codes and scales.
   int64_t importance_bytes() const { return summaries.count ? keys.heads * sizeof(float) : 0; }
   int64_t exact_bytes() const {
@@ -79,7 +81,7 @@ struct Layout {
   std::vector<LayerLayout> layers;
   std::vector<LayerGroup> layer_groups;
   int64_t block_size;
-  int64_t cohort_tokens = 0;  // 0 if no layer is centred
+  int64_t cohort_tokens = 0;        // 0 if no layer is centred
   std::vector<uint8_t> zero_frame;  // as large as any layer's frame
   int64_t sink_tokens;
   int64_t sink_blocks = 0;  // the blocks that hold the sinks

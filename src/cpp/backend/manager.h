@@ -115,8 +115,8 @@ class KVCacheManager {
   // move after the other. No move reads a slot that an earlier one wrote, and one that overlaps
   // itself goes to lower slots. Centred rows are left to move_centred.
   virtual void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept = 0;
-  // Makes such moves in a layer's centred planes. A row that leaves its centre behind is encoded again
-  // as a loose one. Only that needs the frame: see Cohorts::keeps_centre.
+  // Makes such moves in a layer's centred planes. A row that leaves its centre behind is encoded
+  // again as a loose one. Only that needs the frame: see Cohorts::keeps_centre.
   virtual void move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept = 0;
   // Gets the workspace that the job needs, so that `attend` need not. It reads no block table.
   virtual void prepare(const AttendJob&) {}

@@ -51,12 +51,14 @@ std::vector<int> performance_cores(const std::vector<int>& cpus, const std::stri
   std::vector<int> capacities;
   for (const int cpu : cpus) {
     int capacity = is_listed(cpu, devices + "/cpu_atom/cpus") ? 0 : 1;
-    if (capacity > 0) std::ifstream(text(devices, "/system/cpu/cpu", cpu, "/cpu_capacity")) >> capacity;
+    if (capacity > 0)
+      std::ifstream(text(devices, "/system/cpu/cpu", cpu, "/cpu_capacity")) >> capacity;
     capacities.push_back(capacity);
   }
   std::vector<int> fast;
   for (size_t i = 0; i < cpus.size(); ++i) {
-    if (capacities[i] >= kLeastShareOfCapacity * std::ranges::max(capacities)) fast.push_back(cpus[i]);
+    if (capacities[i] >= kLeastShareOfCapacity * std::ranges::max(capacities))
+      fast.push_back(cpus[i]);
   }
   return fast;
 }

@@ -6,7 +6,8 @@
 
 namespace kvx {
 
-// Counts the performance cores that this process may run on. Where all are alike, that is all of them.
+// Counts the performance cores that this process may run on. Where all are alike, that is all of
+// them.
 int count_performance_cores();
 
 // Keeps the calling thread on those cores, where the system lets a thread choose.

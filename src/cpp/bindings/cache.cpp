@@ -10,7 +10,8 @@ void make_cache(Cache* self, std::vector<LayerOptions> layers, int64_t block_siz
                 std::string device, std::optional<int64_t> memory_limit, int64_t sink_tokens,
                 int64_t max_rollback, std::optional<nb::bytes> spill_dir, std::string model_id,
                 std::optional<std::pair<int64_t, int64_t>> exact_tokens,
-                std::optional<SparseOptions> sparse, bool spill_to_host, std::optional<std::string> precision) {
+                std::optional<SparseOptions> sparse, bool spill_to_host,
+                std::optional<std::string> precision) {
   CacheOptions options{.layers = std::move(layers),
                        .block_size = block_size,
                        .device = std::move(device),
@@ -80,7 +81,8 @@ void bind_cache(nb::module_& module) {
   destroy_without_gil(type);
   type.def("__init__", make_cache, nb::kw_only(), "layers"_a, "block_size"_a, "device"_a,
            "memory_limit"_a.none(), "sink_tokens"_a, "max_rollback"_a, "spill_dir"_a.none(),
-           "model_id"_a, "exact_tokens"_a.none(), "sparse"_a.none(), "spill_to_host"_a, "precision"_a.none());
+           "model_id"_a, "exact_tokens"_a.none(), "sparse"_a.none(), "spill_to_host"_a,
+           "precision"_a.none());
   define_waiting(type, "sequence", &Cache::sequence);
   type.def("batch", make_batch);
   type.def("clear", [](Cache& self) { Call("clear", device_of(self)).run([&] { self.clear(); }); });
@@ -96,7 +98,8 @@ void bind_cache(nb::module_& module) {
   });
   module.def("precisions", [](const Cache& cache) {
     std::vector<std::string_view> names;
-    for (const LayerLayout& layer : core::layout_of(cache).layers) names.push_back(precision_name(layer.precision));
+    for (const LayerLayout& layer : core::layout_of(cache).layers)
+      names.push_back(precision_name(layer.precision));
     return names;
   });
   module.def("steady_bytes", [](const Cache& cache, int64_t tokens) {

@@ -60,8 +60,8 @@ void accept_drafts(Object pools, Object offsets, Object indices, Object lengths,
 
 nb::tuple paged_attention(const AttendValues& options, Object q, Object k_pool, Object v_pool,
                           Object block_table, Object lengths, Object key_scale, Object value_scale,
-                          Object window, Object sink_tokens, Object key_format,
-                          Object value_format, std::string_view precision) {
+                          Object window, Object sink_tokens, Object key_format, Object value_format,
+                          std::string_view precision) {
   Call call("paged_attention");
   const Tensor queries = call.tensor("q", q);
   const Tensor key_pool = call.tensor("k_pool", k_pool);
@@ -76,7 +76,7 @@ nb::tuple paged_attention(const AttendValues& options, Object q, Object k_pool, 
                                .window = call.optional_integer("window", window),
                                .sink_tokens = call.integer("sink_tokens", sink_tokens),
                                .formats = pool_formats(key_format, value_format),
- .precision = parse_precision(precision)};
+                               .precision = parse_precision(precision)};
   return to_python(call.run([&] {
     return ops::paged_attention(queries, key_pool, value_pool, table, sequence_lengths,
                                 arguments.options(), pools);
@@ -108,8 +108,8 @@ void bind_ops(nb::module_& module) {
   define_attending(module, "paged_attention", paged_attention, "q"_a.none(), "k_pool"_a.none(),
                    "v_pool"_a.none(), "block_table"_a.none(), "lengths"_a.none(),
                    "key_scale"_a.none(), "value_scale"_a.none(), "window"_a.none(),
-                   "sink_tokens"_a.none(), "key_format"_a.none(), "value_format"_a.none(), "precision"_a,
-                   nb::kw_only());
+                   "sink_tokens"_a.none(), "key_format"_a.none(), "value_format"_a.none(),
+                   "precision"_a, nb::kw_only());
   define(module, "merge_attention", merge_attention);
   define(module, "rotate", rotate_rows);
 }

@@ -89,8 +89,10 @@ void bind_options(nb::module_& module) {
   module.def("default_block_size", [](std::string_view format) {
     return info(parse_format(format)).is_centred() ? kMostCohortTokens : KVX_DEFAULT_BLOCK_SIZE_;
   });
-  module.def("has_exact_tokens", [](std::string_view format) { return info(parse_format(format)).keeps_exact_tokens; });
-  module.def("precision_name", [](std::string_view name) { return precision_name(parse_precision(name)); });
+  module.def("has_exact_tokens",
+             [](std::string_view format) { return info(parse_format(format)).keeps_exact_tokens; });
+  module.def("precision_name",
+             [](std::string_view name) { return precision_name(parse_precision(name)); });
   module.def("format_names", format_names);
   module.def("format_name", [](std::string_view name) { return format_name(parse_format(name)); });
 }

@@ -28,7 +28,8 @@ TokenIds ids_of(const Array& tokens) {
 }
 
 persist::Prefix prefix_of(const Array& tokens, const nb::bytes& salt, const nb::bytes& frames) {
-  return {ids_of(tokens), view_of(salt), {static_cast<const uint8_t*>(frames.data()), frames.size()}};
+  return {
+      ids_of(tokens), view_of(salt), {static_cast<const uint8_t*>(frames.data()), frames.size()}};
 }
 
 ChunkPairs to_pairs(const std::vector<persist::ChunkId>& ids) {
@@ -105,11 +106,11 @@ nb::bytes copy_frames(Sequence& sequence) {
   return nb::bytes(frames.data(), frames.size());
 }
 
-ChunkPairs list_lacking_chunks(Cache& cache, const Array& tokens, nb::bytes salt, nb::bytes frames) {
+ChunkPairs list_lacking_chunks(Cache& cache, const Array& tokens, nb::bytes salt,
+                               nb::bytes frames) {
   const Call call("match", device_of(cache));
   const persist::Prefix prefix = prefix_of(tokens, salt, frames);
-  return to_pairs(
-      call.run([&] { return persist::lacking_chunks(cache, prefix); }));
+  return to_pairs(call.run([&] { return persist::lacking_chunks(cache, prefix); }));
 }
 
 ChunkPairs list_wanted_chunks(Cache& cache, const Array& tokens, nb::bytes salt, nb::bytes frames,
@@ -117,8 +118,7 @@ ChunkPairs list_wanted_chunks(Cache& cache, const Array& tokens, nb::bytes salt,
   const Call call("match", device_of(cache));
   const persist::Prefix prefix = prefix_of(tokens, salt, frames);
   const std::vector<persist::ChunkId> ids = from_pairs(offered);
-  return to_pairs(
-      call.run([&] { return persist::wanted_chunks(cache, prefix, ids); }));
+  return to_pairs(call.run([&] { return persist::wanted_chunks(cache, prefix, ids); }));
 }
 
 ChunkPairs import_all_chunks(Cache& cache, const Array& tokens, nb::bytes salt, nb::bytes frames,
@@ -131,8 +131,7 @@ ChunkPairs import_all_chunks(Cache& cache, const Array& tokens, nb::bytes salt, 
   for (size_t i = 0; i < ids.size(); ++i) {
     chunks.push_back({ids[i], view_of(keys.at(i)), view_of(contents.at(i))});
   }
-  return to_pairs(
-      call.run([&] { return persist::import_chunks(cache, prefix, chunks); }));
+  return to_pairs(call.run([&] { return persist::import_chunks(cache, prefix, chunks); }));
 }
 
 }  // namespace

@@ -103,7 +103,7 @@ kvx_status kvx_ops_paged_attention(const DLTensor* q, const DLTensor* k_pool,
         .sink_tokens = fields.sink_tokens,
         .formats = pool_formats(fields.key_format, fields.value_format),
         .alibi_from_mask = fields.alibi_from_mask != 0,
- .precision = fields.precision ? parse_precision(fields.precision) : Precision::kExact};
+        .precision = fields.precision ? parse_precision(fields.precision) : Precision::kExact};
     ops::paged_attention(arguments.queries(), operand(call, "k_pool", k_pool),
                          operand(call, "v_pool", v_pool), operand(call, "block_table", block_table),
                          operand(call, "lengths", lengths), arguments.options(), pool_options);

@@ -36,7 +36,8 @@ double work_of(const AttendJob& job, const Segment& segment) {
 // nothing but the segment.
 int parts_for(const AttendJob& job, const Segment& segment, int64_t tokens) {
   // Each part rounds the queries again, and integer products leave little else to do.
-  const bool is_fast = job.precision == Precision::kFast && !plain_format(info(job.keys.format).code_type);
+  const bool is_fast =
+      job.precision == Precision::kFast && !plain_format(info(job.keys.format).code_type);
   const int64_t least_tokens = is_fast ? 2 * kLeastPartTokens : kLeastPartTokens;
   int64_t parts = std::max(kFewParts, tokens / (is_fast ? 4 * least_tokens : 2 * least_tokens));
   parts = std::min(parts, tokens / least_tokens);
@@ -87,8 +88,9 @@ size_t AttentionPass::plan_wave(const Kernels& kernels, const AttendJob& job, si
   }
   for (const Piece& piece : pieces_) {
     if (piece.part > 0) continue;
-    worker_floats_ = std::max(worker_floats_, task_partial_floats(job, piece.task) +
-                                                  kernels.attend(job, piece.task, nullptr, nullptr));
+    worker_floats_ =
+        std::max(worker_floats_, task_partial_floats(job, piece.task) +
+                                     kernels.attend(job, piece.task, nullptr, nullptr));
   }
   partials_.reserve(partial_floats_);
   scratch_.reserve(std::min<int64_t>(threads_, std::ssize(pieces_)) * worker_floats_);

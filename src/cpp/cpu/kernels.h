@@ -54,8 +54,8 @@ struct Kernels {
   void (*rotate)(std::byte* rows, DType dtype, int64_t count, int dim);
   void (*move_centred)(const CentredMoveJob& job, int head);
 
-  // Returns the floats of scratch that it needs, and with no scratch does nothing else. Both buffers
-  // are aligned to 64 bytes.
+  // Returns the floats of scratch that it needs, and with no scratch does nothing else. Both
+  // buffers are aligned to 64 bytes.
   int64_t (*attend)(const AttendJob& job, const Task& task, float* scratch, float* partials);
   // Merges the partials of `parts` tasks that differ only in their tokens, and writes the results.
   void (*finish)(const AttendJob& job, const Task& task, const float* partials, int parts);

@@ -54,7 +54,8 @@ void CpuKVCacheManager::move(std::span<const int> layers,
                        [&](HostLayer& layer, int plane) { layer.move_in_plane(plane, moves); });
 }
 
-void CpuKVCacheManager::move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept {
+void CpuKVCacheManager::move_centred(int layer, std::span<const SlotMove> moves,
+                                     Frame frame) noexcept {
   const LayerPlanes planes = layers_[layer].planes();
   for (const StoredRows& rows : {planes.keys, planes.values}) {
     if (rows.is_centred()) run_centred_moves(kernels_, {rows, moves, frame});

@@ -51,9 +51,7 @@ class CpuKVCacheManager final : public KVCacheManager {
   void move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept override;
   void prepare(const AttendJob& job) override { attention_.prepare(kernels_, job); }
   void attend(const AttendJob& job) override { attention_.run(kernels_, job); }
-  void summarize(const SummarizeJob& job) override {
-    summaries_.summarize(job);
-  }
+  void summarize(const SummarizeJob& job) override { summaries_.summarize(job); }
   void select(const SelectJob& job) override { summaries_.select(job); }
   void add_importance(const ImportanceJob& job) override { summaries_.add_importance(job); }
   void prefetch_spilled(int layer, const AttendJob& job) noexcept override {

@@ -1,5 +1,5 @@
-// How both kinds of GPU store and read the rows of kv4, in the chunks of warp.h. The codes are those
-// that cpu/kernels/centred.h makes.
+// How both kinds of GPU store and read the rows of kv4, in the chunks of warp.h. The codes are
+// those that cpu/kernels/centred.h makes.
 #pragma once
 
 #include "formats/kv4.h"
@@ -20,14 +20,16 @@ struct CentredLane {
   KVX_INLINE void apply_balance(KVX_THREAD float* chunks, bool divides) const {
     KVX_UNROLL_FOR_SIZE
     for (int chunk = 0; chunk < cohorts.slabs(); ++chunk) {
-      const float balance = from_bits(Kv4::balance_bits(frame_byte(cohorts.balance_at(head), chunk)));
+      const float balance =
+          from_bits(Kv4::balance_bits(frame_byte(cohorts.balance_at(head), chunk)));
       const float x = chunks[chunk * Warp::kChunkStride];
       chunks[chunk * Warp::kChunkStride] = divides ? x / balance : x * balance;
     }
   }
 
   // The row stays balanced and rotated.
-  KVX_INLINE void decode(KVX_GLOBAL const uint8_t* plane, int64_t slot, KVX_THREAD float* chunks) const {
+  KVX_INLINE void decode(KVX_GLOBAL const uint8_t* plane, int64_t slot,
+                         KVX_THREAD float* chunks) const {
     const Kv4::Row row = Kv4::row_in(plane, cohorts, frame, slot, head);
     KVX_UNROLL_FOR_SIZE
     for (int chunk = 0; chunk < cohorts.slabs(); ++chunk) {
@@ -36,8 +38,9 @@ struct CentredLane {
     }
   }
 
-  // `source.read(offset, chunks)` gives the row of the token that is `offset` after the slot's. With
-  // `is_whole`, each member of the cohort works out the same centre, so no warp waits for another.
+  // `source.read(offset, chunks)` gives the row of the token that is `offset` after the slot's.
+  // With `is_whole`, each member of the cohort works out the same centre, so no warp waits for
+  // another.
   template <class Source>
   KVX_INLINE void store(KVX_GLOBAL uint8_t* plane, int64_t slot, bool is_whole, Source source,
                         KVX_THREAD float* row, KVX_THREAD float* centre) const {
@@ -83,20 +86,23 @@ struct CentredLane {
   }
 
   template <class Source>
-  KVX_INLINE void sum_cohort(Source source, int own_member, KVX_THREAD float* row, KVX_THREAD float* sum) const {
+  KVX_INLINE void sum_cohort(Source source, int own_member, KVX_THREAD float* row,
+                             KVX_THREAD float* sum) const {
     KVX_UNROLL_FOR_SIZE
     for (int chunk = 0; chunk < cohorts.slabs(); ++chunk) sum[chunk * Warp::kChunkStride] = 0.0f;
     for (int member = 0; member < cohorts.tokens; ++member) {
       source.read(member - own_member, row);
       KVX_UNROLL_FOR_SIZE
       for (int chunk = 0; chunk < cohorts.slabs(); ++chunk) {
-        sum[chunk * Warp::kChunkStride] += Kv4::share_of_centre(Kv4::admit(row[chunk * Warp::kChunkStride]));
+        sum[chunk * Warp::kChunkStride] +=
+            Kv4::share_of_centre(Kv4::admit(row[chunk * Warp::kChunkStride]));
       }
     }
   }
 
   // Turns a cohort's sum into its centre, which its first member also stores.
-  KVX_INLINE void make_centre(KVX_GLOBAL uint8_t* plane, int64_t slot, KVX_THREAD float* sum) const {
+  KVX_INLINE void make_centre(KVX_GLOBAL uint8_t* plane, int64_t slot,
+                              KVX_THREAD float* sum) const {
     prepare(sum);
     KVX_GLOBAL uint8_t* bytes = plane + cohorts.record_at(slot, head) + cohorts.centre_at();
     const WarpGroup<Warp> group = {sum, cohorts.dim, lane, bytes};

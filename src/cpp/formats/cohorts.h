@@ -1,18 +1,19 @@
 // Where a centred format keeps its bytes. This header is portable: see base/portable.h.
 //
-// A *cohort* is 32 consecutive slots of one block, or 16, and those are its *members*. Their bytes in
-// a plane are one *record* for each head, which has:
+// A *cohort* is 32 consecutive slots of one block, or 16, and those are its *members*. Their bytes
+// in a plane are one *record* for each head, which has:
 //
 //   the codes      in *slabs* of 32 channels. A byte has channel c of its slab low, and c + 16 high
 //   the scales     two bytes for each member
 //   the multiples  one signed byte for each member
 //   the centre     one signed byte for each channel
 //
-// A slab of keys is [c / 4][member][c % 4], and one of values is [member / 4][c][member % 4]. So four
-// bytes in a row are what one lane of a dot product sums, and the CPU has nothing to rearrange.
+// A slab of keys is [c / 4][member][c % 4], and one of values is [member / 4][c][member % 4]. So
+// four bytes in a row are what one lane of a dot product sums, and the CPU has nothing to
+// rearrange.
 //
-// A *frame* belongs to a sequence and a layer. For each head it has a balance and then a centre, with
-// one signed byte for each channel. Any bytes are valid, in a frame and in a record.
+// A *frame* belongs to a sequence and a layer. For each head it has a balance and then a centre,
+// with one signed byte for each channel. Any bytes are valid, in a frame and in a record.
 #pragma once
 
 #include "formats/traits.h"

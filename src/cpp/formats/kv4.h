@@ -1,4 +1,5 @@
-// kv4: a value is its scale times (its code - 7.5), plus a multiple of a centre. Codes are from 0 to
+// kv4: a value is its scale times (its code - 7.5), plus a multiple of a centre. Codes are from 0
+// to
 // 15. cohorts.h says where the bytes are.
 //
 // The centre is that of the row's cohort or, for a *loose* row, that of its sequence's frame. A
@@ -33,12 +34,13 @@ struct Kv4 {
   KVX_CONSTANT int kGreatestCount = (1 << kCountBits) - 1;
   KVX_CONSTANT int kNanExponent = 63;
   KVX_CONSTANT int kGreatestPlain = (kNanExponent << kCountBits) - 1;  // neither loose nor NaN
-  KVX_CONSTANT int kExponentBias = 127 - 42;  // The least unit is 2^-42.
+  KVX_CONSTANT int kExponentBias = 127 - 42;                           // The least unit is 2^-42.
   KVX_CONSTANT float kUnitsPerMultiple = 4.0f;
 
   // ---- Decoding. `Integer` is one number or a vector. ----
 
-  // The bits of a stored scale's unit, as a float. The first is only for scales up to kGreatestPlain.
+  // The bits of a stored scale's unit, as a float. The first is only for scales up to
+  // kGreatestPlain.
   template <class Integer>
   KVX_INLINE static Integer plain_unit_bits(Integer stored) {
     return ((stored >> kCountBits) + kExponentBias) << 23;
@@ -81,13 +83,14 @@ struct Kv4 {
     const float unit = as_float(uint32_t(unit_bits(stored)));
     const float multiple = float(int8_t(record[cohorts.multiple_at(member)]));
     const bool is_loose = stored >= kLooseBit;
-    const Row row = {cohorts,
-                     record,
-                     is_loose ? frame + cohorts.frame_centre_at(head) : record + cohorts.centre_at(),
-                     member,
-                     float(stored & kGreatestCount) * unit,
-                     multiple * kUnitsPerMultiple * unit,
-                     is_loose};
+    const Row row = {
+        cohorts,
+        record,
+        is_loose ? frame + cohorts.frame_centre_at(head) : record + cohorts.centre_at(),
+        member,
+        float(stored & kGreatestCount) * unit,
+        multiple * kUnitsPerMultiple * unit,
+        is_loose};
     return row;
   }
 

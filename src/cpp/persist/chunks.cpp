@@ -115,7 +115,8 @@ void import_blocks(CacheState& cache, const Path& path, const core::Frames& fram
 
 core::Frames frames_in(CacheState& cache, const Prefix& prefix) {
   const int64_t size = core::Frames::size(cache.layout());
-  if (std::ssize(prefix.frames) != size) fail("match: the frames have ", prefix.frames.size(), " bytes but must have ", size, ".");
+  if (std::ssize(prefix.frames) != size)
+    fail("match: the frames have ", prefix.frames.size(), " bytes but must have ", size, ".");
   return {cache.layout(), prefix.frames, cache.storage().heap()};
 }
 
@@ -127,7 +128,9 @@ Path find(CacheState& cache, const Prefix& prefix) {
 
 }  // namespace
 
-int64_t frames_size(const Cache& cache) { return core::Frames::size(core::cache_of(cache).layout()); }
+int64_t frames_size(const Cache& cache) {
+  return core::Frames::size(core::cache_of(cache).layout());
+}
 
 std::vector<uint8_t> frames_of(const Sequence& handle) {
   const core::SequenceState& sequence = core::state_of(handle);
@@ -229,7 +232,8 @@ std::vector<ChunkId> import_chunks(const Cache& handle, const Prefix& prefix,
   for (const Chunk& chunk : chunks) cache.storage().heap().note_freed(std::ssize(chunk.bytes));
   const int64_t covered_tokens = (chunks.back().id.index + 1) * chunk_tokens(handle);
   const core::Frames frames = frames_in(cache, prefix);
-  const Path path = cache.prefixes().insert(prefix.tokens.first(covered_tokens), prefix.salt, frames);
+  const Path path =
+      cache.prefixes().insert(prefix.tokens.first(covered_tokens), prefix.salt, frames);
   const ScopeExit touch([&] { cache.prefixes().touch(path); });
   for (int layer_group = 0; layer_group < exact_part; ++layer_group) {
     if (!by_part[layer_group].empty())

@@ -31,7 +31,8 @@ int64_t chunk_bytes(const Cache& cache, ChunkId id);
 // Whether no prefix can reach past the chunk without it.
 bool is_required(const Cache& cache, ChunkId id);
 
-// A prefix that is looked for. If any layer is centred, its chunks are those of one sequence's frames.
+// A prefix that is looked for. If any layer is centred, its chunks are those of one sequence's
+// frames.
 struct Prefix {
   TokenIds tokens;
   std::string_view salt;

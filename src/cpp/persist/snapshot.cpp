@@ -64,7 +64,8 @@ void check_identity(const Header& header, const Layout& layout) {
     if (saved == wanted) continue;
     if (name == "model_id" && saved == former_model_id(wanted)) continue;
     if (name == "cohort_tokens") {
-      fail<SnapshotError>("its kv4 tokens are in cohorts of ", shown_text(saved), " but the cache's are in ones of ", wanted,
+      fail<SnapshotError>("its kv4 tokens are in cohorts of ", shown_text(saved),
+                          " but the cache's are in ones of ", wanted,
                           ". Build the cache with that number as its block_size.");
     }
     fail<SnapshotError>("its ", name, " is ", shown_text(saved), " but the cache's is ",

@@ -57,21 +57,30 @@ void SnapshotTensors::add_integers(const char* name, std::vector<int64_t> shape,
 
 void SnapshotTensors::add_frames(std::span<uint8_t> frames) {
   if (frames.empty()) return;
-  StoredPlane plane{.name = "frames", .dtype = kUInt8, .slot_shape = {}, .slot_bytes = 1, .data = reinterpret_cast<std::byte*>(frames.data())};
-  add("", std::move(plane), std::ssize(frames), runs_.emplace_back(1, SlotRun{0, std::ssize(frames)}));
+  StoredPlane plane{.name = "frames",
+                    .dtype = kUInt8,
+                    .slot_shape = {},
+                    .slot_bytes = 1,
+                    .data = reinterpret_cast<std::byte*>(frames.data())};
+  add("", std::move(plane), std::ssize(frames),
+      runs_.emplace_back(1, SlotRun{0, std::ssize(frames)}));
 }
 
-SnapshotTensors::CohortSlots SnapshotTensors::list_cohorts(const Layout& layout, int layer_group, const SnapshotShape& shape, const core::Contents* contents) {
+SnapshotTensors::CohortSlots SnapshotTensors::list_cohorts(const Layout& layout, int layer_group,
+                                                           const SnapshotShape& shape,
+                                                           const core::Contents* contents) {
   const int64_t size = layout.cohort_tokens;
   const int64_t full_end = shape.length - shape.length % size;
-  const core::TokenRange unneeded = core::unneeded_tokens(layout, layer_group, shape.rollback_floor);
+  const core::TokenRange unneeded =
+      core::unneeded_tokens(layout, layer_group, shape.rollback_floor);
   core::TokenRange left_out{round_up(unneeded.begin, size), unneeded.end - unneeded.end % size};
   if (left_out.empty()) left_out = {};
   std::vector<SlotRun>& full = runs_.emplace_back();
   std::vector<SlotRun>& open = runs_.emplace_back();
   const auto list = [&](core::TokenRange tokens, std::vector<SlotRun>& runs) {
     if (!contents) return;
-    contents->tokens.for_slot_runs(layer_group, tokens, [&](int64_t slot, int64_t count) { add_run(runs, slot, count); });
+    contents->tokens.for_slot_runs(
+        layer_group, tokens, [&](int64_t slot, int64_t count) { add_run(runs, slot, count); });
   };
   list({0, left_out.begin}, full);
   list({left_out.end, full_end}, full);
@@ -79,13 +88,16 @@ SnapshotTensors::CohortSlots SnapshotTensors::list_cohorts(const Layout& layout,
   return {full_end - left_out.size(), full, static_cast<int>(shape.length - full_end), open};
 }
 
-void SnapshotTensors::add_cohorts(const std::string& prefix, StoredPlane plane, const CohortSlots& slots, Direction direction) {
+void SnapshotTensors::add_cohorts(const std::string& prefix, StoredPlane plane,
+                                  const CohortSlots& slots, Direction direction) {
   const Cohorts cohorts = plane.cohorts;
   add(prefix, plane, slots.in_full_cohorts, slots.full);
   std::span<const SlotRun> runs = slots.open;
   if (direction == Direction::kGather && !runs.empty()) {
     std::vector<uint8_t>& records = open_cohorts_.emplace_back(cohorts.tokens * plane.slot_bytes);
-    get_device(plane.memory).read_bytes(records.data(), plane.data + runs[0].first * plane.slot_bytes, std::ssize(records));
+    get_device(plane.memory)
+        .read_bytes(records.data(), plane.data + runs[0].first * plane.slot_bytes,
+                    std::ssize(records));
     for (int head = 0; head < cohorts.heads; ++head) {
       clear_unused(records.data() + cohorts.record_at(0, head), cohorts, slots.open_members);
     }
@@ -110,7 +122,8 @@ void SnapshotTensors::add_layers(core::CacheState& cache, const SnapshotShape& s
       contents->tokens.for_slot_runs(layer_group, {0, left_out.begin}, add_slots);
       contents->tokens.for_slot_runs(layer_group, {left_out.end, shape.length}, add_slots);
     }
-    const CohortSlots cohort_slots = layout.cohort_tokens ? list_cohorts(layout, layer_group, shape, contents) : CohortSlots{};
+    const CohortSlots cohort_slots =
+        layout.cohort_tokens ? list_cohorts(layout, layer_group, shape, contents) : CohortSlots{};
     for (const int index : layout.layer_groups[layer_group].layers) {
       const LayerLayout& layer = layout.layers[index];
       const LayerPlanes planes = contents ? manager.planes(index) : LayerPlanes{};

@@ -31,8 +31,8 @@ class SnapshotTensors {
   void add_integers(const char* name, std::vector<int64_t> shape, const void* data);
   // Adds nothing for a cache without frames.
   void add_frames(std::span<uint8_t> frames);
-  // Adds every layer's tensors, to be stored in the cache or gathered from it. Without `contents`, their
-  // places are empty.
+  // Adds every layer's tensors, to be stored in the cache or gathered from it. Without `contents`,
+  // their places are empty.
   void add_layers(core::CacheState& cache, const SnapshotShape& shape,
                   const core::Contents* contents, Direction direction);
 
@@ -48,10 +48,12 @@ class SnapshotTensors {
     std::span<const SlotRun> open;
   };
 
-  CohortSlots list_cohorts(const Layout& layout, int layer_group, const SnapshotShape& shape, const core::Contents* contents);
+  CohortSlots list_cohorts(const Layout& layout, int layer_group, const SnapshotShape& shape,
+                           const core::Contents* contents);
   void add(const std::string& prefix, StoredPlane plane, int64_t slots,
            std::span<const SlotRun> runs);
-  void add_cohorts(const std::string& prefix, StoredPlane plane, const CohortSlots& slots, Direction direction);
+  void add_cohorts(const std::string& prefix, StoredPlane plane, const CohortSlots& slots,
+                   Direction direction);
   void add_exact_copies(core::ExactStore& exact, int layer, ExactTokens counts,
                         const core::ExactCopy* copy);
 

@@ -46,7 +46,8 @@ KVX_KERNEL(make_anchors, SummarizeArguments, 1) {
   for (int turn = 0, token = -1; turn < count; ++turn) {
     token = summaries.kind == kDynamic ? next_important(importance, job.heads, size, token)
                                        : static_cast<int>(int64_t{turn} * size / count);
-    read_stored_row(job.keys, job.frame, {static_cast<uint32_t>(block), static_cast<uint32_t>(token)}, head, key);
+    read_stored_row(job.keys, job.frame,
+                    {static_cast<uint32_t>(block), static_cast<uint32_t>(token)}, head, key);
     for (int i = lane_index(); i < padded(dim); i += kWarp) {
       first[i] = extremes ? fmaxf(key[i], first[i]) : first[i] + key[i] / to_floats(count);
       least[i] = fminf(key[i], least[i]);

@@ -8,7 +8,8 @@ namespace kvx::cuda {
 // One head of a caller's tensor, from one token.
 struct CohortSource {
   KVX_INLINE void read(int offset, float* chunks) const {
-    read_row(token + offset * rows.token_stride, rows.dim_stride, rows.type, dim, chunks - lane_index());
+    read_row(token + offset * rows.token_stride, rows.dim_stride, rows.type, dim,
+             chunks - lane_index());
   }
 
   const TensorArgument& rows;
@@ -16,17 +17,20 @@ struct CohortSource {
   int dim;
 };
 
-KVX_CALLED void store_centred(const StoredArgument& stored, const uint8_t* frame, Slot slot, int head,
-                              bool is_whole, CohortSource source, float* two_rows) {
+KVX_CALLED void store_centred(const StoredArgument& stored, const uint8_t* frame, Slot slot,
+                              int head, bool is_whole, CohortSource source, float* two_rows) {
   float* const row = two_rows + lane_index();
-  centred_lane(stored, frame, head).store(stored.codes, slot_number(stored, slot), is_whole, source, row, row + padded(stored.dim));
+  centred_lane(stored, frame, head)
+      .store(stored.codes, slot_number(stored, slot), is_whole, source, row,
+             row + padded(stored.dim));
 }
 
 KVX_INLINE void copy_bytes(uint8_t* to, const uint8_t* from, int count) {
   for (int i = 16 * lane_index(); i < count; i += 16 * kWarp) copy_unit(to + i, from + i, 16);
 }
 
-KVX_INLINE void copy_member(Cohorts cohorts, uint8_t* target, int place, const uint8_t* source, int member) {
+KVX_INLINE void copy_member(Cohorts cohorts, uint8_t* target, int place, const uint8_t* source,
+                            int member) {
   for (int i = lane_index(); i < 16 * cohorts.slabs(); i += kWarp) {
     const int channel = i / 16 * kGroupValues + i % 16;
     target[cohorts.code_at(place, channel)] = source[cohorts.code_at(member, channel)];
@@ -39,7 +43,8 @@ KVX_INLINE void copy_member(Cohorts cohorts, uint8_t* target, int place, const u
   copy_bytes(target + cohorts.centre_at(), source + cohorts.centre_at(), padded(cohorts.dim));
 }
 
-// A thread block has one warp. It makes all moves in one head, as CentredHead::move does on the CPU.
+// A thread block has one warp. It makes all moves in one head, as CentredHead::move does on the
+// CPU.
 KVX_KERNEL(move_centred, CentredMoveArguments, 1) {
   const StoredArgument& stored = job.stored[blockIdx.y];
   if (!is_centred(stored)) return;

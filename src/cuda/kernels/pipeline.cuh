@@ -137,14 +137,18 @@ class Pipeline {
   }
 
   // A centred row has no bytes of its own to copy, so it is staged as floats.
-  KVX_INLINE void decode_piece(const StoredArgument& stored, const PieceArgument& piece, uint8_t* stage) const {
-    const uint8_t* const frame = frame_of(job_.tables, job_.tables.segments[job_.tasks[blockIdx.x].segment]);
+  KVX_INLINE void decode_piece(const StoredArgument& stored, const PieceArgument& piece,
+                               uint8_t* stage) const {
+    const uint8_t* const frame =
+        frame_of(job_.tables, job_.tables.segments[job_.tasks[blockIdx.x].segment]);
     const int first = index_ * piece.values;
     const int count = lesser(piece.values, stored.dim - first);
     KVX_NO_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      const Kv4::Row row = Kv4::row_in(stored.codes, stored.cohorts, frame, slot_number(stored, slot_in(pass)), stretch_.head);
-      uint8_t* const to = stage + 4 * Tokens + (pass * kTokensAtOnce + threadIdx.x / 8) * piece.stride;
+      const Kv4::Row row = Kv4::row_in(stored.codes, stored.cohorts, frame,
+                                       slot_number(stored, slot_in(pass)), stretch_.head);
+      uint8_t* const to =
+          stage + 4 * Tokens + (pass * kTokensAtOnce + threadIdx.x / 8) * piece.stride;
       KVX_NO_UNROLL
       for (int i = threadIdx.x % 8; i < count; i += 8) store(to + 4 * i, row.value(first + i));
     }

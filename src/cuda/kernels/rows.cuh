@@ -56,12 +56,14 @@ KVX_INLINE int64_t slot_number(const StoredArgument& stored, Slot slot) {
   return int64_t{slot.block} * stored.block_size + slot.offset;
 }
 
-KVX_INLINE CentredLane<Warp> centred_lane(const StoredArgument& stored, const uint8_t* frame, int head) {
+KVX_INLINE CentredLane<Warp> centred_lane(const StoredArgument& stored, const uint8_t* frame,
+                                          int head) {
   return {stored.cohorts, frame, head, lane_index(), stored.rotated != 0};
 }
 
 // Only a centred format has a balance.
-KVX_CALLED void divide_by_balance(const StoredArgument& stored, const uint8_t* frame, int head, float* row) {
+KVX_CALLED void divide_by_balance(const StoredArgument& stored, const uint8_t* frame, int head,
+                                  float* row) {
   if (is_centred(stored)) centred_lane(stored, frame, head).apply_balance(row + lane_index(), true);
 }
 
@@ -85,9 +87,11 @@ KVX_INLINE int code_type_of(int format) {
 }
 
 // The row stays balanced and rotated, if it was stored so.
-KVX_CALLED void decode_row(const StoredArgument& stored, const uint8_t* frame, Slot slot, int head, float* row) {
+KVX_CALLED void decode_row(const StoredArgument& stored, const uint8_t* frame, Slot slot, int head,
+                           float* row) {
   if (is_centred(stored)) {
-    return centred_lane(stored, frame, head).decode(stored.codes, slot_number(stored, slot), row + lane_index());
+    return centred_lane(stored, frame, head)
+        .decode(stored.codes, slot_number(stored, slot), row + lane_index());
   }
   const uint8_t* const codes = codes_at(stored, slot, head);
   const float scale = stored.scales ? *scale_at(stored, slot, head) : 1.0f;
@@ -102,7 +106,8 @@ KVX_CALLED void decode_row(const StoredArgument& stored, const uint8_t* frame, S
 }
 
 // Gives the values that a row stands for.
-KVX_INLINE void read_stored_row(const StoredArgument& stored, const uint8_t* frame, Slot slot, int head, float* row) {
+KVX_INLINE void read_stored_row(const StoredArgument& stored, const uint8_t* frame, Slot slot,
+                                int head, float* row) {
   decode_row(stored, frame, slot, head, row);
   if (stored.rotated) rotate_row(row, stored.dim);
   divide_by_balance(stored, frame, head, row);

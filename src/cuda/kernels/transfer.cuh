@@ -36,8 +36,10 @@ KVX_INLINE void transfer(const TransferArguments& job) {
   uint8_t* const tensor_row = row_at(rows, segment.batch, segment.first + in_segment, head);
 
   if (Stores && is_centred(stored)) {
-    const bool is_whole = stored.cohorts.has_whole(segment.end - segment.count, segment.end, in_table);
-    return store_centred(stored, frame, slot, head, is_whole, {rows, tensor_row, stored.dim}, warp_rows(stored.dim, 2));
+    const bool is_whole =
+        stored.cohorts.has_whole(segment.end - segment.count, segment.end, in_table);
+    return store_centred(stored, frame, slot, head, is_whole, {rows, tensor_row, stored.dim},
+                         warp_rows(stored.dim, 2));
   }
   const int code_type = code_type_of(stored.format);
   // Rows that need no conversion are copied as bytes.

@@ -115,10 +115,10 @@ void attend(const Call& call) {
 
   ExecuTorchThreads threads;
   const ScopedThreadHost lent(&threads);
-  ops::paged_attention(view_of(*call.query), pool_of(*call.key_cache, batch, tokens),
-                       pool_of(*call.value_cache, batch, tokens),
-                       Tensor(blocks.data(), kInt64, {batch, 1}),
-                       Tensor(lengths.data(), kInt64, {batch}), options, {.precision = Precision::kFast});
+  ops::paged_attention(
+      view_of(*call.query), pool_of(*call.key_cache, batch, tokens),
+      pool_of(*call.value_cache, batch, tokens), Tensor(blocks.data(), kInt64, {batch, 1}),
+      Tensor(lengths.data(), kInt64, {batch}), options, {.precision = Precision::kFast});
 }
 
 }  // namespace kvx::executorch_host

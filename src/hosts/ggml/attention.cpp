@@ -185,7 +185,7 @@ void attend_piece(const Node& attention, const Piece& piece, ThreadHost& threads
   const ops::PoolOptions pools{.formats = {row_type_of(*attention.sources[kKeys])->format,
                                            row_type_of(*attention.sources[kValues])->format},
                                .alibi_from_mask = has_alibi,
-.precision = hosts::chosen_precision()};
+                               .precision = hosts::chosen_precision()};
 
   std::vector<int32_t> blocks = blocks_of(attention, piece);
   int64_t length = piece.end - piece.begin;

@@ -19,8 +19,8 @@ struct StoredArgument {
 struct TokenPlace {
   int32_t slot;
   int32_t batch;
-  int64_t token;  // in the caller's tensor
-  int32_t frame_at;  // among the frames of the call
+  int64_t token;               // in the caller's tensor
+  int32_t frame_at;            // among the frames of the call
   int32_t is_in_whole_cohort;  // of its segment
 };
 

@@ -135,7 +135,8 @@ kernel void load_queries(KVX_ATTENTION_ARGUMENTS) {
   float row[kKeyWidth / 32] = {};
   if (index < unit.rows) {
     read_row<KVX_KEY_DIM>(q + view.offset_in(job.q, view.query_row(head, index)), job.q, lane, row);
-    divide_by_balance<KVX_KEY_FORMAT, KVX_KEY_DIM>(job.keys, view.plane(keys).frame, head, lane, row);
+    divide_by_balance<KVX_KEY_FORMAT, KVX_KEY_DIM>(job.keys, view.plane(keys).frame, head, lane,
+                                                   row);
     if (job.keys.rotated != 0) rotate_row<KVX_KEY_DIM>(row, lane);
   }
   device float* target = queries + (first_row_of(job, int(position.x), head) + index) * kKeyWidth;
@@ -210,13 +211,14 @@ kernel void finish(KVX_ATTENTION_ARGUMENTS) {
       const int slot = view.slot(token);
       float key[kKeyWidth / 32];
       float product = 0.0f;
-      decode_row<KVX_KEY_FORMAT, KVX_KEY_DIM>(view.plane(keys), key_scales, job.keys, slot, head, lane, key);
+      decode_row<KVX_KEY_FORMAT, KVX_KEY_DIM>(view.plane(keys), key_scales, job.keys, slot, head,
+                                              lane, key);
       KVX_UNROLL
       for (int chunk = 0; chunk < kKeyWidth / 32; ++chunk) {
         product += key[chunk] * query[32 * chunk + lane];
       }
-      decode_row<KVX_VALUE_FORMAT, KVX_VALUE_DIM>(view.plane(values), value_scales, job.values, slot, head,
-                                                  lane, part);
+      decode_row<KVX_VALUE_FORMAT, KVX_VALUE_DIM>(view.plane(values), value_scales, job.values,
+                                                  slot, head, lane, part);
       absorb(state, final_score(job.rule, simd_sum(product), term), 1.0f, part);
     }
   }

@@ -20,8 +20,8 @@ KVX_INLINE void key_products(constant AttendArguments& job, Plane keys,
   KeyRow rows[4];
   KVX_UNROLL
   for (int t = 0; t < 4; ++t) {
-    rows[t] = stored_row<KVX_KEY_DIM>(KVX_KEY_FORMAT(), 
-        keys, job.keys, simd_shuffle(slot, ushort(lane / 4 * 4 + t)), head);
+    rows[t] = stored_row<KVX_KEY_DIM>(KVX_KEY_FORMAT(), keys, job.keys,
+                                      simd_shuffle(slot, ushort(lane / 4 * 4 + t)), head);
   }
   float4 sums[KVX_ROWS];
   KVX_UNROLL
@@ -60,8 +60,8 @@ KVX_INLINE void add_values(constant AttendArguments& job, Plane values,
 #pragma clang loop unroll_count(4)
   for (int turn = 0; turn < kValueLanes; ++turn) {
     const int t = turn * (32 / kValueLanes) + lane / kValueLanes;
-    const ValueRow at = stored_row<KVX_VALUE_DIM>(KVX_VALUE_FORMAT(), 
-        values, job.values, simd_shuffle(slot, ushort(t)), head);
+    const ValueRow at = stored_row<KVX_VALUE_DIM>(KVX_VALUE_FORMAT(), values, job.values,
+                                                  simd_shuffle(slot, ushort(t)), head);
     KVX_UNROLL
     for (int j = 0; j < kQuadsPerLane; ++j) {
       const int quad = j * kValueLanes + lane % kValueLanes;

@@ -75,7 +75,8 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
     simdgroup_float8x8 products[4], left, right;
     KVX_UNROLL
     for (int t = 0; t < 4; ++t) products[t] = make_filled_simdgroup_matrix<float, 8>(0.0f);
-    const KeyRow key = stored_row<KVX_KEY_DIM>(KVX_KEY_FORMAT(), view.plane(keys), job.keys, slot, head);
+    const KeyRow key =
+        stored_row<KVX_KEY_DIM>(KVX_KEY_FORMAT(), view.plane(keys), job.keys, slot, head);
     const float key_scale = row_scale<KVX_KEY_FORMAT>(key_scales, job.keys, slot, head);
     for (int first = 0; first < kKeyWidth; first += kKeyPiece) {
       decode_piece<KVX_KEY_FORMAT, KVX_KEY_DIM, kKeyPiece>(key, present, key_scale, first, member,
@@ -133,7 +134,8 @@ kernel void prefill(KVX_ATTENTION_ARGUMENTS) {
       }
     }
 
-    const ValueRow value = stored_row<KVX_VALUE_DIM>(KVX_VALUE_FORMAT(), view.plane(values), job.values, slot, head);
+    const ValueRow value =
+        stored_row<KVX_VALUE_DIM>(KVX_VALUE_FORMAT(), view.plane(values), job.values, slot, head);
     const float value_scale = row_scale<KVX_VALUE_FORMAT>(value_scales, job.values, slot, head);
     KVX_UNROLL
     for (int first = 0; first < kSliceWidth; first += kValuePiece) {

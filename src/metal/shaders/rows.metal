@@ -45,29 +45,36 @@ struct Plane {
 // With the size as a constant, the loops over a row unroll.
 template <int Dim>
 KVX_INLINE Cohorts cohorts_of(constant StoredArgument& stored) {
-  const Cohorts cohorts = {stored.cohorts.tokens, stored.cohorts.heads, Dim, stored.cohorts.of_values, stored.cohorts.frame_start};
+  const Cohorts cohorts = {stored.cohorts.tokens, stored.cohorts.heads, Dim,
+                           stored.cohorts.of_values, stored.cohorts.frame_start};
   return cohorts;
 }
 
 template <int Dim>
-KVX_INLINE CentredLane<Warp> centred_lane(constant StoredArgument& stored, device const uchar* frame, int head, int lane) {
-  const CentredLane<Warp> result = {cohorts_of<Dim>(stored), frame, head, lane, stored.rotated != 0};
+KVX_INLINE CentredLane<Warp> centred_lane(constant StoredArgument& stored,
+                                          device const uchar* frame, int head, int lane) {
+  const CentredLane<Warp> result = {cohorts_of<Dim>(stored), frame, head, lane,
+                                    stored.rotated != 0};
   return result;
 }
 
 // Only a centred format has a balance.
 template <typename Codec, int Dim>
-KVX_INLINE void divide_by_balance(constant StoredArgument& stored, device const uchar* frame, int head, int lane, thread float* row) {
-  if (Codec::kRowShape == RowShape::kCohorts) centred_lane<Dim>(stored, frame, head, lane).apply_balance(row, true);
+KVX_INLINE void divide_by_balance(constant StoredArgument& stored, device const uchar* frame,
+                                  int head, int lane, thread float* row) {
+  if (Codec::kRowShape == RowShape::kCohorts)
+    centred_lane<Dim>(stored, frame, head, lane).apply_balance(row, true);
 }
 
 template <int Dim, typename Codec>
-KVX_INLINE device const uchar* stored_row(Codec, Plane plane, constant StoredArgument& stored, int slot, int head) {
+KVX_INLINE device const uchar* stored_row(Codec, Plane plane, constant StoredArgument& stored,
+                                          int slot, int head) {
   return plane.codes + (slot * stored.slot_stride + head * row_bytes<Codec>(Dim));
 }
 
 template <int Dim>
-KVX_INLINE Kv4::Row stored_row(Kv4, Plane plane, constant StoredArgument& stored, int slot, int head) {
+KVX_INLINE Kv4::Row stored_row(Kv4, Plane plane, constant StoredArgument& stored, int slot,
+                               int head) {
   return Kv4::row_in(plane.codes, cohorts_of<Dim>(stored), plane.frame, slot, head);
 }
 
@@ -93,9 +100,8 @@ KVX_INLINE float row_scale(device const float* scales, constant StoredArgument& 
 
 // The row stays balanced and rotated, if it was stored so.
 template <typename Codec, int Dim>
-KVX_INLINE void decode_row(Plane plane, device const float* scales,
-                           constant StoredArgument& stored, int slot, int head, int lane,
-                           thread float* row) {
+KVX_INLINE void decode_row(Plane plane, device const float* scales, constant StoredArgument& stored,
+                           int slot, int head, int lane, thread float* row) {
   const typename RowOf<Codec>::Type at = stored_row<Dim>(Codec(), plane, stored, slot, head);
   const float scale = row_scale<Codec>(scales, stored, slot, head);
   KVX_UNROLL

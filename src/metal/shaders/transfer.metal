@@ -28,9 +28,11 @@ KVX_INLINE void store_row(Codec, constant StoredArgument& stored, Source source,
   float row[chunks_of(KVX_DIM)];
   source.read(0, row);
   if (stored.rotated != 0) rotate_row<KVX_DIM>(row, source.lane);
-  device uchar* codes = target.codes + (target.slot * stored.slot_stride + target.head * row_bytes<Codec>(KVX_DIM));
+  device uchar* codes =
+      target.codes + (target.slot * stored.slot_stride + target.head * row_bytes<Codec>(KVX_DIM));
   device float* scale = target.scales + scale_index(stored, target.slot, target.head);
-  encode_chunks<Codec, Warp>(row, KVX_DIM, source.lane, codes, scale, stored.scale_slot_stride != 0);
+  encode_chunks<Codec, Warp>(row, KVX_DIM, source.lane, codes, scale,
+                             stored.scale_slot_stride != 0);
 }
 
 KVX_INLINE void store_row(Kv4, constant StoredArgument& stored, Source source, Target target) {
@@ -49,19 +51,18 @@ kernel void store_rows(constant TransferArguments& job [[buffer(0)]],
                        uint simd_lane [[thread_index_in_simdgroup]]) {
   device const TokenPlace& place = places[position.x];
   const int head = int(position.y);
-  const Source source = {tensor_bytes + row_at(job.rows, place.batch, place.token, head), &job.rows, int(simd_lane)};
-  const Target target = {codes, scales, frames + place.frame_at, place.slot, head, place.is_in_whole_cohort != 0};
+  const Source source = {tensor_bytes + row_at(job.rows, place.batch, place.token, head), &job.rows,
+                         int(simd_lane)};
+  const Target target = {codes,      scales, frames + place.frame_at,
+                         place.slot, head,   place.is_in_whole_cohort != 0};
   store_row(KVX_FORMAT(), job.stored, source, target);
 }
 
-kernel void gather_rows(constant TransferArguments& job [[buffer(0)]],
-                        device const TokenPlace* places [[buffer(1)]],
-                        device const uchar* codes [[buffer(2)]],
-                        device const float* scales [[buffer(3)]],
-                        device uchar* tensor_bytes [[buffer(4)]],
-                        device const uchar* frames [[buffer(6)]],
-                        uint3 position [[threadgroup_position_in_grid]],
-                        uint simd_lane [[thread_index_in_simdgroup]]) {
+kernel void gather_rows(
+    constant TransferArguments& job [[buffer(0)]], device const TokenPlace* places [[buffer(1)]],
+    device const uchar* codes [[buffer(2)]], device const float* scales [[buffer(3)]],
+    device uchar* tensor_bytes [[buffer(4)]], device const uchar* frames [[buffer(6)]],
+    uint3 position [[threadgroup_position_in_grid]], uint simd_lane [[thread_index_in_simdgroup]]) {
   device const TokenPlace& place = places[position.x];
   const int head = int(position.y);
   const int lane = int(simd_lane);

@@ -118,7 +118,8 @@ void LayerStep::prepare_centring(const Tensor* q, const Tensor* k, const Tensor*
   if (!layout_.is_centred()) return;
   for (Segment& segment : segments_) {
     Contents& contents = target_.members[segment.batch]->contents();
-    memory_.centring_.prepare(checks_.operation, contents, layer_, segment, {q, k, v, target_.counts.has_value()});
+    memory_.centring_.prepare(checks_.operation, contents, layer_, segment,
+                              {q, k, v, target_.counts.has_value()});
     segment.frame = contents.tokens.frames()[layer_];
   }
 }
@@ -220,7 +221,8 @@ void LayerStep::store(const Tensor& k, const Tensor& v, bool is_awaited) {
   manager_.store(job);
   if (layout_.has_exact_copy) memory_.exact_.store(target_.members, layer_, job);
   for (size_t i = 0; layout_.is_centred() && i < segments_.size(); ++i) {
-    memory_.centring_.complete_cohort(target_.members[i]->contents(), layer_, memory_.growths_[i].length);
+    memory_.centring_.complete_cohort(target_.members[i]->contents(), layer_,
+                                      memory_.growths_[i].length);
   }
   throw_if_stopped();
   if (layout_.summaries.count == 0) return;
@@ -271,7 +273,8 @@ void LayerStep::add_importance(const AttendJob& job, const std::optional<AttendJ
   if (layout_.summaries.kind != Anchor::kDynamic) return;
   for (const Segment& segment : job.segments) {
     const int64_t full_blocks = segment.count > 0 ? segment.end / job.keys.block_size : 0;
-    summarize_blocks(cache_.storage(), layer_, {segment.blocks, segment.blocks + full_blocks}, tokens_of(segment).frames());
+    summarize_blocks(cache_.storage(), layer_, {segment.blocks, segment.blocks + full_blocks},
+                     tokens_of(segment).frames());
   }
 }
 

@@ -12,11 +12,13 @@ namespace kvx::core {
 // What one LayerStep leaves for the next, so that a steady step allocates nothing.
 class StepMemory {
  public:
-  StepMemory(Storage& storage, Pager& pager, ExactStore& exact) : centring_(storage, pager, exact), exact_(exact), sparse_(storage) {}
+  StepMemory(Storage& storage, Pager& pager, ExactStore& exact)
+      : centring_(storage, pager, exact), exact_(exact), sparse_(storage) {}
 
   void release_memory() noexcept {
- centring_.release_memory();
- exact_.release_memory(); }
+    centring_.release_memory();
+    exact_.release_memory();
+  }
 
  private:
   friend class LayerStep;

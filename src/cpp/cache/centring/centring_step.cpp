@@ -41,8 +41,8 @@ bool has_copies(const ExactCopy& copy, TokenRange tokens) {
 
 }  // namespace
 
-void CentringStep::prepare(const char* operation, Contents& contents, int layer, const Segment& segment,
-                           const StepTensors& tensors) {
+void CentringStep::prepare(const char* operation, Contents& contents, int layer,
+                           const Segment& segment, const StepTensors& tensors) {
   const int64_t length = contents.tokens.length(layer);
   const int64_t new_length = segment.end + segment.gap;
   Frames& frames = contents.tokens.frames();
@@ -55,10 +55,11 @@ void CentringStep::prepare(const char* operation, Contents& contents, int layer,
     } else if (powers.rows > 0) {
       frames.set_query_powers(layer, std::move(powers), storage_.heap());
     }
-  } else if (frames.awaits_queries(layer) && !tensors.k && length >= kFrameTokens && segment.gap == 0 &&
-             has_copies(contents.exact[layer], {0, length})) {
+  } else if (frames.awaits_queries(layer) && !tensors.k && length >= kFrameTokens &&
+             segment.gap == 0 && has_copies(contents.exact[layer], {0, length})) {
     QueryPowers powers = with_queries(contents, layer, segment, tensors);
-    if (powers.rows > frames.query_powers(layer).rows) fix_frame(operation, contents, layer, segment, tensors, std::move(powers));
+    if (powers.rows > frames.query_powers(layer).rows)
+      fix_frame(operation, contents, layer, segment, tensors, std::move(powers));
   }
   const TokenRange cohort = cohort_to_complete(contents, layer, new_length);
   if (cohort.empty()) return;
@@ -71,13 +72,16 @@ void CentringStep::prepare(const char* operation, Contents& contents, int layer,
   cohort_rows_ = reader(contents, layer).allocate(cohort.size(), kFloat32);
 }
 
-// It is empty unless the layer's last cohort has some tokens, all with copies, and is about to be full.
-TokenRange CentringStep::cohort_to_complete(const Contents& contents, int layer, int64_t new_length) const {
+// It is empty unless the layer's last cohort has some tokens, all with copies, and is about to be
+// full.
+TokenRange CentringStep::cohort_to_complete(const Contents& contents, int layer,
+                                            int64_t new_length) const {
   const int64_t size = storage_.layout().cohort_tokens;
   const int64_t length = contents.tokens.length(layer);
   const int64_t begin = length - length % size;
   if (begin == length || new_length < begin + size || !layout_of(layer).has_exact_copy) return {};
-  return has_copies(contents.exact[layer], {begin, length}) ? TokenRange{begin, begin + size} : TokenRange{};
+  return has_copies(contents.exact[layer], {begin, length}) ? TokenRange{begin, begin + size}
+                                                            : TokenRange{};
 }
 
 void CentringStep::complete_cohort(Contents& contents, int layer, int64_t new_length) {
@@ -87,7 +91,8 @@ void CentringStep::complete_cohort(Contents& contents, int layer, int64_t new_le
   store_centred(contents, layer, cohort, cohort_rows_);
 }
 
-void CentringStep::store_centred(const Contents& contents, int layer, TokenRange tokens, const Codes& rows) {
+void CentringStep::store_centred(const Contents& contents, int layer, TokenRange tokens,
+                                 const Codes& rows) {
   KVCacheManager& manager = storage_.manager();
   const Segment segment = contents.tokens.segment(layer, tokens);
   TransferJob job = transfer_job(manager.planes(layer), rows, Holding::kValues, {&segment, 1});
@@ -103,13 +108,14 @@ void CentringStep::append_floats(const Tensor& tensor, int64_t batch, TokenRange
   if (!is_host(tensor.device)) storage_.manager().synchronize();
   const Tensor rows = clone_host(to_host(tokens_of(tensor, batch, tokens)));
   floats.resize(floats.size() + rows.size());
-  host_device().widen(floats.data() + floats.size() - rows.size(), rows.bytes(), rows.dtype, rows.size());
+  host_device().widen(floats.data() + floats.size() - rows.size(), rows.bytes(), rows.dtype,
+                      rows.size());
 }
 
-// The queries stand for the layer's last tokens. Only those of its first ones count, so the frame does
-// not depend on how a prompt is cut into calls.
+// The queries stand for the layer's last tokens. Only those of its first ones count, so the frame
+// does not depend on how a prompt is cut into calls.
 QueryPowers CentringStep::with_queries(const Contents& contents, int layer, const Segment& segment,
-                                const StepTensors& tensors) const {
+                                       const StepTensors& tensors) const {
   QueryPowers powers = contents.tokens.frames().query_powers(layer);
   if (!tensors.q || !layout_of(layer).keys.is_centred()) return powers;
   const Tensor& q = *tensors.q;
@@ -119,14 +125,16 @@ QueryPowers CentringStep::with_queries(const Contents& contents, int layer, cons
                            std::min(kFrameTokens - first_index, count)};
   if (counted.empty()) return powers;
   std::vector<float> queries;
-  append_floats(q, segment.batch, {segment.first + counted.begin, segment.first + counted.end}, queries);
+  append_floats(q, segment.batch, {segment.first + counted.begin, segment.first + counted.end},
+                queries);
   add_queries(powers, layout_of(layer).keys, static_cast<int>(q.shape[q.ndim - 2]), queries);
   return powers;
 }
 
 // The layer's earlier tokens are encoded again, from their copies where they have some.
-void CentringStep::fix_frame(const char* operation, Contents& contents, int layer, const Segment& segment,
-                             const StepTensors& tensors, QueryPowers powers) {
+void CentringStep::fix_frame(const char* operation, Contents& contents, int layer,
+                             const Segment& segment, const StepTensors& tensors,
+                             QueryPowers powers) {
   const LayerLayout& layout = layout_of(layer);
   PagedTokens& tokens = contents.tokens;
   const int64_t length = tokens.length(layer);
@@ -142,7 +150,9 @@ void CentringStep::fix_frame(const char* operation, Contents& contents, int laye
   const auto first_tokens = [&](const Tensor& stored, const Tensor* added) {
     std::vector<float> floats(earlier.begin * stored.shape[1] * stored.shape[2]);
     append_floats(stored, 0, {0, std::min(length, kFrameTokens) - earlier.begin}, floats);
-    if (added) append_floats(*added, segment.batch, {segment.first, segment.first + kFrameTokens - length}, floats);
+    if (added)
+      append_floats(*added, segment.batch, {segment.first, segment.first + kFrameTokens - length},
+                    floats);
     round_as_copies(floats);
     return floats;
   };
@@ -167,9 +177,11 @@ void CentringStep::fix_frame(const char* operation, Contents& contents, int laye
 }
 
 // `rows` has the first piece of the tokens, and the others all have copies.
-void CentringStep::encode_again(const Contents& contents, int layer, TokenRange tokens, const Codes& rows) {
+void CentringStep::encode_again(const Contents& contents, int layer, TokenRange tokens,
+                                const Codes& rows) {
   for (int64_t begin = 0; begin < tokens.end; begin += kPieceTokens) {
-    const TokenRange piece{std::max(begin, tokens.begin), std::min(begin + kPieceTokens, tokens.end)};
+    const TokenRange piece{std::max(begin, tokens.begin),
+                           std::min(begin + kPieceTokens, tokens.end)};
     if (begin > 0) reader(contents, layer).gather_exact_copies(piece, rows);
     store_centred(contents, layer, piece, rows);
   }

@@ -16,16 +16,16 @@ struct StepTensors {
   bool is_packed = false;  // If not, all segments have all the tokens of each.
 };
 
-// A centred layer's part in an append or an attend, for one sequence at a time. Its segment describes
-// the layer as it will be after the call.
+// A centred layer's part in an append or an attend, for one sequence at a time. Its segment
+// describes the layer as it will be after the call.
 class CentringStep {
  public:
   CentringStep(Storage& storage, Pager& pager, ExactStore& exact)
       : storage_(storage), pager_(pager), exact_(exact) {}
 
-  // Notes the queries, and fixes the frame if the new tokens reach kFrameTokens. An append followed by an attend
-  // ends with the frame of one call that does both, if the tokens have exact copies. It leaves the
-  // sequence whole, whether or not the step then succeeds.
+  // Notes the queries, and fixes the frame if the new tokens reach kFrameTokens. An append followed
+  // by an attend ends with the frame of one call that does both, if the tokens have exact copies.
+  // It leaves the sequence whole, whether or not the step then succeeds.
   void prepare(const char* operation, Contents& contents, int layer, const Segment& segment,
                const StepTensors& tensors);
   // Comes after the new tokens and their copies are stored. If they complete a cohort whose earlier
@@ -34,14 +34,18 @@ class CentringStep {
   void release_memory() noexcept { cohort_rows_ = {}; }
 
  private:
-  RowReader reader(const Contents& contents, int layer) const { return {storage_, exact_, contents, layer}; }
+  RowReader reader(const Contents& contents, int layer) const {
+    return {storage_, exact_, contents, layer};
+  }
   const LayerLayout& layout_of(int layer) const { return storage_.layout().layers[layer]; }
   TokenRange cohort_to_complete(const Contents& contents, int layer, int64_t new_length) const;
-  QueryPowers with_queries(const Contents& contents, int layer, const Segment& segment, const StepTensors& tensors) const;
+  QueryPowers with_queries(const Contents& contents, int layer, const Segment& segment,
+                           const StepTensors& tensors) const;
   void fix_frame(const char* operation, Contents& contents, int layer, const Segment& segment,
                  const StepTensors& tensors, QueryPowers powers);
   void encode_again(const Contents& contents, int layer, TokenRange tokens, const Codes& rows);
-  void append_floats(const Tensor& tensor, int64_t batch, TokenRange tokens, std::vector<float>& floats) const;
+  void append_floats(const Tensor& tensor, int64_t batch, TokenRange tokens,
+                     std::vector<float>& floats) const;
   void store_centred(const Contents& contents, int layer, TokenRange tokens, const Codes& rows);
 
   Storage& storage_;

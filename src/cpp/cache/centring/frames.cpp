@@ -58,8 +58,10 @@ void Frames::fix(int layer, std::vector<uint8_t> frame, HeapLedger& heap) {
   set(layer, {.frame = std::move(frame), .powers = {}}, heap);
 }
 
-void Frames::fix_until_queries(int layer, std::vector<uint8_t> frame, QueryPowers powers, HeapLedger& heap) {
-  set(layer, {.frame = std::move(frame), .powers = std::move(powers), .awaits_queries = true}, heap);
+void Frames::fix_until_queries(int layer, std::vector<uint8_t> frame, QueryPowers powers,
+                               HeapLedger& heap) {
+  set(layer, {.frame = std::move(frame), .powers = std::move(powers), .awaits_queries = true},
+      heap);
 }
 
 void Frames::set(int layer, Layer state, HeapLedger& heap) {

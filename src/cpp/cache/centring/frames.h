@@ -17,7 +17,8 @@ struct QueryPowers {
 };
 
 // A sequence's frame in each centred layer: see formats/cohorts.h. All its rows there are encoded
-// with that frame. It is all zeros, which changes no row, until it is *fixed*. Copies share the bytes.
+// with that frame. It is all zeros, which changes no row, until it is *fixed*. Copies share the
+// bytes.
 class Frames {
  public:
   explicit Frames(const Layout& layout);
@@ -39,7 +40,8 @@ class Frames {
 
   void set_query_powers(int layer, QueryPowers powers, HeapLedger& heap);
   void fix(int layer, std::vector<uint8_t> frame, HeapLedger& heap);
-  void fix_until_queries(int layer, std::vector<uint8_t> frame, QueryPowers powers, HeapLedger& heap);
+  void fix_until_queries(int layer, std::vector<uint8_t> frame, QueryPowers powers,
+                         HeapLedger& heap);
   void reset(int layer) noexcept { layers_[layer].reset(); }
   void reset() noexcept;
 

@@ -7,7 +7,7 @@
 namespace kvx::core {
 
 TransferJob transfer_job(const LayerPlanes& planes, const Codes& rows, Holding holding,
-                     std::span<const Segment> segments) {
+                         std::span<const Segment> segments) {
   const auto scales = [](const std::optional<Tensor>& tensor) {
     return tensor ? as_head_numbers(*tensor) : TensorRows{};
   };
@@ -37,22 +37,23 @@ void RowReader::gather(TokenRange range, const Codes& rows, Holding holding) con
 
 void RowReader::gather_exact_copies(TokenRange range, const Codes& rows) const {
   if (!layout().has_exact_copy) return;
-    const ExactCopy& copy = contents_.exact[layer_];
-    const int64_t first_end = std::min(range.end, copy.first_end());
-    const Segment first{.blocks = copy.slots().data(),
-                        .end = first_end,
-                        .count = std::max<int64_t>(first_end - range.begin, 0),
-                        .batch = 0,
-                        .first = 0};
-    const int64_t latest_begin = std::max(range.begin, copy.latest_begin());
-    const int64_t latest_end = std::max(range.end, latest_begin);
-    const Segment latest{.blocks = copy.slots().data(),
-                         .end = copy.first_end() + latest_end - copy.latest_begin(),
-                         .count = latest_end - latest_begin,
-                         .batch = 0,
-                         .first = latest_begin - range.begin};
-    const Segment segments[] = {first, latest};
-  exact_.manager(layer_).gather(transfer_job(exact_.planes(layer_), rows, Holding::kValues, segments));
+  const ExactCopy& copy = contents_.exact[layer_];
+  const int64_t first_end = std::min(range.end, copy.first_end());
+  const Segment first{.blocks = copy.slots().data(),
+                      .end = first_end,
+                      .count = std::max<int64_t>(first_end - range.begin, 0),
+                      .batch = 0,
+                      .first = 0};
+  const int64_t latest_begin = std::max(range.begin, copy.latest_begin());
+  const int64_t latest_end = std::max(range.end, latest_begin);
+  const Segment latest{.blocks = copy.slots().data(),
+                       .end = copy.first_end() + latest_end - copy.latest_begin(),
+                       .count = latest_end - latest_begin,
+                       .batch = 0,
+                       .first = latest_begin - range.begin};
+  const Segment segments[] = {first, latest};
+  exact_.manager(layer_).gather(
+      transfer_job(exact_.planes(layer_), rows, Holding::kValues, segments));
   exact_.manager(layer_).deliver();
 }
 

@@ -105,7 +105,8 @@ class RangeAccess {
   // The bytes of a centred row lie among its neighbours', and mean nothing without their centre.
   void check_has_own_codes() const {
     if (!layout_.is_centred()) return;
-    fail(checks_.operation, ": layer ", layer_, " is stored as kv4, whose tokens have no codes of their own.",
+    fail(checks_.operation, ": layer ", layer_,
+         " is stored as kv4, whose tokens have no codes of their own.",
          " Use read and write for the values, or fork and save to copy the bytes.");
   }
 

@@ -12,7 +12,10 @@ TokenRange unneeded_tokens(const Layout& layout, int layer_group, int64_t floor)
 }
 
 PagedTokens::PagedTokens(const Layout& layout)
-    : layout_(&layout), tables_(layout.layer_groups.size()), lengths_(layout.layers.size()), frames_(layout) {}
+    : layout_(&layout),
+      tables_(layout.layer_groups.size()),
+      lengths_(layout.layers.size()),
+      frames_(layout) {}
 
 PagedTokens::PagedTokens(const Layout& layout, const PrefixBlocks& prefix,
                          const std::function<int32_t(int, int64_t)>& block_at)

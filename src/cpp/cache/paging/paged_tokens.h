@@ -37,9 +37,9 @@ struct PrefixBlocks {
   std::vector<int64_t> first_blocks;
 };
 
-// Where one sequence's tokens are: a block table for each layer group, and a length and a frame for each layer.
-// A token's *index* counts all tokens, and its *place* only those that the table still holds.
-// Copying this shares no block: Pager::share does.
+// Where one sequence's tokens are: a block table for each layer group, and a length and a frame for
+// each layer. A token's *index* counts all tokens, and its *place* only those that the table still
+// holds. Copying this shares no block: Pager::share does.
 class PagedTokens {
  public:
   explicit PagedTokens(const Layout& layout);

@@ -317,16 +317,19 @@ void Storage::populate(int layer_group, int64_t first_block, int64_t count) noex
   manager_->populate(layout_.layer_groups[layer_group].layers, first_block * size, count * size);
 }
 
-void Storage::move(int layer_group, std::span<const SlotMove> moves, const Frames* frames) noexcept {
+void Storage::move(int layer_group, std::span<const SlotMove> moves,
+                   const Frames* frames) noexcept {
   move_layers(layout_.layer_groups[layer_group].layers, moves, frames);
 }
 
-void Storage::move_layers(std::span<const int> layers, std::span<const SlotMove> moves, const Frames* frames) noexcept {
+void Storage::move_layers(std::span<const int> layers, std::span<const SlotMove> moves,
+                          const Frames* frames) noexcept {
   if (moves.empty()) return;
   manager_->move(layers, moves);
   for (size_t i = 0; layout_.cohort_tokens > 0 && i < layers.size(); ++i) {
     const int layer = layers[i];
-    if (layout_.layers[layer].is_centred()) manager_->move_centred(layer, moves, frames ? (*frames)[layer] : Frame{});
+    if (layout_.layers[layer].is_centred())
+      manager_->move_centred(layer, moves, frames ? (*frames)[layer] : Frame{});
   }
 }
 

@@ -76,7 +76,8 @@ class Storage {
   // These two do what KVCacheManager's do, in each of a layer group's layers. Moves that do not go
   // from the start of a block to that of another are of one sequence, and need its frames.
   void populate(int layer_group, int64_t first_block, int64_t count) noexcept;
-  void move(int layer_group, std::span<const SlotMove> moves, const Frames* frames = nullptr) noexcept;
+  void move(int layer_group, std::span<const SlotMove> moves,
+            const Frames* frames = nullptr) noexcept;
 
   // Gives the pages of free blocks back to the system. `trim` waits until they are enough to
   // matter.
@@ -135,7 +136,8 @@ class Storage {
   void grow(int layer_group, int64_t needed);
   void resize(int layer_group, int64_t blocks);
   void reserve_addresses(int layer) const;
-  void move_layers(std::span<const int> layers, std::span<const SlotMove> moves, const Frames* frames) noexcept;
+  void move_layers(std::span<const int> layers, std::span<const SlotMove> moves,
+                   const Frames* frames) noexcept;
   void spill_next_layer();
   void discard(int layer, int64_t first_block, int64_t count) noexcept;
   template <class Action>

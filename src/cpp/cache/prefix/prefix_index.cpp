@@ -73,7 +73,8 @@ uint64_t PrefixIndex::hash_of(const Node* parent, std::string_view label) {
 
 // The hash only finds candidates. Comparing the labels means that no collision can give a hit.
 template <class Visit>
-void PrefixIndex::for_children(const Node* parent, std::string_view label, const Visit& visit) const {
+void PrefixIndex::for_children(const Node* parent, std::string_view label,
+                               const Visit& visit) const {
   const auto [begin, end] = by_hash_.equal_range(hash_of(parent, label));
   for (auto entry = begin; entry != end; ++entry) {
     Node* const node = entry->second;
@@ -88,7 +89,8 @@ PrefixIndex::Node* PrefixIndex::find_child(const Node* parent, std::string_view 
   return found;
 }
 
-PrefixIndex::Node* PrefixIndex::add_child(Node* parent, std::string_view label, const Frames& frames) {
+PrefixIndex::Node* PrefixIndex::add_child(Node* parent, std::string_view label,
+                                          const Frames& frames) {
   // The node starts in a list of its own, so that a failed allocation leaves no trace.
   std::list<Node> added;
   added.push_back({.parent = parent,
@@ -111,7 +113,8 @@ PrefixIndex::Node* PrefixIndex::add_child(Node* parent, std::string_view label, 
 int64_t PrefixIndex::heap_bytes(const Node& node) {
   constexpr int64_t kLinkBytes = 7 * sizeof(void*);
   const int64_t own_bytes = sizeof(Node) + node.label.size() + node.blocks.size() * sizeof(int32_t);
-  const int64_t frame_bytes = node.frames ? sizeof(Frames) + node.frames->heap_bytes() + 2 * kAllocationBytes : 0;
+  const int64_t frame_bytes =
+      node.frames ? sizeof(Frames) + node.frames->heap_bytes() + 2 * kAllocationBytes : 0;
   return own_bytes + frame_bytes + kLinkBytes + 4 * kAllocationBytes;
 }
 
@@ -120,7 +123,8 @@ void PrefixIndex::charge(int64_t bytes) noexcept {
   storage_.heap().add(bytes);
 }
 
-PrefixIndex::Path PrefixIndex::find(TokenIds tokens, std::string_view salt, const Frames* frames) const {
+PrefixIndex::Path PrefixIndex::find(TokenIds tokens, std::string_view salt,
+                                    const Frames* frames) const {
   Path longest;
   Node* const root = find_child(nullptr, salt);
   if (!root) return longest;
@@ -140,7 +144,8 @@ PrefixIndex::Path PrefixIndex::find(TokenIds tokens, std::string_view salt, cons
   return longest;
 }
 
-PrefixIndex::Path PrefixIndex::insert(TokenIds tokens, std::string_view salt, const Frames& frames) {
+PrefixIndex::Path PrefixIndex::insert(TokenIds tokens, std::string_view salt,
+                                      const Frames& frames) {
   Path path = find(tokens, salt, &frames);
   std::vector<Node*>& nodes = path.nodes_;
   const size_t depths = tokens.size() / layout_.block_size + 1;

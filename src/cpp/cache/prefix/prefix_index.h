@@ -18,14 +18,15 @@ namespace kvx::core {
 
 // The published prefixes, as a tree with a root for each salt and a node for each block of tokens.
 // A node is one more holder of its blocks, so no sequence writes to them. Blocks that were encoded
-// with different frames never join: each set of frames has a first block of its own, and a tree below it.
+// with different frames never join: each set of frames has a first block of its own, and a tree
+// below it.
 class PrefixIndex final : public Evictor {
   struct Node {
     Node* parent;
-    uint64_t hash;                // of the label and of all labels before it
-    std::string label;            // the salt, or the bytes of the token ids
-    std::vector<int32_t> blocks;  // for each layer group; kNoBlock where it has none
-    ExactSlots exact = {};        // of its share of the first tokens, or empty
+    uint64_t hash;                              // of the label and of all labels before it
+    std::string label;                          // the salt, or the bytes of the token ids
+    std::vector<int32_t> blocks;                // for each layer group; kNoBlock where it has none
+    ExactSlots exact = {};                      // of its share of the first tokens, or empty
     std::unique_ptr<const Frames> frames = {};  // of a first block, if any layer is centred
     int64_t children = 0;
     int32_t depth = 0;          // 0 for a root
@@ -58,8 +59,8 @@ class PrefixIndex final : public Evictor {
 
   // ---- For prefixes that come from a store, block by block ----
 
-  // Finds the nodes of the tokens' whole blocks, as far as they are known. Without `frames`, it takes
-  // those that reach furthest.
+  // Finds the nodes of the tokens' whole blocks, as far as they are known. Without `frames`, it
+  // takes those that reach furthest.
   Path find(TokenIds tokens, std::string_view salt, const Frames* frames = nullptr) const;
   // Also adds the others, which hold nothing yet. The caller must `touch` the result.
   Path insert(TokenIds tokens, std::string_view salt, const Frames& frames);

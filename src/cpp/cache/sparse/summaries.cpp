@@ -15,7 +15,8 @@ void check_has_summaries(const char* operation, const Layout& layout, int layer)
   fail(operation, ": the cache keeps no anchors or importance. Build it with sparse=kvx.Sparse().");
 }
 
-void summarize_blocks(Storage& storage, int layer, std::span<const int32_t> blocks, const Frames& frames) {
+void summarize_blocks(Storage& storage, int layer, std::span<const int32_t> blocks,
+                      const Frames& frames) {
   if (storage.layout().layers[layer].summaries.count == 0) return;
   const LayerPlanes planes = storage.manager().planes(layer);
   storage.manager().summarize({planes.keys, planes.summaries, blocks, frames[layer]});

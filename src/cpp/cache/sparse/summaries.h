@@ -13,7 +13,8 @@ namespace kvx::core {
 void check_has_summaries(const char* operation, const Layout& layout, int layer);
 
 // Makes the anchors of full blocks.
-void summarize_blocks(Storage& storage, int layer, std::span<const int32_t> blocks, const Frames& frames);
+void summarize_blocks(Storage& storage, int layer, std::span<const int32_t> blocks,
+                      const Frames& frames);
 // Does so for those that hold any of the `changed` tokens, in a layer of `length` tokens.
 void refresh_anchors(Storage& storage, const PagedTokens& tokens, int layer, TokenRange changed,
                      int64_t length);

@@ -23,6 +23,7 @@ KVX_END_TARGET
 
 namespace kvx::cpu {
 extern const Kernels avx2_kernels = avx2::make_kernels<avx2::kPlainVariant>("avx2");
-extern const Kernels avx_vnni_kernels = avx2::make_kernels<avx2::kVnniVariant<avx2::Vnni>>("avx-vnni");
-}
+extern const Kernels avx_vnni_kernels =
+    avx2::make_kernels<avx2::kVnniVariant<avx2::Vnni>>("avx-vnni");
+}  // namespace kvx::cpu
 #endif

@@ -47,15 +47,17 @@ template <bool kIsUnsigned>
 KVX_INLINE Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
   const __m256i first = _mm256_packs_epi32((__m256i)a, (__m256i)b);
   const __m256i second = _mm256_packs_epi32((__m256i)c, (__m256i)d);
-  return (Ints)(kIsUnsigned ? _mm256_packus_epi16(first, second) : _mm256_packs_epi16(first, second));
+  return (Ints)(kIsUnsigned ? _mm256_packus_epi16(first, second)
+                            : _mm256_packs_epi16(first, second));
 }
 
 KVX_INLINE Shorts byte_pair_products(Ints unsigned_bytes, Ints signed_bytes) {
   return (Shorts)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
 }
 KVX_INLINE __m256i load_two_pieces(const std::byte* first, const std::byte* second) {
-  return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(first))),
-                                 _mm_loadu_si128(reinterpret_cast<const __m128i*>(second)), 1);
+  return _mm256_inserti128_si256(
+      _mm256_castsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(first))),
+      _mm_loadu_si128(reinterpret_cast<const __m128i*>(second)), 1);
 }
 
 }  // namespace kvx::KVX_ISA

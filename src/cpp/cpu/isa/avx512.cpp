@@ -29,6 +29,7 @@ KVX_END_TARGET
 
 namespace kvx::cpu {
 extern const Kernels avx512_kernels = avx512::make_kernels<avx512::kPlainVariant>("avx512");
-extern const Kernels avx512_vnni_kernels = avx512::make_kernels<avx512::kVnniVariant<avx512::Vnni>>("avx512-vnni");
-}
+extern const Kernels avx512_vnni_kernels =
+    avx512::make_kernels<avx512::kVnniVariant<avx512::Vnni>>("avx512-vnni");
+}  // namespace kvx::cpu
 #endif

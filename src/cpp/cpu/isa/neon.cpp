@@ -7,8 +7,8 @@
 #define KVX_LANES 4
 #include "cpu/isa/types.h"
 
-// These use only what every 64-bit Arm has, except for those in assembly. portable.cpp says what each
-// of these means.
+// These use only what every 64-bit Arm has, except for those in assembly. portable.cpp says what
+// each of these means.
 namespace kvx::neon {
 
 inline constexpr int kAccumulators = 16;
@@ -46,7 +46,8 @@ template <bool kIsUnsigned>
 KVX_INLINE Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
   const Shorts first = __builtin_shufflevector((Shorts)a, (Shorts)b, 0, 2, 4, 6, 8, 10, 12, 14);
   const Shorts second = __builtin_shufflevector((Shorts)c, (Shorts)d, 0, 2, 4, 6, 8, 10, 12, 14);
-  return (Ints)__builtin_shufflevector((Octets)first, (Octets)second, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+  return (Ints)__builtin_shufflevector((Octets)first, (Octets)second, 0, 2, 4, 6, 8, 10, 12, 14, 16,
+                                       18, 20, 22, 24, 26, 28, 30);
 }
 
 // Newer instructions are in assembly, so that the compiler may use none of them anywhere else.

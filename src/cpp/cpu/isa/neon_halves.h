@@ -1,5 +1,6 @@
-// The decode kernel's loops for float16 on Arm CPUs with FMLAL, which multiplies two float16 numbers
-// and adds the product to a float. Queries and weights are rounded to float16, and no code is widened.
+// The decode kernel's loops for float16 on Arm CPUs with FMLAL, which multiplies two float16
+// numbers and adds the product to a float. Queries and weights are rounded to float16, and no code
+// is widened.
 #pragma once
 
 namespace kvx::neon {
@@ -21,8 +22,12 @@ struct HalfLoads : Loads<Float16> {
 // Adds 8 values times one lane of `weights` to two vectors of sums.
 template <int kLane>
 KVX_INLINE void add_weighted_halves(Floats* sums, Shorts values, Shorts weights) {
-  asm(KVX_ALLOW_NEWER "fmlal %0.4s, %1.4h, %2.h[%c3]" : "+w"(sums[0]) : "w"(values), "x"(weights), "i"(kLane));
-  asm(KVX_ALLOW_NEWER "fmlal2 %0.4s, %1.4h, %2.h[%c3]" : "+w"(sums[1]) : "w"(values), "x"(weights), "i"(kLane));
+  asm(KVX_ALLOW_NEWER "fmlal %0.4s, %1.4h, %2.h[%c3]"
+      : "+w"(sums[0])
+      : "w"(values), "x"(weights), "i"(kLane));
+  asm(KVX_ALLOW_NEWER "fmlal2 %0.4s, %1.4h, %2.h[%c3]"
+      : "+w"(sums[1])
+      : "w"(values), "x"(weights), "i"(kLane));
 }
 
 // A tile's weights as float16. Each row's have a unit, so that a faint tile does not underflow.
@@ -51,8 +56,8 @@ struct HalfWeights {
 
 // Adds the values at an offset in the tokens that one vector of weights is for.
 template <int kRows, int kParts, int... kLane>
-KVX_INLINE void add_half_tokens(Floats (&totals)[kRows][kParts], const std::byte* const* slots, int64_t at,
-                                Shorts weights, std::integer_sequence<int, kLane...>) {
+KVX_INLINE void add_half_tokens(Floats (&totals)[kRows][kParts], const std::byte* const* slots,
+                                int64_t at, Shorts weights, std::integer_sequence<int, kLane...>) {
   constexpr int kPadded = padded_rows(kRows);
   const auto add_lane = [&]<int kIndex>() __attribute__((always_inline)) {
     if constexpr (kIndex % kPadded < kRows) {
@@ -82,12 +87,14 @@ void accumulate_halves(const Tile& tile, int64_t offset, const Groups& groups, c
       KVX_UNROLL
       for (int t = 0; t < kTile; t += rounded.kTokensPerVector) {
         add_half_tokens(totals, tile.slots + t, start + first * sizeof(uint16_t),
-                        load<Shorts>(rounded.halves + t * kPadded), std::make_integer_sequence<int, 2 * kLanes>{});
+                        load<Shorts>(rounded.halves + t * kPadded),
+                        std::make_integer_sequence<int, 2 * kLanes>{});
       }
       KVX_UNROLL
       for (int i = 0; i < kRows * kParts; ++i) {
         float* const at = sums + i / kParts * kGroupValues + first + i % kParts * kLanes;
-        store(at, mul_add(totals[i / kParts][i % kParts], splat(rounded.units[i / kParts]), load(at)));
+        store(at,
+              mul_add(totals[i / kParts][i % kParts], splat(rounded.units[i / kParts]), load(at)));
       }
     }
   }
@@ -101,7 +108,8 @@ inline constexpr TileCodec kHalfCodec{
     .uses_halves = true,
     .score = {score_tile<HalfLoads, 1, false>, score_tile<HalfLoads, 2, false>,
               score_tile<HalfLoads, 3, false>, score_tile<HalfLoads, 4, false>},
-    .accumulate = {accumulate_halves<1>, accumulate_halves<2>, accumulate_halves<3>, accumulate_halves<4>}};
+    .accumulate = {accumulate_halves<1>, accumulate_halves<2>, accumulate_halves<3>,
+                   accumulate_halves<4>}};
 
 inline const TileCodec& half_tile_codec(const StoredRows& stored, Precision precision) {
   const bool rounds = precision == Precision::kFast && stored.format == Format::kFloat16;

@@ -34,23 +34,28 @@ struct DotProducts : LikeSignedProducts<DotProducts<kIsUnsigned>, kIsUnsigned> {
     for (int row = 0; row < kRows; ++row) {
       const Ints four_steps = load<Ints>(factors + row * kSteps + kStep / 4 * 4);
       KVX_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[row][v] = dot<kStep % 4>(sums[row][v], codes[0][v], four_steps);
+      for (int v = 0; v < kVectors; ++v)
+        sums[row][v] = dot<kStep % 4>(sums[row][v], codes[0][v], four_steps);
     }
   }
 
   template <int kLane>
   KVX_INLINE static Ints dot(Ints sums, Ints codes, Ints factors) {
     if constexpr (kIsUnsigned) {
-      asm(KVX_ALLOW_NEWER "udot %0.4s, %1.16b, %2.4b[%c3]" : "+w"(sums) : "w"(codes), "w"(factors), "i"(kLane));
+      asm(KVX_ALLOW_NEWER "udot %0.4s, %1.16b, %2.4b[%c3]"
+          : "+w"(sums)
+          : "w"(codes), "w"(factors), "i"(kLane));
     } else {
-      asm(KVX_ALLOW_NEWER "sdot %0.4s, %1.16b, %2.4b[%c3]" : "+w"(sums) : "w"(codes), "w"(factors), "i"(kLane));
+      asm(KVX_ALLOW_NEWER "sdot %0.4s, %1.16b, %2.4b[%c3]"
+          : "+w"(sums)
+          : "w"(codes), "w"(factors), "i"(kLane));
     }
     return sums;
   }
 };
 
-// i8mm multiplies two rows with two columns, over two steps. Until arrange_totals, sums[row + half][v]
-// holds the rows `row` and `row + 1` in that half of the vector's columns.
+// i8mm multiplies two rows with two columns, over two steps. Until arrange_totals, sums[row +
+// half][v] holds the rows `row` and `row + 1` in that half of the vector's columns.
 template <bool kIsUnsigned>
 struct MatrixProducts : LikeSignedProducts<MatrixProducts<kIsUnsigned>, kIsUnsigned> {
   static constexpr int kStepsAtOnce = 2;
@@ -105,6 +110,7 @@ struct MatrixProducts : LikeSignedProducts<MatrixProducts<kIsUnsigned>, kIsUnsig
 };
 
 template <template <bool> class Products>
-inline constexpr const IntegerLoops& kLoopsOf = kIntegerLoops<Products<false>, Products<false>, Products<true>>;
+inline constexpr const IntegerLoops& kLoopsOf =
+    kIntegerLoops<Products<false>, Products<false>, Products<true>>;
 
 }  // namespace kvx::neon

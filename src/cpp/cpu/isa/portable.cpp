@@ -82,7 +82,8 @@ template <bool kIsUnsigned>
 KVX_INLINE Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
   const Shorts first = __builtin_shufflevector((Shorts)a, (Shorts)b, 0, 2, 4, 6, 8, 10, 12, 14);
   const Shorts second = __builtin_shufflevector((Shorts)c, (Shorts)d, 0, 2, 4, 6, 8, 10, 12, 14);
-  return (Ints)__builtin_shufflevector((Octets)first, (Octets)second, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+  return (Ints)__builtin_shufflevector((Octets)first, (Octets)second, 0, 2, 4, 6, 8, 10, 12, 14, 16,
+                                       18, 20, 22, 24, 26, 28, 30);
 }
 
 }  // namespace kvx::portable
@@ -107,7 +108,8 @@ struct ByteProducts : WordProducts<ByteProducts> {
   }
 };
 
-inline constexpr Variant kVariant{kIntegerLoops<ByteProducts, ByteProducts, ByteProducts, false>, tile_codec<false>};
+inline constexpr Variant kVariant{kIntegerLoops<ByteProducts, ByteProducts, ByteProducts, false>,
+                                  tile_codec<false>};
 
 }  // namespace kvx::portable
 

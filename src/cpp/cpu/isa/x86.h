@@ -25,8 +25,8 @@ struct NibbleProducts : WordProducts<NibbleProducts> {
   KVX_INLINE static Ints widen(Shorts sums) { return dot_add(sums, Shorts{} + 1, Ints{}); }
 };
 
-// Factors of under 7 bits would be too coarse for a query. But the instruction that widens the shorts
-// also multiplies them, which gives each two factors a scale of their own at no cost.
+// Factors of under 7 bits would be too coarse for a query. But the instruction that widens the
+// shorts also multiplies them, which gives each two factors a scale of their own at no cost.
 struct ByteKeyProducts : WordProducts<ByteKeyProducts> {
   static constexpr int kGreatestFactor = INT8_MAX;
   static constexpr bool kHasUnsignedFactors = false;
@@ -39,7 +39,9 @@ struct ByteKeyProducts : WordProducts<ByteKeyProducts> {
 };
 
 struct ByteValueProducts : WordProducts<ByteValueProducts> {
-  static constexpr int kGreatestFactor = 128;
+  // Rounding may add 1 to it.
+  static constexpr int kGreatestFactor = 254;
+  static constexpr bool kLimitsPairs = true;
   static constexpr bool kHasUnsignedFactors = true;
   static constexpr bool kFlipsCodes = false;
 
@@ -61,13 +63,11 @@ struct VnniProducts : WordProducts<VnniProducts<Vnni, kIsUnsigned>> {
 };
 
 inline constexpr Variant kPlainVariant{
-    kIntegerLoops<NibbleProducts, ByteKeyProducts, ByteValueProducts>,
-    tile_codec<false>};
+    kIntegerLoops<NibbleProducts, ByteKeyProducts, ByteValueProducts>, tile_codec<false>};
 
 template <class Vnni>
 inline constexpr Variant kVnniVariant{
-    kIntegerLoops<VnniProducts<Vnni, false>, VnniProducts<Vnni, false>,
-                  VnniProducts<Vnni, true>>,
+    kIntegerLoops<VnniProducts<Vnni, false>, VnniProducts<Vnni, false>, VnniProducts<Vnni, true>>,
     tile_codec<false>};
 
 }  // namespace kvx::KVX_ISA

@@ -75,7 +75,8 @@ class CentredHead {
       const int64_t to = move.to + i;
       const int64_t from = move.from + i;
       if (cohorts_.member_of(to | from) == 0 && move.count - i >= cohorts_.tokens) {
-        std::memmove(stored_.record(to, head_), stored_.record(from, head_), cohorts_.record_bytes());
+        std::memmove(stored_.record(to, head_), stored_.record(from, head_),
+                     cohorts_.record_bytes());
         i += cohorts_.tokens - 1;
         continue;
       }
@@ -123,7 +124,8 @@ class CentredHead {
     std::memmove(target + cohorts_.scale_at(place), source + cohorts_.scale_at(member), 2);
     target[cohorts_.multiple_at(place)] = source[cohorts_.multiple_at(member)];
     if (place == 0 && member == 0) {
-      std::memmove(target + cohorts_.centre_at(), source + cohorts_.centre_at(), padded(stored_.dim));
+      std::memmove(target + cohorts_.centre_at(), source + cohorts_.centre_at(),
+                   padded(stored_.dim));
     }
   }
 

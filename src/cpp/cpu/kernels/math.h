@@ -182,22 +182,28 @@ KVX_INLINE Floats exp(Floats x) {
 template <int kCount>
 KVX_INLINE void exp_each(Floats (&x)[kCount]) {
   // The minimax polynomial for 2^r, with r within 1/2 of 0. The highest power comes first.
-  constexpr float kTerms[] = {0.00957010191f, 0.0559178603f, 0.240247448f, 0.693121815f, 0.999999261f};
+  constexpr float kTerms[] = {0.00957010191f, 0.0559178603f, 0.240247448f, 0.693121815f,
+                              0.999999261f};
   Floats rounded[kCount];
   Floats series[kCount];
   KVX_UNROLL
-  for (int i = 0; i < kCount; ++i) rounded[i] = in_register(mul_add(x[i], splat(1.44269504f), splat(kRounder + 127)));
+  for (int i = 0; i < kCount; ++i) {
+    // The power of 2 for -88 has an exponent of 0, and so is 0.
+    x[i] = x[i] < -69.0f ? splat(-88.0f) : x[i];
+    rounded[i] = in_register(mul_add(x[i], splat(1.44269504f), splat(kRounder + 127)));
+  }
   KVX_UNROLL
   for (int i = 0; i < kCount; ++i) {
     const Floats whole = (kRounder + 127) - rounded[i];
-    rounded[i] = x[i] < -69.0f ? Floats{} : (Floats)((Bits)rounded[i] << 23);
+    rounded[i] = (Floats)((Bits)rounded[i] << 23);
     x[i] = in_register(mul_add(x[i], splat(1.44269504f), whole));
   }
   KVX_UNROLL
   for (int term = 1; term < 5; ++term) {
     KVX_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      series[i] = in_register(mul_add(term == 1 ? splat(kTerms[0]) : series[i], x[i], splat(kTerms[term])));
+      series[i] =
+          in_register(mul_add(term == 1 ? splat(kTerms[0]) : series[i], x[i], splat(kTerms[term])));
     }
   }
   KVX_UNROLL

@@ -117,7 +117,8 @@ inline void store_cohort(const StoredRows& stored, const TensorRows& rows, const
   RowBuffer centre;
   const auto read = [&](int member) {
     tensor.read(rows.at(segment.batch, segment.first + first + member, head), 1, row.values);
-    for (int i = 0; i < stored.dim; i += kLanes) store(row.values + i, Kv4::admit(load(row.values + i)));
+    for (int i = 0; i < stored.dim; i += kLanes)
+      store(row.values + i, Kv4::admit(load(row.values + i)));
   };
   const bool is_whole = count == stored.cohorts.tokens;
   if (is_whole) {
@@ -125,7 +126,8 @@ inline void store_cohort(const StoredRows& stored, const TensorRows& rows, const
     for (int member = 0; member < count; ++member) {
       read(member);
       for (int i = 0; i < stored.dim; i += kLanes) {
-        store(centre.values + i, load(centre.values + i) + Kv4::share_of_centre(load(row.values + i)));
+        store(centre.values + i,
+              load(centre.values + i) + Kv4::share_of_centre(load(row.values + i)));
       }
     }
     target.make_centre(centre.values, stored.record(slot, head) + stored.cohorts.centre_at());
@@ -139,7 +141,8 @@ inline void store_cohort(const StoredRows& stored, const TensorRows& rows, const
   }
 }
 
-inline void store_centred(const StoredRows& stored, const TensorRows& rows, const Segment& segment) {
+inline void store_centred(const StoredRows& stored, const TensorRows& rows,
+                          const Segment& segment) {
   for (int64_t first = 0; first < segment.count;) {
     const int member = stored.cohorts.member_of(segment.end - segment.count + first);
     const int count =

@@ -76,7 +76,8 @@ struct TaskView {
   void read_query(int head, int row, float* values) const {
     RowConverter(job.q, job.keys.dim).read(row_of(job.q, head, row), job.rule.scale, values);
     if (job.keys.is_centred()) {
-      CentredHead(job.keys, task.segment->frame, task.first_head + head).apply_balance<true>(values);
+      CentredHead(job.keys, task.segment->frame, task.first_head + head)
+          .apply_balance<true>(values);
     }
     if (job.keys.rotated) rotate_row(values, job.keys.dim);
   }

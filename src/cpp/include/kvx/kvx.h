@@ -358,7 +358,7 @@ typedef struct kvx_pool_options {
   int64_t window, sink_tokens;           /* 0 for none */
   const char *key_format, *value_format; /* null to go by the pool's dtype */
   int64_t alibi_from_mask;               /* 1 if ALiBi's slopes multiply the mask, as in ggml */
-  const char* precision; /* "exact" or "fast"; null for "exact" */
+  const char* precision;                 /* "exact" or "fast"; null for "exact" */
 } kvx_pool_options;
 
 static inline kvx_pool_options kvx_pool_defaults(void) {

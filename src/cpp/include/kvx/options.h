@@ -13,14 +13,24 @@
 
 namespace kvx {
 
-enum class Format : uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kFp8, kQ8_0, kQ4_0, kInt4, kKv4 };
+enum class Format : uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt8,
+  kFp8,
+  kQ8_0,
+  kQ4_0,
+  kInt4,
+  kKv4
+};
 
 KVX_API std::string_view format_name(Format format);
 // Ignores case, and knows the usual short names, such as "bf16".
 KVX_API Format parse_format(std::string_view name);
 
-// How closely attention computes on the stored values. With kFast, the error of its arithmetic stays
-// below the format's own.
+// How closely attention computes on the stored values. With kFast, the error of its arithmetic
+// stays below the format's own.
 enum class Precision : uint8_t { kExact, kFast };
 
 KVX_API std::string_view precision_name(Precision precision);

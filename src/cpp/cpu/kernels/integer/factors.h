@@ -22,10 +22,12 @@ KVX_INLINE void pack(const Ints (&x)[kSlabVectors], int32_t* to) {
 #endif
 }
 
-// The fine unit is the coarse one over this. What a signed factor leaves over is within half a unit.
+// The fine unit is the coarse one over this. What a signed factor leaves over is within half a
+// unit.
 inline constexpr float kSignedFineSteps = 2 * INT8_MAX;
 template <class Products>
-inline constexpr float kFineSteps = Products::kHasUnsignedFactors ? Products::kGreatestFactor : kSignedFineSteps;
+inline constexpr float kFineSteps =
+    Products::kHasUnsignedFactors ? Products::kGreatestFactor / (Products::kLimitsPairs ? 2 : 1) : kSignedFineSteps;
 
 // Rounds 32 numbers, which are in units, and returns their sums lane by lane. With kLeavesRest, it
 // replaces them with what is left over, in fine units.
@@ -43,13 +45,14 @@ KVX_INLINE Ints round_factors(Floats (&x)[kSlabVectors], int32_t* to) {
   return sums;
 }
 
-// Where pairs of factors have scales, a query's magnitudes add up to this many units. The sum of its
-// products with codes of up to 255 then fits in 32 bits, and no scale passes 16 bits.
+// Where pairs of factors have scales, a query's magnitudes add up to this many units. The sum of
+// its products with codes of up to 255 then fits in 32 bits, and no scale passes 16 bits.
 inline constexpr float kUnitsOfScaledPairs = 4e6;
 
-// The same for factors whose pairs have scales, which it writes to `scales_at`. It returns their sums
-// in units, and always leaves the rest.
-KVX_INLINE Floats round_pairs(Floats (&x)[kSlabVectors], Ints (&factors)[kSlabVectors], int32_t* scales_at) {
+// The same for factors whose pairs have scales, which it writes to `scales_at`. It returns their
+// sums in units, and always leaves the rest.
+KVX_INLINE Floats round_pairs(Floats (&x)[kSlabVectors], Ints (&factors)[kSlabVectors],
+                              int32_t* scales_at) {
   // Once they are rounded, a pair's magnitudes add up to at most 128.
   constexpr float kGreatestPair = 126.5f;
   Floats sums{};
@@ -62,7 +65,8 @@ KVX_INLINE Floats round_pairs(Floats (&x)[kSlabVectors], Ints (&factors)[kSlabVe
     const Floats rounded = to_floats(factors[v] * scale);
     sums += rounded;
     x[v] = (x[v] - rounded) * kSignedFineSteps;
-    for (int i = 0; i < kLanes; i += 2) scales[(v * kLanes + i) / 2] = static_cast<int16_t>(scale[i]);
+    for (int i = 0; i < kLanes; i += 2)
+      scales[(v * kLanes + i) / 2] = static_cast<int16_t>(scale[i]);
   }
   std::memcpy(scales_at, scales, sizeof scales);
   return sums;
@@ -86,8 +90,8 @@ void round_query_slab(const float* query, int32_t* coarse, int32_t* fine, float 
   }
 }
 
-// The greatest magnitude of each row's numbers.
-template <int kRows, class Number>
+// The greatest magnitude of each row's numbers or, with kOfPairs, of the sums of two neighbours.
+template <int kRows, bool kOfPairs, class Number>
 KVX_INLINE Floats sizes_of_rows(const Number& number) {
   // With this floor, no reciprocal overflows.
   constexpr float kLeastSize = 1e-33f;
@@ -95,24 +99,25 @@ KVX_INLINE Floats sizes_of_rows(const Number& number) {
   KVX_UNROLL
   for (int row = 0; row < kIntegerRows; ++row) {
     sizes[row] = splat(kLeastSize);
+    if (row >= kRows) continue;
     KVX_UNROLL
-    for (int v = 0; v < (row < kRows ? kSlabVectors : 0); ++v) {
-      const Floats size = magnitude(number(row, v));
-      sizes[row] = max(size, sizes[row]);
+    for (int v = 0; v < kSlabVectors; ++v) {
+      const Floats x = number(row, v);
+      sizes[row] = max(kOfPairs ? x + shuffle<Blend<0, 1>>(x, x) : magnitude(x), sizes[row]);
     }
   }
   return max_of_four(sizes);
 }
 
-// Rounds weights[row][token] times scales[token], in a coarse pass and, for the rows that have a bit
-// in `refined`, a fine one. `offsets[row]` loses the products with `zero`, a code's excess.
+// Rounds weights[row][token] times scales[token], in a coarse pass and, for the rows that have a
+// bit in `refined`, a fine one. `offsets[row]` loses the products with `zero`, a code's excess.
 template <class Products, int kRows>
 void round_weights(const float* weights, const float* scales, unsigned refined, float zero,
                    Floats* offsets, RoundedWeights& coarse_pass, RoundedWeights& fine_pass) {
   const auto scaled = [&](int row, int v) __attribute__((always_inline)) {
     return load(weights + row * kSlab + v * kLanes) * load(scales + v * kLanes);
   };
-  const Floats sizes = sizes_of_rows<kRows>(scaled);
+  const Floats sizes = sizes_of_rows<kRows, Products::kLimitsPairs>(scaled);
   const Floats units = sizes * (1.0f / Products::kGreatestFactor);
   alignas(64) float reciprocals[kLanes];
   store(reciprocals, float{Products::kGreatestFactor} / sizes);

@@ -55,7 +55,8 @@ class IntegerKernel : TaskView {
         run_tile({token, std::min(token + kSlab, run.end)});
       }
     }
-    for (int index = 0; index < task.heads * bundles_; ++index) write(bundle_list_[index], partials);
+    for (int index = 0; index < task.heads * bundles_; ++index)
+      write(bundle_list_[index], partials);
     return true;
   }
 
@@ -70,8 +71,8 @@ class IntegerKernel : TaskView {
     float* query_sums;         // [span][row], for keys with offsets
     float* queries;            // [slab][row][channel], for centred keys
     float* sums;               // [slab][row][column]
-    Floats* offsets;           // [span][row]: the lanes add up to what each of the span's sums lacks
-    float* end;                // of all these arrays, which lie together
+    Floats* offsets;  // [span][row]: the lanes add up to what each of the span's sums lacks
+    float* end;       // of all these arrays, which lie together
   };
 
   template <class Loops>
@@ -230,7 +231,8 @@ class IntegerKernel : TaskView {
     multiply(keys_.all_slabs(), rows.passes[0], keys_.scales(0),
              centres.empty() ? kZeros : centres[0].multiples, products, scores_, prefetch_);
     if (rows.has_fine_queries) {
-      multiply(keys_.all_slabs(), rows.passes[1], keys_.scales(0), nullptr, nullptr, scores_, prefetch_);
+      multiply(keys_.all_slabs(), rows.passes[1], keys_.scales(0), nullptr, nullptr, scores_,
+               prefetch_);
     }
     for (size_t index = 1; index < centres.size(); ++index) {
       store(products, products_with(rows, centres[index]));
@@ -241,19 +243,22 @@ class IntegerKernel : TaskView {
     }
   }
 
-  // A centre can be far larger than the rest of a key, so it meets the queries before their rounding.
+  // A centre can be far larger than the rest of a key, so it meets the queries before their
+  // rounding.
   KVX_INLINE Floats products_with(const Bundle& rows, const TileCentre& centre) {
     Floats dots[2][kIntegerRows] = {};
     const float* queries = rows.queries;
     const std::byte* values = centre.values;
-    for (int slab = 0; slab < keys_.slabs; ++slab, queries += kIntegerRows * kSlab, values += kSlab) {
+    for (int slab = 0; slab < keys_.slabs;
+         ++slab, queries += kIntegerRows * kSlab, values += kSlab) {
       prefetch_.fetch<1>();
       KVX_UNROLL
       for (int v = 0; v < kSlabVectors; ++v) {
         const Floats value = to_floats(load_int8(values + v * kLanes));
         KVX_UNROLL
         for (int row = 0; row < kIntegerRows; ++row) {
-          dots[v % 2][row] = mul_add(load(queries + row * kSlab + v * kLanes), value, dots[v % 2][row]);
+          dots[v % 2][row] =
+              mul_add(load(queries + row * kSlab + v * kLanes), value, dots[v % 2][row]);
         }
       }
     }
@@ -266,7 +271,8 @@ class IntegerKernel : TaskView {
     for (int row = 0; row < rows.count; ++row) {
       float* const scores = scores_ + row * kSlab;
       std::fill(scores + (tokens.end - tokens.begin), scores + kSlab, -INFINITY);
-      if (cover == Cover::kSome) visibility.apply(query_row(rows.head, rows.row + row), tokens, scores, 1);
+      if (cover == Cover::kSome)
+        visibility.apply(query_row(rows.head, rows.row + row), tokens, scores, 1);
     }
   }
 
@@ -297,7 +303,8 @@ class IntegerKernel : TaskView {
     return sum_of_four(totals);
   }
 
-  // Makes the weights, and rounds them. The rows from the bundle's count up to kRows have no effect.
+  // Makes the weights, and rounds them. The rows from the bundle's count up to kRows have no
+  // effect.
   template <int kRows>
   [[gnu::noinline]] void weigh(Bundle& rows) {
     prefetch_.fetch<4>();
@@ -305,7 +312,8 @@ class IntegerKernel : TaskView {
     Floats totals;
     for (bool fits = false; !fits;) {
       totals = exponentiate<kRows>(rows, fits);
-      if (!fits) [[unlikely]] raise(rows);
+      if (!fits) [[unlikely]]
+        raise(rows);
     }
     const unsigned refined = rows_to_refine(rows, totals);
     has_fine_weights_ = refined != 0;
@@ -323,8 +331,9 @@ class IntegerKernel : TaskView {
     }
     for (int span = 0; span < values_.spans; ++span) {
       Floats* const offsets = rows.offsets + span * kIntegerRows;
-      value_loops_.round_weights[rows.count - 1](weights_, values_.scales(span), refined, values_.zero,
-                                                 offsets, rounded_[span], rounded_[values_.spans + span]);
+      value_loops_.round_weights[rows.count - 1](weights_, values_.scales(span), refined,
+                                                 values_.zero, offsets, rounded_[span],
+                                                 rounded_[values_.spans + span]);
       for (int row = 0; values_.format.has_offsets && row < kRows; ++row) {
         offsets[row] += weighted(row, values_.offsets(span));
       }
@@ -357,7 +366,8 @@ class IntegerKernel : TaskView {
         float* const sums = rows.sums + (slab * kIntegerRows + row) * kSlab;
         for (int i = 0; i < kSlab; i += kLanes) store(sums + i, load(sums + i) * shrink);
       }
-      for (int span = 0; span < values_.spans; ++span) rows.offsets[span * kIntegerRows + row] *= shrink;
+      for (int span = 0; span < values_.spans; ++span)
+        rows.offsets[span * kIntegerRows + row] *= shrink;
     }
   }
 
@@ -400,10 +410,12 @@ class IntegerKernel : TaskView {
         const float offset = fold_sum(rows.offsets[span * kIntegerRows + row])[0] + poison;
         const float* const sums = rows.sums + (slab * kIntegerRows + row) * kSlab;
         if (values_.is_in_order) {
-          for (int i = 0; i < kSlab; i += kLanes) store(result + slab * kSlab + i, load(sums + i) + offset);
+          for (int i = 0; i < kSlab; i += kLanes)
+            store(result + slab * kSlab + i, load(sums + i) + offset);
         } else {
           KVX_UNROLL
-          for (int i = 0; i < kSlab; ++i) result[values_.channel_at(slab * kSlab + i)] = sums[i] + offset;
+          for (int i = 0; i < kSlab; ++i)
+            result[values_.channel_at(slab * kSlab + i)] = sums[i] + offset;
         }
       }
       std::fill(result + job.values.dim, result + partial.reference, 0.0f);

@@ -8,7 +8,7 @@ namespace kvx::KVX_ISA {
 
 struct StagingLoops {
   int factor_words;  // of a row in a slab
-  int slab_words;  // as it is staged
+  int slab_words;    // as it is staged
   int greatest_factor;
   bool has_unsigned_factors;
   bool scales_pairs;
@@ -16,20 +16,24 @@ struct StagingLoops {
   // Which of a row's 32 codes lands at each position of a slab: a term of keys, or a column of
   // values. Codes count by bytes, and the high half of byte i is code 16 + i.
   std::array<uint8_t, kSlab> code_at;
-  void (*stage)(const std::byte* const* tile, SlabOffsets offsets, int32_t* slabs, TilePrefetch& prefetch);
+  void (*stage)(const std::byte* const* tile, SlabOffsets offsets, int32_t* slabs,
+                TilePrefetch& prefetch);
 };
 
 // The arrays of functions go by the number of rows, from 1.
 struct KeyLoops : StagingLoops {
   void (*round_query_slab)(const float* units, int32_t* coarse, int32_t* fine, float (&sums)[2]);
-  void (*multiply[kIntegerRows])(Slabs slabs, const RoundedQueries& queries, const float* scales, const float* start, const float* multiples, float* scores, TilePrefetch& prefetch);
+  void (*multiply[kIntegerRows])(Slabs slabs, const RoundedQueries& queries, const float* scales,
+                                 const float* start, const float* multiples, float* scores,
+                                 TilePrefetch& prefetch);
 };
 
 struct ValueLoops : StagingLoops {
   void (*round_weights[kIntegerRows])(const float* weights, const float* scales, unsigned refined,
-                                      float zero, Floats* offsets, RoundedWeights& coarse, RoundedWeights& fine);
-  void (*multiply[kIntegerRows])(Slabs slabs, const RoundedWeights* weights, const CentreTerm* centre, float* sums,
-                                 TilePrefetch& prefetch);
+                                      float zero, Floats* offsets, RoundedWeights& coarse,
+                                      RoundedWeights& fine);
+  void (*multiply[kIntegerRows])(Slabs slabs, const RoundedWeights* weights,
+                                 const CentreTerm* centre, float* sums, TilePrefetch& prefetch);
 };
 
 template <class Products, Packing kPacking, bool kOfValues>
@@ -80,8 +84,8 @@ struct IntegerLoops {
   LoopsByCode<ValueLoops> values;
 };
 
-// Weights are not negative, so those for 8-bit values may be unsigned and gain a bit. Those for 4-bit
-// values keep their sign, as q4_0's scales have one.
+// Weights are not negative, so those for 8-bit values may be unsigned and gain a bit. Those for
+// 4-bit values keep their sign, as q4_0's scales have one.
 template <class Nibbles, class ByteKeys, class ByteValues, bool kAreFast = true>
 inline constexpr IntegerLoops kIntegerLoops{
     kAreFast,

@@ -5,8 +5,8 @@
 
 namespace kvx::KVX_ISA {
 
-// Prefetches a list of ranges a few lines at a time, as a burst of requests would stall the CPU. Each
-// loop of the kernel asks for its share of the lines that one bundle reads.
+// Prefetches a list of ranges a few lines at a time, as a burst of requests would stall the CPU.
+// Each loop of the kernel asks for its share of the lines that one bundle reads.
 class TilePrefetch {
  public:
   void clear() {

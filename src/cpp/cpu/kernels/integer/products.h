@@ -1,8 +1,9 @@
-// The integer kernel's inner loops, which multiply codes with rounded *factors*: queries or weights.
+// The integer kernel's inner loops, which multiply codes with rounded *factors*: queries or
+// weights.
 //
-// Codes come in *slabs* of 32 columns by 32 terms. For keys the columns are tokens and the terms are
-// channels, and for values it is the other way round. A 32-bit word holds four terms of one column,
-// and a *step* is one such word for each column. So nothing is summed across lanes.
+// Codes come in *slabs* of 32 columns by 32 terms. For keys the columns are tokens and the terms
+// are channels, and for values it is the other way round. A 32-bit word holds four terms of one
+// column, and a *step* is one such word for each column. So nothing is summed across lanes.
 //
 // An instruction set describes each of its ways to multiply in a struct of *products*. It derives
 // from WordProducts, and has:
@@ -27,8 +28,9 @@ inline constexpr int kSteps = kSlab / 4;
 template <class Products>
 inline constexpr int kFactorWords = Products::kScalesPairs ? 2 * kSteps : kSteps;
 
-// How a slab lies in memory. A packed word has two *parts*, which come apart in the registers. Those
-// of keys are the steps s and s + kSteps / 2, and those of values are the columns c and c + 16.
+// How a slab lies in memory. A packed word has two *parts*, which come apart in the registers.
+// Those of keys are the steps s and s + kSteps / 2, and those of values are the columns c and c
+// + 16.
 enum class Packing { kNone, kNibbles };
 
 template <Packing kPacking>
@@ -55,6 +57,8 @@ struct WordProducts {
   using Sums = Ints;
   // Whether each two factors have a 16-bit scale, which `dot` takes as a fourth argument.
   static constexpr bool kScalesPairs = false;
+  // Whether kGreatestFactor is for the sum of each two unsigned factors.
+  static constexpr bool kLimitsPairs = false;
 
   // These four are for an instruction that multiplies small matrices.
   static constexpr int kStepsAtOnce = 1;
@@ -75,7 +79,9 @@ struct WordProducts {
       KVX_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         if constexpr (Products::kScalesPairs) {
-          sums[row][v] = Products::dot(sums[row][v], codes[0][v], factor, load<int32_t>(factors + row * 2 * kSteps + kSteps + kStep) - Ints{});
+          sums[row][v] =
+              Products::dot(sums[row][v], codes[0][v], factor,
+                            load<int32_t>(factors + row * 2 * kSteps + kSteps + kStep) - Ints{});
         } else {
           sums[row][v] = Products::dot(sums[row][v], codes[0][v], factor);
         }
@@ -98,7 +104,8 @@ struct ProductBlock {
     return v / kLoads * kSlab / 2 + (block * kLoads + v % kLoads) * kLanes;
   }
 
-  KVX_INLINE static void add(Totals& totals, const int32_t* slab, int block, const int32_t* factors) {
+  KVX_INLINE static void add(Totals& totals, const int32_t* slab, int block,
+                             const int32_t* factors) {
     constexpr auto kTurns = std::make_integer_sequence<int, kStoredSteps / kAtOnce>{};
     const int32_t* const words = slab + column(block, 0);
     if constexpr (std::is_same_v<typename Products::Sums, Ints>) {
@@ -146,14 +153,15 @@ struct ProductBlock {
     KVX_UNROLL
     for (int i = 0; i < kAtOnce * kVectors; ++i) {
       const int v = i % kVectors;
-      codes[i / kVectors][v] = part_of<kPacking>(stored[i / kVectors][v % kLoads], kStepPart + v / kLoads);
+      codes[i / kVectors][v] =
+          part_of<kPacking>(stored[i / kVectors][v % kLoads], kStepPart + v / kLoads);
     }
     Products::template add<kStep>(sums, codes, factors);
   }
 };
 
-// Keeps the compiler from unrolling the loop over this counter, which would only crowd the CPU's cache
-// of decoded instructions.
+// Keeps the compiler from unrolling the loop over this counter, which would only crowd the CPU's
+// cache of decoded instructions.
 KVX_INLINE void keep_rolled(int& counter) { asm("" : "+r"(counter)); }
 
 // Some slabs of a tile's keys or values. A *span* is the slabs of a row that have one scale.
@@ -179,7 +187,8 @@ struct RoundedQueries {
 // Adds (product * unit + bias) * scales[span][token] for each span to scores[row][token]. With
 // `start`, the scores start from start[token] * multiples[row] instead.
 template <class Products, Packing kPacking, int kRows>
-void multiply_keys(Slabs slabs, const RoundedQueries& queries, const float* scales, const float* start, const float* multiples, float* scores,
+void multiply_keys(Slabs slabs, const RoundedQueries& queries, const float* scales,
+                   const float* start, const float* multiples, float* scores,
                    TilePrefetch& prefetch) {
   using Block = ProductBlock<Products, kPacking, false, kRows>;
   const float* biases = queries.biases;
@@ -202,14 +211,17 @@ void multiply_keys(Slabs slabs, const RoundedQueries& queries, const float* scal
           for (int v = 0; v < Block::kVectors; ++v) {
             const int token = Block::column(block, v);
             const Floats product = mul_add(to_floats(totals[row][v]), unit, bias);
-            store(scores + row * kSlab + token, mul_add(product, load(scales + token), earlier(row, token)));
+            store(scores + row * kSlab + token,
+                  mul_add(product, load(scales + token), earlier(row, token)));
           }
         }
       };
       if (start) {
-        add_to([&](int row, int token) __attribute__((always_inline)) { return load(start + token) * multiples[row]; });
+        add_to([&](int row, int token)
+                   __attribute__((always_inline)) { return load(start + token) * multiples[row]; });
       } else {
-        add_to([&](int row, int token) __attribute__((always_inline)) { return load(scores + row * kSlab + token); });
+        add_to([&](int row, int token)
+                   __attribute__((always_inline)) { return load(scores + row * kSlab + token); });
       }
     }
     start = nullptr;
@@ -243,12 +255,14 @@ void multiply_values(Slabs slabs, const RoundedWeights* weights, const CentreTer
         Floats results[kRows];
         KVX_UNROLL
         for (int row = 0; row < kRows; ++row) {
-          results[row] = mul_add(to_floats(totals[row][v]), splat(weights->units[row]), load(sums + row * kSlab + column));
+          results[row] = mul_add(to_floats(totals[row][v]), splat(weights->units[row]),
+                                 load(sums + row * kSlab + column));
         }
         if (centre) {
           const Floats values = to_floats(load_int8(centre->values + slab * kSlab + column));
           KVX_UNROLL
-          for (int row = 0; row < kRows; ++row) results[row] = mul_add(values, splat(centre->multiples[row]), results[row]);
+          for (int row = 0; row < kRows; ++row)
+            results[row] = mul_add(values, splat(centre->multiples[row]), results[row]);
         }
         KVX_UNROLL
         for (int row = 0; row < kRows; ++row) store(sums + row * kSlab + column, results[row]);

@@ -15,8 +15,8 @@ struct IntegerFormat {
   bool alternates;  // whether a byte holds two neighbours, instead of codes that are 16 apart
   bool has_offsets;
   float zero;
-  // A query whose root mean square is fewer of its units than this gets a fine pass. Above that, its
-  // rounding adds less error than the format allows.
+  // A query whose root mean square is fewer of its units than this gets a fine pass. Above that,
+  // its rounding adds less error than the format allows.
   float least_query_units;
 };
 
@@ -44,7 +44,8 @@ struct TileCentre {
 
 class IntegerSide {
  public:
-  IntegerSide(const StoredRows& stored, const cpu::Task& task, const StagingLoops& loops, Arena& arena)
+  IntegerSide(const StoredRows& stored, const cpu::Task& task, const StagingLoops& loops,
+              Arena& arena)
       : format(*integer_format(stored.format)),
         slabs(static_cast<int>(ceil_div(stored.dim, kSlab))),
         spans(has_group_scales(stored) ? slabs : 1),
@@ -99,14 +100,17 @@ class IntegerSide {
     if (stored_.is_centred()) return open_records(head);
     const int64_t row = head * stored_.head_stride;
     const int last_slab = row_bytes_ - header_bytes_ - slab_bytes_;
-    loops_.stage(current_->rows, {row + header_bytes_, int16_t(slab_step_), int16_t(last_slab), slabs}, staged_, prefetch);
+    loops_.stage(current_->rows,
+                 {row + header_bytes_, int16_t(slab_step_), int16_t(last_slab), slabs}, staged_,
+                 prefetch);
     if (header_bytes_ > 0) return read_headers(row);
     if (!stored_.has_token_scales()) {
       std::fill_n(scales_, kSlab, stored_.scales[task_.first_head + head]);
       return;
     }
     KVX_UNROLL
-    for (int t = 0; t < kSlab; t += kLanes) store(scales_ + t, words_of(current_->scales + t, head * sizeof(float)));
+    for (int t = 0; t < kSlab; t += kLanes)
+      store(scales_ + t, words_of(current_->scales + t, head * sizeof(float)));
   }
 
   // These describe the head that was opened.
@@ -120,7 +124,7 @@ class IntegerSide {
   const IntegerFormat& format;
   const int slabs;
   const int spans;
-  const float zero;  // of the staged codes
+  const float zero;        // of the staged codes
   const bool is_in_order;  // whether each position of the slabs has the channel of that number
 
  private:
@@ -169,9 +173,11 @@ class IntegerSide {
     const int64_t stride = stored_.scale_slot_stride;
     for_runs(tokens, [&](int first, int run, int64_t block, int64_t offset) {
       const float* const scales = stored_.slot_scales(block, offset) + task_.first_head;
-      for (int t = 0; t < run; ++t) ahead_->scales[first + t] = reinterpret_cast<const std::byte*>(scales + t * stride);
+      for (int t = 0; t < run; ++t)
+        ahead_->scales[first + t] = reinterpret_cast<const std::byte*>(scales + t * stride);
       if (stride < 0 || stride > 16 + task_.heads) {
-        for (int t = 0; t < run; ++t) prefetch.add(scales + t * stride, task_.heads * sizeof(float));
+        for (int t = 0; t < run; ++t)
+          prefetch.add(scales + t * stride, task_.heads * sizeof(float));
       } else {
         prefetch.add(scales, ((run - 1) * stride + task_.heads) * sizeof(float));
       }
@@ -225,7 +231,8 @@ class IntegerSide {
   KVX_INLINE void open_records(int head) {
     constexpr Cohorts kAfterCodes{.tokens = kSlab};
     const uint8_t* const record = current_->records[0] + head * stored_.cohorts.record_bytes();
-    const auto* const headers = reinterpret_cast<const std::byte*>(record) + stored_.cohorts.scale_at(0);
+    const auto* const headers =
+        reinterpret_cast<const std::byte*>(record) + stored_.cohorts.scale_at(0);
     Ints is_special{};
     KVX_UNROLL
     for (int t = 0; t < kSlab; t += kLanes) {
@@ -239,7 +246,8 @@ class IntegerSide {
     centres_[0].values = headers + kAfterCodes.centre_at();
     centre_count_ = 1;
     words_ = reinterpret_cast<const int32_t*>(record);
-    has_plain_scales_ = stored_.cohorts.tokens == kSlab && current_->count == kSlab && !any(is_special);
+    has_plain_scales_ =
+        stored_.cohorts.tokens == kSlab && current_->count == kSlab && !any(is_special);
     if (!has_plain_scales_) open_mixed_records(head);
   }
 
@@ -250,8 +258,10 @@ class IntegerSide {
     Ints has_loose{};
     centre_count_ = 0;
     for (int first = 0; first < kSlab; first += cohorts.tokens) {
-      const uint8_t* const record = current_->records[first / cohorts.tokens] + head * cohorts.record_bytes();
-      const auto* const multiples = reinterpret_cast<const std::byte*>(record) + cohorts.multiple_at(0);
+      const uint8_t* const record =
+          current_->records[first / cohorts.tokens] + head * cohorts.record_bytes();
+      const auto* const multiples =
+          reinterpret_cast<const std::byte*>(record) + cohorts.multiple_at(0);
       float* const own = centres_[centre_count_].multiples;
       std::fill_n(own, kSlab, 0.0f);
       Ints has_own{};
@@ -260,7 +270,8 @@ class IntegerSide {
         const Ints stored = (Ints)widen(load<Halves>(record + cohorts.scale_at(member)));
         const Ints is_held = VectorGroup::lane_numbers() < float(current_->count - t);
         const Floats unit = is_held ? from_bits(Kv4::unit_bits(stored)) : Floats{};
-        const Floats multiple = to_floats(load_int8(multiples + member)) * Kv4::kUnitsPerMultiple * unit;
+        const Floats multiple =
+            to_floats(load_int8(multiples + member)) * Kv4::kUnitsPerMultiple * unit;
         const Ints is_loose = stored >= Kv4::kLooseBit;
         store(scales_ + t, to_floats(stored & Kv4::kGreatestCount) * unit);
         store(own + t, is_loose ? Floats{} : multiple);
@@ -276,7 +287,8 @@ class IntegerSide {
     const uint8_t* const frame = task_.segment->frame.data();
     std::copy_n(loose, kSlab, centre.multiples);
     std::memset(frame_centre_, 0, slabs * kSlab);
-    std::memcpy(frame_centre_, frame + cohorts.frame_centre_at(task_.first_head + head), stored_.dim);
+    std::memcpy(frame_centre_, frame + cohorts.frame_centre_at(task_.first_head + head),
+                stored_.dim);
     centre.values = frame_centre_;
   }
 

@@ -19,9 +19,9 @@ using Words = Pieces<int32_t>;
 template <class Lane, int kHalf, int... Index>
 KVX_INLINE Words zip(Words a, Words b, std::integer_sequence<int, Index...>) {
   constexpr int kCount = 16 / sizeof(Lane);
-  return (Words)__builtin_shufflevector(
-      (Pieces<Lane>)a, (Pieces<Lane>)b,
-      (Index % 2 * kPieces * kCount + Index / kCount * kCount + (kHalf * kCount + Index % kCount) / 2)...);
+  return (Words)__builtin_shufflevector((Pieces<Lane>)a, (Pieces<Lane>)b,
+                                        (Index % 2 * kPieces * kCount + Index / kCount * kCount +
+                                         (kHalf * kCount + Index % kCount) / 2)...);
 }
 
 template <class Lane, int kHalf>
@@ -58,7 +58,7 @@ KVX_INLINE Words as_codes(Words signed_bytes) {
 
 // Where the codes of each slab start in a row. This fits in two registers.
 struct SlabOffsets {
-  KVX_INLINE int64_t of(int slab) const { 
+  KVX_INLINE int64_t of(int slab) const {
     const int64_t start = int64_t{slab} * step;
     return first + (start < last ? start : last);
   }
@@ -70,7 +70,8 @@ struct SlabOffsets {
 };
 
 template <class Products, Packing kPacking>
-void stage_keys(const std::byte* const* tile, SlabOffsets offsets, int32_t* slabs, TilePrefetch& prefetch) {
+void stage_keys(const std::byte* const* tile, SlabOffsets offsets, int32_t* slabs,
+                TilePrefetch& prefetch) {
   for (int token = 0; token < kSlab; token += kStagedWords) {
     const std::byte* rows[kStagedWords];
     KVX_UNROLL
@@ -83,7 +84,8 @@ void stage_keys(const std::byte* const* tile, SlabOffsets offsets, int32_t* slab
         const int64_t at = offsets.of(index) + 16 * piece;
         Words x[4];
         KVX_UNROLL
-        for (int i = 0; i < 4; ++i) x[i] = load_pieces(rows[i] + at, rows[kStagedWords - 4 + i] + at);
+        for (int i = 0; i < 4; ++i)
+          x[i] = load_pieces(rows[i] + at, rows[kStagedWords - 4 + i] + at);
         zip_four<int32_t, int64_t>(x);
         KVX_UNROLL
         for (int i = 0; i < 4; ++i) {
@@ -134,7 +136,8 @@ KVX_INLINE void stage_byte_step(const std::byte* const* rows, int64_t at, int32_
 }
 
 template <class Products, Packing kPacking>
-void stage_values(const std::byte* const* tile, SlabOffsets offsets, int32_t* slabs, TilePrefetch& prefetch) {
+void stage_values(const std::byte* const* tile, SlabOffsets offsets, int32_t* slabs,
+                  TilePrefetch& prefetch) {
   constexpr int kRowWords = kSlabWords<kPacking> / kSlab;
   for (int token = 0; token < kSlab; token += kStagedWords) {
     const std::byte* rows[kStagedWords];
