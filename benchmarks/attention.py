@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 from collections.abc import Callable
+from functools import partial
 
 import kvx
 import peers
@@ -17,8 +18,10 @@ from kvx._bench.tables import print_table
 from kvx._bench.timing import cold_copies, race_copies
 
 FORMATS = kvx._core.format_names()
+# On x86, "fast" and "exact" differ only in these.
+INTEGER_FORMATS = "int8", "q8_0", "q4_0", "int4", "kv4"
 # ggml lacks these formats, and runs its nearest one against them.
-GGML_FORMATS = {"int8": "q8_0", "fp8": "q8_0", "int4": "q4_0"}
+GGML_FORMATS = {"int8": "q8_0", "fp8": "q8_0", "int4": "q4_0", "kv4": "q4_0"}
 # Each peer's function, and the formats that it has.
 PEERS = {
     "torch": (with_torch, ("float32", "float16", "bfloat16")),
@@ -34,7 +37,9 @@ def contenders(
 ) -> dict[str, Callable[..., Attend]]:
     # The peers' other prefills are several times slower, and would take most of the run.
     slow_for_peers = not case.is_decode and format != "float32"
-    chosen = {"kvx": with_kvx}
+    chosen: dict[str, Callable[..., Attend]] = {"kvx": partial(with_kvx, precision="fast")}
+    if format in INTEGER_FORMATS:
+        chosen["exact"] = partial(with_kvx, precision="exact")
     if not options.no_peers and (options.all_peers or not slow_for_peers):
         chosen |= {peer: prepare for peer, (prepare, formats) in PEERS.items() if format in formats}
     return chosen
@@ -71,16 +76,20 @@ def report(title: str, times: dict[str, float], formats: list[str]) -> None:
         kvx_ms = times[f"kvx {format}"]
         read = min(times.get(f"read{streams} {format}", math.inf) for streams in READ_STREAMS)
         ggml = times.get(f"ggml {GGML_FORMATS.get(format, format)}")
+        exact = times.get(f"exact {format}")
+        float16 = times.get("kvx float16")
         rows.append(
             [
                 format,
                 f"{kvx_ms:.3g}",
+                f"{exact / kvx_ms:.2f}x" if exact else "",
+                f"{float16 / kvx_ms:.2f}x" if float16 else "",
                 f"{others[fastest] / kvx_ms:.2f}x" if fastest else "",
                 f"{ggml / kvx_ms:.1f}x" if ggml else "",
                 f"{read / kvx_ms:.0%}" if read < math.inf else "",
             ]
         )
-    header = "format", "kvx, ms", f"against {fastest}", "against ggml", "of read bandwidth"
+    header = "format", "kvx fast, ms", "against exact", "against float16", f"against {fastest}", "against ggml", "of read bandwidth"
     print_table(title, header, rows)
     print("\nPeers, ms: " + ", ".join(f"{name} {ms:.3g}" for name, ms in others.items()))
 
@@ -89,7 +98,7 @@ def plot(path: str, tokens: int, shape: list[int], times: dict[str, float]) -> N
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    shown = sorted((ms, name) for name, ms in times.items() if not name.startswith("read"))[::-1]
+    shown = sorted((ms, name) for name, ms in times.items() if not name.startswith(("read", "exact")))[::-1]
     figure = Figure((7.5, 0.9 + 0.17 * len(shown)), layout="constrained")
     axes = figure.subplots()
     colors = ["#1f6feb" if name.startswith("kvx") else "#9aa4ae" for _, name in shown]

@@ -36,7 +36,9 @@ def documented(page):
 
 
 def test_signatures_show_values():
-    assert {name: default_of(kvx.Cache, name) for name in CACHE} == CACHE
+    # The block size follows the format, so a cache shows it.
+    shown = {name: default_of(kvx.Cache, name) for name in CACHE}
+    assert shown | {"block_size": kvx.Cache(1, 1, 32).block_size} == CACHE
     for function in kvx.cuda.Plan, kvx.cuda.supports, kvx.cuda.workspace_bytes:
         assert default_of(function, "queries") == 1
 

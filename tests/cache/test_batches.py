@@ -89,7 +89,7 @@ def family(**options):
 @pytest.mark.parametrize("block_size", [7, 16])
 @pytest.mark.parametrize("kind", ["decode", "tree", "packed", "wide mask", "not causal"])
 def test_sequences_that_share_prefixes(isa, format, block_size, kind):
-    cache, batch = family(format=format, block_size=block_size)
+    cache, batch = family(format=format, block_size=model.usable_block_size(block_size, format))
     counts = {"decode": [1] * 10, "packed": [1, 0, 2, 9, 3, 1, 0, 1, 2, 1]}.get(kind, [4] * 10)
     options = {
         "tree": {"mask": model.tree([-1, 0, 0, 2])[0], "sink_logits": normal(3, 4), "softcap": 3},

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import model
 from support.caches import filled, quantized, step
-from support.model import FORMATS, contents, normal
+from support.model import ROW_FORMATS, contents, normal
 
 pytestmark = pytest.mark.conformance
 
@@ -16,7 +16,7 @@ def codes(seq, layer=0):
     ]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ROW_FORMATS)
 @pytest.mark.parametrize("shared", [False, True])
 def test_accept_and_keep_move_codes_and_scales_together(format, shared):
     cache, seq = filled(40, layers=2, format=format)
@@ -106,7 +106,7 @@ def test_edits_are_refused_in_mid_step():
             edit()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ROW_FORMATS)
 def test_writing_values_and_codes_leaves_forks_alone(format):
     _, seq = filled(40, layers=2, format=format)
     fork, before = seq.fork(), contents(seq, 2)

@@ -32,7 +32,7 @@ def test_features_together(format, features, tmp_path):
     }
     if "disk" in features:
         options |= {"memory_limit": 6000, "spill_dir": tmp_path}
-    cache = kvx.Cache(2, HEADS, DIM, block_size=4, **options)
+    cache = kvx.Cache(2, HEADS, DIM, block_size=model.usable_block_size(4, format), **options)
     twins = [Twin(cache, options) for _ in range(2)]
     queue = kvx.Queue() if "queue" in features else None
 

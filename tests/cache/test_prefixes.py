@@ -14,7 +14,7 @@ TOKENS = list(range(1000, 1100))
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_match_shares_the_blocks_and_goes_on(format):
-    cache = kvx.Cache(2, 2, 32, format=format)
+    cache = kvx.Cache(2, 2, 32, format=format, block_size=16)
     seq = compute(cache, TOKENS)
     seq.publish(TOKENS)
     used, prompt = cache.stats().used_bytes, [*TOKENS[:70], 1, 2, 3]

@@ -14,6 +14,7 @@ BUDGET = {"pick_tokens": 30, "init_tokens": 5, "local_tokens": 33}
 
 
 def sparse_cache(tokens=203, block_size=8, sparse=None, **options):
+    block_size = model.usable_block_size(block_size, options.get("format"))
     return filled(tokens, block_size=block_size, sparse=sparse or kvx.Sparse(**BUDGET), **options)
 
 
@@ -71,7 +72,7 @@ def test_other_shapes(isa, dim, group, block_size, tokens, retrieval):
     check_step(cache, seq, normal(2, 1, 2 * group, dim), sparse)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", model.ROW_FORMATS)
 def test_a_budget_that_covers_everything_and_prefill_are_dense(format):
     (_, seq), (_, dense) = sparse_cache(format=format), filled(203, block_size=8, format=format)
     q = normal(0, 3, 4, 32)

@@ -7,6 +7,7 @@
 #include "model.h"
 
 using kvx::Format;
+using kvx::Precision;
 using test::Floats;
 
 namespace {
@@ -20,8 +21,20 @@ void for_each_isa(const Body& body) {
   unsetenv("KVX_ISA");
 }
 
-kvx::Cache make_cache(int heads, kvx::Encoding keys, kvx::Encoding values) {
-  return kvx::Cache({.layers = {{heads, keys, values}}, .exact_tokens = kvx::ExactTokens{}});
+kvx::Cache make_cache(int heads, kvx::Encoding keys, kvx::Encoding values, Precision precision = Precision::kExact) {
+  return kvx::Cache({.layers = {{heads, keys, values}}, .block_size = 32, .exact_tokens = kvx::ExactTokens{}, .precision = precision});
+}
+
+// For kv4 these come from `read`, which the Python tests tie to the bytes.
+std::vector<test::Row> stored_rows(kvx::Cache& cache, const kvx::Sequence& sequence, bool of_values) {
+  const kvx::Planes planes = of_values ? cache.buffers(0).values : cache.buffers(0).keys;
+  const kvx::Tensor floats = of_values ? sequence.read(0).values : sequence.read(0).keys;
+  if (planes.format == Format::kKv4) return test::rows_of(floats);
+  return test::stored_rows(planes, floats.shape[0], floats.shape[2]);
+}
+
+bool has_fast_kernels(Format format) {
+  return format != Format::kFloat32 && format != Format::kBFloat16 && format != Format::kFp8;
 }
 
 struct Case {
@@ -29,7 +42,15 @@ struct Case {
   bool options;  // a mask, a soft cap and sink logits
 };
 
-void check_attention(Format format, const Case& c) {
+// Rounding to bytes moves a result by about 0.005 here, and a wrong token by far more.
+double tolerance_of(Format format, Precision precision) {
+  const bool has_integers = format == Format::kInt8 || format >= Format::kQ8_0;
+  if (precision == Precision::kExact) return has_integers ? 2e-4 : 2e-5;
+  if (has_integers) return 3e-2;
+  return format == Format::kFloat16 ? 2e-3 : 2e-5;
+}
+
+void check_attention(Format format, Precision precision, const Case& c) {
   constexpr int kHeads = 2;
   const int query_heads = kHeads * c.group;
   Floats q(c.queries, query_heads, c.dim, 1), k(c.tokens, kHeads, c.dim, 2);
@@ -42,18 +63,17 @@ void check_attention(Format format, const Case& c) {
   if (c.options) {
     options = {.mask = &mask_tensor, .softcap = 2, .sink_logits = &sink_tensor, .return_lse = true};
   }
-  const bool integer_keys = format == Format::kInt8 || kvx::info(format).header_bytes > 0;
-  const double tolerance = integer_keys ? 2e-4 : 2e-5;
+  const double tolerance = tolerance_of(format, precision);
 
   std::vector<test::Row> expected;
   for_each_isa([&](std::string_view isa) {
-    kvx::Cache cache = make_cache(kHeads, {c.dim, format}, {c.value_dim, format});
+    kvx::Cache cache = make_cache(kHeads, {c.dim, format}, {c.value_dim, format}, precision);
     kvx::Sequence sequence = cache.sequence();
     sequence.append(0, k.tensor(), v.tensor());
     // All instruction sets store the same bytes, so one model serves them all.
     if (expected.empty()) {
-      const auto keys = test::stored_rows(cache.buffers(0).keys, c.tokens, c.dim);
-      const auto values = test::stored_rows(cache.buffers(0).values, c.tokens, c.value_dim);
+      const auto keys = stored_rows(cache, sequence, false);
+      const auto values = stored_rows(cache, sequence, true);
       for (int row = 0; row < c.queries * query_heads; ++row) {
         const int query = row / query_heads, head = row % query_heads;
         test::Row scores;
@@ -96,8 +116,46 @@ TEST(attention_agrees_with_float64) {
   for (const kvx::FormatInfo& format : kvx::kFormats) {
     for (const Case& c : cases) {
       if (!format.takes_size(c.dim) || !format.takes_size(c.value_dim)) continue;
-      check_attention(format.format, c);
+      check_attention(format.format, Precision::kExact, c);
+      if (has_fast_kernels(format.format)) check_attention(format.format, Precision::kFast, c);
     }
+  }
+}
+
+// tests/backend/test_fast.py has more kinds of data, for the instruction sets that Python can run.
+TEST(fast_is_off_by_little_more_than_exact) {
+  constexpr int kTokens = 200, kRows = 12, kDim = 64;
+  Floats q(1, kRows, kDim, 1), k(kTokens, 1, kDim, 2), v(kTokens, 1, kDim, 3);
+  const std::vector<test::Row> values = test::rows_of(v.tensor());
+  std::vector<const test::Row*> seen;
+  for (const test::Row& row : values) seen.push_back(&row);
+  // With the sink, the first token has about as much weight as all others together.
+  for (const bool has_sink : {false, true}) {
+    for (int i = 0; has_sink && i < kDim; ++i) {
+      for (int row = 0; row < kRows; ++row) q.row(0, row)[i] = q.row(0, row)[i] / 4 + 0.7f;
+      k.row(0, 0)[i] = 1;
+    }
+    std::vector<test::Row> expected;
+    for (int row = 0; row < kRows; ++row) {
+      test::Row scores(kTokens);
+      for (int i = 0; i < kTokens * kDim; ++i) scores[i / kDim] += double{q.row(0, row)[i % kDim]} * k.values[i] / std::sqrt(kDim);
+      expected.push_back(test::softmax_mean(scores, seen, -INFINITY));
+    }
+    const auto error = [&](Format format, Precision precision) {
+      kvx::Sequence sequence = make_cache(1, {kDim, format}, {kDim, format}, precision).sequence();
+      sequence.append(0, k.tensor(), v.tensor());
+      const std::vector<test::Row> out = test::rows_of(sequence.attend(0, q.tensor()).out);
+      double squares = 0;
+      for (int i = 0; i < kRows * kDim; ++i) squares += std::pow(out[i / kDim][i % kDim] - expected[i / kDim][i % kDim], 2);
+      return std::sqrt(squares);
+    };
+    const std::pair<Format, double> limits[] = {{Format::kFloat16, 2}, {Format::kInt8, 1.5}, {Format::kQ8_0, 1.5}, {Format::kQ4_0, 1.05}, {Format::kInt4, 1.05}, {Format::kKv4, 1.05}};
+    for_each_isa([&](std::string_view isa) {
+      for (const auto& [format, limit] : limits) {
+        const double ratio = error(format, Precision::kFast) / error(format, Precision::kExact);
+        CHECK(ratio <= limit, isa, " ", kvx::format_name(format), " sink ", has_sink, ": ", ratio);
+      }
+    });
   }
 }
 
@@ -119,7 +177,7 @@ TEST(every_instruction_set_stores_and_reads_the_same) {
       kvx::Cache cache = make_cache(1, {kDim, format.format}, {kDim, format.format});
       kvx::Sequence sequence = cache.sequence();
       sequence.append(0, x.tensor(), x.tensor());
-      const auto rows = test::stored_rows(cache.buffers(0).keys, kTokens, kDim);
+      const auto rows = stored_rows(cache, sequence, false);
       if (first.empty()) first = rows;
       CHECK(rows == first, isa, " ", format.name);
       const kvx::Tensor keys = sequence.read(0).keys;

@@ -58,6 +58,8 @@ inline double stored_value(kvx::Format format, const uint8_t* row, int i, int di
       if (dim % 32 == 0) row += i / 32 * 20, i %= 32;
       return small_float(word(row), 5, 10) * (row[4 + i / 2] >> (i % 2 * 4) & 15) +
              small_float(word(row + 2), 5, 10);
+    case kvx::Format::kKv4:  // Its rows have no bytes of their own.
+      break;
   }
   return NAN;
 }
@@ -80,6 +82,14 @@ inline std::vector<Row> stored_rows(const kvx::Planes& planes, int tokens, int d
       }
     }
   }
+  return rows;
+}
+
+inline std::vector<Row> rows_of(const kvx::Tensor& floats) {
+  const auto* const first = reinterpret_cast<const float*>(floats.bytes());
+  const int64_t dim = floats.shape[2];
+  std::vector<Row> rows;
+  for (int64_t at = 0; at < floats.size(); at += dim) rows.emplace_back(first + at, first + at + dim);
   return rows;
 }
 

@@ -103,7 +103,7 @@ def test_read_gives_the_stored_values_which_are_near_the_input(isa, format, rota
     x = normal(0, 50, 2, 96)
     cache, seq = store(x, format=format, rotate=rotate)
     assert cache.buffers(0).values_rotated == (
-        format in ("int8", "int4") if rotate is None else rotate
+        format in ("int8", "int4", "kv4") if rotate is None else rotate
     )
     model.assert_close(seq.read(0), model.stored(cache, seq, 0), 1e-6)
     assert np.linalg.norm(read(seq) - x) / np.linalg.norm(x) < STORED_ERRORS[format]

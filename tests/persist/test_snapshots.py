@@ -16,9 +16,10 @@ import safetensors.numpy
 import torch
 import xxhash
 from golden import make as golden
+from golden import make_kv4 as golden_kv4
 from support import model
 from support.caches import filled, step
-from support.model import FORMATS, contents, normal
+from support.model import ROW_FORMATS, contents, normal
 from support.paths import ROOT
 from support.programs import run_python
 
@@ -40,7 +41,7 @@ def scattered(tokens, **options):
     return cache, seq
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ROW_FORMATS)
 @pytest.mark.parametrize("tokens", [0, 1, 45])
 def test_a_snapshot_is_the_same_at_any_block_size_and_loads_at_any(format, tokens, path):
     files = set()
@@ -55,7 +56,7 @@ def test_a_snapshot_is_the_same_at_any_block_size_and_loads_at_any(format, token
     model.check_attend(cache, loaded, 1, normal(0, 3, 4, 32))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ROW_FORMATS)
 def test_safetensors_opens_it(format, path):
     _, seq = scattered(21, format=format, value_dim=96, model_id='a "b"\n')
     seq.save(path, np.arange(21))
@@ -303,3 +304,16 @@ def test_the_golden_chunks_match(tmp_path):
     for layer in range(5):
         np.testing.assert_array_equal(matched.read(layer), seq.read(layer, 0, 16))
     np.testing.assert_array_equal(*(x.read(4, 0, 4, exact=True) for x in (matched, seq)))
+
+
+def test_the_golden_files_of_kv4_hold_what_they_held(tmp_path, path):
+    folder = shutil.copytree(GOLDEN.with_name("kv4-1"), tmp_path / "store")
+    cache = golden_kv4.make_cache(prefix_store=folder)
+    loaded, matched = cache.load(folder / "snapshot.safetensors"), cache.match(golden_kv4.TOKENS)
+    assert (len(loaded), len(matched)) == (70, 64)
+    for layer, values in enumerate(np.load(folder / "values.npy")):
+        np.testing.assert_array_equal(loaded.read(layer), values)
+        np.testing.assert_array_equal(matched.read(layer), values[:, :64])
+        model.assert_close(model.stored(cache, loaded, layer), values, 1e-5)
+    loaded.save(path, golden_kv4.TOKENS)
+    assert path.read_bytes() == (folder / "snapshot.safetensors").read_bytes()

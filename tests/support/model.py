@@ -22,6 +22,13 @@ NUMPY_TYPES = {
 }
 
 
+def usable_block_size(size, *formats):
+    """Returns `size` or, with kv4, a size that it takes: 16 for the small ones, and 32 for 16."""
+    if "kv4" not in formats:
+        return size
+    return 32 if size == 16 else -(-size // 16) * 16
+
+
 def normal(seed, *shape):
     """Returns unit normal float32 values."""
     return np.random.default_rng(seed).standard_normal(shape, np.float32)

@@ -5,7 +5,7 @@ import tempfile
 import kvx
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -59,10 +59,11 @@ class Machine(RuleBasedStateMachine):
         }
         if anchor and not all(window):
             # The budgets cover the exact tokens, which are otherwise seen only in part.
-            local = 5 if exact else 32 if "int4" in (self.format, value_format) else 2
+            local = 5 if exact else 32 if {"int4", "kv4"} & {self.format, value_format} else 2
             self.options["sparse"] = kvx.Sparse(anchor, "kv_head", 4, 4, local)
         spill_dir = self.folder.name if spills and limit else None
         limit = limit // 8 if spill_dir else limit
+        block_size = model.usable_block_size(block_size, self.format, value_format)
         memory = {"block_size": block_size, "memory_limit": limit, "spill_dir": spill_dir}
         self.cache = kvx.Cache(LAYERS, HEADS, DIM, **memory, **self.options)
         self.limit, self.spills, self.queue = limit, bool(spill_dir), kvx.Queue()
@@ -205,7 +206,7 @@ class Machine(RuleBasedStateMachine):
         held = twin.held(self.cache, layer)[start : start + count]
         k, v = self.random(2, len(held), HEADS, DIM)
         call, tensors = twin.seq.write, (k, v)
-        if raw:
+        if raw and "kv4" not in twin.formats.values():
             source = kvx.Cache(1, HEADS, DIM, **twin.formats).sequence()
             source.append(0, k, v)
             call, tensors = twin.seq.write_codes, source.read_codes(0)
@@ -336,6 +337,7 @@ def run_random_operations(format, examples, steps):
         stateful_step_count=steps,
         derandomize=True,
         database=None,
+        phases=[Phase.generate],  # Shrinking one failure takes minutes.
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )

@@ -9,6 +9,9 @@ import numpy as np
 from support import model, sparse_model
 
 HEADS, DIM = 2, 32
+# Without exact copies, a row of kv4 may be rounded when it is stored, when its frame is fixed, and
+# when it moves. Each time costs 0.11 on average, and a wrong row is off by 1.4.
+KV4_ROW_ERROR = 0.33
 
 
 class Twin:
@@ -75,7 +78,22 @@ class Twin:
 
     def dense(self, layer, parts=slice(2)):
         """Returns the stored keys and values as arrays, or with slice(2, 4) the exact ones."""
-        return np.array(self.layers[layer], "f").reshape(-1, 4, HEADS, DIM).swapaxes(0, 1)[parts]
+        sides = np.array(self.layers[layer], "f").reshape(-1, 4, HEADS, DIM).swapaxes(0, 1)
+        for side, name in enumerate(["key", "value"]):
+            if self.cache.buffers(layer)[f"{name}_format"] == "kv4":
+                self.follow_kv4(layer, name, sides[side], given=sides[2 + side])
+        return sides[parts]
+
+    def follow_kv4(self, layer, side, rows, given):
+        """How kv4 rounds a token depends on its history, so this takes the rows from the cache."""
+        for start, stop in self.held_runs(layer):
+            rows[start:stop] = self.seq.read(layer, start, stop)[side == "value"]
+        held = self.held(self.cache, layer)
+        if held.any():
+            decoded, _ = model.stored_kv4(self.cache, self.seq, layer, side)
+            np.testing.assert_allclose(rows[held], decoded[held], atol=1e-5)
+        errors = np.linalg.norm(rows - given, axis=2)
+        assert (errors <= KV4_ROW_ERROR * np.linalg.norm(given, axis=2)).all()
 
     def exact(self, layer):
         """Reads a layer with the exact copies that it still has, and checks each of them."""
