@@ -50,6 +50,20 @@ static void test_alibi(void) {
   last_weight(NULL, 8, 1, KVX_ERROR_VALUE);
 }
 
+static void test_precision(void) {
+  float out[8 * WIDTH] = {0};
+  kvx_pool_options pools = kvx_pool_defaults();
+  pools.key_format = "q8_0";
+  const DLTensor* const q = FLOATS(queries, 1, 1, 8, WIDTH);
+  const DLTensor* const table = TENSOR(kDLInt, 32, ((int32_t[]){0}), 1, 1);
+  const DLTensor* const result = FLOATS(out, 1, 1, 8, WIDTH);
+  pools.precision = "rough";
+  FAILS(KVX_ERROR_VALUE, "rough", kvx_ops_paged_attention(q, KEY_POOL, VALUE_POOL, table, LIST(CELLS), result, NULL, &pools));
+  pools.precision = "fast";
+  OK(kvx_ops_paged_attention(q, KEY_POOL, VALUE_POOL, table, LIST(CELLS), result, NULL, &pools));
+  CHECK(fabs(out[0] * CELLS - 1) < 1e-3);
+}
+
 static void in_turn(void* context, size_t count, void (*task)(void*, size_t), void* argument) {
   *(size_t*)context = count;
   for (size_t i = 0; i < count; ++i) task(argument, i);
@@ -81,6 +95,7 @@ static void test_lent_threads(void) {
 int main(void) {
   fill_pools();
   test_alibi();
+  test_precision();
   test_lent_threads();
   puts("ok");
   return 0;
