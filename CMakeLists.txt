@@ -77,6 +77,13 @@ foreach(folder base formats backend cpu cache cache/attend cache/centring cache/
 endforeach()
 # The JSON parser is large, and runs only once for a file.
 set_source_files_properties(src/cpp/persist/header.cpp PROPERTIES COMPILE_OPTIONS -Os)
+# Phones want a small library, so on Arm only the kernels that it uses get the larger code of -O3.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_compile_options(kvx PRIVATE $<$<CONFIG:Release>:-O2>)
+  set_source_files_properties(src/cpp/cpu/isa/neon.cpp
+    PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+  set_source_files_properties(src/cpp/cpu/isa/portable.cpp PROPERTIES COMPILE_OPTIONS -Os)
+endif()
 kvx_configure(kvx)
 kvx_offer_headers(kvx)
 target_include_directories(kvx PRIVATE src)

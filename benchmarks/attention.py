@@ -89,7 +89,15 @@ def report(title: str, times: dict[str, float], formats: list[str]) -> None:
                 f"{read / kvx_ms:.0%}" if read < math.inf else "",
             ]
         )
-    header = "format", "kvx fast, ms", "against exact", "against float16", f"against {fastest}", "against ggml", "of read bandwidth"
+    header = (
+        "format",
+        "kvx fast, ms",
+        "against exact",
+        "against float16",
+        f"against {fastest}",
+        "against ggml",
+        "of read bandwidth",
+    )
     print_table(title, header, rows)
     print("\nPeers, ms: " + ", ".join(f"{name} {ms:.3g}" for name, ms in others.items()))
 
@@ -98,7 +106,9 @@ def plot(path: str, tokens: int, shape: list[int], times: dict[str, float]) -> N
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    shown = sorted((ms, name) for name, ms in times.items() if not name.startswith(("read", "exact")))[::-1]
+    shown = sorted(
+        (ms, name) for name, ms in times.items() if not name.startswith(("read", "exact"))
+    )[::-1]
     figure = Figure((7.5, 0.9 + 0.17 * len(shown)), layout="constrained")
     axes = figure.subplots()
     colors = ["#1f6feb" if name.startswith("kvx") else "#9aa4ae" for _, name in shown]

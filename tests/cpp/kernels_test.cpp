@@ -42,11 +42,11 @@ struct Case {
   bool options;  // a mask, a soft cap and sink logits
 };
 
-// Rounding to bytes moves a result by about 0.005 here, and a wrong token by far more.
+// Rounding 32 weights to 7 bits moves a result here with a standard deviation of up to 0.015.
 double tolerance_of(Format format, Precision precision) {
   const bool has_integers = format == Format::kInt8 || format >= Format::kQ8_0;
   if (precision == Precision::kExact) return has_integers ? 2e-4 : 2e-5;
-  if (has_integers) return 3e-2;
+  if (has_integers) return 4 * 0.015;
   return format == Format::kFloat16 ? 2e-3 : 2e-5;
 }
 

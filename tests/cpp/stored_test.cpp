@@ -120,7 +120,7 @@ TEST(the_chunk_reader_takes_any_bytes) {
   for (int round = 0; round < 1000; ++round) {
     const std::string bytes = round ? mutated(whole, 64, random) : whole;
     const kvx::persist::Chunk chunks[] = {{{0, 1}, key, bytes}};
-    CHECK(kvx::persist::import_chunks(cache, tokens, "", chunks).empty() == (bytes == whole),
+    CHECK(kvx::persist::import_chunks(cache, {tokens, "", {}}, chunks).empty() == (bytes == whole),
           round);
     CHECK(cache.stats().prefix_blocks == (bytes == whole ? 4 : 0), round);
     cache.clear();

@@ -13,7 +13,7 @@ from support import model
 from support.caches import filled, step
 from support.capsules import GpuTensor
 from support.cuda_tensors import needs_torch_gpu, sent
-from support.model import FORMATS, check_attend, contents, normal
+from support.model import ROW_FORMATS, check_attend, contents, normal
 from support.paths import TESTS
 from support.programs import run_python
 
@@ -24,7 +24,7 @@ def on_cuda(tokens, device="cuda", **options):
     return filled(tokens, device=device, **options)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ROW_FORMATS)
 @pytest.mark.parametrize("rotate", [False, True])
 def test_the_stored_bytes_are_the_cpus(format, rotate):
     cpu, gpu = (

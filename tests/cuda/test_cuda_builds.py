@@ -56,6 +56,10 @@ CASE = """if True:
     for own in seq, twin:
         own.attend(0, model.normal(1, 1, 4, 32))
     np.testing.assert_array_equal(seq.chosen_blocks(0), twin.chosen_blocks(0))
+    centred = [caches.filled(70, device=name, format="kv4")[1] for name in ("cuda", "cpu")]
+    for own in centred:
+        own.keep(range(1, 70))
+    assert model.contents(centred[0], 1) == model.contents(centred[1], 1)
     pool = kvx.from_dlpack(x := model.normal(0, 1, 9, 7, 64)).to("cuda")
     kvx.ops.accept_drafts([pool], [0, 9], range(8, -1, -1), [9], rewind=9)
     np.testing.assert_array_equal(pool, x[:, ::-1])

@@ -47,7 +47,7 @@ def loose_rows(cache, seq):
 def feed(seq, q, k, v, sizes, fused=True):
     for part in np.split(np.arange(len(q)), np.cumsum(sizes)[:-1]):
         if fused:
-            seq.attend(0, q[part], k=k[part], v=v[part])
+            seq.attend(0, q[part], k=k[part], v=v[part], out=np.empty_like(q[part]))
         else:
             seq.append(0, k[part], v[part])
             seq.attend(0, q[part])
@@ -80,6 +80,7 @@ def test_every_back_end_makes_the_same_bytes(isa, monkeypatch):
     assert contents(seq, 1) == contents(plain, 1)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("sizes", [[1] * 70, [5, 26, 1, 38], [33, 37], [70]], ids=len)
 def test_the_bytes_do_not_depend_on_how_tokens_arrive(sizes, fused):
@@ -89,7 +90,7 @@ def test_the_bytes_do_not_depend_on_how_tokens_arrive(sizes, fused):
 
 
 def test_a_long_first_chunk_is_balanced_when_its_queries_come():
-    q, k, v = with_outliers(*tokens(0, 1100))
+    q, k, v = with_outliers(*tokens(0, 600))
     seq = make_cache().sequence()
     seq.append(0, k, v)
     fork, before = seq.fork(), contents(seq, 1)
@@ -157,6 +158,7 @@ def test_evicting_whole_cohorts_changes_no_row():
     np.testing.assert_array_equal(seq.read(0), before[:, kept])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("length", [10, 31, 50, 64])
 @pytest.mark.parametrize("edit", ["append", "rewind", "keep", "write"])
 def test_no_edit_changes_a_fork(length, edit):

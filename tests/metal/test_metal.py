@@ -13,7 +13,7 @@ from kvx._cli import main
 from support import model, tiny_mlx, tiny_models
 from support.caches import filled, quantized, step
 from support.capsules import METAL, GpuTensor, described, from_gpu
-from support.model import FORMATS, contents, normal
+from support.model import ROW_FORMATS, contents, normal
 from support.programs import run_python
 
 pytestmark = pytest.mark.metal
@@ -27,7 +27,7 @@ def capsule_of(array, **options):
     return array.__dlpack__(max_version=(1, 0), **options)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ROW_FORMATS)
 @pytest.mark.parametrize("rotate", [False, True])
 def test_the_stored_bytes_are_the_cpus(format, rotate):
     codes = [

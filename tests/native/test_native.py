@@ -14,7 +14,8 @@ def native():
 
 
 def test_this_cpu_and_emulated_avx512(native):
-    assert {"portable", "avx512-emulated"} <= set(instruction_sets(run(native / "kvx_tests")))
+    emulated = {"avx-vnni-emulated", "avx512-emulated", "avx512-vnni-emulated"}
+    assert {"portable", *emulated} <= set(instruction_sets(run(native / "kvx_tests")))
 
 
 def test_failing_every_allocation_and_write(native):

@@ -9,7 +9,8 @@ pytestmark = [pytest.mark.ci, on_x86_linux]
 
 def test_neon_under_qemu():
     qemu, programs = need_program("qemu-aarch64", "qemu-user"), build_for_arm()
-    for cpu, newer in ("cortex-a53", []), ("cortex-a76", ["neon-dotprod"]):
+    newest = ["neon-i8mm", "neon-fp16", "neon-dotprod"]
+    for cpu, newer in ("cortex-a53", []), ("cortex-a76", ["neon-dotprod"]), ("max", newest):
         report = run(qemu, "-cpu", cpu, programs / "kvx_tests")
         assert instruction_sets(report) == [*newer, "neon", "portable"]
         assert run(qemu, "-cpu", cpu, programs / "kvx_c_tests").startswith("ok")

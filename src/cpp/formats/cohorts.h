@@ -20,8 +20,8 @@
 
 namespace kvx {
 
-KVX_CONSTANT int kLeastCohortTokens = 16;
 KVX_CONSTANT int kMostCohortTokens = 32;
+KVX_CONSTANT int kLeastCohortTokens = kMostCohortTokens / 2;
 // A balance counts in this many steps for each power of 2.
 KVX_CONSTANT int kBalanceSteps = 8;
 
@@ -32,7 +32,7 @@ struct Cohorts {
   KVX_CONSTEXPR int member_of(int64_t slot) const { return int(slot & (tokens - 1)); }
   // Where a slot's record starts in the plane.
   KVX_CONSTEXPR int64_t record_at(int64_t slot, int head) const {
-    return ((slot >> (tokens == kMostCohortTokens ? 5 : 4)) * heads + head) * record_bytes();
+    return ((slot >> (tokens == kLeastCohortTokens ? 4 : 5)) * heads + head) * record_bytes();
   }
 
   // These count from the start of a record.

@@ -61,17 +61,16 @@ KVX_KERNEL(move_centred, CentredMoveArguments, 1) {
       const int64_t from = move.from + i;
       uint8_t* const target = stored.codes + cohorts.record_at(to, head);
       const Kv4::Row source = Kv4::row_in(stored.codes, cohorts, job.frame, from, head);
-      lane.decode(stored.codes, from, row);
-      __syncthreads();  // No lane writes while another still reads.
       if (cohorts.member_of(to | from) == 0 && move.count - i >= cohorts.tokens) {
         copy_bytes(target, source.record, cohorts.record_bytes());
         i += cohorts.tokens - 1;
       } else if (source.is_loose || cohorts.keeps_centre(to, from, move.to)) {
         copy_member(cohorts, target, cohorts.member_of(to), source.record, source.member);
       } else {
+        lane.decode(stored.codes, from, row);
         lane.encode(stored.codes, to, row, centre, true);
       }
-      __syncthreads();
+      __syncthreads();  // The next move may overwrite what a lane still reads.
     }
   }
 }

@@ -8,6 +8,7 @@ struct WideningProducts : WordProducts<WideningProducts> {
   static constexpr int kGreatestFactor = INT8_MAX;
   static constexpr bool kHasUnsignedFactors = false;
   static constexpr bool kFlipsCodes = false;
+  static constexpr bool kPadsRows = true;
 
   KVX_INLINE static Ints dot(Ints sums, Ints codes, Ints factors) {
     const int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)codes), vget_low_s8((int8x16_t)factors));
@@ -59,7 +60,7 @@ struct DotProducts : LikeSignedProducts<DotProducts<kIsUnsigned>, kIsUnsigned> {
 template <bool kIsUnsigned>
 struct MatrixProducts : LikeSignedProducts<MatrixProducts<kIsUnsigned>, kIsUnsigned> {
   static constexpr int kStepsAtOnce = 2;
-  static constexpr int padded_rows(int rows) { return rows + rows % 2; }
+  static constexpr bool kPadsRows = true;
 
   template <int kVectors>
   KVX_INLINE static void arrange_codes(Ints (&steps)[2][kVectors]) {

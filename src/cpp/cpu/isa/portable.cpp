@@ -6,6 +6,8 @@
 #if defined(__aarch64__)
 #undef KVX_UNROLL
 #define KVX_UNROLL
+#undef KVX_INLINE
+#define KVX_INLINE inline
 #endif
 
 #define KVX_ISA portable
@@ -97,6 +99,7 @@ struct ByteProducts : WordProducts<ByteProducts> {
   static constexpr int kGreatestFactor = INT8_MAX;
   static constexpr bool kHasUnsignedFactors = false;
   static constexpr bool kFlipsCodes = false;
+  static constexpr bool kPadsRows = true;
 
   KVX_INLINE static Shorts evens(Ints bytes) { return (Shorts)((Bits)bytes << 8) >> 8; }
   KVX_INLINE static Ints dot(Ints sums, Ints codes, Ints factors) {

@@ -8,6 +8,18 @@
 
 namespace kvx::KVX_ISA {
 
+// All that rounding needs to know of some products. Those that agree on it share their code.
+template <int kGreatest, bool kIsUnsigned, bool kScales, bool kLimits>
+struct Rounding {
+  static constexpr int kGreatestFactor = kGreatest;
+  static constexpr bool kHasUnsignedFactors = kIsUnsigned;
+  static constexpr bool kScalesPairs = kScales;
+  static constexpr bool kLimitsPairs = kLimits;
+};
+
+template <class Products>
+using RoundingOf = Rounding<Products::kGreatestFactor, Products::kHasUnsignedFactors, Products::kScalesPairs, Products::kLimitsPairs>;
+
 // Stores 32 factors as bytes, where word_of_step finds them.
 template <class Products>
 KVX_INLINE void pack(const Ints (&x)[kSlabVectors], int32_t* to) {

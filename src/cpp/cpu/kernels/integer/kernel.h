@@ -309,7 +309,7 @@ class IntegerKernel : TaskView {
   [[gnu::noinline]] void weigh(Bundle& rows) {
     prefetch_.fetch<4>();
     for (int row = rows.count; row < kRows; ++row) std::fill_n(scores_ + row * kSlab, kSlab, 0.0f);
-    Floats totals;
+    Floats totals{};
     for (bool fits = false; !fits;) {
       totals = exponentiate<kRows>(rows, fits);
       if (!fits) [[unlikely]]

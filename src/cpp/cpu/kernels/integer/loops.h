@@ -38,19 +38,20 @@ struct ValueLoops : StagingLoops {
 
 template <class Products, Packing kPacking, bool kOfValues>
 consteval StagingLoops make_staging_loops() {
+  constexpr bool kFlips = kPacking == Packing::kNone && Products::kFlipsCodes;
   StagingLoops loops{.factor_words = kFactorWords<Products>,
                      .slab_words = kSlabWords<kPacking>,
                      .greatest_factor = Products::kGreatestFactor,
                      .has_unsigned_factors = Products::kHasUnsignedFactors,
                      .scales_pairs = Products::kScalesPairs,
-                     .code_excess = kPacking == Packing::kNone && Products::kFlipsCodes ? 128 : 0};
+                     .code_excess = kFlips ? 128 : 0};
   for (int i = 0; i < kSlab; ++i) {
     loops.code_at[i] = kOfValues && kPacking == Packing::kNone ? byte_code_at(i) : i;
   }
   if constexpr (kOfValues) {
-    loops.stage = stage_values<Products, kPacking>;
+    loops.stage = stage_values<kFlips, kPacking>;
   } else {
-    loops.stage = stage_keys<Products, kPacking>;
+    loops.stage = stage_keys<kFlips, kPacking>;
   }
   return loops;
 }
@@ -58,17 +59,17 @@ consteval StagingLoops make_staging_loops() {
 template <class Products, Packing kPacking>
 inline constexpr KeyLoops kKeyLoops{
     make_staging_loops<Products, kPacking, false>(),
-    round_query_slab<Products>,
-    {multiply_keys<Products, kPacking, 1>, multiply_keys<Products, kPacking, 2>,
-     multiply_keys<Products, kPacking, 3>, multiply_keys<Products, kPacking, 4>}};
+    round_query_slab<RoundingOf<Products>>,
+    {multiply_keys<Products, kPacking, 1 + Products::kPadsRows>, multiply_keys<Products, kPacking, 2>,
+     multiply_keys<Products, kPacking, 3 + Products::kPadsRows>, multiply_keys<Products, kPacking, 4>}};
 
 template <class Products, Packing kPacking>
 inline constexpr ValueLoops kValueLoops{
     make_staging_loops<Products, kPacking, true>(),
-    {round_weights<Products, 1>, round_weights<Products, 2>, round_weights<Products, 3>,
-     round_weights<Products, 4>},
-    {multiply_values<Products, kPacking, 1>, multiply_values<Products, kPacking, 2>,
-     multiply_values<Products, kPacking, 3>, multiply_values<Products, kPacking, 4>}};
+    {round_weights<RoundingOf<Products>, 1>, round_weights<RoundingOf<Products>, 2>, round_weights<RoundingOf<Products>, 3>,
+     round_weights<RoundingOf<Products>, 4>},
+    {multiply_values<Products, kPacking, 1 + Products::kPadsRows>, multiply_values<Products, kPacking, 2>,
+     multiply_values<Products, kPacking, 3 + Products::kPadsRows>, multiply_values<Products, kPacking, 4>}};
 
 // The loops of keys, or of values, for each kind of code.
 template <class Loops>

@@ -60,9 +60,11 @@ struct WordProducts {
   // Whether kGreatestFactor is for the sum of each two unsigned factors.
   static constexpr bool kLimitsPairs = false;
 
-  // These four are for an instruction that multiplies small matrices.
+  // Whether an odd number of rows takes the loops for one more, which halves their code.
+  static constexpr bool kPadsRows = false;
+
+  // These three are for an instruction that multiplies small matrices.
   static constexpr int kStepsAtOnce = 1;
-  static constexpr int padded_rows(int rows) { return rows; }
   template <class Words>
   KVX_INLINE static void arrange_codes(Words&) {}
   template <class Totals>
@@ -97,7 +99,7 @@ struct ProductBlock {
   static constexpr int kCount = kSlabVectors / kVectors;  // in a slab
   // The lines that it prefetches. Staging and the softmax fetch the rest.
   static constexpr int kLines = (kPacking == Packing::kNone ? 12 : 8) / kCount;
-  using Totals = Ints[Products::padded_rows(kRows)][kVectors];
+  using Totals = Ints[kRows][kVectors];
 
   // The first column of a block's vector.
   static constexpr int column(int block, int v) {

@@ -51,9 +51,9 @@ KVX_INLINE Words load_pieces(const std::byte* first, [[maybe_unused]] const std:
 #endif
 }
 
-template <class Products>
+template <bool kFlips>
 KVX_INLINE Words as_codes(Words signed_bytes) {
-  return Products::kFlipsCodes ? signed_bytes ^ static_cast<int32_t>(0x80808080) : signed_bytes;
+  return kFlips ? signed_bytes ^ static_cast<int32_t>(0x80808080) : signed_bytes;
 }
 
 // Where the codes of each slab start in a row. This fits in two registers.
@@ -69,7 +69,7 @@ struct SlabOffsets {
   int32_t slabs;
 };
 
-template <class Products, Packing kPacking>
+template <bool kFlips, Packing kPacking>
 void stage_keys(const std::byte* const* tile, SlabOffsets offsets, int32_t* slabs,
                 TilePrefetch& prefetch) {
   for (int token = 0; token < kSlab; token += kStagedWords) {
@@ -90,7 +90,7 @@ void stage_keys(const std::byte* const* tile, SlabOffsets offsets, int32_t* slab
         KVX_UNROLL
         for (int i = 0; i < 4; ++i) {
           int32_t* const step = slab + (4 * piece + i) * kSlab;
-          store(step, kPacking == Packing::kNone ? as_codes<Products>(x[i]) : x[i]);
+          store(step, kPacking == Packing::kNone ? as_codes<kFlips>(x[i]) : x[i]);
         }
       }
     }
@@ -122,20 +122,20 @@ KVX_INLINE void stage_nibble_steps(const std::byte* const* rows, int64_t at, int
 }
 
 // Stages one step of 8-bit values.
-template <class Products>
+template <bool kFlips>
 KVX_INLINE void stage_byte_step(const std::byte* const* rows, int64_t at, int32_t* to) {
   KVX_UNROLL
   for (int done = 0; done < kSlab; done += 4 * kStagedWords) {
     Words x[4];
     KVX_UNROLL
-    for (int i = 0; i < 4; ++i) x[i] = as_codes<Products>(load<Words>(rows[i] + at + done));
+    for (int i = 0; i < 4; ++i) x[i] = as_codes<kFlips>(load<Words>(rows[i] + at + done));
     zip_four<int8_t, int16_t>(x);
     KVX_UNROLL
     for (int i = 0; i < 4; ++i) store(to + done + i * kStagedWords, x[i]);
   }
 }
 
-template <class Products, Packing kPacking>
+template <bool kFlips, Packing kPacking>
 void stage_values(const std::byte* const* tile, SlabOffsets offsets, int32_t* slabs,
                   TilePrefetch& prefetch) {
   constexpr int kRowWords = kSlabWords<kPacking> / kSlab;
@@ -151,7 +151,7 @@ void stage_values(const std::byte* const* tile, SlabOffsets offsets, int32_t* sl
       } else {
         KVX_UNROLL
         for (int i = 0; i < kStagedWords; i += 4) {
-          stage_byte_step<Products>(rows + i, offsets.of(slab), to + i * kRowWords);
+          stage_byte_step<kFlips>(rows + i, offsets.of(slab), to + i * kRowWords);
         }
       }
     }
