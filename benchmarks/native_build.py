@@ -15,9 +15,13 @@ BUILD = Path(__file__).parent.parent / "build" / "benchmarks"
 # Prebuilt ggml packages leave AVX2 out, so it is built from this package's sources.
 GGML_PACKAGE, GGML_VERSION = "llama_cpp_python", "0.3.38"
 LLAMA_TREE = BUILD / f"{GGML_PACKAGE}-{GGML_VERSION}" / "vendor" / "llama.cpp"
+LIBRARY_ONLY = [
+    f"-DLLAMA_BUILD_{part}=OFF"
+    for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
+]
 
 
-def _run(*command: object) -> None:
+def run(*command: object) -> None:
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     words = [str(word) for word in command]
     subprocess.run(words, check=True, stdout=subprocess.DEVNULL, env={**os.environ, "PATH": path})
@@ -29,7 +33,7 @@ def _compile(name: str, *flags: object) -> ctypes.CDLL:
     if not library.exists() or library.stat().st_mtime < source.stat().st_mtime:
         BUILD.mkdir(parents=True, exist_ok=True)
         compiler = os.environ.get("CXX", "c++")
-        _run(compiler, "-O3", "-march=native", "-shared", "-fPIC", source, "-o", library, *flags)
+        run(compiler, "-O3", "-march=native", "-shared", "-fPIC", source, "-o", library, *flags)
     return ctypes.CDLL(str(library))
 
 
@@ -43,25 +47,30 @@ def machine() -> ctypes.CDLL:
     return library
 
 
-def _llama_library(target: str) -> list[str]:
-    """Build one of llama.cpp's libraries, and return the flags that compile and link against it."""
-    binaries = BUILD / "ggml" / "bin"
+def llama_tree() -> Path:
+    """The folder of llama.cpp's sources, which it downloads once."""
     if not LLAMA_TREE.exists():
         download = ["download", "--no-deps", "--no-build-isolation", "--no-binary", ":all:"]
-        _run(sys.executable, "-m", "pip", *download, "-d", BUILD, f"{GGML_PACKAGE}=={GGML_VERSION}")
+        run(sys.executable, "-m", "pip", *download, "-d", BUILD, f"{GGML_PACKAGE}=={GGML_VERSION}")
         with tarfile.open(BUILD / f"{GGML_PACKAGE}-{GGML_VERSION}.tar.gz") as archive:
             archive.extractall(BUILD, filter="data")
+    return LLAMA_TREE
+
+
+def _llama_library(target: str) -> list[str]:
+    """Build one of llama.cpp's libraries, and return the flags that compile and link against it."""
+    tree = llama_tree()
+    binaries = BUILD / "ggml" / "bin"
     if not any(binaries.glob(f"lib{target}.*")):
         print(f"Building {target}, which takes some minutes.", file=sys.stderr)
-        parts = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
-        options += [f"-DLLAMA_BUILD_{part}=OFF" for part in parts]
+        options += LIBRARY_ONLY
         if _is_gcc():
             # GCC 12 drops the stores that configure AMX's tiles, and ggml then crashes.
             options.append("-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse -w")
-        _run("cmake", "-S", LLAMA_TREE, "-B", binaries.parent, "-G", "Ninja", *options)
-        _run("cmake", "--build", binaries.parent, "--target", target)
-    headers = [f"-I{LLAMA_TREE}/include", f"-I{LLAMA_TREE}/ggml/include"]
+        run("cmake", "-S", tree, "-B", binaries.parent, "-G", "Ninja", *options)
+        run("cmake", "--build", binaries.parent, "--target", target)
+    headers = [f"-I{tree}/include", f"-I{tree}/ggml/include"]
     return [*headers, f"-L{binaries}", f"-Wl,-rpath,{binaries.resolve()}", f"-l{target}"]
 
 

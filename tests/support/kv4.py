@@ -1,10 +1,10 @@
-"""kv4's bytes, decoded in float64 from the description in docs/formats.md."""
+"""kv4's bytes, decoded in float64 from the description in docs/storage-formats.md."""
 
 import numpy as np
 
 
 def balance(steps):
-    """Returns the factors for a frame's signed bytes. Within an octave, they rise in equal steps."""
+    """Returns the factors for a frame's signed bytes. In an octave, they rise in equal steps."""
     octave, eighths = np.divmod(steps.astype(np.int64), 8)
     return 2.0**octave * (1 + eighths / 8)
 
