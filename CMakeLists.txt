@@ -80,8 +80,10 @@ set_source_files_properties(src/cpp/persist/header.cpp PROPERTIES COMPILE_OPTION
 # Phones want a small library, so on Arm only the kernels that it uses get the larger code of -O3.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_compile_options(kvx PRIVATE $<$<CONFIG:Release>:-O2>)
+  # Without this, GCC reorders the kernels' products until it runs out of registers.
+  set(keep_order $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   set_source_files_properties(src/cpp/cpu/isa/neon.cpp
-    PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+    PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O3>;${keep_order}")
   set_source_files_properties(src/cpp/cpu/isa/portable.cpp PROPERTIES COMPILE_OPTIONS -Os)
 endif()
 kvx_configure(kvx)

@@ -22,12 +22,12 @@ KVX_INLINE Floats max(Floats a, Floats b) { return vmaxnmq_f32(a, b); }
 KVX_INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 
 KVX_INLINE Ints load_int8(const std::byte* at) {
-  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(load<uint32_t>(at))))));
+  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(uint32x2_t{load<uint32_t>(at), 0}))));
 }
 KVX_INLINE Shorts load_int8_as_shorts(const std::byte* at) { return vmovl_s8(load<int8x8_t>(at)); }
 KVX_INLINE Ints load_uint8(const std::byte* at) {
   return (Ints)vmovl_u16(
-      vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(load<uint32_t>(at))))));
+      vget_low_u16(vmovl_u8(vreinterpret_u8_u32(uint32x2_t{load<uint32_t>(at), 0}))));
 }
 KVX_INLINE Shorts load_nibbles(const std::byte* at, int part) {
   const auto pairs = (Shorts)vmovl_u8(load<uint8x8_t>(at + part % 2 * 8));

@@ -1,6 +1,7 @@
 // The decode kernel's loops for float16 on Arm CPUs with FMLAL, which multiplies two float16
 // numbers and adds the product to a float. Queries and weights are rounded to float16, and no code
 // is widened.
+// neon_products.h says why the assembly is volatile.
 #pragma once
 
 namespace kvx::neon {
@@ -12,9 +13,12 @@ struct HalfLoads : Loads<Float16> {
   KVX_INLINE static Shorts shorts(const std::byte* group, int part) {
     return load<Shorts>(group + part * sizeof(Shorts));
   }
-  KVX_INLINE static Floats half_dot_add(Shorts a, Shorts b, Floats sums) {
-    asm(KVX_ALLOW_NEWER "fmlal %0.4s, %1.4h, %2.4h" : "+w"(sums) : "w"(a), "w"(b));
-    asm(KVX_ALLOW_NEWER "fmlal2 %0.4s, %1.4h, %2.4h" : "+w"(sums) : "w"(a), "w"(b));
+  KVX_INLINE static Floats half_dot_add(Shorts a, Shorts b, Floats sums, int half) {
+    if (half == 0) {
+      asm volatile(KVX_ALLOW_NEWER "fmlal %0.4s, %1.4h, %2.4h" : "+w"(sums) : "w"(a), "w"(b));
+    } else {
+      asm volatile(KVX_ALLOW_NEWER "fmlal2 %0.4s, %1.4h, %2.4h" : "+w"(sums) : "w"(a), "w"(b));
+    }
     return sums;
   }
 };
@@ -22,10 +26,10 @@ struct HalfLoads : Loads<Float16> {
 // Adds 8 values times one lane of `weights` to two vectors of sums.
 template <int kLane>
 KVX_INLINE void add_weighted_halves(Floats* sums, Shorts values, Shorts weights) {
-  asm(KVX_ALLOW_NEWER "fmlal %0.4s, %1.4h, %2.h[%c3]"
+  asm volatile(KVX_ALLOW_NEWER "fmlal %0.4s, %1.4h, %2.h[%c3]"
       : "+w"(sums[0])
       : "w"(values), "x"(weights), "i"(kLane));
-  asm(KVX_ALLOW_NEWER "fmlal2 %0.4s, %1.4h, %2.h[%c3]"
+  asm volatile(KVX_ALLOW_NEWER "fmlal2 %0.4s, %1.4h, %2.h[%c3]"
       : "+w"(sums[1])
       : "w"(values), "x"(weights), "i"(kLane));
 }
@@ -59,12 +63,16 @@ template <int kRows, int kParts, int... kLane>
 KVX_INLINE void add_half_tokens(Floats (&totals)[kRows][kParts], const std::byte* const* slots,
                                 int64_t at, Shorts weights, std::integer_sequence<int, kLane...>) {
   constexpr int kPadded = padded_rows(kRows);
+  Shorts values[sizeof...(kLane) / kPadded][kParts / 2];
+  KVX_UNROLL
+  for (int i = 0; i < int{sizeof values / sizeof(Shorts)}; ++i) {
+    values[i / (kParts / 2)][i % (kParts / 2)] = HalfLoads::shorts(slots[i / (kParts / 2)] + at, i % (kParts / 2));
+  }
   const auto add_lane = [&]<int kIndex>() __attribute__((always_inline)) {
     if constexpr (kIndex % kPadded < kRows) {
       KVX_UNROLL
       for (int part = 0; part < kParts / 2; ++part) {
-        const Shorts values = HalfLoads::shorts(slots[kIndex / kPadded] + at, part);
-        add_weighted_halves<kIndex>(totals[kIndex % kPadded] + 2 * part, values, weights);
+        add_weighted_halves<kIndex>(totals[kIndex % kPadded] + 2 * part, values[kIndex / kPadded][part], weights);
       }
     }
   };
@@ -76,7 +84,7 @@ template <int kRows>
 void accumulate_halves(const Tile& tile, int64_t offset, const Groups& groups, const float* weights,
                        float* sums, Lookahead& lookahead) {
   constexpr int kPadded = padded_rows(kRows);
-  constexpr int kParts = std::min(kGroupValues / kLanes, kAccumulators / kPadded);
+  constexpr int kParts = 4;  // of each row at once
   const HalfWeights<kPadded> rounded(weights);
   for (int group = 0; group < groups.count; ++group, sums += kRows * kGroupValues) {
     lookahead.pace(kTile);
@@ -84,7 +92,7 @@ void accumulate_halves(const Tile& tile, int64_t offset, const Groups& groups, c
     for (int first = 0; first < kGroupValues; first += kParts * kLanes) {
       keep_rolled(first);
       Floats totals[kRows][kParts] = {};
-      KVX_UNROLL
+      KVX_PRAGMA(GCC unroll 2)
       for (int t = 0; t < kTile; t += rounded.kTokensPerVector) {
         add_half_tokens(totals, tile.slots + t, start + first * sizeof(uint16_t),
                         load<Shorts>(rounded.halves + t * kPadded),

@@ -1,4 +1,7 @@
 // The integer products of Arm's CPUs. kernels/integer/products.h says what such a struct is.
+//
+// The assembly is volatile to keep its order. GCC would else finish each sum before it starts the
+// next, which spills registers and stalls a core that runs in order.
 #pragma once
 
 namespace kvx::neon {
@@ -43,11 +46,11 @@ struct DotProducts : LikeSignedProducts<DotProducts<kIsUnsigned>, kIsUnsigned> {
   template <int kLane>
   KVX_INLINE static Ints dot(Ints sums, Ints codes, Ints factors) {
     if constexpr (kIsUnsigned) {
-      asm(KVX_ALLOW_NEWER "udot %0.4s, %1.16b, %2.4b[%c3]"
+      asm volatile(KVX_ALLOW_NEWER "udot %0.4s, %1.16b, %2.4b[%c3]"
           : "+w"(sums)
           : "w"(codes), "w"(factors), "i"(kLane));
     } else {
-      asm(KVX_ALLOW_NEWER "sdot %0.4s, %1.16b, %2.4b[%c3]"
+      asm volatile(KVX_ALLOW_NEWER "sdot %0.4s, %1.16b, %2.4b[%c3]"
           : "+w"(sums)
           : "w"(codes), "w"(factors), "i"(kLane));
     }
@@ -102,9 +105,9 @@ struct MatrixProducts : LikeSignedProducts<MatrixProducts<kIsUnsigned>, kIsUnsig
 
   KVX_INLINE static Ints multiply(Ints sums, Ints rows, Ints columns) {
     if constexpr (kIsUnsigned) {
-      asm(KVX_ALLOW_NEWER "ummla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(rows), "w"(columns));
+      asm volatile(KVX_ALLOW_NEWER "ummla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(rows), "w"(columns));
     } else {
-      asm(KVX_ALLOW_NEWER "smmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(rows), "w"(columns));
+      asm volatile(KVX_ALLOW_NEWER "smmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(rows), "w"(columns));
     }
     return sums;
   }

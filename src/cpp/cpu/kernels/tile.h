@@ -32,10 +32,14 @@ template <class L>
 using HeadersOf = std::conditional_t<kLooksUp<L>, Tables<L>,
                                      std::conditional_t<L::kHasFactor, Headers, NoHeaders>>;
 
+// Products of float16 take two turns, one for each half of the lanes. A sum gets other work between them.
+template <class L>
+inline constexpr int kHalves = L::kHasHalves ? 2 : 1;
+
 template <class L, class Factor, class Sum>
-KVX_INLINE Sum add_products(Factor a, Factor b, Sum sums) {
+KVX_INLINE Sum add_products(Factor a, Factor b, Sum sums, [[maybe_unused]] int half) {
   if constexpr (L::kHasHalves) {
-    return L::half_dot_add(a, b, sums);
+    return L::half_dot_add(a, b, sums, half);
   } else if constexpr (std::is_same_v<Factor, Shorts>) {
     return dot_add(a, b, sums);
   } else {
@@ -170,8 +174,9 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
             for (int row = 0; row < kRows; ++row) {
               const Query row_query = in_register(query[row * kParts + part]);
               KVX_UNROLL
-              for (int t = 0; t < kTokens; ++t) {
-                sums[t][row] = add_products<L>(held[t], row_query, sums[t][row]);
+              for (int i = 0; i < kHalves<L> * kTokens; ++i) {
+                const int t = i % kTokens;
+                sums[t][row] = add_products<L>(held[t], row_query, sums[t][row], i / kTokens);
               }
             }
           } else {
@@ -184,8 +189,9 @@ void score_tile(const Tile& tile, int64_t offset, const Groups& groups, const vo
             for (int t = 0; t < kTokens; ++t) {
               const Query token_key = key(t);
               KVX_UNROLL
-              for (int row = 0; row < kRows; ++row) {
-                sums[t][row] = add_products<L>(token_key, held[row], sums[t][row]);
+              for (int i = 0; i < kHalves<L> * kRows; ++i) {
+                const int row = i % kRows;
+                sums[t][row] = add_products<L>(token_key, held[row], sums[t][row], i / kRows);
               }
             }
           }

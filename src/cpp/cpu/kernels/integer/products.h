@@ -190,7 +190,7 @@ struct RoundedQueries {
 // `start`, the scores start from start[token] * multiples[row] instead.
 template <class Products, Packing kPacking, int kRows>
 void multiply_keys(Slabs slabs, const RoundedQueries& queries, const float* scales,
-                   const float* start, const float* multiples, float* scores,
+                   const float* start, const float* multiples, float* __restrict scores,
                    TilePrefetch& prefetch) {
   using Block = ProductBlock<Products, kPacking, false, kRows>;
   const float* biases = queries.biases;
@@ -242,7 +242,7 @@ struct RoundedWeights {
 // [slab][row][column]. There are weights for each span.
 template <class Products, Packing kPacking, int kRows>
 void multiply_values(Slabs slabs, const RoundedWeights* weights, const CentreTerm* centre,
-                     float* sums, TilePrefetch& prefetch) {
+                     float* __restrict sums, TilePrefetch& prefetch) {
   using Block = ProductBlock<Products, kPacking, true, kRows>;
   for (int slab = 0; slab < slabs.count; ++slab, sums += kIntegerRows * kSlab) {
     for (int block = 0; block < Block::kCount; ++block) {
