@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import itertools
+import os
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -43,14 +44,16 @@ CORES = {
     "neoverse-v1": NEWEST,
 }
 GGML_FORMATS = "float32", "float16", "bfloat16", "q8_0", "q4_0"
-# The difference between two lengths leaves out what a step costs whatever its length.
-SHORT, LONG = 64, 128
+# Of what two traces have in common at an end, this many characters stay to fill the pipeline.
+CONTEXT = 10_000
 
 
 class Program(NamedTuple):
     name: str
     path: Path
     formats: list[str]
+    lengths: tuple[int, int] = (64, 128)
+    """Their difference leaves out what a step costs whatever its length."""
 
 
 def include_folder(package: str) -> Path:
@@ -96,7 +99,10 @@ def build_ggml() -> Program:
     build(tree, folder, "ggml-cpu", "-DBUILD_SHARED_LIBS=OFF", *options, *native_build.LIBRARY_ONLY)
     libraries = [folder / "ggml" / "src" / f"libggml-{part}.a" for part in ("cpu", "base")]
     return Program(
-        "ggml", link(folder, "-DWITH_GGML", f"-I{tree}/ggml/include", *libraries), [*GGML_FORMATS]
+        "ggml",
+        link(folder, "-DWITH_GGML", f"-I{tree}/ggml/include", *libraries),
+        [*GGML_FORMATS],
+        lengths=(16, 32),
     )
 
 
@@ -120,7 +126,7 @@ def disassemble(program: Path) -> tuple[dict[int, str], int]:
 def trace(program: Program, cpu: str) -> dict[tuple[str, int], str]:
     """For each format and length, the instructions of one step in the order in which they run."""
     instructions, mark = disassemble(program.path)
-    cases = list(itertools.product(program.formats, (SHORT, LONG)))
+    cases = list(itertools.product(program.formats, program.lengths))
     command = [
         "qemu-aarch64",
         "-cpu",
@@ -169,14 +175,23 @@ def cycles(core: str, instructions: str) -> int:
     return int(found[1])
 
 
+def without_common_ends(traces: list[str]) -> list[str]:
+    """llvm-mca is slow, and these parts would cancel out."""
+    for _ in "start", "end":
+        cut = traces[0].rfind("\n", 0, max(len(os.path.commonprefix(traces)) - CONTEXT, 0)) + 1
+        traces = [text[cut:][::-1] for text in traces]
+    return traces
+
+
 def rows_of(program: Program) -> list[list[str]]:
     # ggml does not choose its loops at run time, so one trace serves all the cores.
     cpus = {core: "neoverse-n1" if program.name == "ggml" else cpu for core, cpu in CORES.items()}
     traces = {cpu: trace(program, cpu) for cpu in set(cpus.values())}
 
     def cell(format: str, core: str) -> str:
-        short, long = (cycles(core, traces[cpus[core]][format, n]) for n in (SHORT, LONG))
-        return f"{(long - short) / (LONG - SHORT):.0f}"
+        short, long = without_common_ends([traces[cpus[core]][format, n] for n in program.lengths])
+        tokens = program.lengths[1] - program.lengths[0]
+        return f"{(cycles(core, long) - cycles(core, short)) / tokens:.0f}"
 
     return [
         [format, program.name, *(cell(format, core) for core in CORES)]

@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a UTF-8 file with enough tokens")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--formats", nargs="+", help="by default, the dtype and int8")
+    parser.add_argument("--formats", nargs="+", help="by default, the dtype, int8 and kv4")
     parser.add_argument("--lengths", type=int, nargs="+", default=[16, 2048, 8000])
     parser.add_argument("--trials", type=int, default=25, help="at most this many prefills")
     options = parser.parse_args()
@@ -132,7 +132,7 @@ def main() -> None:
     if tokens.shape[1] < max(options.lengths) + 30:
         parser.error(f"{options.text} has only {tokens.shape[1]} tokens")
 
-    options.formats = options.formats or [options.dtype, "int8"]
+    options.formats = options.formats or [options.dtype, "int8", "kv4"]
     for runner in contenders(model, options.formats, 3).values():  # loads the weights and the code
         runner.start(tokens[:, :2], tokens[:, 2:3])
     print(describe_cpu())

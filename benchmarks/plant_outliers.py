@@ -1,7 +1,7 @@
-"""Saves a Llama model with outlier key channels, as Qwen's have, for `kvx quality --model FOLDER`.
+"""Saves a Llama model with outlier key channels, for `kvx quality --model FOLDER`.
 
-In each head, one RoPE pair of the keys is multiplied and the same pair of the queries is divided. No
-score changes, so the model is the same but for what its cache must hold.
+In each head, one RoPE pair of the keys is multiplied and the same pair of the queries is divided.
+No score changes, so the model is the same but for what its cache must hold.
 """
 
 from __future__ import annotations

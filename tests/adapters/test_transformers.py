@@ -7,9 +7,10 @@ import kvx
 import pytest
 import torch
 import transformers
-from kvx.transformers import Cache
+from kvx.transformers import Cache, _first_chunk
 from support.hub import GPT2, SMOLLM2, model_folder
 from support.model import FORMATS
+from support.paths import ROOT
 from support.tiny_models import assert_same_generation, prompt, tiny
 
 architectures = pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2"])
@@ -45,6 +46,61 @@ def test_a_real_model_stays_close_in_smaller_formats(format, allowed):
         exact = model(tokens).logits.log_softmax(-1)
         own = model(tokens, cache=Cache(model.config, format=format)).logits.log_softmax(-1)
     assert 0 < (exact.exp() * (exact - own)).sum(-1).abs().mean() < allowed
+
+
+def test_kv4_is_as_close_with_outlier_channels_planted_in_the_weights():
+    plain, tokenizer = pretrained(SMOLLM2)
+    planted = copy.deepcopy(plain)
+    for layer in planted.model.layers:  # This changes no score.
+        for projection, factor in (layer.self_attn.k_proj, 30), (layer.self_attn.q_proj, 1 / 30):
+            projection.weight.data.view(-1, 64, projection.in_features)[:, [20, 52]] *= factor
+    tokens = tokenizer((ROOT / "LICENSE").read_text()[:4000], return_tensors="pt").input_ids[
+        :, :256
+    ]
+    with torch.no_grad():
+        exact = plain(tokens).logits.log_softmax(-1)
+
+        def divergence(model, format):
+            own = model(tokens, cache=Cache(model.config, format=format)).logits.log_softmax(-1)
+            return (exact.exp() * (exact - own)).sum(-1).mean()
+
+        assert 0 < divergence(plain, "kv4") < 0.002
+        assert divergence(planted, "kv4") < 0.003 < divergence(planted, "int4")
+
+
+@pytest.mark.parametrize(
+    ("options", "is_torchs"),
+    [
+        ({}, True),
+        ({"format": "int8"}, False),
+        ({"value_format": "float16"}, False),
+        ({"rotate": True}, False),
+        ({"window": 100}, False),
+    ],
+)
+@pytest.mark.parametrize("padded", [False, True])
+def test_torch_takes_a_first_chunk_where_it_has_matrix_instructions(
+    options, is_torchs, padded, monkeypatch
+):
+    model, inputs = tiny("llama", dtype=torch.bfloat16), prompt(padded, length=70)
+    chunks = []
+    attend = _first_chunk.attend
+    monkeypatch.setattr(
+        _first_chunk, "attend", lambda q, *rest: chunks.append(q.shape[2]) or attend(q, *rest)
+    )
+    logits = []
+    for has_them in False, True:
+        monkeypatch.setattr(
+            _first_chunk, "has_matrix_instructions", lambda _, answer=has_them: answer
+        )
+        cache = Cache(model.config, **options)
+        with torch.no_grad():
+            first = model(**inputs, cache=cache).logits[:, -1:]
+            mask = inputs["attention_mask"].repeat(1, 2)
+            second = model(inputs["input_ids"], attention_mask=mask, cache=cache).logits[:, -1:]
+        logits.append(torch.cat([first, second]).float())
+        assert chunks == [70] * model.config.num_hidden_layers * (has_them and is_torchs)
+    assert (logits[0] - logits[1]).norm() / logits[0].norm() < 0.03
 
 
 @architectures
@@ -120,7 +176,7 @@ def test_every_format_generates_as_if_its_stored_values_were_dense(format):
     eager = copy.deepcopy(model)
     eager.set_attn_implementation("eager")
     with torch.no_grad():
-        fused = model(tokens, cache=Cache(model.config, format=format)).logits
+        fused = model(tokens, cache=Cache(model.config, format=format, precision="exact")).logits
         with pytest.warns(RuntimeWarning, match="kvx copies"):
             dense = eager(tokens, cache=Cache(model.config, format=format)).logits
     assert (fused - dense).norm() / dense.norm() < 2e-3

@@ -124,7 +124,7 @@ def test_masks_caps_sinks_and_windows(isa, format):
 @pytest.mark.parametrize("format", INTEGER_FORMATS)
 @pytest.mark.parametrize("queries", [1, 40])
 def test_no_row_is_left_to_the_slow_repair(isa, format, queries):
-    """A row that the products spoil is redone in floats, which would hide a fault but for the time."""
+    """A row that the products spoil is redone in floats, which would hide a fault."""
     if format != "kv4" and kvx._core.instruction_set() in ("portable", "neon"):
         pytest.skip("these kernels multiply integers only for kv4")
     seq = sequence_of(*normal(0, 2, 150, 2, 64), format=format, precision="fast")
@@ -181,7 +181,7 @@ def test_ops_take_a_precision(format):
 
 
 def test_an_unknown_precision_is_refused():
-    with pytest.raises(ValueError, match="precision 'rough' is unknown. Choose exact or fast"):
+    with pytest.raises(ValueError, match=r"'rough' is unknown\. Choose exact or fast"):
         kvx.Cache(1, 1, 32, precision="rough")
     with pytest.raises(TypeError, match='precision is True, but must be "exact" or "fast"'):
         kvx.Cache(1, 1, 32, precision=True)

@@ -64,6 +64,20 @@ static void test_precision(void) {
   CHECK(fabs(out[0] * CELLS - 1) < 1e-3);
 }
 
+static void test_kv4(void) {
+  kvx_cache_options options = one_layer("kv4");
+  const char* const precisions[] = {NULL, "exact", "FAST"};
+  for (int i = 0; i < 3; ++i) {
+    options.precision = precisions[i];
+    const Filled own = fill(options, 200);
+    CHECK(holds(own.sequence, 0, 200, 0.02) && !holds(own.sequence, 0, 100, 0.02));
+    drop(own);
+  }
+  kvx_cache* refused = NULL;
+  options.precision = "rough";
+  FAILS(KVX_ERROR_VALUE, "rough", kvx_cache_create(&options, &refused));
+}
+
 static void in_turn(void* context, size_t count, void (*task)(void*, size_t), void* argument) {
   *(size_t*)context = count;
   for (size_t i = 0; i < count; ++i) task(argument, i);
@@ -96,6 +110,7 @@ int main(void) {
   fill_pools();
   test_alibi();
   test_precision();
+  test_kv4();
   test_lent_threads();
   puts("ok");
   return 0;

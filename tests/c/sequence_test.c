@@ -19,18 +19,6 @@ static void formats_and_options(void) {
     drop(own);
   }
 
-  kvx_cache_options centred = one_layer("kv4");
-  const char* const precisions[] = {NULL, "exact", "FAST"};
-  for (int i = 0; i < 3; ++i) {
-    centred.precision = precisions[i];
-    const Filled own = fill(centred, 200);
-    CHECK(holds(own.sequence, 0, 200, 0.02) && !holds(own.sequence, 0, 100, 0.02));
-    drop(own);
-  }
-  kvx_cache* refused = NULL;
-  centred.precision = "rough";
-  FAILS(KVX_ERROR_VALUE, "rough", kvx_cache_create(&centred, &refused));
-
   kvx_layer_options layers[] = {kvx_layer_defaults(HEADS, DIM), kvx_layer_defaults(1, 8)};
   layers[0].window = 10;
   layers[1].value_format = "int8";

@@ -179,7 +179,7 @@ def test_bench_races_torch(capsys):
         main(["bench", "--device", "cpu", "--tokens", "1k", "--prefill", "40", "--rounds=1"]) == 0
     )
     report = capsys.readouterr().out
-    assert "Decode at 1,024 tokens" in report and report.count("| kvx int4 |") == 2
+    assert "Decode at 1,024 tokens" in report and report.count("| kvx kv4 |") == 2
     assert len(re.findall(r"\| torch \w+ \| [\d.]+ \| 1\.00x", report)) >= 2
 
 

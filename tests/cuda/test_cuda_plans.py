@@ -116,6 +116,7 @@ def test_other_calls_refuse_a_capture_and_leave_it_whole(driver):
         ({"device": "cpu"}, {}, "plans are for CUDA"),
         ({"sparse": True}, {}, "Leave out sparse"),
         ({"format": "int4"}, {}, r"exact_tokens=\(0, 0\)"),
+        ({"format": "kv4", "exact_tokens": (0, 0)}, {}, "Use int8 or int4"),
         ({"memory_limit": 0, "spill_to_host": True}, {}, "layer 0 has spilled"),
         ({}, {"query_heads": 3}, "no multiple"),
         ({}, {"max_tokens": 9}, "holds 10 tokens"),

@@ -184,7 +184,7 @@ def test_a_sequence_that_is_emptied_finds_a_new_balance():
 
 
 def two_prompts(shared):
-    """Returns two prompts' ids and tensors. Their first tokens are the same, but not their queries."""
+    """Returns two prompts' ids and tensors. They start alike, but their queries differ."""
     first = with_outliers(*tokens(0, 130))
     second = [
         np.concatenate([x[:shared], y[shared:]]) for x, y in zip(first, tokens(1, 130), strict=True)

@@ -33,6 +33,23 @@ def test_a_node(name, outcomes):
     check_served(CASES[name], outcomes[name])
 
 
+def test_by_default_a_quantized_cache_meets_rounded_queries(libraries):
+    names = [name for name in NAMES if {*CASES[name].types} <= {"q8_0", "q4_0"}]
+    outcomes, said = run_cases(libraries, [CASES[name] for name in names], precision="")
+    assert said == [] and len(names) > 4
+    for name, (status, result, served) in zip(names, outcomes, strict=True):
+        expected = CASES[name].expected().ravel()
+        error = np.linalg.norm(np.frombuffer(result, "f") - expected) / np.linalg.norm(expected)
+        # Rounding to bytes costs about 1%, and the exact kernels less than 0.01%.
+        assert (status, served) == (0, 1) and 1e-3 < error < 0.03, name
+
+
+def test_with_an_unknown_precision_it_steps_aside(libraries):
+    [outcome], said = run_cases(libraries, [PLAIN], precision="rough")
+    check_stock(PLAIN, outcome)
+    assert len(said) == 1 and "precision 'rough' is unknown" in said[0]
+
+
 def check_stock(case, outcome):
     """ggml's own kernel has run, within its own error."""
     status, result, served = outcome

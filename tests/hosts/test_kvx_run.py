@@ -38,6 +38,11 @@ def test_try_reaches_the_plugin(flags, expected):
     assert kvx_run(*flags, "--", "sh", "-c", 'printf "<$KVX_GGML_TRY>"').stdout == expected
 
 
+def test_the_precision_reaches_the_plugin():
+    done = kvx_run("--precision", "EXACT", "--", "sh", "-c", 'printf "<$KVX_PRECISION>"')
+    assert done.stdout == "<exact>"
+
+
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [

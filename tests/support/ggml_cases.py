@@ -1,5 +1,6 @@
 """Attention nodes for ggml, and their results in float64."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -148,7 +149,7 @@ CASES = {
 }
 
 
-def run_cases(folder, cases, **options):
+def run_cases(folder, cases, precision="exact", env=os.environ):
     """Returns each case's (status, result, served nodes), and what the process printed."""
     driver = Path(__file__).with_name("ggml_driver.py")
     done = subprocess.run(
@@ -156,7 +157,7 @@ def run_cases(folder, cases, **options):
         input=pickle.dumps([case.for_driver() for case in cases]),
         capture_output=True,
         timeout=300,
-        **options,
+        env={**env, "KVX_PRECISION": precision},
     )
     assert done.returncode == 0, done.stderr.decode()
     said = [line for line in done.stderr.decode().splitlines() if line.startswith("kvx")]

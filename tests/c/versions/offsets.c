@@ -57,7 +57,6 @@ FIELD(kvx_cache_options, 13, model_id);
 FIELD(kvx_cache_options, 14, sparse);
 FIELD(kvx_cache_options, 15, metal_queue);
 FIELD(kvx_cache_options, 16, spill_to_host);
-FIELD(kvx_cache_options, 17, precision);
 
 FIELD(kvx_stats, 0, size);
 FIELD(kvx_stats, 1, used_bytes);
