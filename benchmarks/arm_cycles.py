@@ -178,7 +178,8 @@ def cycles(core: str, instructions: str) -> int:
 def without_common_ends(traces: list[str]) -> list[str]:
     """llvm-mca is slow, and these parts would cancel out."""
     for _ in "start", "end":
-        cut = traces[0].rfind("\n", 0, max(len(os.path.commonprefix(traces)) - CONTEXT, 0)) + 1
+        common = os.path.commonprefix(traces)  # noqa: RUF071 (these are no paths)
+        cut = common.rfind("\n", 0, max(len(common) - CONTEXT, 0)) + 1
         traces = [text[cut:][::-1] for text in traces]
     return traces
 

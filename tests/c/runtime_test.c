@@ -58,7 +58,8 @@ static void test_precision(void) {
   const DLTensor* const table = TENSOR(kDLInt, 32, ((int32_t[]){0}), 1, 1);
   const DLTensor* const result = FLOATS(out, 1, 1, 8, WIDTH);
   pools.precision = "rough";
-  FAILS(KVX_ERROR_VALUE, "rough", kvx_ops_paged_attention(q, KEY_POOL, VALUE_POOL, table, LIST(CELLS), result, NULL, &pools));
+  FAILS(KVX_ERROR_VALUE, "rough",
+        kvx_ops_paged_attention(q, KEY_POOL, VALUE_POOL, table, LIST(CELLS), result, NULL, &pools));
   pools.precision = "fast";
   OK(kvx_ops_paged_attention(q, KEY_POOL, VALUE_POOL, table, LIST(CELLS), result, NULL, &pools));
   CHECK(fabs(out[0] * CELLS - 1) < 1e-3);

@@ -21,12 +21,17 @@ void for_each_isa(const Body& body) {
   unsetenv("KVX_ISA");
 }
 
-kvx::Cache make_cache(int heads, kvx::Encoding keys, kvx::Encoding values, Precision precision = Precision::kExact) {
-  return kvx::Cache({.layers = {{heads, keys, values}}, .block_size = 32, .exact_tokens = kvx::ExactTokens{}, .precision = precision});
+kvx::Cache make_cache(int heads, kvx::Encoding keys, kvx::Encoding values,
+                      Precision precision = Precision::kExact) {
+  return kvx::Cache({.layers = {{heads, keys, values}},
+                     .block_size = 32,
+                     .exact_tokens = kvx::ExactTokens{},
+                     .precision = precision});
 }
 
 // For kv4 these come from `read`, which the Python tests tie to the bytes.
-std::vector<test::Row> stored_rows(kvx::Cache& cache, const kvx::Sequence& sequence, bool of_values) {
+std::vector<test::Row> stored_rows(kvx::Cache& cache, const kvx::Sequence& sequence,
+                                   bool of_values) {
   const kvx::Planes planes = of_values ? cache.buffers(0).values : cache.buffers(0).keys;
   const kvx::Tensor floats = of_values ? sequence.read(0).values : sequence.read(0).keys;
   if (planes.format == Format::kKv4) return test::rows_of(floats);
@@ -138,7 +143,8 @@ TEST(fast_is_off_by_little_more_than_exact) {
     std::vector<test::Row> expected;
     for (int row = 0; row < kRows; ++row) {
       test::Row scores(kTokens);
-      for (int i = 0; i < kTokens * kDim; ++i) scores[i / kDim] += double{q.row(0, row)[i % kDim]} * k.values[i] / std::sqrt(kDim);
+      for (int i = 0; i < kTokens * kDim; ++i)
+        scores[i / kDim] += double{q.row(0, row)[i % kDim]} * k.values[i] / std::sqrt(kDim);
       expected.push_back(test::softmax_mean(scores, seen, -INFINITY));
     }
     const auto error = [&](Format format, Precision precision) {
@@ -146,10 +152,13 @@ TEST(fast_is_off_by_little_more_than_exact) {
       sequence.append(0, k.tensor(), v.tensor());
       const std::vector<test::Row> out = test::rows_of(sequence.attend(0, q.tensor()).out);
       double squares = 0;
-      for (int i = 0; i < kRows * kDim; ++i) squares += std::pow(out[i / kDim][i % kDim] - expected[i / kDim][i % kDim], 2);
+      for (int i = 0; i < kRows * kDim; ++i)
+        squares += std::pow(out[i / kDim][i % kDim] - expected[i / kDim][i % kDim], 2);
       return std::sqrt(squares);
     };
-    const std::pair<Format, double> limits[] = {{Format::kFloat16, 2}, {Format::kInt8, 1.5}, {Format::kQ8_0, 1.5}, {Format::kQ4_0, 1.05}, {Format::kInt4, 1.05}, {Format::kKv4, 1.05}};
+    const std::pair<Format, double> limits[] = {{Format::kFloat16, 2}, {Format::kInt8, 1.5},
+                                                {Format::kQ8_0, 1.5},  {Format::kQ4_0, 1.05},
+                                                {Format::kInt4, 1.05}, {Format::kKv4, 1.05}};
     for_each_isa([&](std::string_view isa) {
       for (const auto& [format, limit] : limits) {
         const double ratio = error(format, Precision::kFast) / error(format, Precision::kExact);

@@ -89,7 +89,8 @@ inline std::vector<Row> rows_of(const kvx::Tensor& floats) {
   const auto* const first = reinterpret_cast<const float*>(floats.bytes());
   const int64_t dim = floats.shape[2];
   std::vector<Row> rows;
-  for (int64_t at = 0; at < floats.size(); at += dim) rows.emplace_back(first + at, first + at + dim);
+  for (int64_t at = 0; at < floats.size(); at += dim)
+    rows.emplace_back(first + at, first + at + dim);
   return rows;
 }
 

@@ -27,11 +27,11 @@ struct HalfLoads : Loads<Float16> {
 template <int kLane>
 KVX_INLINE void add_weighted_halves(Floats* sums, Shorts values, Shorts weights) {
   asm volatile(KVX_ALLOW_NEWER "fmlal %0.4s, %1.4h, %2.h[%c3]"
-      : "+w"(sums[0])
-      : "w"(values), "x"(weights), "i"(kLane));
+               : "+w"(sums[0])
+               : "w"(values), "x"(weights), "i"(kLane));
   asm volatile(KVX_ALLOW_NEWER "fmlal2 %0.4s, %1.4h, %2.h[%c3]"
-      : "+w"(sums[1])
-      : "w"(values), "x"(weights), "i"(kLane));
+               : "+w"(sums[1])
+               : "w"(values), "x"(weights), "i"(kLane));
 }
 
 // A tile's weights as float16. Each row's have a unit, so that a faint tile does not underflow.
@@ -66,13 +66,15 @@ KVX_INLINE void add_half_tokens(Floats (&totals)[kRows][kParts], const std::byte
   Shorts values[sizeof...(kLane) / kPadded][kParts / 2];
   KVX_UNROLL
   for (int i = 0; i < int{sizeof values / sizeof(Shorts)}; ++i) {
-    values[i / (kParts / 2)][i % (kParts / 2)] = HalfLoads::shorts(slots[i / (kParts / 2)] + at, i % (kParts / 2));
+    values[i / (kParts / 2)][i % (kParts / 2)] =
+        HalfLoads::shorts(slots[i / (kParts / 2)] + at, i % (kParts / 2));
   }
   const auto add_lane = [&]<int kIndex>() __attribute__((always_inline)) {
     if constexpr (kIndex % kPadded < kRows) {
       KVX_UNROLL
       for (int part = 0; part < kParts / 2; ++part) {
-        add_weighted_halves<kIndex>(totals[kIndex % kPadded] + 2 * part, values[kIndex / kPadded][part], weights);
+        add_weighted_halves<kIndex>(totals[kIndex % kPadded] + 2 * part,
+                                    values[kIndex / kPadded][part], weights);
       }
     }
   };

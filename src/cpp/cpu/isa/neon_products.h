@@ -47,12 +47,12 @@ struct DotProducts : LikeSignedProducts<DotProducts<kIsUnsigned>, kIsUnsigned> {
   KVX_INLINE static Ints dot(Ints sums, Ints codes, Ints factors) {
     if constexpr (kIsUnsigned) {
       asm volatile(KVX_ALLOW_NEWER "udot %0.4s, %1.16b, %2.4b[%c3]"
-          : "+w"(sums)
-          : "w"(codes), "w"(factors), "i"(kLane));
+                   : "+w"(sums)
+                   : "w"(codes), "w"(factors), "i"(kLane));
     } else {
       asm volatile(KVX_ALLOW_NEWER "sdot %0.4s, %1.16b, %2.4b[%c3]"
-          : "+w"(sums)
-          : "w"(codes), "w"(factors), "i"(kLane));
+                   : "+w"(sums)
+                   : "w"(codes), "w"(factors), "i"(kLane));
     }
     return sums;
   }
@@ -105,9 +105,13 @@ struct MatrixProducts : LikeSignedProducts<MatrixProducts<kIsUnsigned>, kIsUnsig
 
   KVX_INLINE static Ints multiply(Ints sums, Ints rows, Ints columns) {
     if constexpr (kIsUnsigned) {
-      asm volatile(KVX_ALLOW_NEWER "ummla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(rows), "w"(columns));
+      asm volatile(KVX_ALLOW_NEWER "ummla %0.4s, %1.16b, %2.16b"
+                   : "+w"(sums)
+                   : "w"(rows), "w"(columns));
     } else {
-      asm volatile(KVX_ALLOW_NEWER "smmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(rows), "w"(columns));
+      asm volatile(KVX_ALLOW_NEWER "smmla %0.4s, %1.16b, %2.16b"
+                   : "+w"(sums)
+                   : "w"(rows), "w"(columns));
     }
     return sums;
   }

@@ -32,7 +32,8 @@ template <class L>
 using HeadersOf = std::conditional_t<kLooksUp<L>, Tables<L>,
                                      std::conditional_t<L::kHasFactor, Headers, NoHeaders>>;
 
-// Products of float16 take two turns, one for each half of the lanes. A sum gets other work between them.
+// Products of float16 take two turns, one for each half of the lanes. A sum gets other work between
+// them.
 template <class L>
 inline constexpr int kHalves = L::kHasHalves ? 2 : 1;
 

@@ -18,7 +18,8 @@ struct Rounding {
 };
 
 template <class Products>
-using RoundingOf = Rounding<Products::kGreatestFactor, Products::kHasUnsignedFactors, Products::kScalesPairs, Products::kLimitsPairs>;
+using RoundingOf = Rounding<Products::kGreatestFactor, Products::kHasUnsignedFactors,
+                            Products::kScalesPairs, Products::kLimitsPairs>;
 
 // Stores 32 factors as bytes, where word_of_step finds them.
 template <class Products>
@@ -39,7 +40,8 @@ KVX_INLINE void pack(const Ints (&x)[kSlabVectors], int32_t* to) {
 inline constexpr float kSignedFineSteps = 2 * INT8_MAX;
 template <class Products>
 inline constexpr float kFineSteps =
-    Products::kHasUnsignedFactors ? Products::kGreatestFactor / (Products::kLimitsPairs ? 2 : 1) : kSignedFineSteps;
+    Products::kHasUnsignedFactors ? Products::kGreatestFactor / (Products::kLimitsPairs ? 2 : 1)
+                                  : kSignedFineSteps;
 
 // Rounds 32 numbers, which are in units, and returns their sums lane by lane. With kLeavesRest, it
 // replaces them with what is left over, in fine units.

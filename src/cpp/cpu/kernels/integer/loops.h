@@ -57,19 +57,22 @@ consteval StagingLoops make_staging_loops() {
 }
 
 template <class Products, Packing kPacking>
-inline constexpr KeyLoops kKeyLoops{
-    make_staging_loops<Products, kPacking, false>(),
-    round_query_slab<RoundingOf<Products>>,
-    {multiply_keys<Products, kPacking, 1 + Products::kPadsRows>, multiply_keys<Products, kPacking, 2>,
-     multiply_keys<Products, kPacking, 3 + Products::kPadsRows>, multiply_keys<Products, kPacking, 4>}};
+inline constexpr KeyLoops kKeyLoops{make_staging_loops<Products, kPacking, false>(),
+                                    round_query_slab<RoundingOf<Products>>,
+                                    {multiply_keys<Products, kPacking, 1 + Products::kPadsRows>,
+                                     multiply_keys<Products, kPacking, 2>,
+                                     multiply_keys<Products, kPacking, 3 + Products::kPadsRows>,
+                                     multiply_keys<Products, kPacking, 4>}};
 
 template <class Products, Packing kPacking>
 inline constexpr ValueLoops kValueLoops{
     make_staging_loops<Products, kPacking, true>(),
-    {round_weights<RoundingOf<Products>, 1>, round_weights<RoundingOf<Products>, 2>, round_weights<RoundingOf<Products>, 3>,
-     round_weights<RoundingOf<Products>, 4>},
-    {multiply_values<Products, kPacking, 1 + Products::kPadsRows>, multiply_values<Products, kPacking, 2>,
-     multiply_values<Products, kPacking, 3 + Products::kPadsRows>, multiply_values<Products, kPacking, 4>}};
+    {round_weights<RoundingOf<Products>, 1>, round_weights<RoundingOf<Products>, 2>,
+     round_weights<RoundingOf<Products>, 3>, round_weights<RoundingOf<Products>, 4>},
+    {multiply_values<Products, kPacking, 1 + Products::kPadsRows>,
+     multiply_values<Products, kPacking, 2>,
+     multiply_values<Products, kPacking, 3 + Products::kPadsRows>,
+     multiply_values<Products, kPacking, 4>}};
 
 // The loops of keys, or of values, for each kind of code.
 template <class Loops>
