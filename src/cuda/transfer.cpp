@@ -48,7 +48,7 @@ void launch_centred_moves(Work& work, const LayerPlanes& planes, std::span<const
   const CentredMoveArguments arguments{
       .stored = {stored_argument(planes.keys), stored_argument(planes.values)},
       .moves = reinterpret_cast<const MoveArgument*>(work.upload(moves)),
-      .frame = work.upload(frame),
+      .frame = frame.empty() ? nullptr : work.upload(frame),
       .count = std::ssize(moves)};
   const int widest_row = padded(std::max(planes.keys.dim, planes.values.dim));
   work.launch(work.gpu.kernels.move_centred, arguments, {planes.keys.heads, 2, 1},

@@ -277,7 +277,7 @@ void MetalKVCacheManager::move(std::span<const int> layers,
 void MetalKVCacheManager::move_centred(int layer, std::span<const SlotMove> moves,
                                        Frame frame) noexcept {
   try {
-    stream_.wait();
+    synchronize();
   } catch (const std::exception& error) {
     stream_.lose_planes(error.what());
     return;

@@ -216,6 +216,21 @@ def test_blocks_with_different_balances_never_join(shared, through_store, tmp_pa
     assert any(np.array_equal(common, rows[:, : common.shape[1]]) for _, rows in published)
 
 
+def test_a_second_publisher_does_not_hide_a_longer_prefix_for_good(tmp_path):
+    options = {"model_id": "m", "prefix_store": tmp_path}
+    longer = feed(make_cache(**options).sequence(), *tokens(0, 225), [225])
+    longer.publish(range(225))
+    feed(make_cache(**options).sequence(), *tokens(1, 128), [128]).publish(range(128))
+    assert len(make_cache(**options).match(range(225))) == 224
+
+    parting = [*range(128), *range(500, 540)]
+    feed(make_cache(**options).sequence(), *tokens(1, 168), [168]).publish(parting)
+    assert len(make_cache(**options).match(parting)) == 160
+    assert len(make_cache(**options).match(range(225))) == 128
+    longer.publish(range(225))
+    assert len(make_cache(**options).match(range(225))) == 224
+
+
 def test_damaged_frames_in_a_store_are_a_miss_and_are_replaced(tmp_path):
     options = {"model_id": "m", "prefix_store": tmp_path}
     seq = feed(make_cache(**options).sequence(), *tokens(0, 70), [70])

@@ -107,6 +107,12 @@ class Exchange:
     ) -> list[Access]:
         keys = PrefixKeys(self._cache, tokens, salt, self._model_id)
         frames = _core.frames_of(sequence)
+        stored_frames = self._get_frames(keys)
+        if stored_frames and stored_frames != frames:
+            # Another publisher may have these tokens and more, which these frames would hide.
+            others = self._find(held, keys.of_chunks(stored_frames), stop_at_miss=False)
+            if others == held:
+                return ["find"]
         key_of = keys.of_chunks(frames)
         damaged = self._store._damaged
         stored = self._find(held, key_of, stop_at_miss=False)
@@ -121,7 +127,7 @@ class Exchange:
                 )
             self._store._ask(methodcaller("put", exported), "write")
             damaged.difference_update([key.digest for key, _ in exported])
-        if frames and (batches or not self._has_frames(keys)):
+        if frames and (batches or stored_frames != frames or not self._has_frames(keys)):
             entries = [(key, frames_entry.pack(key, frames)) for key in keys.of_frames()]
             self._store._ask(methodcaller("put", entries), "write")
             return ["find", "write"]
@@ -137,11 +143,12 @@ class Exchange:
             return b""
         candidates = keys.of_frames()
         is_stored = self._store._ask(methodcaller("has", candidates), "find")
-        for key in itertools.compress(candidates, is_stored):
+        stored = list(itertools.compress(candidates, is_stored))
+        for key in stored:
             max_bytes = frames_entry.HEADER_BYTES + size + 1
             (entry,) = self._store._ask(methodcaller("get", [key], max_bytes), "read")
             if entry is not None:
-                return frames_entry.unpack(key, entry, size) or self._remove_and_fail([key])
+                return frames_entry.unpack(key, entry, size) or self._remove_and_fail(stored)
         return None
 
     def _start_reading(

@@ -5,11 +5,15 @@ namespace kvx {
 void PackedTables::pack(std::span<const Segment> segments, int64_t block_size) {
   int64_t all_positions = 0;
   int64_t given_entries = 0;
+  // The segments of one sequence, and those of its forks, have one frame between them.
+  const auto repeats_frame = [&](const Segment& segment) {
+    return &segment != segments.data() && (&segment - 1)->frame.data() == segment.frame.data();
+  };
   for (const Segment& segment : segments) {
     all_positions += std::ssize(segment.positions);
     if (segment.blocks) given_entries += ceil_div(segment.end, block_size);
     if (segment.chosen) given_entries += ceil_div(segment.end, block_size);
-    given_entries += ceil_div(segment.frame.size(), sizeof(int32_t));
+    if (!repeats_frame(segment)) given_entries += ceil_div(segment.frame.size(), sizeof(int32_t));
   }
   block_size_ = block_size;
   positions_offset_ = segments.size() * sizeof(PackedSegment);
@@ -30,15 +34,19 @@ void PackedTables::pack(std::span<const Segment> segments, int64_t block_size) {
     return start;
   };
   int64_t next_position = 0;
+  int64_t frame_word = 0;
   int64_t tokens = 0;
   for (const Segment& segment : segments) {
     const int64_t entries = ceil_div(segment.end, block_size);
     PackedSegment packed = pack_segment(segment);
     packed.first_block = add_table(segment.blocks, entries);
     if (segment.chosen) packed.first_chosen = add_table(segment.chosen, entries);
-    packed.first_frame_word = next_entry;
-    std::ranges::copy(segment.frame, reinterpret_cast<uint8_t*>(blocks + next_entry));
-    next_entry += ceil_div(segment.frame.size(), sizeof(int32_t));
+    if (!repeats_frame(segment)) {
+      frame_word = next_entry;
+      std::ranges::copy(segment.frame, reinterpret_cast<uint8_t*>(blocks + frame_word));
+      next_entry += ceil_div(segment.frame.size(), sizeof(int32_t));
+    }
+    packed.first_frame_word = frame_word;
     packed.first_position = next_position;
     packed.tokens_before = tokens;
     *next_segment++ = packed;

@@ -1,6 +1,5 @@
-// kv4: a value is its scale times (its code - 7.5), plus a multiple of a centre. Codes are from 0
-// to
-// 15. cohorts.h says where the bytes are.
+// kv4: a value is its scale times (its code - 7.5), plus a multiple of a centre. Codes are from
+// 0 to 15, and cohorts.h says where the bytes are.
 //
 // The centre is that of the row's cohort or, for a *loose* row, that of its sequence's frame. A
 // loose row needs nothing of its neighbours, so it can be stored alone and moved to any slot.

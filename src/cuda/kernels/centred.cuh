@@ -53,7 +53,6 @@ KVX_KERNEL(move_centred, CentredMoveArguments, 1) {
   const CentredLane<Warp> lane = centred_lane(stored, job.frame, head);
   float* const row = warp_rows(stored.dim) + lane_index();
   float* const centre = row + padded(stored.dim);
-  lane.read_frame_centre(centre);
   for (int64_t m = 0; m < job.count; ++m) {
     const MoveArgument move = job.moves[m];
     for (int64_t i = 0; i < move.count; ++i) {
@@ -67,6 +66,7 @@ KVX_KERNEL(move_centred, CentredMoveArguments, 1) {
       } else if (source.is_loose || cohorts.keeps_centre(to, from, move.to)) {
         copy_member(cohorts, target, cohorts.member_of(to), source.record, source.member);
       } else {
+        lane.read_frame_centre(centre);
         lane.decode(stored.codes, from, row);
         lane.encode(stored.codes, to, row, centre, true);
       }

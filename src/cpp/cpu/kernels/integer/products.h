@@ -29,8 +29,8 @@ template <class Products>
 inline constexpr int kFactorWords = Products::kScalesPairs ? 2 * kSteps : kSteps;
 
 // How a slab lies in memory. A packed word has two *parts*, which come apart in the registers.
-// Those of keys are the steps s and s + kSteps / 2, and those of values are the columns c and c
-// + 16.
+// Those of keys are the steps s and s + kSteps / 2, and those of values are the columns
+// c and c + 16.
 enum class Packing { kNone, kNibbles };
 
 template <Packing kPacking>
