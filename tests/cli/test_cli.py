@@ -137,7 +137,7 @@ def test_mlx_gives_the_answer_of_transformers(generate, tmp_path):
 
 def test_check_passes_here_and_fails_on_a_wrong_kernel(capsys, monkeypatch):
     assert main(["check", "--device", "cpu"]) == 0
-    assert re.search(r"hidden nan( +0\.\d\d){8}\n.*All cases pass", capsys.readouterr().out, re.S)
+    assert re.search(r"hidden nan( +0\.\d\d){9}\n.*All cases pass", capsys.readouterr().out, re.S)
     attend = kvx.Sequence.attend
     monkeypatch.setattr(kvx.Sequence, "attend", lambda *x, **y: attend(*x, **y, scale=0.088))
     assert main(["check", "--device", "cpu"]) == 1
