@@ -125,9 +125,11 @@ def test_masks_caps_sinks_and_windows(isa, format):
 @pytest.mark.parametrize("queries", [1, 40])
 def test_no_row_is_left_to_the_slow_repair(isa, format, queries):
     """A row that the products spoil is redone in floats, which would hide a fault."""
-    if format != "kv4" and kvx._core.instruction_set() in ("portable", "neon"):
-        pytest.skip("these kernels multiply integers only for kv4")
-    seq = sequence_of(*normal(0, 2, 150, 2, 64), format=format, precision="fast")
+    # Some instruction sets leave q8_0's values to the exact kernels.
+    formats = {"key_format": format, "value_format": format.replace("q8_0", "int8")}
+    if kvx._core.instruction_set() in ("portable", "neon"):
+        formats["value_format"] = "kv4"  # These multiply integers only where one side is kv4.
+    seq = sequence_of(*normal(0, 2, 150, 2, 64), precision="fast", **formats)
     assert check_near_stored(seq, normal(1, queries, 8, 64)).min() > 1e-5
 
 

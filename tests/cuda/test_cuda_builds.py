@@ -58,6 +58,7 @@ CASE = """if True:
     np.testing.assert_array_equal(seq.chosen_blocks(0), twin.chosen_blocks(0))
     centred = [caches.filled(70, device=name, format="kv4")[1] for name in ("cuda", "cpu")]
     for own in centred:
+        own.write(0, 32, *model.normal(2, 2, 1, 2, 32))  # a loose row, which its neighbour replaces
         own.keep(range(1, 70))
     assert model.contents(centred[0], 1) == model.contents(centred[1], 1)
     pool = kvx.from_dlpack(x := model.normal(0, 1, 9, 7, 64)).to("cuda")

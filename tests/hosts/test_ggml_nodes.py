@@ -41,7 +41,8 @@ def test_by_default_a_quantized_cache_meets_rounded_queries(libraries):
         expected = CASES[name].expected().ravel()
         error = np.linalg.norm(np.frombuffer(result, "f") - expected) / np.linalg.norm(expected)
         # Rounding to bytes costs about 1%, and the exact kernels less than 0.01%.
-        assert (status, served) == (0, 1) and 1e-3 < error < 0.03, name
+        assert (status, served) == (0, 1) and error < 0.03, name
+        assert error > 1e-3 or "q8_0" in CASES[name].types, name  # It may stay exact.
 
 
 def test_with_an_unknown_precision_it_steps_aside(libraries):

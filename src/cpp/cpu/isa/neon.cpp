@@ -54,11 +54,11 @@ KVX_INLINE Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
 #if defined(__ARM_FEATURE_MATMUL_INT8) && defined(__ARM_FEATURE_FP16_FML)
 #define KVX_ALLOW_NEWER ""
 #elif defined(__ARM_FEATURE_SVE2)
-#define KVX_ALLOW_NEWER ".arch armv8.6-a+fp16+sha3+sve2\n"
+#define KVX_ALLOW_NEWER ".arch armv8.6-a+fp16+fp16fml+sha3+sve2\n"
 #elif defined(__ARM_FEATURE_SVE)
-#define KVX_ALLOW_NEWER ".arch armv8.6-a+fp16+sha3+sve\n"
+#define KVX_ALLOW_NEWER ".arch armv8.6-a+fp16+fp16fml+sha3+sve\n"
 #else
-#define KVX_ALLOW_NEWER ".arch armv8.6-a+fp16+sha3\n"
+#define KVX_ALLOW_NEWER ".arch armv8.6-a+fp16+fp16fml+sha3\n"
 #endif
 
 KVX_INLINE Ints octet_dot_add(Octets a, Octets b, Ints sums) {

@@ -48,15 +48,15 @@ inline constexpr float kFineSteps =
 template <class Products, bool kLeavesRest>
 KVX_INLINE Ints round_factors(Floats (&x)[kSlabVectors], int32_t* to) {
   Ints factors[kSlabVectors];
-  Ints sums{};
+  Bits sums{};  // The factors of a NaN are anything, and may wrap around.
   KVX_UNROLL
   for (int v = 0; v < kSlabVectors; ++v) {
     factors[v] = kLeavesRest && Products::kHasUnsignedFactors ? truncate(x[v]) : nearest(x[v]);
-    sums += factors[v];
+    sums += (Bits)factors[v];
     if constexpr (kLeavesRest) x[v] = (x[v] - to_floats(factors[v])) * kFineSteps<Products>;
   }
   pack<Products>(factors, to);
-  return sums;
+  return (Ints)sums;
 }
 
 // Where pairs of factors have scales, a query's magnitudes add up to this many units. The sum of
@@ -76,7 +76,7 @@ KVX_INLINE Floats round_pairs(Floats (&x)[kSlabVectors], Ints (&factors)[kSlabVe
     const Floats pair = size + shuffle<Blend<0, 1>>(size, size);
     const Ints scale = truncate(confine(pair / kGreatestPair, 0, INT16_MAX - 1)) + 1;
     factors[v] = nearest(x[v] / to_floats(scale));
-    const Floats rounded = to_floats(factors[v] * scale);
+    const Floats rounded = to_floats(factors[v]) * to_floats(scale);
     sums += rounded;
     x[v] = (x[v] - rounded) * kSignedFineSteps;
     for (int i = 0; i < kLanes; i += 2)
@@ -99,7 +99,7 @@ void round_query_slab(const float* query, int32_t* coarse, int32_t* fine, float 
       sums[pass] += fold_sum(round_pairs(x, factors, to + kSteps))[0];
       pack<Products>(factors, to);
     } else {
-      sums[pass] += fold_sum(round_factors<Products, true>(x, to))[0];
+      sums[pass] += fold_sum(to_floats(round_factors<Products, true>(x, to)))[0];
     }
   }
 }

@@ -17,6 +17,8 @@ class IntegerKernel : TaskView {
     };
     if (!reads(job.keys) || !reads(job.values)) return false;
     if (job.keys.is_centred() || job.values.is_centred()) return true;
+    // Weights that share a byte's range in pairs are too coarse for q8_0, and gain it little time.
+    if (job.values.format == Format::kQ8_0 && loops.values.bytes.limits_pairs) return false;
     return job.precision == Precision::kFast && loops.are_fast;
   }
 

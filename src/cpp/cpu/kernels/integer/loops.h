@@ -12,6 +12,7 @@ struct StagingLoops {
   int greatest_factor;
   bool has_unsigned_factors;
   bool scales_pairs;
+  bool limits_pairs;
   int code_excess;  // what staging adds to a code
   // Which of a row's 32 codes lands at each position of a slab: a term of keys, or a column of
   // values. Codes count by bytes, and the high half of byte i is code 16 + i.
@@ -44,6 +45,7 @@ consteval StagingLoops make_staging_loops() {
                      .greatest_factor = Products::kGreatestFactor,
                      .has_unsigned_factors = Products::kHasUnsignedFactors,
                      .scales_pairs = Products::kScalesPairs,
+                     .limits_pairs = Products::kLimitsPairs,
                      .code_excess = kFlips ? 128 : 0};
   for (int i = 0; i < kSlab; ++i) {
     loops.code_at[i] = kOfValues && kPacking == Packing::kNone ? byte_code_at(i) : i;
