@@ -73,8 +73,13 @@ KVX_INLINE Floats round_pairs(Floats (&x)[kSlabVectors], Ints (&factors)[kSlabVe
   int16_t scales[kSlab / 2];
   for (int v = 0; v < kSlabVectors; ++v) {
     const Floats size = magnitude(x[v]);
-    const Floats pair = size + shuffle<Blend<0, 1>>(size, size);
-    const Ints scale = truncate(confine(pair / kGreatestPair, 0, INT16_MAX - 1)) + 1;
+    const Floats other = shuffle<Blend<0, 1>>(size, size);
+    const Floats least =
+        to_floats(truncate(confine((size + other) / kGreatestPair, 0, INT16_MAX - 1)) + 1);
+    // A scale that divides the greater of the two spares a query's outlier channel its rounding.
+    const Floats greater = max(size, other);
+    const Floats steps = to_floats(truncate(confine(greater / least, 1, INT8_MAX)));
+    const Ints scale = nearest(max(confine(greater / steps, 0, INT16_MAX), least));
     factors[v] = nearest(x[v] / to_floats(scale));
     const Floats rounded = to_floats(factors[v]) * to_floats(scale);
     sums += rounded;
