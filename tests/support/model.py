@@ -73,6 +73,10 @@ def dequantize_int4(rows, dim):
     return values.reshape(*rows.shape[:-1], dim)
 
 
+def cohort_tokens(cache):
+    return 32 if cache.block_size % 32 == 0 else 16
+
+
 def dim_of(seq, layer, side):
     return seq.read(layer, 0, 0)[side == "value"].shape[2]
 
@@ -95,7 +99,7 @@ def stored_kv4(cache, seq, layer, side):
     """Returns a layer's kv4 keys or values in float64, and which of the rows are loose."""
     buffers, where = cache.buffers(layer), slots(cache, seq, layer)
     own = frame(cache, seq, layer, side)
-    members = 32 if cache.block_size % 32 == 0 else 16
+    members = cohort_tokens(cache)
     plane = np.asarray(buffers[f"{side}s"])
     rows, is_loose = kv4.decode(plane, own, own.shape[2], members, side == "value")
     rows = rotate(rows[where]) if buffers[f"{side}s_rotated"] else rows[where]
@@ -159,7 +163,7 @@ def poison_free_slots(cache, sequences, layer, keep=()):
     free = np.ones(buffers.keys.shape[0], bool)
     for held in (*(slots(cache, seq, layer) for seq in sequences), *keep):
         free[held[held >= 0]] = False
-    members = 32 if cache.block_size % 32 == 0 else 16
+    members = cohort_tokens(cache)
     for name in "keys", "values", "key_scales", "value_scales":
         plane = buffers[name]
         if plane is not None and free.any():

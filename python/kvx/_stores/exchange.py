@@ -162,13 +162,17 @@ class Exchange:
     def _get_under_each_id(self, tokens: Array, salt: bytes) -> list[Access]:
         accesses: list[Access] = []
         for model_id in self._readable_ids:
-            if not _core.lacking_chunks(self._cache, tokens, salt, b""):
+            lacking = _core.lacking_chunks(self._cache, tokens, salt, b"")
+            if not lacking:
                 continue
             keys = PrefixKeys(self._cache, tokens, salt, model_id)
             frames = self._get_frames(keys)
             if frames is None:
                 accesses.append("find")
-            elif lacking := _core.lacking_chunks(self._cache, tokens, salt, frames):
+                continue
+            if frames:  # Only the blocks in memory that have these frames count.
+                lacking = _core.lacking_chunks(self._cache, tokens, salt, frames)
+            if lacking:
                 accesses += self._get(tokens, salt, frames, lacking, keys.of_chunks(frames))
         return accesses
 

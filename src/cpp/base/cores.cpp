@@ -49,16 +49,17 @@ std::vector<int> allowed_cpus() {
 std::vector<int> performance_cores(const std::vector<int>& cpus, const std::string& devices) {
   // Arm gives each core a capacity, and Intel lists its efficiency cores.
   std::vector<int> capacities;
+  int greatest = 0;
   for (const int cpu : cpus) {
     int capacity = is_listed(cpu, devices + "/cpu_atom/cpus") ? 0 : 1;
     if (capacity > 0)
       std::ifstream(text(devices, "/system/cpu/cpu", cpu, "/cpu_capacity")) >> capacity;
     capacities.push_back(capacity);
+    greatest = std::max(capacity, greatest);
   }
   std::vector<int> fast;
   for (size_t i = 0; i < cpus.size(); ++i) {
-    if (capacities[i] >= kLeastShareOfCapacity * std::ranges::max(capacities))
-      fast.push_back(cpus[i]);
+    if (capacities[i] >= kLeastShareOfCapacity * greatest) fast.push_back(cpus[i]);
   }
   return fast;
 }

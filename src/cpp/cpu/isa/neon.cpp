@@ -42,13 +42,6 @@ KVX_INLINE Ints dot_add(Shorts a, Shorts b, Ints sums) {
 }
 
 KVX_INLINE Ints nearest(Floats x) { return vcvtnq_s32_f32(x); }
-template <bool kIsUnsigned>
-KVX_INLINE Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
-  const Shorts first = __builtin_shufflevector((Shorts)a, (Shorts)b, 0, 2, 4, 6, 8, 10, 12, 14);
-  const Shorts second = __builtin_shufflevector((Shorts)c, (Shorts)d, 0, 2, 4, 6, 8, 10, 12, 14);
-  return (Ints)__builtin_shufflevector((Octets)first, (Octets)second, 0, 2, 4, 6, 8, 10, 12, 14, 16,
-                                       18, 20, 22, 24, 26, 28, 30);
-}
 
 // Newer instructions are in assembly, so that the compiler may use none of them anywhere else.
 #if defined(__ARM_FEATURE_MATMUL_INT8) && defined(__ARM_FEATURE_FP16_FML)

@@ -79,14 +79,6 @@ Ints dot_add(Shorts a, Shorts b, Ints sums);  // not needed without kIntegerDots
 
 // Rounds to the nearest integer, and gives anything past 2^22.
 KVX_INLINE Ints nearest(Floats x) { return (Ints)((Bits)(x + 0x1.8p23f) - (Bits)splat(0x1.8p23f)); }
-// Joins numbers that fit in bytes. Not needed with 16 lanes.
-template <bool kIsUnsigned>
-KVX_INLINE Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
-  const Shorts first = __builtin_shufflevector((Shorts)a, (Shorts)b, 0, 2, 4, 6, 8, 10, 12, 14);
-  const Shorts second = __builtin_shufflevector((Shorts)c, (Shorts)d, 0, 2, 4, 6, 8, 10, 12, 14);
-  return (Ints)__builtin_shufflevector((Octets)first, (Octets)second, 0, 2, 4, 6, 8, 10, 12, 14, 16,
-                                       18, 20, 22, 24, 26, 28, 30);
-}
 
 }  // namespace kvx::portable
 

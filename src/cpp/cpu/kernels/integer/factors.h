@@ -21,6 +21,17 @@ template <class Products>
 using RoundingOf = Rounding<Products::kGreatestFactor, Products::kHasUnsignedFactors,
                             Products::kScalesPairs, Products::kLimitsPairs>;
 
+#if KVX_LANES == 4
+// Joins numbers that fit in bytes. AVX2 has its own, and AVX-512 needs none.
+template <bool kIsUnsigned>
+KVX_INLINE Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
+  const Shorts first = __builtin_shufflevector((Shorts)a, (Shorts)b, 0, 2, 4, 6, 8, 10, 12, 14);
+  const Shorts second = __builtin_shufflevector((Shorts)c, (Shorts)d, 0, 2, 4, 6, 8, 10, 12, 14);
+  return (Ints)__builtin_shufflevector((Octets)first, (Octets)second, 0, 2, 4, 6, 8, 10, 12, 14, 16,
+                                       18, 20, 22, 24, 26, 28, 30);
+}
+#endif
+
 // Stores 32 factors as bytes, where word_of_step finds them.
 template <class Products>
 KVX_INLINE void pack(const Ints (&x)[kSlabVectors], int32_t* to) {
