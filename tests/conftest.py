@@ -4,7 +4,7 @@ import kvx
 import pytest
 
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["support.selection", "pytester"]
+pytest_plugins = ["support.selection", "support.optional", "pytester"]
 
 
 def pytest_generate_tests(metafunc):

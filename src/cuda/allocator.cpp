@@ -11,9 +11,10 @@ namespace kvx::cuda {
 namespace {
 
 constexpr int64_t kMostIdleBytes = 256 << 20;
-// Pinned buffers have sizes that are powers of two, between these limits.
+// Marking all the streams of a GPU is slow, so it is done for this many allocations together.
+constexpr int kRecycledTogether = 8;
+// Pinned buffers have sizes that are powers of two, from this one on.
 constexpr int64_t kLeastPinnedBytes = 16 << 10;
-constexpr int64_t kMostPinnedBytes = 1 << 20;
 constexpr int64_t kPinnedBytesOfEachSize = 8 << 20;
 
 // Rounds up to one of eight sizes for each power of two, so that similar requests reuse memory.
@@ -25,7 +26,8 @@ int64_t allocation_size(int64_t bytes) {
 }  // namespace
 
 Memory Allocator::allocate(int64_t wanted, StreamId stream) {
-  const int64_t bytes = allocation_size(wanted);
+  const int64_t bytes = gpu_.allocates_exactly ? std::max<int64_t>(wanted, 1) : allocation_size(wanted);
+  recycle_shared(stream);
   Allocation* allocation = take_idle(bytes, stream);
   if (!allocation) allocation = allocate_from_driver(bytes, stream);
   return {reinterpret_cast<uint8_t*>(allocation->address),
@@ -42,6 +44,24 @@ Allocator::Allocation* Allocator::take_idle(int64_t bytes, StreamId stream) {
     idle_bytes_ -= bytes;
   }
   return allocation;
+}
+
+// Gives the stream what other streams have used and are done with. A consumer's stream may be gone
+// by now, and JAX computes in another than it names, so only a mark of the whole context will do.
+void Allocator::recycle_shared(StreamId stream) {
+  const std::lock_guard lock(mutex_);
+  if (cooling_ && !cooled_->is_reached()) return;
+  while (Allocation* const allocation = cooling_) {
+    Allocation*& list = idle_[{stream, allocation->bytes}];
+    cooling_ = allocation->next_idle;
+    allocation->stream = stream;
+    allocation->next_idle = std::exchange(list, allocation);
+  }
+  if (count_of_many_streams_ < kRecycledTogether) return;
+  if (!cooled_) cooled_.emplace(gpu_);
+  if (!cooled_->try_to_record_all_streams()) return;
+  cooling_ = std::exchange(idle_of_many_streams_, nullptr);
+  count_of_many_streams_ = 0;
 }
 
 Allocator::Allocation* Allocator::allocate_from_driver(int64_t bytes, StreamId stream) {
@@ -63,6 +83,7 @@ void Allocator::make_idle(Allocation& allocation) noexcept {
   const std::lock_guard lock(mutex_);
   const auto found = idle_.find({allocation.stream, allocation.bytes});
   Allocation*& list = found == idle_.end() ? idle_of_many_streams_ : found->second;
+  count_of_many_streams_ += found == idle_.end();
   allocation.next_idle = list;
   list = &allocation;
   idle_bytes_ += allocation.bytes;
@@ -96,6 +117,8 @@ std::vector<Allocator::Allocation*> Allocator::take_all_idle() {
   };
   for (auto& [key, list] : idle_) take_list(list);
   take_list(idle_of_many_streams_);
+  take_list(cooling_);
+  count_of_many_streams_ = 0;
   idle_bytes_ = 0;
   return taken;
 }
@@ -154,6 +177,10 @@ Allocator::PinnedBuffer Allocator::take_pinned(int64_t bytes) {
 
 void Allocator::upload(void* to, const void* from, int64_t bytes, CUstream stream) {
   if (bytes == 0) return;
+  if (bytes <= 65536 && std::getenv("PAGEABLE")) {
+    check(driver().cuMemcpyHtoDAsync(address_of(to), from, bytes, stream), "copy to the GPU");
+    return;
+  }
   if (bytes > kMostPinnedBytes) {
     check(driver().cuMemcpyHtoDAsync(address_of(to), from, bytes, stream), "copy to the GPU");
     check(driver().cuStreamSynchronize(stream), "copy to the GPU");

@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "cuda/marks.h"
@@ -32,10 +33,13 @@ struct DeferredMemory {
 
 class Allocator {
  public:
+  // A larger upload waits for its stream.
+  static constexpr int64_t kMostPinnedBytes = 1 << 20;
+
   explicit Allocator(Gpu& gpu) : gpu_(gpu) {}
 
   // Dropped memory serves the same stream again at once, as the stream orders its uses. Memory that
-  // another stream has used waits for `collect`.
+  // another stream has used waits until the GPU has done all the work that it had by then.
   Memory allocate(int64_t bytes, StreamId stream);
   // Notes that a stream uses the memory at `pointer`, if that memory is from `allocate`.
   void note_use(const void* pointer, StreamId stream) noexcept;
@@ -58,8 +62,11 @@ class Allocator {
       collect();
       result = allocate();
     }
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) ++shortages_;
     check(result, action);
   }
+  // How often that has failed for lack of memory.
+  int64_t shortages() const { return shortages_; }
   // The host's bytes may change once this returns. A small copy does not wait for the stream.
   void upload(void* to, const void* from, int64_t bytes, CUstream stream);
 
@@ -78,6 +85,7 @@ class Allocator {
   };
 
   Allocation* take_idle(int64_t bytes, StreamId stream);
+  void recycle_shared(StreamId stream);
   Allocation* allocate_from_driver(int64_t bytes, StreamId stream);
   void make_idle(Allocation& allocation) noexcept;
   std::vector<Allocation*> take_all_idle();
@@ -91,6 +99,11 @@ class Allocator {
   // The idle allocations are in linked lists, so that dropping one allocates nothing.
   std::map<std::pair<StreamId, int64_t>, Allocation*> idle_;  // by stream and size
   Allocation* idle_of_many_streams_ = nullptr;
+  int count_of_many_streams_ = 0;
+  // Such allocations wait here until the GPU has reached `cooled_`.
+  Allocation* cooling_ = nullptr;
+  std::optional<Event> cooled_;
+  std::atomic<int64_t> shortages_ = 0;
   int64_t idle_bytes_ = 0;
   std::map<int64_t, std::deque<PinnedBuffer>> pinned_;  // by size, and oldest first
   // These two need no lock, so that a forked child can drop memory too.

@@ -30,7 +30,8 @@ std::string load_driver(Driver& api) {
   KVX_DRIVER_FUNCTIONS(KVX_FIND)
 #undef KVX_FIND
 #undef KVX_TEXT
-  int version = 0;
+  find_function(library, "cuCtxRecordEvent", api.cuCtxRecordEvent);
+  int& version = api.version;
   if (api.cuDriverGetVersion) api.cuDriverGetVersion(&version);
   if (!has_all_functions || version / 1000 < CUDA_VERSION / 1000) {
     return text("the NVIDIA driver is for CUDA ", version / 1000, ", and kvx was built with CUDA ",

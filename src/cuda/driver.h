@@ -18,13 +18,14 @@ namespace kvx::cuda {
   X(cuDeviceGetName) X(cuDeviceGetAttribute) X(cuDeviceTotalMem) X(cuDevicePrimaryCtxRetain)     \
   X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuCtxSynchronize) X(cuModuleLoadData)                 \
   X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuOccupancyMaxActiveBlocksPerMultiprocessor)    \
-  X(cuLaunchKernel) X(cuStreamAddCallback) X(cuStreamCreate) X(cuStreamGetId)                       \
+  X(cuStreamAddCallback) X(cuStreamCreate) X(cuStreamGetId)                                      \
   X(cuStreamIsCapturing) X(cuStreamSynchronize) X(cuStreamWaitEvent) X(cuEventCreate)            \
   X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize) X(cuMemAlloc) X(cuMemFree)              \
   X(cuMemHostAlloc) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync)               \
   X(cuMemsetD8Async) X(cuMemGetAllocationGranularity) X(cuMemAddressReserve)                     \
   X(cuMemAddressFree) X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) \
-  X(cuStreamWaitValue32) X(cuThreadExchangeStreamCaptureMode)
+  X(cuStreamWaitValue32) X(cuThreadExchangeStreamCaptureMode) X(cuLaunchKernelEx)                \
+  X(cuFuncGetAttribute)
 // clang-format on
 
 struct Driver {
@@ -32,6 +33,10 @@ struct Driver {
   KVX_DRIVER_FUNCTIONS(KVX_DECLARE)
 #undef KVX_DECLARE
 
+  // It is null before CUDA 12.5.
+  CUresult (*cuCtxRecordEvent)(CUcontext, CUevent) = nullptr;
+
+  int version = 0;  // as 12030 for CUDA 12.3
   int gpus = 0;
   std::string why_no_gpus;  // empty if there are any
   ForkDetector fork_detector;

@@ -55,10 +55,14 @@ int64_t memory_of(CUdevice device) {
   return static_cast<int64_t>(bytes);
 }
 
+bool is_set_to(const char* variable, const char* value) {
+  const char* const setting = std::getenv(variable);
+  return setting && lowercase_trimmed(setting) == value;
+}
+
 // Returns 0 if the GPU has no virtual memory, or the user has turned it off.
 int64_t virtual_page_size(const Gpu& gpu) {
-  const char* const setting = std::getenv("KVX_CUDA_VIRTUAL_MEMORY");
-  if (setting && lowercase_trimmed(setting) == "0") return 0;
+  if (gpu.allocates_exactly || is_set_to("KVX_CUDA_VIRTUAL_MEMORY", "0")) return 0;
   if (!attribute(gpu.handle, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)) return 0;
   const CUmemAllocationProp properties = memory_properties(gpu);
   size_t bytes = 0;
@@ -82,6 +86,15 @@ Kernels load_kernels(int shared_bytes) {
 #define KVX_FIND(name) find(#name),
   return {KVX_KERNELS(KVX_FIND)};
 #undef KVX_FIND
+}
+
+// It goes by the image that was loaded, as one for an older GPU lacks the instructions. Drivers
+// before CUDA 12.3 cannot capture such a launch.
+bool can_start_early(CUfunction kernel) {
+  int capability = 0;
+  check(driver().cuFuncGetAttribute(&capability, CU_FUNC_ATTRIBUTE_PTX_VERSION, kernel),
+        "describe a kernel");
+  return capability >= 90 && driver().version >= 12030;
 }
 
 }  // namespace
@@ -115,6 +128,8 @@ Gpu::Gpu(int number) : index(number), handle(device_at(number)) {
   check(driver().cuMemHostAlloc(&fault_memory, sizeof(Fault), CU_MEMHOSTALLOC_DEVICEMAP),
         "pin memory");
   fault = new (fault_memory) Fault{};
+  starts_kernels_early = can_start_early(kernels.decode_128);
+  allocates_exactly = is_set_to("KVX_CUDA_EXACT_ALLOCATIONS", "1");
   granularity = virtual_page_size(*this);
 }
 

@@ -17,7 +17,10 @@ namespace kvx::cuda {
   X(store_tokens) X(gather_tokens) X(move_slots) X(copy_tensor) X(decode) X(decode_wide)       \
   X(decode_tall) X(prefill) X(weigh_tokens) X(finish) X(merge_results) X(make_anchors)         \
   X(make_weights) X(score_blocks) X(pick_blocks) X(store_rows) X(copy_rows) X(accept_drafts)   \
-  X(describe_sequences) X(rotate_rows) X(read_all) X(move_centred)
+  X(describe_sequences) X(rotate_rows) X(read_all) X(move_centred)                             \
+  X(decode_64) X(prefill_float16_64) X(prefill_bfloat16_64) X(prefill_converted_64)            \
+  X(decode_128) X(prefill_float16_128) X(prefill_bfloat16_128) X(prefill_converted_128)        \
+  X(decode_256) X(prefill_float16_256) X(prefill_bfloat16_256) X(prefill_converted_256)
 // clang-format on
 
 struct Kernels {
@@ -39,6 +42,9 @@ struct Gpu {
   int shared_bytes = 0;  // the most shared memory that one thread block can have
   int64_t memory_bytes = 0;
   int64_t granularity = 0;  // the page size of virtual memory, or 0 if that is not to be used
+  bool starts_kernels_early = false;  // see Work::launch_early
+  // For memory checkers, each allocation has just the size that was asked for.
+  bool allocates_exactly = false;
   Kernels kernels;
   CUstream copies = nullptr;  // for transfers that belong to no caller's stream
   Fault* fault = nullptr;     // in host memory that kernels can write

@@ -138,6 +138,20 @@ void CudaKVCacheManager::transfer(const TransferJob& job, Direction direction) {
   });
 }
 
+void CudaKVCacheManager::store_with_copies(const TransferJob& job, KVCacheManager& owner,
+                                           const TransferJob& of_copies) {
+  if (is_host(job.keys.memory) || is_host(of_copies.keys.memory)) {
+    return KVCacheManager::store_with_copies(job, owner, of_copies);
+  }
+  const auto launch = [&](Work& work) {
+    const Tables tables = uploads_.send(work, job.segments, job.keys.block_size);
+    const CopyTarget copies{of_copies.keys, of_copies.values,
+                            uploads_.send(work, of_copies.segments, of_copies.keys.block_size)};
+    launch_transfer(work, job, Direction::kStore, tables, job.tokens(), &copies);
+  };
+  in_order(launch, static_cast<CudaKVCacheManager*>(&owner));
+}
+
 void CudaKVCacheManager::move(std::span<const int> layers,
                               std::span<const SlotMove> moves) noexcept {
   try {
@@ -171,13 +185,30 @@ void CudaKVCacheManager::attend(const AttendJob& job) {
   in_order([&](Work& work) {
     if (is_host(job.keys.memory)) {
       attend_on_host(work, *host_, job);
-      return;
+    } else {
+      launch_attention(work, {job});
     }
-    AttendArguments arguments = attend_arguments(work, job);
-    arguments.tables = uploads_.send(work, job.segments, job.keys.block_size);
-    schedule_.make(gpu_, job);
-    schedule_.run(work, uploads_, arguments);
   });
+}
+
+bool CudaKVCacheManager::attend_with_copies(const AttendJob& job, KVCacheManager& owner,
+                                            const AttendJob& over_copies) {
+  if (is_host(job.keys.memory) || is_host(over_copies.keys.memory)) return false;
+  in_order([&](Work& work) { launch_attention(work, {job, &over_copies}); },
+           static_cast<CudaKVCacheManager*>(&owner));
+  return true;
+}
+
+void CudaKVCacheManager::launch_attention(Work& work, JobPair jobs) {
+  const AttendJob& job = jobs.stored;
+  WaveArguments arguments = wave_arguments(work, jobs);
+  arguments.sources[kStored].tables = uploads_.send(work, job.segments, job.keys.block_size);
+  if (const AttendJob* const copies = jobs.copies) {
+    arguments.sources[kCopies].tables =
+        uploads_.send(work, copies->segments, copies->keys.block_size);
+  }
+  schedule_.make(gpu_, jobs);
+  schedule_.run(work, uploads_, arguments);
 }
 
 void CudaKVCacheManager::summarize(const SummarizeJob& job) {
@@ -216,12 +247,13 @@ void CudaKVCacheManager::add_importance(const ImportanceJob& given) {
       add_importance_on_host(work, *host_, job);
       return;
     }
-    AttendArguments arguments = attend_arguments(work, attention);
-    arguments.lse = work.input(job.lse);
+    WaveArguments arguments = wave_arguments(work, {attention});
+    AttendArguments& source = arguments.sources[kStored];
+    source.lse = work.input(job.lse);
+    source.tables = uploads_.send(work, attention.segments, attention.keys.block_size);
     arguments.importance = job.importance;
-    arguments.tables = uploads_.send(work, attention.segments, attention.keys.block_size);
     arguments.sequences = uploads_.send(work, job.sequences, job.block_size);
-    schedule_.make(gpu_, attention, true);
+    schedule_.make_weighing(gpu_, attention);
     schedule_.run(work, uploads_, arguments);
   });
 }

@@ -34,11 +34,15 @@ class CudaKVCacheManager final : public KVCacheManager {
   Buffers buffers(int layer, int64_t slots) override;
 
   void store(const TransferJob& job) override { transfer(job, Direction::kStore); }
+  void store_with_copies(const TransferJob& job, KVCacheManager& owner,
+                         const TransferJob& of_copies) override;
   void gather(const TransferJob& job) override { transfer(job, Direction::kGather); }
   void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
   void move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept override;
   // There is no `prepare`, as a failure in `attend` undoes the step's store too.
   void attend(const AttendJob& job) override;
+  bool attend_with_copies(const AttendJob& job, KVCacheManager& owner,
+                          const AttendJob& over_copies) override;
   void summarize(const SummarizeJob& job) override;
   void select(const SelectJob& job) override;
   void add_importance(const ImportanceJob& job) override;
@@ -52,23 +56,29 @@ class CudaKVCacheManager final : public KVCacheManager {
  private:
   friend class FixedPlan;
 
-  // Runs body(work) after all earlier work on the planes.
+  // Runs body(work) after all earlier work on the planes, and on those of their exact `copies`.
   template <class Body>
-  void in_order(const Body& body) {
+  void in_order(const Body& body, CudaKVCacheManager* copies = nullptr) {
     Work work(gpu_);
     order_after_earlier_work(work);
+    if (copies) copies->order_after_earlier_work(work);
+    const auto mark_end = [&] {
+      latest_->record(work.stream);
+      if (copies) copies->latest_->record(work.stream);
+    };
     try {
       body(work);
     } catch (...) {
-      latest_->record(work.stream);
+      mark_end();
       throw;
     }
-    latest_->record(work.stream);
+    mark_end();
     work.deliver();
   }
   // Throws if the planes are lost.
   void order_after_earlier_work(Work& work);
   void transfer(const TransferJob& job, Direction direction);
+  void launch_attention(Work& work, JobPair jobs);
 
   Gpu& gpu_;
   const Layout* layout_ = nullptr;

@@ -29,6 +29,12 @@ void Event::record(CUstream stream) {
   is_recorded_ = true;
 }
 
+bool Event::try_to_record_all_streams() {
+  const auto record = driver().cuCtxRecordEvent;
+  is_recorded_ = record && record(gpu_.context, handle_) == CUDA_SUCCESS;
+  return is_recorded_;
+}
+
 void Event::hold_back(CUstream stream) const {
   if (is_recorded_) check(driver().cuStreamWaitEvent(stream, handle_, 0), "order two streams");
 }

@@ -203,7 +203,8 @@ void CudaOperations::attend(const AttendJob& job, const DeviceTables* tables) {
     work.note_callers_memory(pool->scales, sizeof(float));
   }
 
-  AttendArguments arguments = attend_arguments(work, job);
+  WaveArguments wave = wave_arguments(work, {job});
+  AttendArguments& arguments = wave.sources[kStored];
   PackedTables packed;
   packed.pack(job.segments, job.keys.block_size);
   std::byte* const copy = work.scratch<std::byte>(packed.device_bytes());
@@ -212,9 +213,9 @@ void CudaOperations::attend(const AttendJob& job, const DeviceTables* tables) {
   if (tables) launch_describe_sequences(work, arguments, *tables, std::ssize(job.segments));
 
   Schedule schedule;
-  schedule.make(work.gpu, job);
-  schedule.run(work, arguments, work.upload(schedule.bytes()),
-               work.scratch<float>(schedule.partial_bytes() / sizeof(float)));
+  schedule.make(work.gpu, {job});
+  schedule.run(work, wave, work.upload(schedule.bytes()),
+               work.scratch<float>(schedule.partial_bytes() / sizeof(float)), !tables);
   work.deliver();
 }
 

@@ -19,6 +19,7 @@ class CudaStreams final : public Streams {
   void wait_for_counter(const std::atomic<uint32_t>& counter, uint32_t value) override;
   void synchronize() override;
   void note_foreign_use(const Tensor& tensor, bool on_any_stream) override;
+  int64_t shortages() const override { return gpu_.allocator.shortages(); }
   void read_all(const Tensor& row_major) override;
 
  private:

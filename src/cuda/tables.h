@@ -20,7 +20,7 @@ class Uploads {
   Tables send(Work& work, std::span<const Segment> segments, int64_t block_size);
 
  private:
-  static constexpr int kKept = 6;
+  static constexpr int kKept = 8;
   struct Entry {
     std::vector<std::byte> bytes;
     Memory copy;

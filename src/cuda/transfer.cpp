@@ -7,25 +7,30 @@
 namespace kvx::cuda {
 
 void launch_transfer(Work& work, const TransferJob& job, Direction direction, const Tables& tables,
-                     int64_t tokens) {
+                     int64_t tokens, const CopyTarget* copies) {
   const bool stores = direction == Direction::kStore;
   const auto argument = [&](const TensorRows& rows) {
     return stores ? work.input(rows) : work.output(rows);
   };
-  const TransferArguments arguments{
-      .tables = tables,
+  TransferArguments arguments{
+      .tables = {tables},
       .stored = {stored_argument(job.keys), stored_argument(job.values)},
       .rows = {argument(job.k), argument(job.v)},
       .scales = {argument(job.k_scales), argument(job.v_scales)},
       .heads = job.keys.heads,
       .raw = job.raw};
+  if (copies) {
+    arguments.tables[kCopies] = copies->tables;
+    arguments.stored[2 * kCopies] = stored_argument(copies->keys);
+    arguments.stored[2 * kCopies + 1] = stored_argument(copies->values);
+  }
   const CUfunction kernel = stores ? work.gpu.kernels.store_tokens : work.gpu.kernels.gather_tokens;
   const auto floats_of = [](const StoredRows& rows) {
     return padded(rows.dim) * (rows.is_centred() ? 2 : 1);
   };
   const int widest_row = std::max(floats_of(job.keys), floats_of(job.values));
   // The keys are one list of rows, and the values another.
-  work.launch_rows(kernel, arguments, tokens * job.keys.heads, widest_row, /*lists=*/2);
+  work.launch_rows(kernel, arguments, tokens * job.keys.heads, widest_row, /*lists=*/copies ? 4 : 2);
 }
 
 void launch_moves(Work& work, std::span<const MovedPlane> planes, std::span<const SlotMove> moves) {

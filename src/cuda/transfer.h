@@ -6,9 +6,16 @@
 
 namespace kvx::cuda {
 
+// Where a store also puts exact copies of its tokens.
+struct CopyTarget {
+  const StoredRows& keys;
+  const StoredRows& values;
+  Tables tables;
+};
+
 // The kernel reads `tables`, which hold `tokens` tokens in all, and not the job's segments.
 void launch_transfer(Work& work, const TransferJob& job, Direction direction, const Tables& tables,
-                     int64_t tokens);
+                     int64_t tokens, const CopyTarget* copies = nullptr);
 
 // Makes the moves in all the planes with one launch.
 void launch_moves(Work& work, std::span<const MovedPlane> planes, std::span<const SlotMove> moves);

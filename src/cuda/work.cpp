@@ -31,6 +31,7 @@ StoredArgument stored_argument(const StoredRows& stored) {
           .scale_block_stride = stored.scale_block_stride,
           .scale_slot_stride = stored.scale_slot_stride,
           .format = static_cast<int32_t>(stored.format),
+          .heads = stored.heads,
           .dim = stored.dim,
           .row_bytes = static_cast<int32_t>(info(stored.format).row_bytes(stored.dim)),
           .rotated = stored.rotated,
@@ -58,7 +59,7 @@ void Work::refuse_capture() const {
 }
 
 void Work::launch_bytes(CUfunction kernel, const void* arguments, Grid grid, int64_t shared_bytes,
-                        int threads) {
+                        int threads, bool is_early) {
   constexpr int64_t kMostBlocksInYOrZ = 65535;
   if (std::ranges::min(grid) == 0) return;
   if (grid[0] > INT32_MAX || std::max(grid[1], grid[2]) > kMostBlocksInYOrZ) {
@@ -66,9 +67,19 @@ void Work::launch_bytes(CUfunction kernel, const void* arguments, Grid grid, int
          " Pass fewer tokens, or fewer than 65536 pools, in one call.");
   }
   void* parameters[] = {const_cast<void*>(arguments)};
-  check(driver().cuLaunchKernel(kernel, grid[0], grid[1], grid[2], threads, 1, 1, shared_bytes,
-                                stream, parameters, nullptr),
-        "launch a kernel");
+  CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  early.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(grid[0]),
+                              .gridDimY = static_cast<unsigned>(grid[1]),
+                              .gridDimZ = static_cast<unsigned>(grid[2]),
+                              .blockDimX = static_cast<unsigned>(threads),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = static_cast<unsigned>(shared_bytes),
+                              .hStream = stream,
+                              .attrs = &early,
+                              .numAttrs = is_early};
+  check(driver().cuLaunchKernelEx(&config, kernel, parameters, nullptr), "launch a kernel");
 }
 
 void Work::wait() const { check(driver().cuStreamSynchronize(stream), "run the stream's work"); }
@@ -103,6 +114,12 @@ Tensor Work::to_gpu(const Tensor& tensor) {
   }
   if (tensor.size() > 0) note_callers_memory(tensor.bytes(), tensor.dtype.bytes());
   return tensor;
+}
+
+void Work::write_in_pieces(std::byte* to, std::span<const std::byte> bytes) {
+  for (int64_t done = 0; done < std::ssize(bytes); done += Allocator::kMostPinnedBytes) {
+    write(to + done, &bytes[done], std::min(std::ssize(bytes) - done, Allocator::kMostPinnedBytes));
+  }
 }
 
 void Work::read(void* to, const void* from, int64_t bytes) const {

@@ -30,7 +30,14 @@ class Work {
   template <class Arguments>
   void launch(CUfunction kernel, const Arguments& arguments, Grid grid, int64_t shared_bytes = 0,
               int threads = kThreads) {
-    launch_bytes(kernel, &arguments, grid, shared_bytes, threads);
+    launch_bytes(kernel, &arguments, grid, shared_bytes, threads, false);
+  }
+  // The same, but the kernel may start while the one before it still runs, which hides the time
+  // between them. It must call await_earlier_kernels.
+  template <class Arguments>
+  void launch_early(CUfunction kernel, const Arguments& arguments, Grid grid, int64_t shared_bytes,
+                    int threads) {
+    launch_bytes(kernel, &arguments, grid, shared_bytes, threads, gpu.starts_kernels_early);
   }
   // Launches a warp for each of `count` rows in each list, with shared memory for `dim` floats.
   template <class Arguments>
@@ -65,6 +72,8 @@ class Work {
   void write(void* to, const void* from, int64_t bytes) {
     gpu.allocator.upload(to, from, bytes, stream);
   }
+  // The same, in pieces that are each too small to wait for the stream.
+  void write_in_pieces(std::byte* to, std::span<const std::byte> bytes);
   // Copies to the host, and waits for the stream.
   void read(void* to, const void* from, int64_t bytes) const;
   // Copies between two tensors of one shape and dtype on this GPU.
@@ -92,7 +101,7 @@ class Work {
   };
 
   void launch_bytes(CUfunction kernel, const void* arguments, Grid grid, int64_t shared_bytes,
-                    int threads);
+                    int threads, bool is_early);
   [[noreturn]] void refuse_capture() const;
 
   const InContext context_;

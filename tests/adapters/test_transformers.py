@@ -103,6 +103,35 @@ def test_torch_takes_a_first_chunk_where_it_has_matrix_instructions(
     assert (logits[0] - logits[1]).norm() / logits[0].norm() < 0.03
 
 
+@pytest.mark.parametrize(
+    ("options", "is_torchs"),
+    [
+        ({}, True),
+        ({"format": "int8"}, False),
+        ({"format": "int8", "precision": " Fast"}, True),
+        ({"format": "kv4"}, False),
+        ({"format": "kv4", "precision": "fast"}, True),
+        ({"precision": "fast", "window": 100}, False),
+    ],
+)
+def test_on_cuda_torch_also_takes_the_first_chunk_of_a_fast_cache(options, is_torchs, monkeypatch):
+    model, tokens = tiny("llama"), prompt(False, length=70)["input_ids"]
+    chunks = []
+    attend = _first_chunk.attend
+    monkeypatch.setattr(_first_chunk, "is_on_cuda", lambda _: True)
+    monkeypatch.setattr(_first_chunk, "attend", lambda *all: chunks.append(1) or attend(*all))
+    caches = [Cache(model.config, **options) for _ in range(2)]
+    with torch.no_grad():
+        with _first_chunk.left_to_kvx():
+            model(tokens, cache=caches[0])
+        assert not chunks
+        model(tokens, cache=caches[1])
+    assert len(chunks) == model.config.num_hidden_layers * is_torchs
+    # The first layer has the same inputs either way, and kv4's bytes depend on its queries.
+    stored = [cache._batch.sequences[0].read(0)[0] for cache in caches]
+    assert torch.equal(*map(torch.from_dlpack, stored))
+
+
 @architectures
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize(

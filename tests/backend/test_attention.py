@@ -34,7 +34,7 @@ def test_group_sizes(format, group):
     [(1, 1), (7, 9), (16, 48), (33, 63), (80, 80), (96, 96), (100, 100), (256, 256), (576, 512)],
 )
 def test_head_sizes(format, dim, value_dim):
-    if format in model.GGUF_TYPES and (dim % 32 or value_dim % 32):
+    if format in model.GGML_FORMATS and (dim % 32 or value_dim % 32):
         with pytest.raises(ValueError, match=f"{format} needs a multiple of 32.* is {dim}"):
             kvx.Cache(1, 2, dim, value_dim=value_dim, format=format)
         return

@@ -64,6 +64,8 @@ def sequence_of(k, v, **options):
     return seq
 
 
+@pytest.mark.conformance
+@pytest.mark.sampled
 @pytest.mark.parametrize("format", FAST_ERROR_RATIOS)
 @pytest.mark.parametrize("shape", [plain, peaked, sink, flat_tail, outliers])
 def test_the_error_stays_near_that_of_exact(isa, format, shape):

@@ -3,19 +3,19 @@
 import gc
 import weakref
 
-import jax.numpy as jnp
 import kvx
 import numpy as np
 import pytest
 import torch
 from support.caches import filled
+from support.frameworks import as_jax
 from support.model import contents, normal
 from support.programs import run_python
 
 pytestmark = pytest.mark.conformance
 
 
-@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy, jnp.asarray])
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy, as_jax])
 def test_queued_calls_equal_direct_ones(convert):
     (_, direct), (_, queued) = filled(50, format="int8"), filled(50, format="int8")
     expected, results = [], []
@@ -27,7 +27,7 @@ def test_queued_calls_equal_direct_ones(convert):
             queued.append(0, k, v, queue=queue)
             results += queued.attend(0, q, return_lse=True, queue=queue)
     assert all(map(np.array_equal, map(np.asarray, results), map(np.asarray, expected)))
-    assert isinstance(results[0], kvx.Array if convert is jnp.asarray else type(q))
+    assert isinstance(results[0], kvx.Array if convert is as_jax else type(q))
 
 
 def test_direct_calls_and_other_queues_keep_their_order():

@@ -172,8 +172,9 @@ TEST(plain_tokens_have_the_term_zero) {
   int64_t checked = 0;
   for_cases([&](int seed, Case& drawn, const TileVisibility& rule) {
     const int last = drawn.between(0, drawn.segment.count - 1);
-    const kvx::TokenSpan plain = rule.plain_tokens(last);
-    for_terms(rule, {0, last + 1}, {plain.begin, plain.end}, [&](int query, int token, float term) {
+    const int first = drawn.between(0, last);
+    const kvx::TokenSpan plain = rule.plain_tokens(first, last);
+    for_terms(rule, {first, last + 1}, {plain.begin, plain.end}, [&](int query, int token, float term) {
       CHECK(has_shortcuts(drawn.job.rule), "seed ", seed);
       CHECK(term == 0 || token >= rule.limit(query), "seed ", seed, ", token ", token);
       ++checked;

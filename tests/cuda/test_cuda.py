@@ -1,6 +1,7 @@
 """What only CUDA has: streams, several GPUs, device memory, and indices on the device."""
 
 import gc
+import os
 import threading
 
 import kvx
@@ -72,17 +73,54 @@ def test_a_dropped_result_is_not_reused_while_another_stream_reads_it(driver):
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("format", ["float16", "int4"])
-def test_a_steady_step_never_waits_or_allocates_and_sends_its_tables_once(format, driver):
-    _, seq = on_cuda(600, layers=4, format=format)
-    q, k = sent(normal(0, 1, 4, 32)), sent(normal(1, 1, 2, 32))
+def test_results_that_another_stream_took_are_reused(driver):
+    _, seq = on_cuda(40)
+    q, reader = sent(normal(0, 1, 4, 32)), driver.make_stream()
+    expected = np.asarray(seq.attend(0, q))
+    kvx.cuda.synchronize()
+    for _ in range(2):
+        with driver.counting("allocations") as counts:
+            for _ in range(40):
+                np.testing.assert_array_equal(driver.consume(seq.attend(0, q), reader), expected)
+    assert counts["allocations"] == 0
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("format", ["float16", "int4", "kv4"])
+@pytest.mark.parametrize("dim", [32, 64])
+def test_a_steady_step_is_two_launches_a_layer_and_never_waits_or_allocates(format, dim, driver):
+    _, seq = on_cuda(580, layers=4, dim=dim, format=format)
+    q, k = sent(normal(0, 1, 4, dim)), sent(normal(1, 1, 2, dim))
     for _ in range(20):  # until the recent tables' memory goes round
         kvx.cuda.synchronize()
-        with driver.counting("waits", "allocations", "uploads", "decode") as counts:
+        with driver.counting("waits", "allocations", "uploads", "launches") as counts:
             for layer in range(4):
                 seq.attend(layer, q, k=k, v=k)
-    assert counts["waits"] == counts["allocations"] == 0 and counts["decode"] >= 4
-    assert format == "int4" or counts["uploads"] == 1
+    assert counts["waits"] == counts["allocations"] == 0 and counts["launches"] == 2 * 4
+    assert format != "float16" or counts["uploads"] == 1
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("format", ["float16", "bfloat16", "int8", "fp8", "kv4"])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("device", ["cuda:0", "cuda:1"])
+def test_the_usual_heads_get_the_tuned_kernels_and_no_row_is_redone(format, dim, device, driver):
+    _, seq = on_cuda(77, device, heads=1, dim=dim, format=format, precision="fast")
+    prefill = f"prefill_{format if 'float' in format else 'converted'}_{dim}"
+    with driver.counting(f"decode_{dim}", prefill, "redone rows") as counts:
+        for queries in 1, 9:
+            seq.attend(0, normal(0, queries, 4, dim))
+    assert list(counts.values()) == [1, 1, 0]
+
+
+@pytest.mark.emulator
+def test_the_emulator_counts_a_redone_row(driver):
+    _, seq = on_cuda(9, heads=1, dim=64)
+    q = normal(0, 1, 4, 64)
+    q[0, 1] = np.nan
+    with driver.counting("redone rows") as counts:
+        seq.attend(0, q)
+    assert counts["redone rows"] == 1
 
 
 @pytest.mark.emulator
@@ -90,9 +128,9 @@ def test_the_split_follows_the_length_the_batch_and_the_multiprocessors(driver):
     def blocks(tokens, sequences=1, device="cuda:0"):
         cache, seq = on_cuda(tokens, device, heads=1)
         batch = cache.batch(seq.fork() for _ in range(sequences))
-        with driver.counting("blocks of decode", "exchanges in finish") as counts:
+        with driver.counting("blocks of decode", "redone rows") as counts:
             batch.attend(0, normal(0, sequences, 1, 8, 32))
-        assert counts["exchanges in finish"] < 1000 * sequences  # no row was redone token by token
+        assert counts["redone rows"] == 0
         return counts["blocks of decode"]
 
     # Those GPUs have 6 and 2 multiprocessors, each with room for 3 blocks.
@@ -173,7 +211,7 @@ def test_a_driver_that_is_no_use_leaves_the_cpu(failing, reason, monkeypatch):
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("failing", ["store_tokens", "decode", "finish", "cuMemSetAccess"])
+@pytest.mark.parametrize("failing", ["store_tokens", "decode", "cuMemSetAccess"])
 def test_a_failed_step_changes_nothing(failing, monkeypatch):
     cache, seq = on_cuda(128)
     before, x = contents(seq, 1), normal(0, 1, 2, 32)
@@ -396,20 +434,35 @@ def test_torchs_own_stream_is_followed(has_exchange_api):
     assert run_python(source, cwd=TESTS) == "ok"
 
 
-@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=needs_torch_gpu)])
-def test_the_transformers_adapter(on_gpu):
-    from transformers import LlamaConfig, LlamaForCausalLM
+@needs_torch_gpu
+def test_jax_arrays_on_the_gpu():
+    source = """
+        import os
+        os.environ.update(JAX_PLATFORMS="", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        import jax, kvx, numpy as np
+        from support import model
+        x = model.normal(0, 3, 40, 2, 64)
+        seq = kvx.Cache(1, 2, 64, format="float32", device="cuda").sequence()
+        steps = [jax.numpy.asarray(x[:, i : i + 1]) for i in range(40)]
+        outs = [2 * seq.attend(0, q, k=k, v=v) for q, k, v in steps]
+        model.assert_close([np.concatenate(outs) / 2], model.attention(*x)[:1], 2e-5)
+        print(outs[0].device.platform)
+    """
+    import jax  # noqa: F401
 
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 99}
-    config = LlamaConfig(num_hidden_layers=2, num_key_value_heads=2, **sizes)
-    llama = LlamaForCausalLM(config).eval().to("cuda" if on_gpu else "cpu")
-    tokens = torch.randint(99, (1, 20), device=llama.device)
-    cache = kvx.transformers.Cache(config, **({} if on_gpu else {"device": "cuda"}))
-    options = {"max_new_tokens": 5, "num_beams": 2, "do_sample": False}
-    expected = llama.generate(tokens, **options)
-    assert torch.equal(llama.generate(tokens, cache=cache, **options), expected)
-    assert cache._batch.model_cache.cache.device == "cuda:0"
+    if run_python(source, cwd=TESTS) != "gpu":
+        pytest.skip("needs JAX with a GPU")
+
+
+@needs_torch_gpu
+def test_memory_that_torch_has_cached_is_taken_back():
+    free, _ = torch.cuda.mem_get_info()
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        pytest.skip("it fills the GPU, so it needs that to itself")
+    torch.empty(free - (256 << 20), dtype=torch.uint8, device="cuda")
+    cache = kvx.Cache(1, 8, 128, device="cuda")
+    cache.reserve(1 << 18)
+    assert cache.stats().reserved_bytes >= 1 << 30 > torch.cuda.memory_reserved()
 
 
 def test_the_commands(capsys, monkeypatch):

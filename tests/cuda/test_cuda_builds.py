@@ -43,27 +43,8 @@ def test_they_pass_on_a_gpu():
 
 CASE = """if True:
     import sys; sys.path.append("tests")
-    import kvx, numpy as np
-    from support import caches, model
-    sparse = kvx.Sparse(pick_tokens=64, local_tokens=0)
-    cache, seq = caches.filled(1200, device="cuda", sparse=sparse)
-    for queries in 2, 20:
-        model.check_attend(cache, seq, 0, model.normal(1, queries, 4, 32))
-    for tokens in 100, 200, 300:  # so that each stage of the pipeline is the last
-        short = caches.filled(tokens, device="cuda", format="int8")  # no stray byte is NaN
-        model.check_attend(*short, 0, model.normal(1, 1, 16, 32))
-    twin = caches.filled(1200, sparse=sparse)[1]
-    for own in seq, twin:
-        own.attend(0, model.normal(1, 1, 4, 32))
-    np.testing.assert_array_equal(seq.chosen_blocks(0), twin.chosen_blocks(0))
-    centred = [caches.filled(70, device=name, format="kv4")[1] for name in ("cuda", "cpu")]
-    for own in centred:
-        own.write(0, 32, *model.normal(2, 2, 1, 2, 32))  # a loose row, which its neighbour replaces
-        own.keep(range(1, 70))
-    assert model.contents(centred[0], 1) == model.contents(centred[1], 1)
-    pool = kvx.from_dlpack(x := model.normal(0, 1, 9, 7, 64)).to("cuda")
-    kvx.ops.accept_drafts([pool], [0, 9], range(8, -1, -1), [9], rewind=9)
-    np.testing.assert_array_equal(pool, x[:, ::-1])
+    from support.every_cuda_kernel import *
+    edits(), tuned_kernels(), general_kernels()
 """
 
 
@@ -103,7 +84,7 @@ def test_nvcc_builds_every_kernel_with_no_spill(tmp_path):
     assert set(re.findall(r"(\d+) bytes (?:spill|stack)", said)) == {"0"}
 
 
-def test_the_module_holds_sm_80_sm_90_and_ptx_and_links_no_cuda_library():
+def test_the_module_has_images_up_to_blackwell_and_ptx_for_orin_and_links_no_cuda_library():
     cuda_emulator.need_cuda_back_end()
     module = Path(kvx._core.__file__).read_bytes()
 
@@ -115,7 +96,7 @@ def test_the_module_holds_sm_80_sm_90_and_ptx_and_links_no_cuda_library():
     while at < end:
         images.add(({1: "PTX", 2: "code"}[number(at, 2)], number(at + 28, 4)))
         at += number(at + 4, 4) + number(at + 8, 8)
-    assert images == {("code", 80), ("code", 90), ("PTX", 90)}
+    assert images == {("code", 80), ("code", 90), ("code", 100), ("code", 120), ("PTX", 80)}
     assert "libcu" not in run(need_program("readelf", "binutils"), "-d", kvx._core.__file__)
 
 

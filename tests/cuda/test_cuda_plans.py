@@ -15,7 +15,7 @@ SHAPE = {"query_heads": 8, "max_tokens": 700}
 
 
 def batch_of(lengths, **options):
-    cache, _ = filled(0, layers=2, **{"device": "cuda", **options})
+    cache, _ = filled(0, layers=2, **{"device": "cuda", "precision": "exact", **options})
     batch = cache.batch(cache.sequence() for _ in lengths)
     for seq, length in zip(batch, lengths, strict=True):
         step(cache, seq, length, seed=length)
@@ -28,6 +28,9 @@ def batch_of(lengths, **options):
     [
         {"format": "int8"},
         {"format": "int4", "exact_tokens": (0, 0), "block_size": 3},
+        {"format": "int4"},
+        {"format": "int8", "exact_tokens": (2, 3), "window": [None, 20], "dim": 64},
+        {"format": "bfloat16", "dim": 64},
         {"window": [None, 20], "sink_tokens": 2, "max_rollback": 5},
     ],
     ids=str,
@@ -35,9 +38,10 @@ def batch_of(lengths, **options):
 def test_a_replayed_graph_equals_the_cpus_steps(queries, options, driver):
     (_, batch), (_, twin) = (batch_of([530, 0, 14], device=x, **options) for x in ("cuda", "cpu"))
     shape, stream = {**SHAPE, "queries": queries}, driver.make_stream()
+    dim = options.get("dim", 32)
     workspace = sent(np.empty(kvx.cuda.workspace_bytes(batch, **shape), np.uint8))
     plan = Plan(batch, workspace=workspace, **shape)
-    q, k, v = (sent(normal(0, 3, queries, heads, 32)) for heads in (8, 2, 2))
+    q, k, v = (sent(normal(0, 3, queries, heads, dim)) for heads in (8, 2, 2))
     outs = [(sent(np.asarray(q)), sent(np.asarray(q)[..., 0])) for _ in range(2)]
     extras = {"softcap": 4.0, "sink_logits": sent(normal(0, 8))}
     kvx.cuda.synchronize()
@@ -62,6 +66,68 @@ def test_a_replayed_graph_equals_the_cpus_steps(queries, options, driver):
     assert all(contents(a, 1) == contents(b, 1) for a, b in zip(batch, twin, strict=True))
 
 
+def replayed_steps(batch, driver, queries, dim, **shape):
+    """Captures a step of two layers. Returns a function that replays it, and gives the outputs."""
+    plan, stream = Plan(batch, queries=queries, **SHAPE | shape), driver.make_stream()
+    tensors = [sent(normal(0, len(batch), queries, heads, dim)) for heads in (8, 2, 2)]
+    outs = [sent(np.asarray(tensors[0])) for _ in range(2)]
+    kvx.cuda.synchronize()
+    with driver.capture(stream) as graph:
+        for layer, out in enumerate(outs):
+            plan.run(layer, tensors[0], k=tensors[1], v=tensors[2], out=out)
+
+    def replay(*inputs):
+        plan.advance(stream=stream)
+        for target, x in zip(tensors, inputs, strict=True):
+            driver.start_write(driver.address(target), x, stream)
+        graph[0]()
+        return [driver.consume(out, stream) for out in outs]
+
+    return replay
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("options", [{}, {"exact_tokens": (0, 0)}, {"window": 50}], ids=str)
+def test_kv4_is_centred_between_the_replays(queries, options, driver):
+    options = {"format": "kv4", "dim": 64, **options}
+    (_, batch), (_, twin) = (batch_of([92, 61], device=x, **options) for x in ("cuda", "cpu"))
+    replay = replayed_steps(batch, driver, queries, 64)
+    for turn in range(7):
+        q, k, v = (normal([turn, heads], 2, queries, heads, 64) for heads in (8, 2, 2))
+        expected = [twin.attend(layer, q, k=k, v=-v) for layer in range(2)]
+        outs = replay(q, k, -v)
+        if queries == 1:
+            model.assert_close(outs, expected, 2e-4)
+        else:  # A step's later queries may see tokens that the twin has centred already.
+            model.assert_near(np.stack(outs), np.stack(expected))
+        for own in (batch, twin) if turn == 4 else ():
+            own.reorder([1, 0])  # Each has a frame of its own.
+    assert all(contents(a, 1) == contents(b, 1) for a, b in zip(batch, twin, strict=True))
+
+
+def test_a_plan_for_many_queries_follows_the_caches_precision(driver):
+    options = {"format": "int8", "dim": 64, "exact_tokens": (1, 4)}
+    _, batch = batch_of([300], precision="fast", **options)
+    _, twin = batch_of([300], device="cpu", **options)
+    q, k = normal(0, 1, 10, 8, 64), normal(1, 1, 10, 2, 64)
+    out = replayed_steps(batch, driver, 10, 64)(q, k, k)[0]
+    expected = twin.attend(0, q, k=k, v=k)
+    model.assert_near(out, expected)
+    assert np.abs(out - expected).max() > 2e-5
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(("lengths", "parts"), [([4000, 9, 9], 9), ([1000, 1000, 1000], 9)])
+def test_a_plan_splits_by_the_true_lengths(lengths, parts, driver):
+    _, batch = batch_of(lengths)
+    q, k = normal(0, 3, 1, 8, 32), normal(1, 3, 1, 2, 32)
+    replay = replayed_steps(batch, driver, 1, 32, max_tokens=20_000)
+    with driver.counting("blocks that copy") as counts:
+        replay(q, k, k)
+    # Two layers of two heads. Split as if all were as long, the first would have a third of them.
+    assert counts["blocks that copy"] >= 4 * parts
+
+
 @pytest.mark.emulator
 def test_a_run_only_launches(driver):
     _, batch = batch_of([300])
@@ -70,7 +136,7 @@ def test_a_run_only_launches(driver):
     plan.advance()
     with driver.counting("launches", "allocations", "waits", "uploads") as counts:
         plan.run(0, q, k=k, v=k, out=out)
-    assert counts == {"launches": 3, "allocations": 0, "waits": 0, "uploads": 0}
+    assert counts == {"launches": 2, "allocations": 0, "waits": 0, "uploads": 0}
     expected, _ = model.attention(np.asarray(q)[0], *batch[0].read(0))
     model.assert_close(np.asarray(out), [expected], 2e-5)
 
@@ -115,8 +181,7 @@ def test_other_calls_refuse_a_capture_and_leave_it_whole(driver):
     [
         ({"device": "cpu"}, {}, "plans are for CUDA"),
         ({"sparse": True}, {}, "Leave out sparse"),
-        ({"format": "int4"}, {}, r"exact_tokens=\(0, 0\)"),
-        ({"format": "kv4", "exact_tokens": (0, 0)}, {}, "Use int8 or int4"),
+        ({"format": "kv4"}, {}, "holds 10 tokens, and the host balances kv4 by the first 32"),
         ({"memory_limit": 0, "spill_to_host": True}, {}, "layer 0 has spilled"),
         ({}, {"query_heads": 3}, "no multiple"),
         ({}, {"max_tokens": 9}, "holds 10 tokens"),

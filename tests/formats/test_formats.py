@@ -1,12 +1,11 @@
 """What each format stores, against quantizers that are not ours."""
 
-import gguf
 import kvx
 import ml_dtypes
 import numpy as np
 import pytest
 from support import model
-from support.model import FORMATS, GGUF_TYPES, NUMPY_TYPES, normal
+from support.model import FORMATS, GGML_FORMATS, NUMPY_TYPES, normal
 from support.tolerances import STORED_ERRORS
 
 pytestmark = pytest.mark.conformance
@@ -39,14 +38,14 @@ def awkward_blocks():
     )
 
 
-@pytest.mark.parametrize("format", GGUF_TYPES)
+@pytest.mark.parametrize("format", GGML_FORMATS)
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 def test_ggml_bytes_equal_the_gguf_quantizer(isa, format, dtype):
     x = awkward_blocks().astype(dtype)
     cache, seq = store(x, format=format)
-    expected = gguf.quantize(x.astype(np.float32), GGUF_TYPES[format])
+    expected = model.gguf_quantize(x.astype(np.float32), format)
     np.testing.assert_array_equal(codes(cache, seq), expected)
-    np.testing.assert_array_equal(read(seq), gguf.dequantize(expected, GGUF_TYPES[format]))
+    np.testing.assert_array_equal(read(seq), model.gguf_dequantize(expected, format))
 
 
 @pytest.mark.parametrize("format", ["float16", "bfloat16", "fp8"])

@@ -3,13 +3,12 @@
 import itertools
 import mmap
 
-import jax.numpy as jnp
 import ml_dtypes
-import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 from kvx import ops
+from support.frameworks import as_jax, as_mlx
 
 pytestmark = [
     pytest.mark.conformance,
@@ -190,7 +189,7 @@ def test_everything_is_checked_before_anything_is_written(call, error, message):
 
 
 @pytest.mark.cpu_only("those arrays are on the host")
-@pytest.mark.parametrize("frozen", [mx.array, jnp.asarray, lambda x: np.broadcast_to(x, x.shape)])
+@pytest.mark.parametrize("frozen", [as_mlx, as_jax, lambda x: np.broadcast_to(x, x.shape)])
 def test_read_only_destinations_are_refused_by_name(frozen):
     pool = np.zeros((2, 6, 4, 3), "f")
     for name, call in {

@@ -1,11 +1,10 @@
 """store and paged_attention on pools whose format the caller names."""
 
-import gguf
 import numpy as np
 import pytest
 from kvx import ops
 from support import model
-from support.model import GGUF_TYPES, NUMPY_TYPES, normal
+from support.model import GGML_FORMATS, NUMPY_TYPES, normal
 
 pytestmark = [
     pytest.mark.conformance,
@@ -16,14 +15,14 @@ FORMATS = [format for format in model.ROW_FORMATS if format != "int8"]
 
 def encode(x, format):
     """Returns the bytes of each row, made by other libraries."""
-    if format in GGUF_TYPES:
-        return gguf.quantize(x, GGUF_TYPES[format])
+    if format in GGML_FORMATS:
+        return model.gguf_quantize(x, format)
     return model.quantize_int4(x) if format == "int4" else x.astype(NUMPY_TYPES[format]).view("u1")
 
 
 def decode(rows, format, dim):
-    if format in GGUF_TYPES:
-        return gguf.dequantize(rows, GGUF_TYPES[format])
+    if format in GGML_FORMATS:
+        return model.gguf_dequantize(rows, format)
     return model.dequantize_int4(rows, dim) if format == "int4" else rows.view(NUMPY_TYPES[format])
 
 

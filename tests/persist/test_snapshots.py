@@ -14,7 +14,6 @@ import pytest
 import safetensors
 import safetensors.numpy
 import torch
-import xxhash
 from golden import make as golden
 from golden import make_kv4 as golden_kv4
 from support import model
@@ -25,6 +24,12 @@ from support.programs import run_python
 
 pytestmark = pytest.mark.conformance
 GOLDEN = ROOT / "tests" / "golden" / "1"
+
+
+def xxh64(data):
+    import xxhash
+
+    return xxhash.xxh64_hexdigest(data)
 
 
 @pytest.fixture
@@ -66,7 +71,7 @@ def test_safetensors_opens_it(format, path):
     assert (metadata["kvx_snapshot"], metadata["model_id"]) == ("1", 'a "b"\n')
     assert (metadata["value_format"], metadata["value_dim"]) == (format, "96")
     as_bytes = {name: x.view(torch.uint8).numpy().tobytes() for name, x in tensors.items()}
-    assert metadata["checksums"] == "".join(map(xxhash.xxh64_hexdigest, as_bytes.values()))
+    assert metadata["checksums"] == "".join(map(xxh64, as_bytes.values()))
     assert tensors.pop("tokens").tolist() == list(range(21))
     for layer in range(2):
         for name, codes in seq.read_codes(layer)._asdict().items():
@@ -166,7 +171,7 @@ def resealed(whole, change):
     header = json.loads(whole[8 : 8 + length])
     change(header, header["__metadata__"])
     text = json.dumps(header, separators=(",", ":")).encode()
-    text = text[:36] + xxhash.xxh64_hexdigest(text[52:]).encode() + text[52:]
+    text = text[:36] + xxh64(text[52:]).encode() + text[52:]
     return len(text).to_bytes(8, "little") + text + whole[8 + length :]
 
 

@@ -115,6 +115,8 @@ class Foreign:
     It is still being written in a stream of its own, and is spoiled once its capsule is dropped.
     """
 
+    spoils = True
+
     def __init__(self, x):
         self.x, self.stream, self.dropped = np.ascontiguousarray(x), make_stream(), False
         self.address = call("cuMemAlloc_v2", None, x.nbytes)
@@ -135,5 +137,7 @@ class Foreign:
 
     def _drop(self, _):
         self.dropped = True
+        if not self.spoils:
+            return
         call("cuMemsetD8Async", self.address, 0xFF, self.x.nbytes, self.stream)
         wait_for(self.stream)

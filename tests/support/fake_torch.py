@@ -4,6 +4,7 @@ It must run in a process that has not imported torch.
 """
 
 import ctypes
+import os
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace as Space
@@ -97,7 +98,12 @@ def main(has_exchange_api):
         Tensor=Tensor,
         from_dlpack=from_dlpack,
         _C=Space(__file__="none"),
-        cuda=Space(device=nullcontext, current_stream=lambda _: Space(cuda_stream=current[0])),
+        cuda=Space(
+            device=nullcontext,
+            current_stream=lambda _: Space(cuda_stream=current[0]),
+            is_initialized=lambda: True,
+            empty_cache=lambda: os.environ.pop("KVX_EMULATOR_FAIL"),
+        ),
     )
     described(
         kvx.from_dlpack(np.ones(1)).__dlpack__(max_version=(1, 0))
@@ -110,4 +116,22 @@ def main(has_exchange_api):
         out = seq.attend(0, q, k=k, v=v)
         expected, _ = model.attention(x[0, token : token + 1], *x[1:, : token + 1])
         model.assert_close([out.numpy()], [expected], 2e-5)
+    if "emulator" in kvx._core.hardware_name("cuda"):
+        check_that_no_input_is_held(seq, x[0, :1])
+        # The stand-in for empty_cache ends this shortage.
+        os.environ["KVX_EMULATOR_FAIL"] = "cuMemCreate"
+        seq.append(0, *np.ones((2, 500, 2, 32), "f"))
+        assert len(seq) == 505 and "KVX_EMULATOR_FAIL" not in os.environ
     print("ok")
+
+
+def check_that_no_input_is_held(seq, x):
+    """kvx drops a tensor at once if it works in torch's stream, though the kernel has yet to run."""
+    kvx.cuda.synchronize()
+    memory = driver.Foreign(x)
+    memory.spoils = False
+    with kvx.cuda.stream(current[0]):
+        tensor = Tensor(kvx.from_dlpack(memory))
+    seq.attend(0, tensor, k=tensor, v=tensor)
+    del tensor
+    assert memory.dropped

@@ -1,6 +1,5 @@
 """The independent model: stored bytes decoded by other libraries, and attention in float64."""
 
-import gguf
 import kvx
 import ml_dtypes
 import numpy as np
@@ -13,13 +12,25 @@ from support.tolerances import tolerance
 ROW_FORMATS = ["float32", "float16", "bfloat16", "int8", "fp8", "q8_0", "q4_0", "int4"]
 FORMATS = [*ROW_FORMATS, "kv4"]
 PLAIN_FORMATS = FORMATS[:3]
-GGUF_TYPES = {"q8_0": gguf.GGMLQuantizationType.Q8_0, "q4_0": gguf.GGMLQuantizationType.Q4_0}
+GGML_FORMATS = ["q8_0", "q4_0"]
 NUMPY_TYPES = {
     "float32": np.float32,
     "float16": np.float16,
     "bfloat16": ml_dtypes.bfloat16,
     "fp8": ml_dtypes.float8_e4m3fn,
 }
+
+
+def gguf_quantize(x, format):
+    import gguf
+
+    return gguf.quantize(x, gguf.GGMLQuantizationType[format.upper()])
+
+
+def gguf_dequantize(codes, format):
+    import gguf
+
+    return gguf.dequantize(codes, gguf.GGMLQuantizationType[format.upper()])
 
 
 def usable_block_size(size, *formats):
@@ -116,8 +127,8 @@ def stored(cache, seq, layer):
             return stored_kv4(cache, seq, layer, side)[0]
         if format == "int4":
             values = dequantize_int4(codes, dim_of(seq, layer, side))
-        elif format in GGUF_TYPES:
-            values = gguf.dequantize(codes, GGUF_TYPES[format]).astype(np.float64)
+        elif format in GGML_FORMATS:
+            values = gguf_dequantize(codes, format).astype(np.float64)
         else:
             values = codes.astype(np.float64)
         if buffers[f"{side}_scales"] is not None:
@@ -155,6 +166,19 @@ def check_attend(cache, seq, layer, q, **options):
     expected = attention_over_stored(cache, seq, layer, q, **options)
     assert_close(results, expected, tolerance(cache.buffers(layer).key_format))
     return results
+
+
+def check_fast_attend(cache, seq, layer, q, **options):
+    """The same for precision="fast". Bytes move a result by 1% of its norm, and a wrong token more."""
+    out, lse = seq.attend(layer, q, return_lse=True, **options)
+    expected, expected_lse = attention_over_stored(cache, seq, layer, q, **options)
+    assert_near(out, expected)
+    np.testing.assert_allclose(lse, expected_lse, atol=0.03)
+
+
+def assert_near(out, expected):
+    errors = np.linalg.norm(out - expected, axis=-1)
+    assert (errors <= 0.04 * np.linalg.norm(expected, axis=-1)).all(), errors.max()
 
 
 def poison_free_slots(cache, sequences, layer, keep=()):

@@ -12,8 +12,15 @@ import pytest
 from support.paths import ROOT
 from support.programs import need_program, run
 
-DLPACK = Path(importlib.util.find_spec("tvm_ffi").origin).parent / "include"
-JSON = Path(importlib.util.find_spec("nlohmann_json").origin).parent / "include"
+
+def _headers_in(package):
+    if (found := importlib.util.find_spec(package)) is None:
+        raise ModuleNotFoundError(f"No module named {package!r}", name=package)
+    return Path(found.origin).parent / "include"
+
+
+DLPACK = _headers_in("tvm_ffi")
+JSON = _headers_in("nlohmann_json")
 ARM_OPTIONS = (
     "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
     "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc",

@@ -65,6 +65,11 @@ class ModelCache:
         }
         return formats == {self.layout.dtype} and not self.options.get("rotate")
 
+    @property
+    def asks_for_fast(self) -> bool:
+        """Whether the user has asked for that precision, and does not just get it by default."""
+        return (self.options.get("precision") or "").strip().lower() == "fast"
+
     def _check_windows(self) -> None:
         model_has_windows = any(spec.window for spec in self.layout.layers)
         if model_has_windows and (self.adds_window or self.options.get("sink_tokens")):

@@ -32,7 +32,7 @@ def with_kvx(case: Case, format: str, precision: str | None = None) -> Attend:
     return partial(sequence.attend, 0, from_dlpack(case.q).to(case.device))
 
 
-def with_kvx_graph(case: Case, format: str) -> Attend:
+def with_kvx_graph(case: Case, format: str, precision: str | None = None) -> Attend:
     """A plan's step, replayed as a CUDA graph."""
     queries, query_heads, _ = case.q.shape
     tokens, kv_heads, dim = case.k.shape
@@ -40,7 +40,7 @@ def with_kvx_graph(case: Case, format: str) -> Attend:
     def step_on_gpu(x: Any) -> Array:
         return from_dlpack(x[None, -queries:]).to(case.device)
 
-    cache = Cache(1, kv_heads, dim, format=format, device=case.device, exact_tokens=(0, 0))
+    cache = Cache(1, kv_heads, dim, format=format, precision=precision, device=case.device)
     batch = cache.batch([cache.sequence()])
     batch[0].append(0, case.k[:-queries], case.v[:-queries])
     plan = cuda.Plan(batch, query_heads=query_heads, max_tokens=tokens, queries=queries)

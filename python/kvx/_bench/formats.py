@@ -14,5 +14,5 @@ def bits_per_value(format: str, dim: int = 128) -> float:
 
 
 def has_own_rows(format: str) -> bool:
-    """Whether a token's bytes stand alone, as `kvx.ops` and CUDA plans need."""
+    """Whether a token's bytes stand alone, as `kvx.ops` needs."""
     return _core.frames_size(Cache(1, 1, 32, format=format)._native) == 0

@@ -14,7 +14,7 @@ from .. import _core, cuda, devices, from_dlpack, get_num_threads
 from .._bench import contenders, timing
 from .._bench.case import Case, allowed_error
 from .._bench.contenders import Attend
-from .._bench.formats import bits_per_value, has_own_rows
+from .._bench.formats import bits_per_value
 from .._bench.machine import installed, is_cuda, print_machine, torch_device
 from .._bench.tables import print_table
 from . import arguments
@@ -26,6 +26,7 @@ DIM = 128
 MAX_DECODE_TOKENS = 1 << 18
 MAX_PREFILL_TOKENS = 1 << 15
 MAX_COPIES = 64
+MIN_GRAPH_TOKENS = 32
 # A peer on a GPU may sum in 16 bits, and so be further off than its storage explains.
 MIN_ALLOWED_ERROR = 0.1
 # On CUDA a turn repeats its calls, so that the wait at its end is a small part of the time.
@@ -72,7 +73,10 @@ def run(options: argparse.Namespace) -> None:
 
     def measure(title: str, queries: int, tokens: int) -> None:
         case = Case.random(queries, tokens, QUERY_HEADS, KV_HEADS, DIM, device)
-        _measure(title, case, field, options.rounds)
+        # A graph is for decoding, and kv4 has none for a sequence's first tokens.
+        takes_graph = case.is_decode and tokens > MIN_GRAPH_TOKENS
+        racing = [x for x in field if takes_graph or not x.name.endswith("graph")]
+        _measure(title, case, racing, options.rounds)
 
     measure(f"Decode at {options.tokens:,} tokens", 1, options.tokens)
     measure(f"Causal prefill of {options.prefill:,} tokens", options.prefill, options.prefill)
@@ -88,8 +92,8 @@ def _kvx_contenders(device: str, formats: list[str], precision: str | None) -> I
         prepare = partial(contenders.with_kvx, format=format, precision=precision)
         yield Contender(f"kvx {format}", bits_per_value(format, DIM), prepare)
     for format in formats:
-        if is_cuda(device) and has_own_rows(format):
-            prepare = partial(contenders.with_kvx_graph, format=format)
+        if is_cuda(device):
+            prepare = partial(contenders.with_kvx_graph, format=format, precision=precision)
             yield Contender(f"kvx {format}, graph", bits_per_value(format, DIM), prepare)
 
 

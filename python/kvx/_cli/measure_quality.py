@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ..transformers import Cache  # first, as it explains a missing extra
+from ..transformers import Cache, _first_chunk  # first, as it explains a missing extra
 
 # isort: split
 import numpy as np
@@ -165,9 +165,11 @@ class Scorer:
                     self._feed(tokens, cache)
             self.progress.update(stop - start)
 
+    @_first_chunk.left_to_kvx()
     def _feed(self, tokens: torch.Tensor, cache: Cache) -> None:
         self.model.base_model(tokens[None], cache=cache)
 
+    @_first_chunk.left_to_kvx()
     def _predict(self, tokens: torch.Tensor, cache: Cache, tokens_per_call: int) -> torch.Tensor:
         """Feed the tokens, and return the log-probabilities of what follows each."""
         parts = torch.split(tokens, tokens_per_call)

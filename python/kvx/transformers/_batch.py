@@ -41,6 +41,8 @@ class TorchBatch(ModelBatch):
     Attributes:
         layer_lengths: The tokens that every row has in each layer. A decode step needs them too
             often to ask the sequences.
+        device: That of the first layer's tensors. The cache is there, unless the user placed it.
+        other_devices: Those of the layers that compute elsewhere, in a model that is spread out.
         encoder_sample: For an encoder-decoder's own tokens, the input that they were made for.
     """
 
@@ -51,6 +53,7 @@ class TorchBatch(ModelBatch):
 
     def __init__(self, model_cache: ModelCache) -> None:
         self._step_log = StepLog()
+        self.other_devices: dict[int, torch.device] = {}
         super().__init__(model_cache, [])
         # Each layer's latest view with drafts in it, for as long as something else refers to it.
         self.kept_views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -140,6 +143,11 @@ class TorchBatch(ModelBatch):
 
     def append(self, layer: int, k: torch.Tensor, v: torch.Tensor, count: int) -> None:
         """Store `count` tokens for each row in one layer, after `prepare_append`."""
+        if k.device != self.device:
+            self.other_devices[layer] = k.device
+            k, v = k.to(self.device), v.to(self.device)
+        elif self.other_devices:
+            self.other_devices.pop(layer, None)
         if self.shares_sequences:
             self.split_rows(lambda row: equals_previous_row(row, k, v))
             if self.shares_sequences:
@@ -165,6 +173,7 @@ class TorchBatch(ModelBatch):
         duplicate.origins = self.origins
         duplicate._step_log = StepLog()
         duplicate.kept_views = weakref.WeakValueDictionary()
+        duplicate.other_devices = dict(self.other_devices)
         duplicate.layer_lengths = list(self.layer_lengths)
         duplicate._set_sequences(self.fork_rows(range(len(self.sequences))))
         return duplicate

@@ -1,8 +1,11 @@
-"""A first chunk's attention by torch, where the CPU multiplies its dtype faster than kvx can."""
+"""A first chunk's attention by torch, on hardware where that is faster than kvx's."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import torch
 
@@ -12,6 +15,17 @@ from .._adapter.model_cache import ModelCache
 _LEAST_TOKENS = 64
 # kvx has no kernels for these, and torch has.
 _INSTRUCTIONS = {torch.bfloat16: ("amx_bf16", "avx512_bf16"), torch.float16: ("amx_fp16",)}
+_is_allowed = ContextVar("is_allowed", default=True)
+
+
+@contextlib.contextmanager
+def left_to_kvx() -> Iterator[None]:
+    """For measuring a format: a first chunk's queries then see what is stored, as later ones do."""
+    token = _is_allowed.set(False)
+    try:
+        yield
+    finally:
+        _is_allowed.reset(token)
 
 
 @functools.cache
@@ -21,13 +35,21 @@ def has_matrix_instructions(dtype: torch.dtype) -> bool:
     return any(capabilities.get(name) for name in _INSTRUCTIONS.get(dtype, ()))
 
 
+def is_on_cuda(k: torch.Tensor) -> bool:
+    return k.is_cuda
+
+
 def suits_torch(model_cache: ModelCache, layer: int, k: torch.Tensor) -> bool:
-    """Whether torch is faster for these first keys, and sees just what kvx would see."""
-    if k.shape[2] < _LEAST_TOKENS or k.device.type != "cpu" or not has_matrix_instructions(k.dtype):
+    """Whether torch is faster for these first keys, and gives a result that the user expects."""
+    if k.shape[2] < _LEAST_TOKENS or not _is_allowed.get():
         return False
-    if model_cache.needs_query_positions or model_cache.layout.layers[layer].window:
+    if model_cache.adds_window or model_cache.layout.layers[layer].window:
         return False
-    return model_cache.stores_models_dtype
+    if is_on_cuda(k):
+        return model_cache.stores_models_dtype or model_cache.asks_for_fast
+    if not k.is_cpu or not has_matrix_instructions(k.dtype):
+        return False
+    return model_cache.stores_models_dtype and not model_cache.needs_query_positions
 
 
 def attend(
@@ -39,6 +61,11 @@ def attend(
     scale: float | None,
 ) -> torch.Tensor:
     """Takes [rows, heads, tokens, dim], and gives [rows, tokens, heads, dim]."""
+    if mask is not None and mask.stride(1) == 0:
+        mask = mask[:, :1]  # torch would make a copy of it for each head
+    if is_on_cuda(k) and (mask is not None or k.dtype == torch.float32):
+        # torch's fused kernels for these take no groups, and its other one keeps all the scores.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     out = torch.nn.functional.scaled_dot_product_attention(
         q, k, v, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=True
     )

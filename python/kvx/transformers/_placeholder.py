@@ -78,8 +78,7 @@ class Placeholder(torch.Tensor):
 
 
 def _make_placeholder(view: TorchView, side: int, shape: tuple[int, ...]) -> Placeholder:
-    batch = view.batch
-    tensor: Placeholder = _make_wrapper(Placeholder, shape, dtype=batch.dtype, device=batch.device)
+    tensor: Placeholder = _make_wrapper(Placeholder, shape, dtype=view.batch.dtype, device=view.device)
     tensor.layer_view = view
     tensor.side = side
     tensor.sizes = torch.Size(shape)
@@ -218,8 +217,8 @@ def _to(tensor: Any, *arguments: Any, **named: Any) -> Placeholder | None:
     """A conversion to the dtype or the device that the tensor already has changes nothing."""
     if not isinstance(tensor, Placeholder) or named.keys() - {"device", "dtype"}:
         return None
-    batch = tensor.layer_view.batch
-    unchanged = (batch.dtype, batch.device, str(batch.device))
+    view = tensor.layer_view
+    unchanged = (view.batch.dtype, view.device, str(view.device))
     for target in (*arguments, *named.values()):
         if torch.is_tensor(target) or target not in unchanged:
             return None

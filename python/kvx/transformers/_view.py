@@ -37,6 +37,14 @@ def _refuse_backward(out: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Ten
     return _NoGradient.apply(out, *inputs)  # type: ignore[no-untyped-call,no-any-return]
 
 
+def _moved(x: torch.Tensor | None, device: torch.device) -> torch.Tensor | None:
+    """`x` on that device. The axes along which it is only repeated are not copied out."""
+    if x is None:
+        return None
+    distinct = tuple(slice(None) if stride else slice(1) for stride in x.stride())
+    return x[distinct].to(device).expand(x.shape)
+
+
 class TorchView(LayerView):
     """A view that stays readable after later appends, as the tensors of a DynamicCache do."""
 
@@ -49,6 +57,11 @@ class TorchView(LayerView):
         self._inputs_with_grad: list[torch.Tensor] = []
         self._dense: list[torch.Tensor] | None = None
         self._first_chunk: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model computes this layer."""
+        return self.batch.other_devices.get(self.layer, self.batch.device)
 
     def offer_first_chunk(self, k: torch.Tensor, v: torch.Tensor) -> None:
         """Keep the view's own tensors until `attend`, if torch is faster with them."""
@@ -87,7 +100,7 @@ class TorchView(LayerView):
             # Only a cache's first copy is reported, so only that one looks for advice.
             if self.batch.dense_fallbacks == 0 and (name := implementation_that_fuses()):
                 reason += f" (with attn_implementation={name!r} it would not)"
-            like = torch.empty(0, dtype=self.batch.dtype, device=self.batch.device)
+            like = torch.empty(0, dtype=self.batch.dtype, device=self.device)
             rows = self.read_rows(self.batch, like, reason)
             sides = zip(*rows, strict=True)
             stacks = [torch.stack([row.transpose(0, 1) for row in side]) for side in sides]
@@ -151,28 +164,55 @@ class TorchView(LayerView):
             and not (causal and mask is not None)
         ):
             out = _first_chunk.attend(q.detach(), *first_chunk, mask, causal, scale)
-        elif batch.shares_sequences:
+            self._note_queries(q)
+        elif self.layer in batch.other_devices:
+            mask_there, sinks_there = (_moved(x, batch.device) for x in (mask, sink_logits))
+            q_there = q.to(batch.device)
+            out = self._attend_stored(q_there, mask_there, sinks_there, positions, causal, scale, softcap)
+            out = out.to(q.device)
+        else:
+            out = self._attend_stored(q, mask, sink_logits, positions, causal, scale, softcap)
+        if q.requires_grad or self._inputs_with_grad:
+            return _refuse_backward(out, [q, *self._inputs_with_grad])
+        return out
+
+    def _note_queries(self, q: torch.Tensor) -> None:
+        batch = self.batch
+        if batch.model_cache.stores_models_dtype:
+            return
+        rows = q[batch.distinct_rows] if batch.shares_sequences else q
+        queries = _core.swap_middle_axes(rows.to(batch.device))
+        _core.note_queries(batch.distinct._native, self.layer, queries)
+
+    def _attend_stored(
+        self,
+        q: torch.Tensor,
+        mask: torch.Tensor | None,
+        sink_logits: torch.Tensor | None,
+        positions: Any,
+        causal: bool,
+        scale: float | None,
+        softcap: float | None,
+    ) -> torch.Tensor:
+        if self.batch.shares_sequences:
             options = {
                 "causal": causal,
                 "scale": scale,
                 "softcap": softcap,
                 "sink_logits": sink_logits,
             }
-            out = self._attend_row_by_row(q, mask, positions, options)
-        else:
-            result = batch.distinct.attend(
-                self.layer,
-                _core.swap_middle_axes(q),
-                mask=mask,
-                positions=positions,
-                causal=causal,
-                scale=scale,
-                softcap=softcap,
-                sink_logits=sink_logits,
-            )
-            out = converter(q)(result)
-        if q.requires_grad or self._inputs_with_grad:
-            return _refuse_backward(out, [q, *self._inputs_with_grad])
+            return self._attend_row_by_row(q, mask, positions, options)
+        result = self.batch.distinct.attend(
+            self.layer,
+            _core.swap_middle_axes(q),
+            mask=mask,
+            positions=positions,
+            causal=causal,
+            scale=scale,
+            softcap=softcap,
+            sink_logits=sink_logits,
+        )
+        out: torch.Tensor = converter(q)(result)
         return out
 
     def _attend_as_one_query(

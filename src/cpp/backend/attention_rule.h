@@ -271,19 +271,32 @@ class Visibility {
 
   // ---- Shortcuts: each may leave out tokens that it would hold for ----
 
-  // Tokens whose term is 0 for every query up to `last`, as far as they are before its limit.
-  KVX_INLINE TokenSpan plain_tokens(int last) const {
-    TokenSpan plain = {0, 0};
-    if (!has_shortcuts(*rule_) || rule_->exact == ExactPart::kOnly) return plain;
+  // Tokens whose term is that of the mask alone for the queries [first, last], as far as they are
+  // before each one's limit.
+  KVX_INLINE TokenSpan mask_only_tokens(int first, int last) const {
+    TokenSpan span = {0, 0};
+    if (!has_shortcuts(*rule_) || rule_->exact == ExactPart::kOnly) return span;
+    if (rule_->window != 0 && segment_->has_chosen != 0) return span;
+    span.end = segment_->end;
     if (rule_->window != 0) {
-      if (segment_->positions != 0 || segment_->has_chosen != 0) return plain;
-      plain.begin = unchosen_token_at(int64_t(query_index(last)) - rule_->window + 1);
+      int64_t latest = query_position(last);
+      for (int query = first; segment_->positions != 0 && query < last; ++query) {
+        latest = most(latest, query_position(query));
+      }
+      span.end = unchosen_token_at(first_placed());
+      span.begin = unchosen_token_at(least(latest - rule_->window + 1, int64_t(first_placed())));
     }
-    plain.end = segment_->end - rule_->mask_tokens;
     if (rule_->exact == ExactPart::kExcept) {
-      plain.begin = most(plain.begin, segment_->exact_head);
-      plain.end = least(plain.end, segment_->exact_from - segment_->gap);
+      span.begin = most(span.begin, segment_->exact_head);
+      span.end = least(span.end, segment_->exact_from - segment_->gap);
     }
+    return span;
+  }
+
+  // Those of them whose term is 0, as they are before the mask.
+  KVX_INLINE TokenSpan plain_tokens(int first, int last) const {
+    TokenSpan plain = mask_only_tokens(first, last);
+    plain.end = least(plain.end, segment_->end - rule_->mask_tokens);
     return plain;
   }
 

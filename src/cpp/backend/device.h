@@ -47,6 +47,8 @@ class Streams {
   // Notes that work which kvx does not see will use the tensor, so that its memory is not reused
   // too early. That work is in the current stream, unless it may be `on_any_stream`.
   virtual void note_foreign_use(const Tensor& tensor, bool on_any_stream) = 0;
+  // How many allocations have failed so far because the device had no memory left.
+  virtual int64_t shortages() const = 0;
   // Reads a tensor's aligned bytes and drops them. Benchmarks time this to learn the bandwidth.
   virtual void read_all(const Tensor& row_major) = 0;
 };

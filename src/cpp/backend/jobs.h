@@ -158,6 +158,21 @@ struct AttendJob {
   }
 };
 
+// Changes a job to leave out the tokens that are exact for each query, of which `exact_last` are
+// its latest. Returns the job over those, which are in these planes. It has yet to get segments.
+inline AttendJob split_off_copies(AttendJob& job, const StoredRows& keys, const StoredRows& values,
+                                  int64_t exact_last) {
+  job.rule.exact = ExactPart::kExcept;
+  job.rule.exact_last = static_cast<int32_t>(exact_last);
+  AttendJob over_copies = job;
+  over_copies.keys = keys;
+  over_copies.values = values;
+  over_copies.segments = {};
+  over_copies.rule.exact = ExactPart::kOnly;
+  over_copies.sink_logits = {};  // the job over the rest counts them
+  return over_copies;
+}
+
 // What a sparse cache keeps about a layer's keys. Both planes are in the keys' `memory`, and are
 // the last to spill.
 struct Summaries {

@@ -21,12 +21,17 @@ struct LayerPlanes {
   Summaries summaries = {};
 };
 
+class KVCacheManager;
+
 // A step in which each of some sequences gains the same number of tokens.
 struct PlanShape {
   int64_t sequences;
   int64_t queries;
   int query_heads;
   std::vector<int64_t> blocks = {};  // the most entries of a table, for each layer group
+  // For each layer, the manager whose only layer has its exact copies, or null.
+  std::vector<KVCacheManager*> owners_of_copies = {};
+  int64_t copies = 0;  // the most that a sequence has in one layer
 };
 
 // A device's part of a kvx::Plan.
@@ -39,10 +44,17 @@ class DevicePlan {
   virtual void bind(const Tensor* workspace) = 0;
   // Whether the planes are still where they were when the plan was made.
   virtual bool is_current() const = 0;
-  // Sends a layer group's lengths and tables to the device.
-  virtual void update(int layer_group, std::span<const Segment> segments) = 0;
-  // Reads lengths and tables from the last update(), so a captured graph can be replayed. Outside a
-  // capture, it throws unless that update still describes the sequences, as `is_in_step` says.
+
+  // These three describe the next step, in this order. The first is for each layer group.
+  virtual void set_tables(int layer_group, std::span<const Segment> segments) = 0;
+  // This is for each layer with exact copies or frames, which its segments name. The frames are
+  // those of the step before, unless it `has_new_frames`.
+  virtual void set_layer(int layer, std::span<const Segment> segments,
+                         std::span<const Segment> of_copies, bool has_new_frames) = 0;
+  virtual void send() = 0;
+
+  // Reads lengths and tables from the last send(), so a captured graph can be replayed. Outside a
+  // capture, it throws unless those still describe the sequences, as `is_in_step` says.
   virtual void run(int layer, const TransferJob* store, const AttendJob& job, bool is_in_step) = 0;
 };
 
@@ -110,6 +122,13 @@ class KVCacheManager {
   // ---- Kernels take tensors on the device or the host, and may run after they return. ----
 
   virtual void store(const TransferJob& job) = 0;
+  // Also stores the tokens' exact copies, whose planes `owner` has. That is a manager of the same
+  // device. A GPU does both in one launch.
+  virtual void store_with_copies(const TransferJob& job, KVCacheManager& owner,
+                                 const TransferJob& of_copies) {
+    store(job);
+    owner.store(of_copies);
+  }
   virtual void gather(const TransferJob& job) = 0;
   // Copies codes, scales, importance and the anchors of whole blocks in each of the layers, one
   // move after the other. No move reads a slot that an earlier one wrote, and one that overlaps
@@ -124,6 +143,12 @@ class KVCacheManager {
   virtual void prefetch_spilled(int /*layer*/, const AttendJob&) noexcept {}
   // Runs the job that was prepared last.
   virtual void attend(const AttendJob& job) = 0;
+  // Runs a job together with the one over its exact copies, which has the same queries, and merges
+  // the two. It needs no `prepare`. Returns false, having done nothing, if the device cannot.
+  virtual bool attend_with_copies(const AttendJob& /*job*/, KVCacheManager& /*owner*/,
+                                  const AttendJob& /*over_copies*/) {
+    return false;
+  }
   virtual void summarize(const SummarizeJob& job) = 0;
   // The job's picks are on the host when this returns.
   virtual void select(const SelectJob& job) = 0;

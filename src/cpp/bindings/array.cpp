@@ -139,9 +139,8 @@ nb::tuple shape_of(const Array& array) {
   return nb::tuple(sizes);
 }
 
-// Does what take_array does, for an array that Python will keep.
-Array take_usable_array(const char* operation, const char* name, nb::handle object, Memory memory) {
-  Array array = take_array(operation, name, object, memory);
+// Readies a result of take_array for Python to keep.
+Array checked_to_keep(const char* operation, const char* name, Array array) {
   try {
     check_available(array.tensor.device);
   } catch (const DeviceError& error) {
@@ -228,7 +227,7 @@ void bind_array(nb::module_& module) {
   module.def(
       "take_array",
       [](const char* operation, const char* name, nb::handle object) {
-        return take_usable_array(operation, name, object, Memory::kOwn);
+        return checked_to_keep(operation, name, take_array(operation, name, object, Memory::kOwn));
       },
       "operation"_a, "name"_a, "x"_a.none());
   module.def("from_capsule", from_capsule, "capsule"_a.none(), "read_only"_a, "from_torch"_a);
@@ -239,7 +238,13 @@ void bind_array(nb::module_& module) {
     return array;
   });
   module.def("swap_middle_axes", [](nb::handle object) {
-    Array array = take_usable_array("update", "a tensor", object, Memory::kAny);
+    // The result serves one call, so a tensor of torch's needs no mark on its stream.
+    Array array = take_array("update", "a tensor", object, Memory::kAny);
+    if (array.from_torch && find_streams(array.tensor.device)) {
+      array.latest_use = nullptr;
+    } else {
+      array = checked_to_keep("update", "a tensor", std::move(array));
+    }
     array.tensor.swap_axes(1, 2);
     return array;
   });

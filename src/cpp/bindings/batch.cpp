@@ -32,6 +32,12 @@ nb::tuple attend_in_batch(const AttendValues& options, Batch& self, Object layer
   }));
 }
 
+void note_batch_queries(const Batch& batch, int64_t layer, Object q) {
+  Call call("attend", device_of(batch));
+  const Tensor queries = call.tensor("q", q);
+  call.run([&] { core::note_queries(batch, layer, queries); });
+}
+
 void reorder_batch(Batch& self, Object indices) {
   const Call call("reorder", device_of(self));
   const std::vector<int64_t> order = call.integers("indices", indices);
@@ -62,6 +68,7 @@ void bind_batch(nb::module_& module) {
   define(type, "reorder", reorder_batch);
   define(type, "accept", accept_in_batch);
   define(type, "keep", keep_in_batch);
+  module.def("note_queries", note_batch_queries);
   module.def("device_of", [](const Batch& batch) { return device_text(device_of(batch)); });
 }
 

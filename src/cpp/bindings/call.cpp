@@ -40,6 +40,12 @@ std::vector<Tensor> slices_along_first_axis(const Tensor& stack) {
   return slices;
 }
 
+// torch reuses a tensor's memory only in the stream that it was made in, and so after kvx's work.
+bool is_ordered_by_torch(const Array& array) {
+  const int device = array.tensor.device.device_id;
+  return array.from_torch && current_stream(device) == torch_stream(device);
+}
+
 std::string entry_name(const char* name, size_t place) {
   return std::string(name) + "[" + std::to_string(place) + "]";
 }
@@ -101,7 +107,9 @@ Tensor Call::take_tensor(const char* name, nb::handle value, DLDevice reader, Me
   if (find_streams(place)) {
     if (is_host(device_)) device_ = place;
     if (same_device(place, device_)) {
-      gpu_arguments_.owners.push_back(array.tensor.owner);
+      // An Array that the caller has kept may come from another of torch's streams.
+      const bool was_kept = array.latest_use && nb::isinstance<Array>(value);
+      if (was_kept || !is_ordered_by_torch(array)) gpu_arguments_.owners.push_back(array.tensor.owner);
       if (array.latest_use) gpu_arguments_.latest_uses.push_back(array.latest_use);
     }
   } else if (is_host(reader)) {

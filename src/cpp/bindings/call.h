@@ -11,6 +11,7 @@
 #include "bindings/signals.h"
 #include "bindings/torch.h"
 #include "bindings/warnings.h"
+#include "kvx/error.h"
 
 namespace kvx::python {
 
@@ -71,7 +72,8 @@ class Call {
   std::optional<Tensor> optional_indices(const char* name, nb::handle value);
 
   // Runs body() without the GIL, in the caller's stream, and on torch's threads if a tensor is
-  // torch's. Convert all the arguments first. A signal may make body() throw and run again.
+  // torch's. Convert all the arguments first. A signal, or a GPU whose memory torch
+  // has cached, may make body() throw and run again.
   template <class Body>
   auto run(const Body& body) const {
     const WarnOnReturn warnings;
@@ -79,7 +81,7 @@ class Call {
     if (find_streams(device_)) stream.emplace(device_, gpu_arguments_);
     const ScopedThreadHost threads(uses_torch_ ? torch_threads() : nullptr);
     SignalWatch signals;
-    for (;;) {
+    for (bool may_free_memory = stream.has_value();;) {
       Interrupted stop;
       try {
         const ScopedInterruption interruption(signals.interruption());
@@ -87,6 +89,10 @@ class Call {
         return body();
       } catch (const Interrupted& caught) {
         stop = caught;
+      } catch (const CacheFullError&) {
+        if (!may_free_memory || !stream->met_shortage() || !empty_torch_cache()) throw;
+        may_free_memory = false;
+        continue;
       }
       signals.run_handlers(stop);
     }

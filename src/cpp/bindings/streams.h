@@ -32,7 +32,7 @@ struct LatestUse {
 
 // What one call must track of its arguments that are on the GPU.
 struct GpuArguments {
-  std::vector<std::shared_ptr<const void>> owners;
+  std::vector<std::shared_ptr<const void>> owners;  // to keep alive until its work has run
   std::vector<std::shared_ptr<LatestUse>> latest_uses;
 };
 
@@ -42,9 +42,12 @@ class StreamedCall {
  public:
   StreamedCall(DLDevice device, GpuArguments& arguments);
   ~StreamedCall();
+  // Whether the device has run out of memory since the call began.
+  bool met_shortage() const { return streams_.shortages() != earlier_shortages_; }
 
  private:
   Streams& streams_;
+  const int64_t earlier_shortages_ = streams_.shortages();
   const int device_index_;
   const ScopedCudaStream stream_;
   GpuArguments& arguments_;

@@ -146,6 +146,13 @@ void* torch_stream(int device) {
   return stream;
 }
 
+bool empty_torch_cache() {
+  const nb::object torch = nb::module_::import_("sys").attr("modules").attr("get")("torch");
+  if (torch.is_none() || !nb::cast<bool>(torch.attr("cuda").attr("is_initialized")())) return false;
+  torch.attr("cuda").attr("empty_cache")();
+  return true;
+}
+
 ThreadHost* torch_threads() { return importing_process.is_in_child() ? nullptr : host.load(); }
 
 void bind_torch(nb::module_& module) {

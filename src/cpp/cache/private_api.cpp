@@ -1,5 +1,6 @@
 #include "cache/private_api.h"
 
+#include "cache/attend/step.h"
 #include "cache/handles.h"
 
 namespace kvx::core {
@@ -26,6 +27,10 @@ Sequence fork_in_mid_step(const Sequence& sequence) {
 void set_checkpoint(Sequence& sequence, bool on) {
   const auto lock = state_of(sequence).enter("checkpoint");
   state_of(sequence).contents().tokens.set_checkpoint(on);
+}
+
+void note_queries(const Batch& batch, int64_t layer, const Tensor& q) {
+  LayerStep("attend", cache_of(batch), layer, {members_of(batch), true}).note_queries(q);
 }
 
 }  // namespace kvx::core

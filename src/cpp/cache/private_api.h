@@ -19,5 +19,7 @@ Sequence fork_in_mid_step(const Sequence& sequence);
 // Nor can it choose how far that rolls back. While a checkpoint is on, the windows keep all that
 // going back to the present length needs, even past max_rollback.
 void set_checkpoint(Sequence& sequence, bool on);
+// If it leaves a prompt's attention to its framework, kv4 still needs the queries for its balance.
+void note_queries(const Batch& batch, int64_t layer, const Tensor& q);
 
 }  // namespace kvx::core

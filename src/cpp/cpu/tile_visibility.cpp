@@ -71,7 +71,7 @@ TileVisibility::TileVisibility(const AttendJob& job, const Segment& segment)
     : HostVisibility(job, segment),
       job_(job),
       segment_(segment),
-      plain_(plain_tokens(segment.count - 1)),
+      plain_(plain_tokens(0, segment.count - 1)),
       first_masked_token_(token_at(-int64_t{mask_column(0)})),
       first_placed_token_(token_at(first_placed())) {
   if (!depends_on_age(job.rule)) return;

@@ -13,7 +13,7 @@ namespace kvx::cuda {
 
 enum : int32_t {
   kWarp = 32,
-  kWarps = 4,  // in every block
+  kWarps = 4,  // in a block, except in tuned decoding
   kThreads = kWarp * kWarps,
   kStages = 3,       // pieces of keys or values that a block of attention has in shared memory
   kPartialTail = 4,  // after a partial's sums: its reference score, its total weight, padding
@@ -30,20 +30,23 @@ struct StoredArgument {
   float* scales;
   int64_t block_stride, slot_stride, head_stride;
   int64_t scale_block_stride, scale_slot_stride;
-  int32_t format, dim, row_bytes, rotated;
+  int32_t format, heads, dim, row_bytes, rotated;
   int32_t block_size;
   Cohorts cohorts;
 };
 
+// The stored rows of a cache, and their exact copies. One launch may serve both.
+enum Source : int32_t { kStored, kCopies, kSources };
+
 struct TransferArguments {
-  Tables tables;
-  StoredArgument stored[2];  // keys, then values
+  Tables tables[kSources];
+  StoredArgument stored[2 * kSources];  // keys, then values
   TensorArgument rows[2], scales[2];
   int32_t heads;
   int32_t raw;  // whether the rows are codes
 };
 
-// How an attention kernel is laid out. Query rows come in groups of 8, and tokens in tiles of 8.
+// How a general attention kernel is laid out. Query rows come in groups of 8, and tokens in tiles of 8.
 struct AttentionShape {
   int32_t groups, tiles;  // of each warp
   bool splits_rows;       // whether its warps share their tokens, or else their rows
@@ -74,32 +77,51 @@ struct PieceArgument {
   int32_t skewed;        // whether copies start at the multiple of 16 before a piece
 };
 
-// One part of the tokens that some query rows of a segment see. Rows go through the query heads
-// that share a KV head, and then through the queries. A unit's parts are consecutive tasks.
-struct Task {
-  int64_t first_row;
-  int32_t segment, part, parts;
-  int32_t unused;  // It replaces padding, so that equal tasks have equal bytes.
+// A *unit* is some query rows of a segment. Rows go through the query heads that share a KV head,
+// and then through the queries. A *task* is one part of the tokens that a unit sees, and a unit's
+// tasks are consecutive. A task of zeros does nothing.
+struct alignas(16) Task {
+  int32_t segment;
+  int32_t first_query;
+  int32_t first_member;  // among that query's rows
+  int32_t rows;
+  int32_t unit;
+  int32_t part;  // Those of the copies are counted after the others.
+  int32_t parts[kSources];
 };
 
+// See kvx::AttendJob.
 struct AttendArguments {
   Tables tables;
   StoredArgument keys, values;
   PieceArgument key_piece, value_piece;
-  int32_t stage_bytes;
-  const Task* tasks;
-  const int32_t* units;  // each one's first task
-  float* partials;       // [tasks, heads, unit_rows, partial_stride]
-  int32_t heads;         // the KV heads of each task
-  int32_t unit_rows;
   int32_t heads_per_kv_head;
   TensorArgument q, out, lse, mask, sink_logits, prior_out, prior_lse;
   AttentionRule rule;
+};
+
+// One launch of an attention kernel. Each task has a thread block for each of `heads` KV heads.
+struct WaveArguments {
+  AttendArguments sources[kSources];
+  const Task* tasks;
+  const int32_t* units;  // each one's first task
+  int32_t* arrivals;     // [units, heads]: the blocks that are done. It is 0 between launches.
+  float* partials;       // [tasks, heads, unit_rows, partial_stride]
+  int32_t heads;
+  int32_t unit_rows;
+  int32_t stage_bytes;      // of a general kernel
+  int32_t term_rows;        // that each warp of a fast prefill has room for
+  int32_t finishing_warps;  // that have room in a decoding kernel
+  int32_t finished_rows;    // by each warp of `finish`
   // Only weigh_tokens reads the rest.
   Tables sequences;
   float* importance;
-  int32_t kv_heads;
 };
+
+// The shared memory that a warp needs to finish a row, in floats.
+KVX_CONSTEXPR int finishing_floats(int key_dim, int value_dim) {
+  return padded(key_dim) + 2 * padded(value_dim) + padded(key_dim > value_dim ? key_dim : value_dim);
+}
 
 struct MovedPlane {
   uint8_t* data;

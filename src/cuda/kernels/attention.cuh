@@ -1,8 +1,9 @@
-// Attention over one task, one KV head and one slice of the values. It leaves a partial result for
-// each row, which finish.cuh merges. In decoding, a block's warps share their rows and split the
-// tokens; in prefill, they share the tokens and split the rows.
+// The general attention kernel, for any formats and head sizes. A block takes one task, one KV head
+// and one slice of the values, and leaves a partial result for each row. In decoding, its warps
+// share their rows and split the tokens; in prefill, they share the tokens and split the rows.
 #pragma once
 
+#include "cuda/kernels/finish.cuh"
 #include "cuda/kernels/pipeline.cuh"
 
 namespace kvx::cuda {
@@ -10,17 +11,16 @@ namespace kvx::cuda {
 template <int Groups, int Tiles, bool SplitsRows, int Slabs>
 class Attention {
  public:
-  KVX_INLINE explicit Attention(const AttendArguments& job)
-      : job_(job),
-        task_(job.tasks[blockIdx.x]),
-        segment_(job.tables.segments[task_.segment]),
-        view_(job, segment_),
-        rows_(static_cast<int>(lesser<int64_t>(view_.rows() - task_.first_row, job.unit_rows))) {}
+  KVX_INLINE explicit Attention(const TaskView& view)
+      : job_(view.job),
+        view_(view),
+        rows_(view.task.rows),
+        slice_{static_cast<int>(blockIdx.z) * kValues,
+               lesser((static_cast<int>(blockIdx.z) + 1) * kValues, job_.values.dim)} {}
 
   KVX_INLINE void run() {
-    if (rows_ <= 0) return;
-    const Stretch stretch = task_stretch();
-    Pipeline<kTokens> pipeline(job_, stretch, stages());
+    const Stretch stretch = view_.stretch(view_.whole_reach(), kTokens);
+    Pipeline<kTokens> pipeline(view_, stretch, slice_, stages());
     start(stretch);
     const bool has_rows = first_row() < rows_;
     for (int left = stretch.end - stretch.begin; left > 0; left -= kTokens) {
@@ -35,15 +35,15 @@ class Attention {
         add_importance(stretch, left, weights);
       } else {
         if (has_rows) apply_softmax(weights);
-        for (int i = 0, first = stretch.first_value; first < stretch.end_value;
+        for (int i = 0, first = slice_.first; first < slice_.end;
              ++i, first += job_.value_piece.values) {
           piece = pipeline.template next<true>(i, first_token());
-          if (has_rows) multiply_values(stretch, piece, first, weights);
+          if (has_rows) multiply_values(piece, first, weights);
         }
       }
     }
-    if constexpr (Slabs > 0 && SplitsRows) write_rows(stretch);
-    if constexpr (Slabs > 0 && !SplitsRows) merge_warps(stretch);
+    if constexpr (Slabs > 0 && SplitsRows) write_rows();
+    if constexpr (Slabs > 0 && !SplitsRows) merge_warps();
   }
 
  private:
@@ -55,46 +55,29 @@ class Attention {
   // The warp's first row and token, and the lane's place in a matrix: see multiply_add.
   KVX_INLINE static int first_row() { return SplitsRows ? 8 * Groups * warp_index() : 0; }
   KVX_INLINE static int first_token() { return SplitsRows ? 0 : 8 * Tiles * warp_index(); }
-  KVX_INLINE static int g() { return lane_index() / 4; }
-  KVX_INLINE static int t() { return lane_index() % 4; }
+  KVX_INLINE static int g() { return quad_index(); }
+  KVX_INLINE static int t() { return lane_in_quad(); }
 
   KVX_INLINE float* query(int row) const {
     return reinterpret_cast<float*>(shared_memory()) + row * query_stride(job_.keys.dim);
   }
   KVX_INLINE uint8_t* stages() const { return reinterpret_cast<uint8_t*>(query(kRows)); }
 
-  // The length may be known only here, so the task says which part it is and not where that lies.
-  KVX_INLINE Stretch task_stretch() const {
-    const Reach reach = view_.reach(view_.query_row(task_.first_row).query,
-                                    view_.query_row(task_.first_row + rows_ - 1).query);
-    const int64_t tiles = (int64_t{reach.visible} + kTokens - 1) / kTokens;
-    const int64_t each =
-        greater<int64_t>((tiles + task_.parts - 1) / task_.parts * kTokens, kLeastPartTokens);
-    const int first_value = static_cast<int>(blockIdx.z) * kValues;
-    return {segment_.first_block,
-            reach,
-            static_cast<int>(lesser<int64_t>(task_.part * each, reach.visible)),
-            static_cast<int>(lesser<int64_t>((task_.part + 1) * each, reach.visible)),
-            view_.kv_head(),
-            first_value,
-            lesser(first_value + kValues, job_.values.dim)};
-  }
-
   // The pipeline's first barrier shows the queries to all warps.
   KVX_INLINE void start(const Stretch& stretch) {
     KVX_NO_UNROLL
     for (int row = warp_index(); row < kRows && stretch.begin < stretch.end; row += kWarps) {
       if (row < rows_) {
-        view_.read_query(view_.query_row(task_.first_row + row), query(row));
+        view_.read_query(view_.row(row), query(row));
       } else {
         clear_row(query(row), job_.keys.dim);
       }
     }
-    plain_ = view_.plain_tokens(view_.query_row(task_.first_row + rows_ - 1).query);
+    plain_ = view_.plain_tokens(view_.task.first_query, view_.last_query());
     KVX_UNROLL
     for (int group = 0; group < Groups; ++group) {
       const int row = first_row() + 8 * group + g();
-      query_rows_[group] = view_.query_row(task_.first_row + lesser(row, rows_ - 1));
+      query_rows_[group] = view_.row(row);
       limit_[group] = row < rows_ ? view_.limit(query_rows_[group].query) : 0;
       reference_[group] =
           Slabs ? -FLT_MAX : load<float>(view_.row_of(job_.lse, query_rows_[group]));
@@ -159,16 +142,15 @@ class Attention {
     }
   }
 
-  KVX_INLINE void multiply_values(const Stretch& stretch, const Piece& piece, int first,
-                                  Weights& weights) {
-    if (job_.values.scales && first == stretch.first_value) {
+  KVX_INLINE void multiply_values(const Piece& piece, int first, Weights& weights) {
+    if (job_.values.scales && first == slice_.first) {
       KVX_UNROLL
       for (int at = 0; at < 2 * Tiles * Groups; ++at) {
         const int tile = at / 2 % Tiles, i = at % 2;
         weights[at / 2 / Tiles][tile][i] *= as_float(piece.headers[8 * tile + 2 * t() + i]);
       }
     }
-    const int count = lesser(stretch.end_value - first, job_.value_piece.values);
+    const int count = lesser(slice_.end - first, job_.value_piece.values);
     KVX_NO_UNROLL
     for (int done = 0; done < count; done += 64) {
       // The tensor cores round towards 0, which would add up over a long sequence.
@@ -178,7 +160,7 @@ class Attention {
       });
       KVX_UNROLL
       for (int slab = 0; slab < Slabs; ++slab) {
-        if (64 * slab != first - stretch.first_value + done) continue;
+        if (64 * slab != first - slice_.first + done) continue;
         KVX_UNROLL
         for (int at = 0; at < 16 * Groups; ++at) {
           const int group = at / 16, j = at / 4 % 4, c = at % 4;
@@ -190,7 +172,7 @@ class Attention {
   }
 
   KVX_INLINE void add_importance(const Stretch& stretch, int left, const Weights& scores) const {
-    const Tables& whole = job_.sequences;
+    const Tables& whole = view_.wave.sequences;
     KVX_UNROLL
     for (int at = 0; at < 2 * Tiles; ++at) {
       const float score = scores[0][at / 2][at % 2];
@@ -200,15 +182,10 @@ class Attention {
       const int token = token_of(stretch, left, at / 2, at % 2);
       if (g() != 0 || token == INT32_MAX) continue;
       const Slot slot =
-          slot_of(whole, whole.segments[segment_.batch].first_block, view_.index_of(token));
+          slot_of(whole, whole.segments[view_.segment.batch].first_block, view_.index_of(token));
       const int64_t place = int64_t{slot.block} * whole.block_size + slot.offset;
-      atomicAdd(job_.importance + place * job_.kv_heads + stretch.head, weight);
+      atomicAdd(view_.wave.importance + place * job_.keys.heads + view_.kv_head(), weight);
     }
-  }
-
-  KVX_INLINE float* partial(int row) const {
-    const int64_t place = (int64_t{blockIdx.x} * job_.heads + blockIdx.y) * job_.unit_rows + row;
-    return job_.partials + place * partial_stride(job_.values.dim);
   }
 
   // Calls put(row, value, sum) for the warp's rows and the slice's values, and end(row, reference,
@@ -230,24 +207,24 @@ class Attention {
 
   KVX_INLINE void write_tail(int row, float reference, float total) const {
     if (row >= rows_ || blockIdx.z != 0) return;
-    float* const tail = partial(row) + padded(job_.values.dim);
+    float* const tail = view_.partial(row) + padded(job_.values.dim);
     tail[0] = reference;
     tail[1] = total;
   }
 
-  KVX_INLINE void write_rows(const Stretch& stretch) const {
+  KVX_INLINE void write_rows() const {
     for_results(
         [&](int row, int value, float sum) {
           row += first_row();
-          value += stretch.first_value;
-          if (row < rows_ && value < stretch.end_value) partial(row)[value] = sum;
+          value += slice_.first;
+          if (row < rows_ && value < slice_.end) view_.partial(row)[value] = sum;
         },
         [&](int row, float reference, float total) {
           write_tail(first_row() + row, reference, total);
         });
   }
 
-  KVX_INLINE void merge_warps(const Stretch& stretch) const {
+  KVX_INLINE void merge_warps() const {
     constexpr int kStride = kValues + kPartialTail;
     float* const all = reinterpret_cast<float*>(stages());
     float* const warp_sums = all + warp_index() * kRows * kStride;
@@ -259,33 +236,19 @@ class Attention {
                 });
     __syncthreads();
     for (int row = warp_index(); row < rows_; row += kWarps) {
-      const auto of = [&](int warp, int i) { return all[(warp * kRows + row) * kStride + i]; };
-      float reference = -FLT_MAX;
-      float shares[kWarps];
-      KVX_UNROLL
-      for (int warp = 0; warp < kWarps; ++warp) reference = fmaxf(reference, of(warp, kValues));
-      KVX_UNROLL
-      for (int warp = 0; warp < kWarps; ++warp) {
-        shares[warp] = softmax_exp(of(warp, kValues) - reference);
+      float* const merged = all + row * kStride;  // in place of the first warp's sums
+      const Softmax state = merge_parts<kWarps>(merged, kRows * kStride, kWarps, kValues, merged);
+      for (int i = lane_index(); slice_.first + i < slice_.end; i += kWarp) {
+        view_.partial(row)[slice_.first + i] = merged[i];
       }
-      const auto merged = [&](int i) {
-        float sum = 0.0f;
-        KVX_UNROLL
-        for (int warp = 0; warp < kWarps; ++warp) sum = fmaf(of(warp, i), shares[warp], sum);
-        return sum;
-      };
-      for (int i = lane_index(); stretch.first_value + i < stretch.end_value; i += kWarp) {
-        partial(row)[stretch.first_value + i] = merged(i);
-      }
-      if (lane_index() == 0) write_tail(row, reference, merged(kValues + 1));
+      if (lane_index() == 0) write_tail(row, state.reference, state.total);
     }
   }
 
   const AttendArguments& job_;
-  const Task task_;
-  const PackedSegment& segment_;
-  const SegmentView view_;
+  const TaskView& view_;
   const int rows_;
+  const Slice slice_;
   TokenSpan plain_;
   QueryRow query_rows_[Groups];
   int limit_[Groups];
@@ -295,9 +258,17 @@ class Attention {
   float sums_[Slabs ? Slabs : 1][Groups][4][4] = {};
 };
 
-#define KVX_ATTENTION_KERNEL(name, shape, blocks)                                    \
-  KVX_KERNEL(name, AttendArguments, blocks) {                                        \
-    Attention<shape.groups, shape.tiles, shape.splits_rows, shape.slabs>(job).run(); \
+template <int Groups, int Tiles, bool SplitsRows, int Slabs>
+KVX_INLINE void attend_generally(const WaveArguments& wave) {
+  if (own_task(wave).rows == 0) return;
+  const TaskView view(wave, own_source(wave));
+  Attention<Groups, Tiles, SplitsRows, Slabs>(view).run();
+  if constexpr (Slabs > 0 && !SplitsRows) finish_if_last<8>(wave);
+}
+
+#define KVX_ATTENTION_KERNEL(name, shape, blocks) \
+  KVX_KERNEL(name, WaveArguments, blocks) { \
+    attend_generally<shape.groups, shape.tiles, shape.splits_rows, shape.slabs>(job); \
   }
 
 KVX_ATTENTION_KERNEL(decode, kDecode, 3)

@@ -1,6 +1,8 @@
 // Single numbers, and numbers across a warp.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/kernels/arguments.h"
 #include "formats/centred_warp.h"
 #include "formats/floats.h"
@@ -44,6 +46,23 @@ KVX_INLINE float load_number(const uint8_t* at, int type) {
   return static_cast<float>(load<double>(at));
 }
 
+// Calls body(type) with the type of a tensor of floats as a constant. A loop in the body then has no
+// branch between its loads, so they are all on their way at once.
+template <class Body>
+KVX_INLINE void with_float_type(int type, const Body& body) {
+  if (type == kF32) return body(std::integral_constant<int, kF32>{});
+  if (type == kF16) return body(std::integral_constant<int, kF16>{});
+  body(std::integral_constant<int, kBF16>{});
+}
+
+// The same for any type that load_number takes.
+template <class Body>
+KVX_INLINE void with_number_type(int type, const Body& body) {
+  if (type == kBoolean) return body(std::integral_constant<int, kBoolean>{});
+  if (type == kF64) return body(std::integral_constant<int, kF64>{});
+  with_float_type(type, body);
+}
+
 KVX_INLINE void store_number(uint8_t* at, int type, float x) {
   if (type == kF32) return store(at, x);
   store(at, type == kF16 ? Float16::code(x) : BFloat16::code(x));
@@ -65,6 +84,13 @@ inline constexpr unsigned kAllLanes = 0xffffffff;
 
 KVX_INLINE int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
 KVX_INLINE int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
+// The compiler knows that all lanes have the same result, and so that they stay together in a
+// branch on it. Without that, it guards each exchange in the branch.
+KVX_INLINE int common_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
+KVX_INLINE int warp_count() { return static_cast<int>(blockDim.x / kWarp); }
+// The lane is 4 * quad_index() + lane_in_quad(), which hardware.cuh calls 4 * g + t.
+KVX_INLINE int quad_index() { return lane_index() / 4; }
+KVX_INLINE int lane_in_quad() { return lane_index() % 4; }
 // For kernels in which each warp has a job of its own.
 KVX_INLINE int64_t warp_of_grid() { return int64_t{blockIdx.x} * kWarps + warp_index(); }
 
@@ -105,6 +131,11 @@ struct Warp {
   KVX_INLINE static int32_t fold_sum(int32_t x) { return sum_of_lanes(x); }
   KVX_INLINE static bool any(bool condition) { return __any_sync(kAllLanes, condition); }
   KVX_INLINE static float square_root(float x) { return sqrtf(x); }
+};
+
+// The same for a row whose size is a constant, and which is in registers.
+struct WarpOfRegisters : Warp {
+  static constexpr int kChunkStride = 1;
 };
 
 }  // namespace kvx::cuda

@@ -165,7 +165,7 @@ KVX_KERNEL(describe_sequences, DescribeArguments, 4) {
   bool sound = is_within(job.fault, kBadLength, blockIdx.x, length, least, segment.end);
   segment.end = sound ? static_cast<int>(length) : 0;
   if (segment.end > 0 && segment.count > 0) {
-    const Reach reach = SegmentView(job.attention, segment).reach(0, segment.count - 1);
+    const Reach reach = SegmentView(job.attention, segment, 0).reach(0, segment.count - 1);
     const int64_t size = job.attention.tables.block_size;
     for (int64_t entry = threadIdx.x; entry * size < segment.end; entry += kThreads) {
       const bool is_skipped =

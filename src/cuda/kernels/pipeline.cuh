@@ -3,26 +3,27 @@
 #pragma once
 
 #include "cuda/kernels/products.cuh"
-#include "cuda/kernels/segment_view.cuh"
+#include "cuda/kernels/task_view.cuh"
 
 namespace kvx::cuda {
 
-// The tokens [begin, end) of a reach, and the values [first_value, end_value) of their rows.
-struct Stretch {
-  int64_t first_block;
-  Reach reach;
-  int begin, end, head, first_value, end_value;
+// The values [first, end) of each row.
+struct Slice {
+  int first, end;
 };
 
 template <int Tokens>
 class Pipeline {
  public:
-  KVX_INLINE Pipeline(const AttendArguments& job, const Stretch& stretch, uint8_t* stages)
-      : job_(job),
+  KVX_INLINE Pipeline(const TaskView& view, const Stretch& stretch, Slice slice, uint8_t* stages)
+      : view_(view),
+        job_(view.job),
         stretch_(stretch),
+        head_(view.kv_head()),
+        end_value_(slice.end),
         stages_(stages),
-        first_value_piece_(stretch.first_value / job.value_piece.values),
-        left_(stretch.end - stretch.begin) {
+        first_value_piece_(slice.first / job_.value_piece.values),
+        left_(stretch.size()) {
     find_slots();
     KVX_NO_UNROLL
     for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
@@ -36,7 +37,7 @@ class Pipeline {
     __syncthreads();  // this piece has arrived, and all warps are done with the one before
     fetch(stage_ == 0 ? kStages - 1 : stage_ - 1);
     const PieceArgument& piece = OfValues ? job_.value_piece : job_.key_piece;
-    uint8_t* const stage = stages_ + stage_ * job_.stage_bytes;
+    uint8_t* const stage = stages_ + stage_ * view_.wave.stage_bytes;
     stage_ = stage_ == kStages - 1 ? 0 : stage_ + 1;
     const int skew = OfValues ? skew_of(job_.values, piece, first_value_piece_ + index)
                               : skew_of(job_.keys, piece, index);
@@ -50,13 +51,13 @@ class Pipeline {
 
   KVX_INLINE int skew_of(const StoredArgument& stored, const PieceArgument& piece,
                          int index) const {
-    const unsigned head = stretch_.head * static_cast<unsigned>(stored.head_stride);
+    const unsigned head = head_ * static_cast<unsigned>(stored.head_stride);
     return piece.skewed ? static_cast<int>((head + index * piece.bytes) % 16) : 0;
   }
 
   KVX_INLINE void fetch(int stage) {
     if (left_ > 0) {
-      uint8_t* const to = stages_ + stage * job_.stage_bytes;
+      uint8_t* const to = stages_ + stage * view_.wave.stage_bytes;
       if (at_values_) {
         copy_piece(job_.values, job_.value_piece, to);
       } else {
@@ -67,7 +68,7 @@ class Pipeline {
         at_values_ = true;
         index_ = first_value_piece_;
       }
-      if (at_values_ && index_ * job_.value_piece.values >= stretch_.end_value) {
+      if (at_values_ && index_ * job_.value_piece.values >= end_value_) {
         at_values_ = false;
         index_ = 0;
         left_ -= Tokens;
@@ -77,14 +78,12 @@ class Pipeline {
     close_copies();
   }
 
-  // The last token stands in for those past the end, so no unused slot is ever read.
   KVX_INLINE void find_slots() {
     if (left_ <= 0) return;
     KVX_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int place = lesser<int>(pass * kTokensAtOnce + threadIdx.x / 8, left_ - 1);
-      const int token = token_in(stretch_.reach, stretch_.end - left_ + place);
-      slots_[pass] = slot_of(job_.tables, stretch_.first_block, token);
+      const int offset = pass * kTokensAtOnce + static_cast<int>(threadIdx.x / 8);
+      slots_[pass] = view_.slot_of_token(stretch_.token(left_, offset));
     }
   }
 
@@ -106,7 +105,7 @@ class Pipeline {
     uint8_t* const rows = stage + 4 * Tokens + token * piece.stride;
     if (piece.unit == 16) {
       // No piece is longer than 256 bytes.
-      const uint8_t* const head = codes_at(stored, {0, 0}, stretch_.head) + (begin + 16 * member);
+      const uint8_t* const head = codes_at(stored, {0, 0}, head_) + (begin + 16 * member);
       KVX_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
         const uint8_t* const from = head + slot_offset(stored, slots_[pass]);
@@ -117,7 +116,7 @@ class Pipeline {
     } else {
       KVX_NO_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
-        const uint8_t* const row = codes_at(stored, slot_in(pass), stretch_.head);
+        const uint8_t* const row = codes_at(stored, slot_in(pass), head_);
         uint8_t* const to = rows + pass * kTokensAtOnce * piece.stride;
         KVX_NO_UNROLL
         for (int i = piece.unit * member; i < bytes; i += 8 * piece.unit) {
@@ -132,21 +131,20 @@ class Pipeline {
     }
     if (stored.scales && member < kPasses) {
       start_copy<4>(stage + 4 * (member * kTokensAtOnce + token),
-                    scale_at(stored, slot_in(member), stretch_.head));
+                    scale_at(stored, slot_in(member), head_));
     }
   }
 
   // A centred row has no bytes of its own to copy, so it is staged as floats.
   KVX_INLINE void decode_piece(const StoredArgument& stored, const PieceArgument& piece,
                                uint8_t* stage) const {
-    const uint8_t* const frame =
-        frame_of(job_.tables, job_.tables.segments[job_.tasks[blockIdx.x].segment]);
+    const uint8_t* const frame = view_.frame();
     const int first = index_ * piece.values;
     const int count = lesser(piece.values, stored.dim - first);
     KVX_NO_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       const Kv4::Row row = Kv4::row_in(stored.codes, stored.cohorts, frame,
-                                       slot_number(stored, slot_in(pass)), stretch_.head);
+                                       slot_number(stored, slot_in(pass)), head_);
       uint8_t* const to =
           stage + 4 * Tokens + (pass * kTokensAtOnce + threadIdx.x / 8) * piece.stride;
       KVX_NO_UNROLL
@@ -154,8 +152,11 @@ class Pipeline {
     }
   }
 
+  const TaskView& view_;
   const AttendArguments& job_;
   const Stretch& stretch_;
+  const int head_;
+  const int end_value_;
   uint8_t* const stages_;
   const int first_value_piece_;
   int stage_ = 0;

@@ -20,12 +20,26 @@ KVX_INLINE void clear_row(float* row, int dim, float value = 0.0f) {
 
 // These two convert a row of a caller's tensor, whose items are `stride` bytes apart.
 KVX_INLINE void read_row(const uint8_t* at, int64_t stride, int type, int dim, float* row) {
-  for (int i = lane_index(); i < padded(dim); i += kWarp) {
-    row[i] = i < dim ? load_number(at + i * stride, type) : 0.0f;
+  constexpr int kAtOnce = 4;
+  KVX_NO_UNROLL
+  for (int first = lane_index(); first < padded(dim); first += kAtOnce * kWarp) {
+    float x[kAtOnce];
+    with_float_type(type, [&](auto known) {
+      KVX_UNROLL
+      for (int j = 0; j < kAtOnce; ++j) {
+        x[j] = load_number(at + lesser(first + j * kWarp, dim - 1) * stride, known.value);
+      }
+    });
+    KVX_UNROLL
+    for (int j = 0; j < kAtOnce; ++j) {
+      const int i = first + j * kWarp;
+      if (i < padded(dim)) row[i] = i < dim ? x[j] : 0.0f;
+    }
   }
 }
 
 KVX_INLINE void write_row(uint8_t* at, int64_t stride, int type, int dim, const float* row) {
+  KVX_NO_UNROLL
   for (int i = lane_index(); i < dim; i += kWarp) store_number(at + i * stride, type, row[i]);
 }
 
@@ -100,6 +114,7 @@ KVX_CALLED void decode_row(const StoredArgument& stored, const uint8_t* frame, S
       return decode_value<decltype(codec)>(codes, stored.dim, i);
     });
   };
+  KVX_NO_UNROLL
   for (int i = lane_index(); i < padded(stored.dim); i += kWarp) {
     row[i] = i < stored.dim ? value(i) * scale : 0.0f;
   }

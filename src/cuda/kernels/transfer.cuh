@@ -19,20 +19,22 @@ KVX_INLINE const PackedSegment& segment_with(const Tables& tables, int64_t token
   return tables.segments[low];
 }
 
-// A warp takes one head of one token, of the keys or of the values.
+// A warp takes one head of one token, of the keys or of the values, of one source.
 template <bool Stores>
 KVX_INLINE void transfer(const TransferArguments& job) {
+  const Tables& tables = job.tables[blockIdx.y / 2];
+  const int side = static_cast<int>(blockIdx.y % 2);
   const int64_t token = warp_of_grid() / job.heads;
   const int head = static_cast<int>(warp_of_grid() % job.heads);
-  const PackedSegment& segment = segment_with(job.tables, token);
+  const PackedSegment& segment = segment_with(tables, token);
   const int64_t in_segment = token - segment.tokens_before;
   if (in_segment >= segment.count) return;
   const StoredArgument& stored = job.stored[blockIdx.y];
-  const TensorArgument& rows = job.rows[blockIdx.y];
+  const TensorArgument& rows = job.rows[side];
   if (rows.type == kAbsent) return;
   const int in_table = static_cast<int>(segment.end - segment.count + in_segment);
-  const Slot slot = slot_of(job.tables, segment.first_block, in_table);
-  const uint8_t* const frame = frame_of(job.tables, segment);
+  const Slot slot = slot_of(tables, segment.first_block, in_table);
+  const uint8_t* const frame = frame_of(tables, segment);
   uint8_t* const tensor_row = row_at(rows, segment.batch, segment.first + in_segment, head);
 
   if (Stores && is_centred(stored)) {
@@ -65,7 +67,7 @@ KVX_INLINE void transfer(const TransferArguments& job) {
     }
     if (lane_index() != 0 || !has_token_scales(stored)) return;
     copy(reinterpret_cast<uint8_t*>(scale_at(stored, slot, head)),
-         row_at(job.scales[blockIdx.y], segment.batch, segment.first + in_segment, head), 4);
+         row_at(job.scales[side], segment.batch, segment.first + in_segment, head), 4);
     return;
   }
   float* const row = warp_rows(stored.dim);
@@ -79,7 +81,10 @@ KVX_INLINE void transfer(const TransferArguments& job) {
   }
 }
 
-KVX_KERNEL(store_tokens, TransferArguments, 4) { transfer<true>(job); }
+KVX_KERNEL(store_tokens, TransferArguments, 4) {
+  let_next_kernel_start();
+  transfer<true>(job);
+}
 KVX_KERNEL(gather_tokens, TransferArguments, 4) { transfer<false>(job); }
 
 // A thread has a column of a plane to itself, so it can make the moves in order with no barrier.

@@ -218,8 +218,11 @@ void LayerStep::store(const Tensor& k, const Tensor& v, bool is_awaited) {
                         .v = as_rows(v),
                         .segments = segments_,
                         .awaited = is_awaited};
-  manager_.store(job);
-  if (layout_.has_exact_copy) memory_.exact_.store(target_.members, layer_, job);
+  if (layout_.has_exact_copy) {
+    memory_.exact_.store(manager_, target_.members, layer_, job);
+  } else {
+    manager_.store(job);
+  }
   for (size_t i = 0; layout_.is_centred() && i < segments_.size(); ++i) {
     memory_.centring_.complete_cohort(target_.members[i]->contents(), layer_,
                                       memory_.growths_[i].length);
@@ -240,6 +243,18 @@ void LayerStep::append(const Tensor& k, const Tensor& v) {
     prepare_centring(nullptr, &k, &v);
     make_stoppable_if_long(store_work(k.size() + v.size()));
     store_then(k, v, false, [] {});
+  });
+}
+
+void LayerStep::note_queries(const Tensor& q) {
+  check_queries(checks_, cache_.layout(), layer_, target_, q);
+  run_step(StepKind::kAttend, [&] {
+    make_segments("q", q, false);
+    prepare_centring(&q, nullptr, nullptr);
+    if (!layout_.has_exact_copy) return;
+    for (SequenceState* member : target_.members) {
+      cache_.exact().note_attended(member->contents().exact, layer_);
+    }
   });
 }
 
@@ -335,12 +350,13 @@ Attention LayerStep::try_attend(const Tensor& q, const AttendOptions& options) {
     job.segments = seen;
     const ScopeExit finish_exact([this] { memory_.exact_.finish(); });
     std::optional<AttendJob> exact_job;
-    if (layout_.has_exact_copy) {
-      exact_job = memory_.exact_.attend(target_.members, layer_, job, seen, call.out());
+    if (layout_.has_exact_copy) exact_job = memory_.exact_.split(target_.members, layer_, job, seen);
+    if (!exact_job || !manager_.attend_with_copies(job, cache_.exact().manager(layer_), *exact_job)) {
+      if (exact_job) memory_.exact_.attend(layer_, *exact_job, job, call.out());
+      if (!is_plain) manager_.prepare(job);
+      manager_.prefetch_spilled(layer_, job);
+      manager_.attend(job);
     }
-    if (!is_plain) manager_.prepare(job);
-    manager_.prefetch_spilled(layer_, job);
-    manager_.attend(job);
     manager_.deliver();
     throw_if_stopped();
     if (options.importance) add_importance(job, exact_job);

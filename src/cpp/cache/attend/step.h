@@ -38,6 +38,8 @@ class LayerStep {
 
   void append(const Tensor& k, const Tensor& v);
   Attention attend(const Tensor& q, const AttendOptions& options);
+  // Takes the queries of the latest tokens, for which the caller attends by itself.
+  void note_queries(const Tensor& q);
 
  private:
   PagedTokens& tokens_of(const Segment& segment) const {

@@ -62,9 +62,15 @@ void CentringStep::prepare(const char* operation, Contents& contents, int layer,
       fix_frame(operation, contents, layer, segment, tensors, std::move(powers));
   }
   const TokenRange cohort = cohort_to_complete(contents, layer, new_length);
-  if (cohort.empty()) return;
-  pager_.unshare(operation, contents.tokens, layout_of(layer).layer_group, {cohort.begin, length});
+  if (!cohort.empty()) prepare_cohort(operation, contents, layer, cohort);
+}
+
+// Gets all the memory that storing the cohort again will need.
+void CentringStep::prepare_cohort(const char* operation, Contents& contents, int layer,
+                                  TokenRange cohort) {
   const LayerLayout& layout = layout_of(layer);
+  const TokenRange written{cohort.begin, std::min(cohort.end, contents.tokens.length(layer))};
+  pager_.unshare(operation, contents.tokens, layout.layer_group, written);
   const auto fits = [](const Tensor& rows, const RowLayout& wanted) {
     return rows.data && rows.shape[1] == wanted.heads && rows.shape[2] == wanted.dim;
   };
@@ -87,6 +93,22 @@ TokenRange CentringStep::cohort_to_complete(const Contents& contents, int layer,
 void CentringStep::complete_cohort(Contents& contents, int layer, int64_t new_length) {
   const TokenRange cohort = cohort_to_complete(contents, layer, new_length);
   if (cohort.empty()) return;
+  reader(contents, layer).gather_exact_copies(cohort, cohort_rows_);
+  store_centred(contents, layer, cohort, cohort_rows_);
+}
+
+void CentringStep::complete_cohort_late(const char* operation, Contents& contents, int layer,
+                                        int64_t old_length) {
+  const LayerLayout& layout = layout_of(layer);
+  const int64_t size = storage_.layout().cohort_tokens;
+  const TokenRange cohort{old_length - old_length % size, old_length - old_length % size + size};
+  const PagedTokens& tokens = contents.tokens;
+  if (!layout.has_exact_copy || cohort.end > tokens.length(layer)) return;
+  // A short window may have freed it by now.
+  const int64_t gap = tokens.gap(layout.layer_group);
+  if (gap > 0 && cohort.begin < tokens.gap_begin() + gap) return;
+  if (!has_copies(contents.exact[layer], cohort)) return;
+  prepare_cohort(operation, contents, layer, cohort);
   reader(contents, layer).gather_exact_copies(cohort, cohort_rows_);
   store_centred(contents, layer, cohort, cohort_rows_);
 }

@@ -31,6 +31,9 @@ class CentringStep {
   // Comes after the new tokens and their copies are stored. If they complete a cohort whose earlier
   // members have copies, it stores the whole cohort again, with a centre of its own.
   void complete_cohort(Contents& contents, int layer, int64_t new_length);
+  // The same for a step that a plan has run, in which the layer grew from `old_length`.
+  void complete_cohort_late(const char* operation, Contents& contents, int layer,
+                            int64_t old_length);
   void release_memory() noexcept { cohort_rows_ = {}; }
 
  private:
@@ -39,6 +42,7 @@ class CentringStep {
   }
   const LayerLayout& layout_of(int layer) const { return storage_.layout().layers[layer]; }
   TokenRange cohort_to_complete(const Contents& contents, int layer, int64_t new_length) const;
+  void prepare_cohort(const char* operation, Contents& contents, int layer, TokenRange cohort);
   QueryPowers with_queries(const Contents& contents, int layer, const Segment& segment,
                            const StepTensors& tensors) const;
   void fix_frame(const char* operation, Contents& contents, int layer, const Segment& segment,

@@ -42,7 +42,7 @@ void ExactStep::prepare_store(const char* operation, Sequences members, int laye
   segments_.reserve(segments.size());
 }
 
-void ExactStep::store(Sequences members, int layer, TransferJob job) {
+void ExactStep::store(KVCacheManager& manager, Sequences members, int layer, const TransferJob& job) {
   segments_.clear();
   for (const Segment& segment : job.segments) {
     if (segment.count == 0) continue;
@@ -55,18 +55,18 @@ void ExactStep::store(Sequences members, int layer, TransferJob job) {
                          .batch = segment.batch,
                          .first = segment.first});
   }
-  if (segments_.empty()) return;
+  if (segments_.empty()) return manager.store(job);
   store_.trim();
   const LayerPlanes planes = store_.planes(layer);
-  job.keys = planes.keys;
-  job.values = planes.values;
-  job.segments = segments_;
-  store_.manager(layer).store(job);
+  TransferJob of_copies = job;
+  of_copies.keys = planes.keys;
+  of_copies.values = planes.values;
+  of_copies.segments = segments_;
+  manager.store_with_copies(job, store_.manager(layer), of_copies);
 }
 
-// Tells each segment which of its tokens are exact, and makes a segment of just those copies. The
-// tokens between the first and the latest are that segment's gap.
-void ExactStep::list_copies(Sequences members, int layer, std::span<Segment> segments,
+// The tokens between the first and the latest are the gap of a segment of copies.
+std::span<const Segment> ExactStep::list_copies(Sequences members, int layer, std::span<Segment> segments,
                             int64_t block_size) {
   segments_.clear();
   int64_t slot_count = 0;
@@ -92,6 +92,7 @@ void ExactStep::list_copies(Sequences members, int layer, std::span<Segment> seg
     slots_.insert(slots_.end(), all.begin(), all.begin() + segment.exact_head);
     slots_.insert(slots_.end(), all.end() - (segment.end - segment.exact_head), all.end());
   }
+  return segments_;
 }
 
 // Points the job's prior results at float32 memory in the shape of `out`.
@@ -118,27 +119,23 @@ void ExactStep::finish() noexcept {
   slots_ = std::vector<int32_t>();
 }
 
-AttendJob ExactStep::attend(Sequences members, int layer, AttendJob& job,
-                            std::span<Segment> segments, const Tensor& out) {
-  list_copies(members, layer, segments, job.keys.block_size);
-  job.rule.exact = ExactPart::kExcept;
-  job.rule.exact_last = static_cast<int32_t>(store_.exact_tokens().last);
-  AttendJob over_copies = job;
-  place_result(layer, job, out);
-
+AttendJob ExactStep::split(Sequences members, int layer, AttendJob& job,
+                           std::span<Segment> segments) {
   const LayerPlanes planes = store_.planes(layer);
-  over_copies.keys = planes.keys;
-  over_copies.values = planes.values;
-  over_copies.segments = segments_;
-  over_copies.rule.exact = ExactPart::kOnly;
-  over_copies.sink_logits = {};  // the job over the rest counts them
+  AttendJob over_copies =
+      split_off_copies(job, planes.keys, planes.values, store_.exact_tokens().last);
+  over_copies.segments = list_copies(members, layer, segments, job.keys.block_size);
+  return over_copies;
+}
+
+void ExactStep::attend(int layer, AttendJob& over_copies, AttendJob& job, const Tensor& out) {
+  place_result(layer, job, out);
   over_copies.out = job.prior_out;
   over_copies.lse = job.prior_lse;
   KVCacheManager& manager = store_.manager(layer);
   manager.prepare(over_copies);
   manager.attend(over_copies);
   manager.deliver();
-  return over_copies;
 }
 
 }  // namespace kvx::core

@@ -17,19 +17,22 @@ class ExactStep {
   // Gets all the memory that `store` will need.
   void prepare_store(const char* operation, Sequences members, int layer,
                      std::span<const Segment> segments);
-  // Stores a copy of the tokens that the job has just quantized.
-  void store(Sequences members, int layer, TransferJob job);
+  // Runs the job of `manager`, and stores a copy of its tokens.
+  void store(KVCacheManager& manager, Sequences members, int layer, const TransferJob& job);
 
-  // Attends to the copies, and changes `job` and its `segments` to attend to the rest and to merge
-  // that result in. Returns the job that it ran, which is valid until `finish`.
-  AttendJob attend(Sequences members, int layer, AttendJob& job, std::span<Segment> segments,
-                   const Tensor& out);
+  // Tells each segment which of its tokens are exact, and returns segments of just those copies.
+  // They are valid until the next call, or `finish`.
+  std::span<const Segment> list_copies(Sequences members, int layer, std::span<Segment> segments,
+                                       int64_t block_size);
+  // Changes `job` and its `segments` to leave out the exact tokens, and returns the job over those.
+  AttendJob split(Sequences members, int layer, AttendJob& job, std::span<Segment> segments);
+  // Runs that job by itself, and changes `job` to merge its result in.
+  void attend(int layer, AttendJob& over_copies, AttendJob& job, const Tensor& out);
   // Drops what `attend` has made if it is too large to keep for the next step.
   void finish() noexcept;
   void release_memory() noexcept { kept_result_ = {}; }
 
  private:
-  void list_copies(Sequences members, int layer, std::span<Segment> segments, int64_t block_size);
   void place_result(int layer, AttendJob& job, const Tensor& out);
 
   ExactStore& store_;

@@ -1,10 +1,12 @@
 // kvx::Plan: a batch's decoding step with all its memory fixed, so that a graph can capture it.
 #include <algorithm>
+#include <map>
 
 #include "backend/limits.h"
 #include "base/message.h"
 #include "cache/attend/attend_call.h"
 #include "cache/attend/tensor_options.h"
+#include "cache/centring/calibration.h"
 #include "cache/handles.h"
 #include "kvx/cuda.h"
 
@@ -20,6 +22,16 @@ int64_t most_blocks(const Layout& layout, int layer_group, const PlanOptions& op
   return std::min(all_blocks, layout.sink_blocks + held_tokens / layout.block_size + 2);
 }
 
+// The most exact copies that a sequence can come to have in one layer.
+int64_t most_copies(const Layout& layout, const PlanOptions& options) {
+  return std::min(layout.exact.first + layout.exact.last + options.queries, options.max_tokens);
+}
+
+std::string too_short_for_kv4(int64_t length) {
+  return text("a sequence holds ", length, " tokens, and the host balances kv4 by the first ",
+              core::kFrameTokens, ". Step it with attend until it has those.");
+}
+
 // Says why no device could have such a plan, or returns an empty string.
 std::string why_no_plan(const Batch& batch, const PlanOptions& options) {
   const Layout& layout = core::cache_of(batch).layout();
@@ -28,8 +40,6 @@ std::string why_no_plan(const Batch& batch, const PlanOptions& options) {
   check_within("plan", "queries", options.queries, 1, options.max_tokens);
   if (core::members_of(batch).empty()) return "the batch is empty.";
   if (layout.sparse) return "the host takes part in each sparse step. Leave out sparse.";
-  if (layout.cohort_tokens) return "the host centres kv4's tokens between steps. Use int8 or int4.";
-  if (layout.exact_layers) return "exact tokens move with each step. Pass exact_tokens=(0, 0).";
   for (const LayerLayout& layer : layout.layers) {
     if (options.query_heads % layer.keys.heads == 0) continue;
     return text("query_heads is ", options.query_heads, ", which is no multiple of a layer's ",
@@ -40,6 +50,7 @@ std::string why_no_plan(const Batch& batch, const PlanOptions& options) {
     const int64_t length = member->contents().tokens.length();
     if (length > options.max_tokens)
       return text("a sequence holds ", length, " tokens. Raise max_tokens.");
+    if (layout.cohort_tokens && length < core::kFrameTokens) return too_short_for_kv4(length);
   }
   return {};
 }
@@ -56,6 +67,11 @@ std::unique_ptr<DevicePlan> try_device_plan(const Batch& batch, const PlanOption
   for (int layer_group = 0; layer_group < std::ssize(cache.layout().layer_groups); ++layer_group) {
     shape.blocks.push_back(most_blocks(cache.layout(), layer_group, options));
   }
+  shape.owners_of_copies.resize(cache.layout().layers.size());
+  for (const int layer : cache.exact().layers()) {
+    shape.owners_of_copies[layer] = &cache.exact().manager(layer);
+  }
+  shape.copies = most_copies(cache.layout(), options);
   return cache.storage().manager().plan(shape, reason);
 }
 
@@ -89,7 +105,10 @@ class Plan::State {
         members_(core::members_of(batch_)),
         options_(options),
         segments_(members_.size()),
-        growths_(members_.size()) {
+        growths_(members_.size()),
+        exact_(cache_.exact()),
+        centring_(cache_.storage(), cache_.pager(), cache_.exact()),
+        old_lengths_(members_.size()) {
     const auto lock = cache_.enter();
     const int64_t bytes = make_device_plan(batch, options)->workspace_bytes();
     if (workspace) check_workspace(*workspace, bytes);
@@ -104,24 +123,30 @@ class Plan::State {
     for (size_t i = 0; i < members_.size(); ++i) {
       members_[i]->check_between_steps("advance");
       growths_[i] = {&tokens_of(i), tokens_of(i).length() + options_.queries};
+      if (layout_.cohort_tokens && tokens_of(i).length() < core::kFrameTokens) {
+        fail("advance: ", too_short_for_kv4(tokens_of(i).length()));
+      }
       if (growths_[i].length <= options_.max_tokens) continue;
       fail("advance: a sequence holds ", tokens_of(i).length(),
            " tokens, and the plan's max_tokens is ", options_.max_tokens,
            ". Make a new plan with a greater one.");
     }
     check_tables_fit();
+    complete_cohorts();
     cache_.reserver().prepare("advance", growths_);
     check_current("advance");
     cache_.reserver().commit(growths_);
     try {
-      for (int layer_group = 0; layer_group < layer_groups(); ++layer_group)
-        send_tables(layer_group);
+      describe_step();
     } catch (...) {
       for (core::SequenceState* member : members_) cache_.abandon_step(member->contents());
       throw;
     }
     for (const core::Growth& growth : growths_) growth.tokens->mark_all_written();
     advanced_length_ = growths_[0].length;
+    for (size_t i = 0; layout_.cohort_tokens && i < members_.size(); ++i) {
+      old_lengths_[i] = growths_[i].length - options_.queries;
+    }
   }
 
   void run(int64_t given_layer, const Tensor& q, const AttendOptions& options) {
@@ -146,6 +171,7 @@ class Plan::State {
     const LayerPlanes planes = cache_.storage().manager().planes(layer);
     call.job().keys = planes.keys;
     call.job().values = planes.values;
+    call.job().precision = layout.precision;
     TransferJob store{planes.keys, planes.values};
     if (options.k) {
       store.k = as_rows(*options.k);
@@ -174,9 +200,73 @@ class Plan::State {
       }
     }
     cache_.storage().make_room("plan", demand);
+    make_room_for_copies();
   }
 
-  void send_tables(int layer_group) {
+  // Forks share their copies at first, and each comes to have all its own.
+  void make_room_for_copies() {
+    core::ExactStore& exact = cache_.exact();
+    std::map<const KVCacheManager*, int64_t> demand;  // Layers of one shape share their planes.
+    for (const int layer : exact.layers()) {
+      int64_t& copies = demand[&exact.manager(layer)];
+      copies += most_copies(layout_, options_) * std::ssize(members_);
+      exact.make_room("plan", layer, copies);
+    }
+  }
+
+  // A graph stores kv4's tokens loose. Those of the step before get their centre now.
+  void complete_cohorts() {
+    for (size_t i = 0; i < members_.size(); ++i) {
+      if (!old_lengths_[i]) continue;
+      for (int layer = 0; layer < std::ssize(layout_.layers); ++layer) {
+        if (!layout_.layers[layer].is_centred()) continue;
+        centring_.complete_cohort_late("advance", members_[i]->contents(), layer, *old_lengths_[i]);
+      }
+      old_lengths_[i].reset();
+    }
+  }
+
+  void describe_step() {
+    for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
+      make_segments(layer_group);
+      plan_->set_tables(layer_group, segments_);
+      for (const int layer : layout_.layer_groups[layer_group].layers) describe_layer(layer);
+    }
+    check_current("advance");
+    plan_->send();
+    remember_frames();
+  }
+
+  void describe_layer(int layer) {
+    const LayerLayout& layout = layout_.layers[layer];
+    if (!layout.has_exact_copy && !layout.is_centred()) return;
+    std::span<const Segment> of_copies;
+    if (layout.has_exact_copy) {
+      exact_.prepare_store("advance", members_, layer, segments_);
+      for (core::SequenceState* member : members_) {
+        cache_.exact().append(member->contents().exact, layer, options_.queries);
+      }
+      of_copies = exact_.list_copies(members_, layer, segments_, layout_.block_size);
+    }
+    bool has_new_frames = false;
+    for (size_t i = 0; layout.is_centred() && i < members_.size(); ++i) {
+      segments_[i].frame = tokens_of(i).frames()[layer];
+      has_new_frames |=
+          sent_frames_.empty() || sent_frames_[i][layer].data() != segments_[i].frame.data();
+    }
+    // If the step fails from here on, the device may have any of the frames.
+    if (has_new_frames) sent_frames_.clear();
+    plan_->set_layer(layer, segments_, of_copies, has_new_frames);
+  }
+
+  void remember_frames() {
+    if (!layout_.cohort_tokens || !sent_frames_.empty()) return;
+    std::vector<core::Frames> frames;
+    for (size_t i = 0; i < members_.size(); ++i) frames.push_back(tokens_of(i).frames());
+    sent_frames_ = std::move(frames);
+  }
+
+  void make_segments(int layer_group) {
     for (int64_t i = 0; i < std::ssize(members_); ++i) {
       const core::PagedTokens& tokens = tokens_of(i);
       segments_[i] = {.blocks = tokens.table(layer_group).data(),
@@ -187,7 +277,6 @@ class Plan::State {
                       .gap_begin = tokens.gap_begin(),
                       .gap = tokens.gap(layer_group)};
     }
-    plan_->update(layer_group, segments_);
   }
 
   void check_workspace(const Tensor& workspace, int64_t bytes) const {
@@ -255,6 +344,12 @@ class Plan::State {
   const PlanOptions options_;
   std::vector<Segment> segments_;
   std::vector<core::Growth> growths_;
+  core::ExactStep exact_;
+  core::CentringStep centring_;
+  // With kv4, each sequence's length before the latest step, until its cohort has been seen to.
+  std::vector<std::optional<int64_t>> old_lengths_;
+  // These keep the frames that the device has alive, so that equal addresses mean equal frames.
+  std::vector<core::Frames> sent_frames_;
   std::unique_ptr<DevicePlan> plan_;
   int64_t advanced_length_ = 0;  // of the first sequence, after the latest `advance`
 };

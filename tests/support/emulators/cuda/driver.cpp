@@ -114,31 +114,37 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute which, int v
   }
   return function.shared_bytes = value, kDone;
 }
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction handle, int,
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction) {
+  return *value = 80, which == CU_FUNC_ATTRIBUTE_PTX_VERSION ? kDone : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction handle, int threads,
                                                      size_t bytes) {
   const Call call("occupancy");
+  const Kernel& kernel = *of<Function>(handle).kernel;
   const int fitting = (kGpus[call.gpu()].shared_bytes + 1024) / (bytes + 1024);
-  return *blocks = std::min(of<Function>(handle).kernel->most_blocks, fitting), kDone;
+  return *blocks = std::min(kernel.most_blocks * kernel.most_threads / threads, fitting), kDone;
 }
 
-CUresult cuLaunchKernel(CUfunction handle, unsigned x, unsigned y, unsigned z, unsigned threads,
-                        unsigned rows, unsigned layers, unsigned shared_bytes, CUstream stream,
-                        void** parameters, void**) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void** parameters,
+                          void**) {
+  const auto [x, y, z] = std::array{config->gridDimX, config->gridDimY, config->gridDimZ};
+  const unsigned threads = config->blockDimX, shared_bytes = config->sharedMemBytes;
+  require(config->numAttrs == 0, "only sm_90 and later start a kernel early");
   const Function& function = of<Function>(handle);
   const Kernel& kernel = *function.kernel;
   const Call call("launches");
   if (is_told_to_fail(kernel.name)) return CUDA_ERROR_LAUNCH_FAILED;
   require(function.gpu == call.gpu(), "another GPU has", kernel.name);
-  require(x && y && z && x <= INT32_MAX && y < 65536 && z < 65536 && threads <= 128 && rows == 1 &&
-              layers == 1 && shared_bytes <= unsigned(function.shared_bytes) &&
+  require(x && y && z && x <= INT32_MAX && y < 65536 && z < 65536 && threads <= unsigned(kernel.most_threads) && config->blockDimY == 1 &&
+              config->blockDimZ == 1 && shared_bytes <= unsigned(function.shared_bytes) &&
               kernel.argument_bytes <= 4096,
           "a launch passes a limit:", kernel.name);
   ++counts()[kernel.name];
   counts()[std::string("blocks of ") + kernel.name] += int64_t{x} * y * z;
   std::vector<char> arguments(kernel.argument_bytes);
   std::memcpy(arguments.data(), parameters[0], kernel.argument_bytes);
-  Call::submit_to_gpu(call.stream(stream), [=, &kernel] {
-    launch(kernel, arguments.data(), {x, y, z}, threads, shared_bytes);
+  Call::submit_to_gpu(call.stream(config->hStream), [=, &kernel, grid = std::array{x, y, z}] {
+    launch(kernel, arguments.data(), grid, threads, shared_bytes);
   });
   return kDone;
 }
@@ -184,11 +190,11 @@ CUresult cuStreamSynchronize(CUstream handle) {
 }
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned) {
   const Call call("orderings");
-  const Event now = of<Event>(event);
   if (call.stream(handle).capture && call.is_refused()) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
-  if (!now.stream) return kDone;
-  Call::submit(call.stream(handle),
-               [now](Lock& lock) { Call::drain(lock, *now.stream, now.after); });
+  for (const Point point : of<Event>(event).points) {
+    Call::submit(call.stream(handle),
+                 [point](Lock& lock) { Call::drain(lock, *point.stream, point.after); });
+  }
   return kDone;
 }
 
@@ -201,19 +207,25 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
   Stream& stream = call.stream(handle);
   require(of<Event>(event).gpu == stream.gpu, "an event is recorded on another GPU");
   if (stream.capture && call.is_refused()) return kRefused;
-  return of<Event>(event) = {stream.gpu, &stream, stream.submitted}, kDone;
+  return of<Event>(event) = {stream.gpu, {{&stream, stream.submitted}}}, kDone;
+}
+CUresult cuCtxRecordEvent(CUcontext, CUevent event) {
+  const Call call("records");
+  if (call.is_refused(true)) return kRefused;
+  return of<Event>(event).points = call.ends_of_streams(), kDone;
 }
 CUresult cuEventQuery(CUevent handle) {
   const Call call("queries");
   const Event& event = of<Event>(handle);
   if (call.is_refused()) return kRefused;
-  return !event.stream || event.stream->done >= event.after ? kDone : CUDA_ERROR_NOT_READY;
+  const auto is_reached = [](Point point) { return point.stream->done >= point.after; };
+  return std::ranges::all_of(event.points, is_reached) ? kDone : CUDA_ERROR_NOT_READY;
 }
 CUresult cuEventSynchronize(CUevent handle) {
   Call call("waits");
   const Event event = of<Event>(handle);
   if (call.is_refused()) return kRefused;
-  if (event.stream) call.drain(*event.stream, event.after);
+  for (const Point point : event.points) call.drain(*point.stream, point.after);
   return kDone;
 }
 
@@ -271,6 +283,7 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
                      const CUmemAllocationProp* properties, unsigned long long) {
   const Call call("allocations");
+  if (is_told_to_fail("cuMemCreate")) return CUDA_ERROR_OUT_OF_MEMORY;
   return call.is_refused() ? kRefused : create_pages(properties->location.id, bytes, handle);
 }
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {

@@ -29,7 +29,7 @@ inline constexpr size_t kGranularity = 16 << 10;
 struct Kernel {
   const char* name;
   size_t argument_bytes;
-  int most_blocks;
+  int most_threads, most_blocks;
   void (*run)(const void* arguments);
 };
 std::vector<Kernel>& kernels();

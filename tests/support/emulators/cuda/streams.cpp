@@ -68,6 +68,14 @@ void Call::drain(Lock& lock, Stream& stream, uint64_t steps) {
   }
 }
 
+std::vector<Point> Call::ends_of_streams() const {
+  std::vector<Point> ends;
+  for (Stream& own : streams) {
+    if (own.gpu == gpu()) ends.push_back({&own, own.submitted});
+  }
+  return ends;
+}
+
 // The latest streams first, which is the order least likely to hide a missing wait.
 void Call::drain_gpu() {
   for (size_t i = streams.size(); i-- > 0;) {

@@ -26,10 +26,14 @@ struct Stream {
   Graph* capture = nullptr;
 };
 
+struct Point {
+  Stream* stream;
+  uint64_t after;  // this many of its steps
+};
+
 struct Event {
   int gpu;
-  Stream* stream = nullptr;
-  uint64_t after = 0;  // this many of its steps
+  std::vector<Point> points = {};
 };
 
 // One call of the driver.
@@ -48,6 +52,7 @@ class Call {
   bool is_refused(bool for_all_streams = false) const;
   static inline thread_local CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   void drain(Stream& stream, uint64_t steps) { drain(lock_, stream, steps); }
+  std::vector<Point> ends_of_streams() const;
   void drain_gpu();
   static void drain(Lock& lock, Stream& stream, uint64_t steps);
   static void submit(Stream& stream, Step step);
