@@ -107,7 +107,9 @@ class Problem:
         batch = self.filled_batch(format, precision, left_out=queries)
         mask = self.mask if self.shape.is_masked else None
         for layer in range(self.layers):
-            out = batch.attend(layer, self.q, k=self.k[:, -queries:], v=self.v[:, -queries:], mask=mask)
+            out = batch.attend(
+                layer, self.q, k=self.k[:, -queries:], v=self.v[:, -queries:], mask=mask
+            )
         self.check(f"kvx {format}", bits_per_value(format, self.shape.dim), out)
         return lambda: [batch.attend(i, self.q, mask=mask, out=out) for i in range(self.layers)]
 
@@ -214,7 +216,9 @@ def steps(rounds: int) -> None:
         }
         for way, prepare in ways.items():
             times = race({format: prepare(format) for format in FORMATS}, rounds)
-            rows.append([shape.title, way, *(f"{us / problem.layers:.1f}" for us in times.values())])
+            rows.append(
+                [shape.title, way, *(f"{us / problem.layers:.1f}" for us in times.values())]
+            )
     print_table("Other ways to decode: microseconds a layer", ["tokens", "way", *FORMATS], rows)
 
 

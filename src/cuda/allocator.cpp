@@ -26,7 +26,8 @@ int64_t allocation_size(int64_t bytes) {
 }  // namespace
 
 Memory Allocator::allocate(int64_t wanted, StreamId stream) {
-  const int64_t bytes = gpu_.allocates_exactly ? std::max<int64_t>(wanted, 1) : allocation_size(wanted);
+  const int64_t bytes =
+      gpu_.allocates_exactly ? std::max<int64_t>(wanted, 1) : allocation_size(wanted);
   recycle_shared(stream);
   Allocation* allocation = take_idle(bytes, stream);
   if (!allocation) allocation = allocate_from_driver(bytes, stream);

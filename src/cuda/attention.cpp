@@ -221,7 +221,8 @@ void Schedule::launch_finish(Work& work, WaveArguments& arguments, const Wave& w
                            job.prior_lse.type == kAbsent;
   arguments.finished_rows = only_checks ? kWarp : 1;
   const int64_t warp_bytes = finishing_floats(job.keys.dim, job.values.dim) * sizeof(float);
-  const auto warps = static_cast<int>(std::min<int64_t>(kWarps, work.gpu.shared_bytes / warp_bytes));
+  const auto warps =
+      static_cast<int>(std::min<int64_t>(kWarps, work.gpu.shared_bytes / warp_bytes));
   const int64_t blocks = ceil_div(arguments.unit_rows, warps * arguments.finished_rows);
   work.launch(work.gpu.kernels.finish, arguments, {wave.units * arguments.heads, blocks, 1},
               warps * warp_bytes, warps * kWarp);
@@ -245,8 +246,8 @@ void Schedule::run(Work& work, WaveArguments& arguments, const void* copy, float
     arguments.unit_rows = kind.unit_rows;
     arguments.stage_bytes = variant.stage_bytes;
     arguments.term_rows = variant.term_rows;
-    arguments.finishing_warps =
-        static_cast<int32_t>(std::min<int64_t>(variant.warps, variant.shared_bytes / finishing_bytes));
+    arguments.finishing_warps = static_cast<int32_t>(
+        std::min<int64_t>(variant.warps, variant.shared_bytes / finishing_bytes));
     const Grid grid{wave.tasks * kind.heads, 1, variant.slices};
     const int threads = variant.warps * kWarp;
     if (variant.family == Variant::kTunedDecode && are_from_host && knob("PDL", 1)) {

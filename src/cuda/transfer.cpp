@@ -12,13 +12,12 @@ void launch_transfer(Work& work, const TransferJob& job, Direction direction, co
   const auto argument = [&](const TensorRows& rows) {
     return stores ? work.input(rows) : work.output(rows);
   };
-  TransferArguments arguments{
-      .tables = {tables},
-      .stored = {stored_argument(job.keys), stored_argument(job.values)},
-      .rows = {argument(job.k), argument(job.v)},
-      .scales = {argument(job.k_scales), argument(job.v_scales)},
-      .heads = job.keys.heads,
-      .raw = job.raw};
+  TransferArguments arguments{.tables = {tables},
+                              .stored = {stored_argument(job.keys), stored_argument(job.values)},
+                              .rows = {argument(job.k), argument(job.v)},
+                              .scales = {argument(job.k_scales), argument(job.v_scales)},
+                              .heads = job.keys.heads,
+                              .raw = job.raw};
   if (copies) {
     arguments.tables[kCopies] = copies->tables;
     arguments.stored[2 * kCopies] = stored_argument(copies->keys);
@@ -30,7 +29,8 @@ void launch_transfer(Work& work, const TransferJob& job, Direction direction, co
   };
   const int widest_row = std::max(floats_of(job.keys), floats_of(job.values));
   // The keys are one list of rows, and the values another.
-  work.launch_rows(kernel, arguments, tokens * job.keys.heads, widest_row, /*lists=*/copies ? 4 : 2);
+  work.launch_rows(kernel, arguments, tokens * job.keys.heads, widest_row,
+                   /*lists=*/copies ? 4 : 2);
 }
 
 void launch_moves(Work& work, std::span<const MovedPlane> planes, std::span<const SlotMove> moves) {

@@ -118,8 +118,8 @@ std::optional<TunedKernels> tuned_kernels(const Gpu& gpu, JobPair jobs) {
   const AttendJob& job = jobs.stored;
   if (job.keys.dim != job.values.dim || !is_aligned(job.keys) || !is_aligned(job.values)) return {};
   if (jobs.copies && !stores_both_as(*jobs.copies, Format::kFloat16)) return {};
-#define KVX_CASE(dim) \
-  case dim: \
+#define KVX_CASE(dim)                                                                \
+  case dim:                                                                          \
     return TunedKernels{gpu.kernels.decode_##dim, gpu.kernels.prefill_float16_##dim, \
                         gpu.kernels.prefill_bfloat16_##dim, gpu.kernels.prefill_converted_##dim};
   switch (job.keys.dim) {
@@ -199,9 +199,8 @@ Variant choose_variant(const Gpu& gpu, JobPair jobs, int64_t rows, bool takes_an
     if (prefill.kernel && prefill.shared_bytes <= gpu.shared_bytes) return prefill;
   }
   if (!shape || (rows > kMostDecodedRows && !is_centred)) return general_variant(gpu, jobs, rows);
-  const Variant decode{.family = Variant::kTunedDecode,
-                       .kernel = tuned->decode,
-                       .rows = DecodeShape::kRows};
+  const Variant decode{
+      .family = Variant::kTunedDecode, .kernel = tuned->decode, .rows = DecodeShape::kRows};
   return with_warps(gpu, jobs, decode, kWarps);
 }
 
@@ -211,10 +210,12 @@ Variant weighing_variant(const Gpu& gpu, const AttendJob& job) {
 
 Variant with_warps(const Gpu& gpu, JobPair jobs, Variant variant, int most) {
   const DecodeShape shape = *decode_shape(jobs.stored);
-  int warp_bytes = shape.warp_bytes();
-  if (jobs.copies) warp_bytes = std::max(warp_bytes, decode_shape(*jobs.copies)->warp_bytes());
-  variant.warps = std::min({most, shape.most_warps(), (gpu.shared_bytes - shape.common_bytes()) / warp_bytes});
-  variant.shared_bytes = variant.warps * warp_bytes + shape.common_bytes();
+  const DecodeShape of_copies = jobs.copies ? *decode_shape(*jobs.copies) : shape;
+  const int warp_bytes = std::max(shape.warp_bytes(), of_copies.warp_bytes());
+  const int common_bytes = std::max(shape.common_bytes(), of_copies.common_bytes());
+  variant.warps =
+      std::min({most, shape.most_warps(), (gpu.shared_bytes - common_bytes) / warp_bytes});
+  variant.shared_bytes = variant.warps * warp_bytes + common_bytes;
   return variant;
 }
 

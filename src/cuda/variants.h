@@ -15,7 +15,7 @@ struct Variant {
 
   Family family;
   CUfunction kernel;
-  int rows;  // the most that a block takes
+  int rows;        // the most that a block takes
   int slices = 1;  // the blocks that share a row's values
   int warps = kWarps;
   int stage_bytes = 0;  // of a general kernel

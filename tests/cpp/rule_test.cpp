@@ -174,11 +174,12 @@ TEST(plain_tokens_have_the_term_zero) {
     const int last = drawn.between(0, drawn.segment.count - 1);
     const int first = drawn.between(0, last);
     const kvx::TokenSpan plain = rule.plain_tokens(first, last);
-    for_terms(rule, {first, last + 1}, {plain.begin, plain.end}, [&](int query, int token, float term) {
-      CHECK(has_shortcuts(drawn.job.rule), "seed ", seed);
-      CHECK(term == 0 || token >= rule.limit(query), "seed ", seed, ", token ", token);
-      ++checked;
-    });
+    for_terms(rule, {first, last + 1}, {plain.begin, plain.end},
+              [&](int query, int token, float term) {
+                CHECK(has_shortcuts(drawn.job.rule), "seed ", seed);
+                CHECK(term == 0 || token >= rule.limit(query), "seed ", seed, ", token ", token);
+                ++checked;
+              });
   });
   CHECK(checked > kCases);
 }

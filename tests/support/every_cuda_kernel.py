@@ -31,7 +31,9 @@ def tuned_kernels(formats=("int8", "bfloat16", "kv4"), dims=(64,)):
             decoded = caches.filled(900, 1, dim, precision="exact", **options)
             model.check_attend(*decoded, 0, model.normal(1, 1, 8, dim), mask=mask)
             prefilled = caches.filled(260, 1, dim, precision="fast", **options)
-            model.check_fast_attend(*prefilled, 0, model.normal(1, 17, 8, dim), mask=mask[..., :150])
+            model.check_fast_attend(
+                *prefilled, 0, model.normal(1, 17, 8, dim), mask=mask[..., :150]
+            )
 
 
 def edits():

@@ -126,7 +126,7 @@ def main(has_exchange_api):
 
 
 def check_that_no_input_is_held(seq, x):
-    """kvx drops a tensor at once if it works in torch's stream, though the kernel has yet to run."""
+    """In torch's stream, kvx drops a tensor at once, though the kernel has yet to run."""
     kvx.cuda.synchronize()
     memory = driver.Foreign(x)
     memory.spoils = False

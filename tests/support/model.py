@@ -169,7 +169,7 @@ def check_attend(cache, seq, layer, q, **options):
 
 
 def check_fast_attend(cache, seq, layer, q, **options):
-    """The same for precision="fast". Bytes move a result by 1% of its norm, and a wrong token more."""
+    """The same for "fast". Bytes move a result by 1% of its norm, and a wrong token by more."""
     out, lse = seq.attend(layer, q, return_lse=True, **options)
     expected, expected_lse = attention_over_stored(cache, seq, layer, q, **options)
     assert_near(out, expected)

@@ -78,7 +78,9 @@ class Placeholder(torch.Tensor):
 
 
 def _make_placeholder(view: TorchView, side: int, shape: tuple[int, ...]) -> Placeholder:
-    tensor: Placeholder = _make_wrapper(Placeholder, shape, dtype=view.batch.dtype, device=view.device)
+    tensor: Placeholder = _make_wrapper(
+        Placeholder, shape, dtype=view.batch.dtype, device=view.device
+    )
     tensor.layer_view = view
     tensor.side = side
     tensor.sizes = torch.Size(shape)

@@ -168,7 +168,9 @@ class TorchView(LayerView):
         elif self.layer in batch.other_devices:
             mask_there, sinks_there = (_moved(x, batch.device) for x in (mask, sink_logits))
             q_there = q.to(batch.device)
-            out = self._attend_stored(q_there, mask_there, sinks_there, positions, causal, scale, softcap)
+            out = self._attend_stored(
+                q_there, mask_there, sinks_there, positions, causal, scale, softcap
+            )
             out = out.to(q.device)
         else:
             out = self._attend_stored(q, mask, sink_logits, positions, causal, scale, softcap)

@@ -109,7 +109,8 @@ Tensor Call::take_tensor(const char* name, nb::handle value, DLDevice reader, Me
     if (same_device(place, device_)) {
       // An Array that the caller has kept may come from another of torch's streams.
       const bool was_kept = array.latest_use && nb::isinstance<Array>(value);
-      if (was_kept || !is_ordered_by_torch(array)) gpu_arguments_.owners.push_back(array.tensor.owner);
+      if (was_kept || !is_ordered_by_torch(array))
+        gpu_arguments_.owners.push_back(array.tensor.owner);
       if (array.latest_use) gpu_arguments_.latest_uses.push_back(array.latest_use);
     }
   } else if (is_host(reader)) {

@@ -46,7 +46,8 @@ struct TransferArguments {
   int32_t raw;  // whether the rows are codes
 };
 
-// How a general attention kernel is laid out. Query rows come in groups of 8, and tokens in tiles of 8.
+// How a general attention kernel is laid out. Query rows come in groups of 8, and tokens in tiles
+// of 8.
 struct AttentionShape {
   int32_t groups, tiles;  // of each warp
   bool splits_rows;       // whether its warps share their tokens, or else their rows
@@ -120,7 +121,8 @@ struct WaveArguments {
 
 // The shared memory that a warp needs to finish a row, in floats.
 KVX_CONSTEXPR int finishing_floats(int key_dim, int value_dim) {
-  return padded(key_dim) + 2 * padded(value_dim) + padded(key_dim > value_dim ? key_dim : value_dim);
+  return padded(key_dim) + 2 * padded(value_dim) +
+         padded(key_dim > value_dim ? key_dim : value_dim);
 }
 
 struct MovedPlane {

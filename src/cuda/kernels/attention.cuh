@@ -266,8 +266,8 @@ KVX_INLINE void attend_generally(const WaveArguments& wave) {
   if constexpr (Slabs > 0 && !SplitsRows) finish_if_last<8>(wave);
 }
 
-#define KVX_ATTENTION_KERNEL(name, shape, blocks) \
-  KVX_KERNEL(name, WaveArguments, blocks) { \
+#define KVX_ATTENTION_KERNEL(name, shape, blocks)                                     \
+  KVX_KERNEL(name, WaveArguments, blocks) {                                           \
     attend_generally<shape.groups, shape.tiles, shape.splits_rows, shape.slabs>(job); \
   }
 

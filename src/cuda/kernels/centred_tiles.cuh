@@ -50,7 +50,8 @@ class CentredTiles {
       KVX_UNROLL
       for (int at = 0; at < kRecordBytes; at += 16 * kWarp) {
         uint8_t* const to = stage + side * kRecordBytes + at;
-        if (at + own < kRecordBytes) start_copy<16>(to + (at < kCodeBytes ? mix(own) : own), from + at);
+        if (at + own < kRecordBytes)
+          start_copy<16>(to + (at < kCodeBytes ? mix(own) : own), from + at);
       }
     }
   }
@@ -69,7 +70,8 @@ class CentredTiles {
         lane_index() < left && (own < reach_.leading || own >= reach_.leading + reach_.skipped);
     float* const factors = factors_ + lane_index();
     stage_factors(stage, is_held, factors + kKeyFactors * kTokens);
-    const float unit = stage_factors(stage + kRecordBytes, is_held, factors + kValueFactors * kTokens);
+    const float unit =
+        stage_factors(stage + kRecordBytes, is_held, factors + kValueFactors * kTokens);
     factors[kValueLog * kTokens] = log_of_scale(unit * (Kv4::kGreatestCount + 1));
     __syncwarp();
   }
@@ -114,7 +116,9 @@ class CentredTiles {
     }
   }
 
-  KVX_INLINE float least_reference(float score, int i) const { return score + factor(kValueLog, i); }
+  KVX_INLINE float least_reference(float score, int i) const {
+    return score + factor(kValueLog, i);
+  }
 
   KVX_INLINE void scale_weights(Numbers& weights, float keep) {
     float of_centre = 0.0f;

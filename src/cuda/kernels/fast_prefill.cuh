@@ -1,8 +1,8 @@
 // Prefill for precision="fast", with a constant head size. Queries, keys, weights and values are
 // each one 16-bit operand. A block's warps share a tile of tokens, and each has rows of its own.
 //
-// A warp's rows come in *bands* of 16. The lane 4 * g + t has the rows g and g + 8 of each band, and
-// of those the tokens or channels 2t and 2t + 1 of each 8.
+// A warp's rows come in *bands* of 16. The lane 4 * g + t has the rows g and g + 8 of each band,
+// and of those the tokens or channels 2t and 2t + 1 of each 8.
 #pragma once
 
 #include "cuda/kernels/prefill_tile.cuh"
@@ -41,7 +41,8 @@ class PrefillRows {
       Rows x;
       read_queries(view, done, x);
       KVX_UNROLL
-      for (int at = 0; at < kAtOnce * kChunks; ++at) x[at / kChunks][at % kChunks] *= balance[at % kChunks];
+      for (int at = 0; at < kAtOnce * kChunks; ++at)
+        x[at / kChunks][at % kChunks] *= balance[at % kChunks];
       if (job.keys.rotated) rotate(x);
       KVX_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
@@ -172,8 +173,7 @@ class FastPrefill {
 
  public:
   KVX_INLINE explicit FastPrefill(const TaskView& view)
-      : view_(view),
-        stretch_(view.stretch(view.whole_reach(), kTokens)) {}
+      : view_(view), stretch_(view.stretch(view.whole_reach(), kTokens)) {}
 
   KVX_INLINE void run() {
     int left = stretch_.size();
@@ -261,7 +261,7 @@ class FastPrefill {
   }
 
   KVX_INLINE void multiply_keys(const Tile& tile, Scores& products) const {
-    const uint8_t* const start = shared_memory() + matrix_offset(kRowStride);
+    const uint8_t* const start = shared_memory() + quarters_down(kRowStride);
     KVX_UNROLL
     for (int step = 0; step < Dim / 16; ++step) {
       uint32_t queries[kBands][4];
@@ -273,12 +273,13 @@ class FastPrefill {
       KVX_UNROLL
       for (int token = 0; token < kTokens; token += 16) {
         uint32_t keys[4];
-        load_matrices<false>(keys, tile.rows(0) + matrix_offset(kRowStride) + token * kRowStride + 32 * step);
+        load_matrices<false>(
+            keys, tile.rows(0) + quarters_along(kRowStride) + token * kRowStride + 32 * step);
         KVX_UNROLL
         for (int at = 0; at < 2 * kBands; ++at) {
           const int band = at % kBands, half = at / kBands;
-          Operands::multiply(products[band][token / 8 + half], queries[band], keys[half],
-                             keys[half + 2]);
+          Operands::multiply(products[band][token / 8 + half], queries[band], keys[2 * half],
+                             keys[2 * half + 1]);
         }
       }
     }
@@ -297,7 +298,8 @@ class FastPrefill {
   KVX_INLINE void scale_products(const Tile& tile, Scores& scores) const {
     for_pairs(scores, [&](int i, int eight, float* two) {
       const float factor = Rows::notes(row(i)).factor;
-      const float2 scales = Converts ? token_factors(tile, Tile::kKeyScales, eight) : float2{1.0f, 1.0f};
+      const float2 scales =
+          Converts ? token_factors(tile, Tile::kKeyScales, eight) : float2{1.0f, 1.0f};
       two[0] *= scales.x * factor;
       two[1] *= scales.y * factor;
     });
@@ -359,14 +361,15 @@ class FastPrefill {
       }
     }
     for_pairs(scores, [&](int i, int eight, float* two) {
-      const float2 scales = Converts ? token_factors(tile, Tile::kValueScales, eight) : float2{1.0f, 1.0f};
+      const float2 scales =
+          Converts ? token_factors(tile, Tile::kValueScales, eight) : float2{1.0f, 1.0f};
       two[0] = softmax_[i].weigh(two[0]) * scales.x;
       two[1] = softmax_[i].weigh(two[1]) * scales.y;
     });
   }
 
   KVX_INLINE void multiply_values(const Tile& tile, const Scores& weights) {
-    const uint8_t* const start = tile.rows(1) + matrix_offset(kRowStride);
+    const uint8_t* const start = tile.rows(1) + quarters_down(kRowStride);
     KVX_UNROLL
     for (int token = 0; token < kTokens; token += 16) {
       uint32_t pairs[kBands][4];
@@ -421,9 +424,11 @@ KVX_INLINE void prefill_fast(const WaveArguments& wave) {
   FastPrefill<Codec, Converts, Dim>(view).run();
 }
 
-#define KVX_FAST_PREFILL(dim) \
+#define KVX_FAST_PREFILL(dim)                                                                     \
   KVX_KERNEL(prefill_float16_##dim, WaveArguments, 2) { prefill_fast<Float16, false, dim>(job); } \
-  KVX_KERNEL(prefill_bfloat16_##dim, WaveArguments, 2) { prefill_fast<BFloat16, false, dim>(job); } \
+  KVX_KERNEL(prefill_bfloat16_##dim, WaveArguments, 2) {                                          \
+    prefill_fast<BFloat16, false, dim>(job);                                                      \
+  }                                                                                               \
   KVX_KERNEL(prefill_converted_##dim, WaveArguments, 2) { prefill_fast<Float16, true, dim>(job); }
 
 KVX_FAST_PREFILL(64)

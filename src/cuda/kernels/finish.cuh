@@ -242,7 +242,8 @@ KVX_KERNEL(finish, WaveArguments, 4) {
   const int first_task = job.units[task_of_block(job)];
   const Task& task = job.tasks[first_task];
   const Finisher<2> finisher(job, first_task, task);
-  const int first = (static_cast<int>(blockIdx.y) * warp_count() + common_warp_index()) * job.finished_rows;
+  const int first =
+      (static_cast<int>(blockIdx.y) * warp_count() + common_warp_index()) * job.finished_rows;
   const int end = lesser(first + job.finished_rows, task.rows);
   const int own = first + lane_index();
   const bool is_left = own < end && !finisher.is_written(own);

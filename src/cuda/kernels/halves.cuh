@@ -92,7 +92,8 @@ KVX_INLINE float log_of_scale(float scale) {
   return fminf(fmaxf(quick_log2(fabsf(scale)), -kLimit), kLimit) * 0.693147181f;
 }
 
-// One row's softmax so far, which the four lanes of a quad share. Each has its own part of the total.
+// One row's softmax so far, which the four lanes of a quad share. Each has its own part of the
+// total.
 class RunningSoftmax {
  public:
   // Raises the reference to the quad's greatest, and returns what that leaves of earlier weights.

@@ -94,11 +94,11 @@ KVX_INLINE float quick_log2(float x) {
 template <bool IsBFloat16>
 KVX_INLINE void multiply_add_halves(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
                                     uint32_t b1) {
-#define KVX_MULTIPLY(type)                                                     \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                   \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                         \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define KVX_MULTIPLY(type)                                                            \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (IsBFloat16) {
     KVX_MULTIPLY("bf16");
   } else {
@@ -112,10 +112,10 @@ KVX_INLINE void multiply_add_halves(float (&c)[4], const uint32_t (&a)[4], uint3
 template <bool Transposes>
 KVX_INLINE void load_matrices(uint32_t (&pairs)[4], const void* row) {
   const auto shared = static_cast<uint32_t>(__cvta_generic_to_shared(row));
-#define KVX_LOAD(option)                                                                  \
+#define KVX_LOAD(option)                                                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])           \
-               : "r"(shared)                                                              \
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])             \
+               : "r"(shared)                                                                \
                : "memory")
   if constexpr (Transposes) {
     KVX_LOAD(".trans");

@@ -46,8 +46,8 @@ KVX_INLINE float load_number(const uint8_t* at, int type) {
   return static_cast<float>(load<double>(at));
 }
 
-// Calls body(type) with the type of a tensor of floats as a constant. A loop in the body then has no
-// branch between its loads, so they are all on their way at once.
+// Calls body(type) with the type of a tensor of floats as a constant. A loop in the body then has
+// no branch between its loads, so they are all on their way at once.
 template <class Body>
 KVX_INLINE void with_float_type(int type, const Body& body) {
   if (type == kF32) return body(std::integral_constant<int, kF32>{});

@@ -1,6 +1,6 @@
-// How fast prefill stages a tile. Two warps take its keys and two its values. They copy 16-bit rows,
-// and decode others to float16, so a code is decoded once for all the block's query rows. A row's
-// scale stays apart, as float16 may lack the range for it.
+// How fast prefill stages a tile. Two warps take its keys and two its values. They copy 16-bit
+// rows, and decode others to float16, so a code is decoded once for all the block's query rows. A
+// row's scale stays apart, as float16 may lack the range for it.
 #pragma once
 
 #include "cuda/kernels/row_tiles.cuh"
@@ -102,7 +102,9 @@ class PrefillTile {
   }
 
   // The token whose slot the lane must pass to `copy` or `convert`.
-  KVX_INLINE static int own_token(int warp) { return first_token(warp) + lane_index() % kWarpTokens; }
+  KVX_INLINE static int own_token(int warp) {
+    return first_token(warp) + lane_index() % kWarpTokens;
+  }
 
   KVX_INLINE void copy(const TaskView& view, int warp, Slot slot) const {
     uint8_t* const to = rows(side_of(warp)) + first_token(warp) * kRowStride;
@@ -134,7 +136,8 @@ class PrefillTile {
         const int own = first + quad_index() / 2 + quad_index() % 2 * 4;
         const Slot own_slot{__shfl_sync(kAllLanes, slot.block, own),
                             __shfl_sync(kAllLanes, slot.offset, own)};
-        const RowReader<Codec> reader(stored_of(view, warp), view.frame(), own_slot, view.kv_head());
+        const RowReader<Codec> reader(stored_of(view, warp), view.frame(), own_slot,
+                                      view.kv_head());
         put(reader, side_of(warp), first_token(warp) + own);
       }
     }

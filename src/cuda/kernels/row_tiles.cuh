@@ -30,9 +30,12 @@ KVX_INLINE void start_row_copies(const StoredArgument& stored, int head, Slot sl
   }
 }
 
-// Where the lane points load_matrices, for 32 bytes of each of 16 rows. The matrices are then the
-// first 16 bytes of the upper and the lower rows, and then the other 16.
-KVX_INLINE int matrix_offset(int row_stride) {
+// Where the lane points load_matrices, for 32 bytes of each of 16 rows. The four matrices are the
+// quarters of those, and go along the rows first, or else down. The right order saves moves.
+KVX_INLINE int quarters_along(int row_stride) {
+  return (lane_index() % 8 + lane_index() / 16 * 8) * row_stride + lane_index() / 8 % 2 * 16;
+}
+KVX_INLINE int quarters_down(int row_stride) {
   return lane_index() % 16 * row_stride + lane_index() / 16 * 16;
 }
 
@@ -146,10 +149,10 @@ class RowTiles {
   template <bool Transposes>
   KVX_INLINE static void read_patch(const uint8_t* rows, int first_token, int first_channel,
                                     uint32_t (&pairs)[2][4]) {
-    rows += first_token * kRowStride + first_channel * kCodeBytes + matrix_offset(kRowStride);
-    uint32_t words[4];
+    rows += first_token * kRowStride + first_channel * kCodeBytes;
     if constexpr (kHasScales) {
-      load_matrices<Transposes>(words, rows);
+      uint32_t words[4];
+      load_matrices<Transposes>(words, rows + quarters_down(kRowStride));
       KVX_UNROLL
       for (int i = 0; i < 4; ++i) {
         const Pairs widened = widen(Codec{}, words[i]);
@@ -157,12 +160,8 @@ class RowTiles {
         pairs[i / 2][i % 2 * 2 + 1] = widened.odd;
       }
     } else {
-      KVX_UNROLL
-      for (int step = 0; step < 2; ++step) {
-        load_matrices<Transposes>(words, rows + 32 * step);
-        KVX_UNROLL
-        for (int i = 0; i < 4; ++i) pairs[step][i % 2 * 2 + i / 2] = words[i];
-      }
+      load_matrices<Transposes>(pairs[0], rows + quarters_along(kRowStride));
+      load_matrices<Transposes>(pairs[1], rows + quarters_along(kRowStride) + 32);
     }
   }
 

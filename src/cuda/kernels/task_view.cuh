@@ -29,7 +29,9 @@ KVX_INLINE int head_of_block(const WaveArguments& wave) {
   return static_cast<int>(blockIdx.x % wave.heads);
 }
 
-KVX_INLINE const Task& own_task(const WaveArguments& wave) { return wave.tasks[task_of_block(wave)]; }
+KVX_INLINE const Task& own_task(const WaveArguments& wave) {
+  return wave.tasks[task_of_block(wave)];
+}
 KVX_INLINE Source own_source(const WaveArguments& wave) {
   const Task& task = own_task(wave);
   return task.part >= task.parts[kStored] ? kCopies : kStored;
@@ -45,7 +47,8 @@ KVX_INLINE float* partial_at(const WaveArguments& wave, int64_t task, int head, 
 class TaskView : public SegmentView {
  public:
   KVX_INLINE TaskView(const WaveArguments& launch, Source own)
-      : SegmentView(launch.sources[own], launch.sources[own].tables.segments[own_task(launch).segment],
+      : SegmentView(launch.sources[own],
+                    launch.sources[own].tables.segments[own_task(launch).segment],
                     head_of_block(launch)),
         wave(launch),
         task(own_task(launch)),
@@ -62,8 +65,8 @@ class TaskView : public SegmentView {
     const int part = source == kCopies ? task.part - task.parts[kStored] : task.part;
     const int parts = task.parts[source];
     const unsigned tiles = (whole.visible + tile_tokens - 1) / tile_tokens;
-    const int64_t each = greater<int64_t>(int64_t{(tiles + parts - 1) / parts} * tile_tokens,
-                                          kLeastPartTokens);
+    const int64_t each =
+        greater<int64_t>(int64_t{(tiles + parts - 1) / parts} * tile_tokens, kLeastPartTokens);
     return {whole, static_cast<int>(lesser<int64_t>(part * each, whole.visible)),
             static_cast<int>(lesser<int64_t>((part + 1) * each, whole.visible))};
   }

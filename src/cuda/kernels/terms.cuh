@@ -67,7 +67,8 @@ class Terms {
       }
       QueryRow row = first_row_;
       KVX_NO_UNROLL
-      for (int list = 0; list < lists; ++list, row = next_list(row)) put(list, view_.term(row, token));
+      for (int list = 0; list < lists; ++list, row = next_list(row))
+        put(list, view_.term(row, token));
     }
     return __any_sync(kAllLanes, shows_any);
   }

@@ -1,6 +1,6 @@
-// Decoding for the usual formats and head sizes, which are constants here. A block has up to 8 query
-// rows, in registers. Its warps take the tiles of its tokens in turn, and wait for no other warp
-// until the end.
+// Decoding for the usual formats and head sizes, which are constants here. A block has up to 8
+// query rows, in registers. Its warps take the tiles of its tokens in turn, and wait for no other
+// warp until the end.
 //
 // The codes become 16-bit operands without rounding, and their scales are applied after the
 // products. Queries and weights are split into parts, so the result is as exact as in float32. That
@@ -16,11 +16,13 @@
 namespace kvx::cuda {
 
 // A warp's queries, as matrices a. Their upper rows are one part, and their lower rows the next.
-// The third part of bfloat16 is in shared memory, as the registers have no room for it.
+// What the registers have no room for is in shared memory: the third part of bfloat16, and all of
+// the largest heads.
 template <class Tiles>
 class ResidentQueries {
   using Operands = typename Tiles::Operands;
   static constexpr int kSteps = Tiles::kDim / 16;
+  static constexpr bool kInRegisters = Tiles::kShape.has_queries_in_registers();
 
  public:
   KVX_INLINE explicit ResidentQueries(const float* row) {
@@ -38,8 +40,11 @@ class ResidentQueries {
       const float* const two = x[at / 2] + at % 2 * 2;
       uint32_t parts[Operands::kParts];
       Operands::split(two[0] * factor, two[1] * factor, parts);
-      matrices_[at / 2][at % 2 * 2] = parts[0];
-      matrices_[at / 2][at % 2 * 2 + 1] = parts[1];
+      uint32_t* const matrix = kInRegisters ? matrices_[at / 2] : shared_matrix(at / 2);
+      if (kInRegisters || warp_index() == 0) {
+        matrix[at % 2 * 2] = parts[0];
+        matrix[at % 2 * 2 + 1] = parts[1];
+      }
       if constexpr (Operands::kParts > 2) {
         if (warp_index() == 0) third_parts(at / 2)[at % 2] = parts[2];
       }
@@ -48,7 +53,12 @@ class ResidentQueries {
 
   // Multiplies the channels from 16 * step on. A whole product is products[i] + products[i + 2].
   KVX_INLINE void multiply(float (&products)[4], int step, uint32_t b0, uint32_t b1) const {
-    Operands::multiply(products, matrices_[step], b0, b1);
+    if constexpr (kInRegisters) {
+      Operands::multiply(products, matrices_[step], b0, b1);
+    } else {
+      const uint4 a = load<uint4>(shared_matrix(step));
+      Operands::multiply(products, {a.x, a.y, a.z, a.w}, b0, b1);
+    }
     if constexpr (Operands::kParts > 2) {
       const uint2 third = load<uint2>(third_parts(step));
       Operands::multiply(products, {0, third.x, 0, third.y}, b0, b1);
@@ -58,10 +68,16 @@ class ResidentQueries {
   float unit;  // of the products
 
  private:
-  KVX_INLINE static uint32_t* third_parts(int step) {
+  KVX_INLINE static uint32_t* common_words() {
     constexpr int kWarpBytes = Tiles::kShape.warp_bytes();
-    auto* const all = reinterpret_cast<uint32_t*>(shared_memory() + warp_count() * kWarpBytes);
-    return all + 2 * (step * kWarp + lane_index());
+    return reinterpret_cast<uint32_t*>(shared_memory() + warp_count() * kWarpBytes);
+  }
+  KVX_INLINE static uint32_t* shared_matrix(int step) {
+    return common_words() + 4 * (step * kWarp + lane_index());
+  }
+  KVX_INLINE static uint32_t* third_parts(int step) {
+    return common_words() + (kInRegisters ? 0 : 4 * kSteps * kWarp) +
+           2 * (step * kWarp + lane_index());
   }
 
   uint32_t matrices_[kSteps][4];
@@ -184,7 +200,7 @@ class TunedDecode {
         tiles_.read_keys(token, channel, keys);
         KVX_UNROLL
         for (int at = 0; at < 4; ++at) {
-          const uint32_t(&b)[2] = keys[at % 2][at / 2];
+          const uint32_t (&b)[2] = keys[at % 2][at / 2];
           queries.multiply(sums[token / 8 + at % 2], channel / 16 + at / 2, b[0], b[1]);
         }
       }
@@ -232,7 +248,8 @@ class TunedDecode {
     const float2 keeps = for_sums(keep);
     uint32_t parts[kTokens / 8][Operands::kParts];
     KVX_UNROLL
-    for (int i = 0; i < kTokens / 8; ++i) Operands::split(weights[2 * i], weights[2 * i + 1], parts[i]);
+    for (int i = 0; i < kTokens / 8; ++i)
+      Operands::split(weights[2 * i], weights[2 * i + 1], parts[i]);
     KVX_UNROLL
     for (int channel = 0; channel < kDim; channel += 32) {
       // The tensor cores round towards 0, which would add up over a long sequence.
@@ -315,9 +332,9 @@ KVX_INLINE void decode_tuned(const WaveArguments& wave) {
   finish_if_last<16>(wave);
 }
 
-#define KVX_TUNED_DECODE(dim) \
+#define KVX_TUNED_DECODE(dim)                                                            \
   KVX_KERNEL_OF(DecodeShape{dim}.most_warps() * kWarp, decode_##dim, WaveArguments, 1) { \
-    decode_tuned<dim>(job); \
+    decode_tuned<dim>(job);                                                              \
   }
 
 KVX_TUNED_DECODE(64)

@@ -1,4 +1,5 @@
-// The sizes of the tuned attention kernels, which the host needs too. Their head sizes are constants.
+// The sizes of the tuned attention kernels, which the host needs too. Their head sizes are
+// constants.
 #pragma once
 
 #include "cuda/kernels/arguments.h"
@@ -31,13 +32,17 @@ struct DecodeShape {
     return kRows * (tokens() + 2) + (bits == 4 ? kCentredFactors * tokens() : 0);
   }
   KVX_CONSTEXPR int warp_bytes() const { return 2 * stage_bytes() + 4 * scratch_floats(); }
-  // A block has this once: see ResidentQueries.
-  KVX_CONSTEXPR int common_bytes() const { return bits == 16 ? 2 * kRows * dim : 0; }
+  KVX_CONSTEXPR bool has_queries_in_registers() const { return dim <= 128; }
+  // A block has these once: see ResidentQueries.
+  KVX_CONSTEXPR int common_bytes() const {
+    const int parts = (bits == 16 ? 1 : 0) + (has_queries_in_registers() ? 0 : 2);
+    return parts * 2 * kRows * dim;
+  }
 };
 
 // What fast prefill keeps about each query row.
 struct RowNotes {
-  float factor;  // that turns its products into scores
+  float factor;         // that turns its products into scores
   int32_t limit, list;  // see terms.cuh
 };
 
@@ -60,7 +65,9 @@ struct PrefillShape {
   // Where things start in shared memory. The queries are first.
   KVX_CONSTEXPR int stages_at() const { return rows() * row_stride(); }
   KVX_CONSTEXPR int row_notes_at() const { return stages_at() + 2 * stage_bytes(); }
-  KVX_CONSTEXPR int terms_at() const { return row_notes_at() + static_cast<int>(sizeof(RowNotes)) * rows(); }
+  KVX_CONSTEXPR int terms_at() const {
+    return row_notes_at() + static_cast<int>(sizeof(RowNotes)) * rows();
+  }
   KVX_CONSTEXPR int bytes(int term_rows) const {
     return terms_at() + 4 * kWarps * term_rows * tokens();
   }

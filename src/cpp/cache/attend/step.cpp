@@ -350,8 +350,10 @@ Attention LayerStep::try_attend(const Tensor& q, const AttendOptions& options) {
     job.segments = seen;
     const ScopeExit finish_exact([this] { memory_.exact_.finish(); });
     std::optional<AttendJob> exact_job;
-    if (layout_.has_exact_copy) exact_job = memory_.exact_.split(target_.members, layer_, job, seen);
-    if (!exact_job || !manager_.attend_with_copies(job, cache_.exact().manager(layer_), *exact_job)) {
+    if (layout_.has_exact_copy)
+      exact_job = memory_.exact_.split(target_.members, layer_, job, seen);
+    if (!exact_job ||
+        !manager_.attend_with_copies(job, cache_.exact().manager(layer_), *exact_job)) {
       if (exact_job) memory_.exact_.attend(layer_, *exact_job, job, call.out());
       if (!is_plain) manager_.prepare(job);
       manager_.prefetch_spilled(layer_, job);

@@ -42,7 +42,8 @@ void ExactStep::prepare_store(const char* operation, Sequences members, int laye
   segments_.reserve(segments.size());
 }
 
-void ExactStep::store(KVCacheManager& manager, Sequences members, int layer, const TransferJob& job) {
+void ExactStep::store(KVCacheManager& manager, Sequences members, int layer,
+                      const TransferJob& job) {
   segments_.clear();
   for (const Segment& segment : job.segments) {
     if (segment.count == 0) continue;
@@ -66,8 +67,8 @@ void ExactStep::store(KVCacheManager& manager, Sequences members, int layer, con
 }
 
 // The tokens between the first and the latest are the gap of a segment of copies.
-std::span<const Segment> ExactStep::list_copies(Sequences members, int layer, std::span<Segment> segments,
-                            int64_t block_size) {
+std::span<const Segment> ExactStep::list_copies(Sequences members, int layer,
+                                                std::span<Segment> segments, int64_t block_size) {
   segments_.clear();
   int64_t slot_count = 0;
   for (Segment& segment : segments) {

@@ -135,7 +135,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
   const Call call("launches");
   if (is_told_to_fail(kernel.name)) return CUDA_ERROR_LAUNCH_FAILED;
   require(function.gpu == call.gpu(), "another GPU has", kernel.name);
-  require(x && y && z && x <= INT32_MAX && y < 65536 && z < 65536 && threads <= unsigned(kernel.most_threads) && config->blockDimY == 1 &&
+  require(x && y && z && x <= INT32_MAX && y < 65536 && z < 65536 &&
+              threads <= unsigned(kernel.most_threads) && config->blockDimY == 1 &&
               config->blockDimZ == 1 && shared_bytes <= unsigned(function.shared_bytes) &&
               kernel.argument_bytes <= 4096,
           "a launch passes a limit:", kernel.name);

@@ -22,10 +22,10 @@
 #define KVX_UNROLL_4
 #define KVX_NO_UNROLL
 #define KVX_KERNEL(name, Arguments, blocks) KVX_KERNEL_OF(kThreads, name, Arguments, blocks)
-#define KVX_KERNEL_OF(threads, name, Arguments, blocks)                               \
+#define KVX_KERNEL_OF(threads, name, Arguments, blocks)                                    \
   void name(const Arguments& job);                                                         \
   const emulator::Kernel name##_entry = emulator::kernels().emplace_back(emulator::Kernel{ \
-      #name, sizeof(Arguments), threads, blocks,                                                    \
+      #name, sizeof(Arguments), threads, blocks,                                           \
       [](const void* arguments) { name(*static_cast<const Arguments*>(arguments)); }});    \
   void name(const Arguments& job)
 
@@ -234,7 +234,8 @@ template <bool IsBFloat16>
                                            uint32_t b1, Place place = Place::current()) {
   const unsigned group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
   const auto put = [&](float* row, int half, uint32_t pair) {
-    _mm_storel_pi(reinterpret_cast<__m64*>(row + 8 * half + 2 * member), floats_of<IsBFloat16>(pair));
+    _mm_storel_pi(reinterpret_cast<__m64*>(row + 8 * half + 2 * member),
+                  floats_of<IsBFloat16>(pair));
   };
   Offers& own = next_offers();
   for (int i = 0; i < 4; ++i) put(own.wide_a[group + i % 2 * 8], i / 2, a[i]);
