@@ -266,8 +266,8 @@ class Plan:
     """A batch's decoding step with all its memory fixed, so that a CUDA graph can capture it.
 
     Args:
-        batch: Sequences of a CUDA cache that is not sparse, has no exact tokens and has not
-            spilled.
+        batch: Sequences of a CUDA cache that is not sparse and has not spilled. With kv4, each
+            must hold 32 tokens or more.
         query_heads: The heads of the queries.
         max_tokens: The most that any sequence will hold. The plan reserves that room.
         queries: The tokens that each sequence gains in a step.

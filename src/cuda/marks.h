@@ -27,7 +27,8 @@ class Event final : public Mark {
   // The constructor, `record` and `hold_back` need the GPU's context.
   explicit Event(Gpu& gpu);
   void record(CUstream stream);
-  // Marks the work of every stream. Returns false if the driver is too old, or one is captured.
+  // Marks the work of every stream. Returns false if the driver is too old. Like a wait for the
+  // whole GPU, it fails while another thread captures a graph, and ends that capture.
   bool try_to_record_all_streams();
   // Makes the stream's later work wait for the event.
   void hold_back(CUstream stream) const;

@@ -7,8 +7,8 @@
 //   the frames         of each centred layer, which are sent when they change
 //   the partials
 #include <algorithm>
-#include <cstring>
 #include <optional>
+#include <set>
 #include <tuple>
 
 #include "backend/limits.h"
@@ -104,6 +104,8 @@ class FixedPlan final : public DevicePlan {
         work.write_in_pieces(start_ + group.offset, group.packed.bytes());
       }
     });
+    // The replay in this stream will also use the planes of the copies.
+    for (CudaKVCacheManager* const owner : owners_) owner->in_order([](Work&) {});
   }
 
   void run(int layer, const TransferJob* store, const AttendJob& job, bool is_in_step) override {
@@ -191,7 +193,8 @@ class FixedPlan final : public DevicePlan {
     if (layout.has_exact_copy || layout.is_centred()) {
       planned.segments_offset = add_to_workspace(shape_.sequences * sizeof(PackedSegment));
     }
-    if (const CudaKVCacheManager* const owner = owner_of_copies(layer)) {
+    if (CudaKVCacheManager* const owner = owner_of_copies(layer)) {
+      owners_.insert(owner);
       planned.planes_of_copies = owner->layers_[0].memory();
       planned.copies.pack(most_copies_, 1);
       planned.copies_offset = add_to_workspace(planned.copies.device_bytes());
@@ -271,6 +274,7 @@ class FixedPlan final : public DevicePlan {
   const std::vector<Segment> most_copies_ = std::vector(
       shape_.sequences,
       Segment{.end = shape_.copies, .count = shape_.queries, .exact_head = layout_.exact.first});
+  std::set<CudaKVCacheManager*> owners_;  // of copies
   std::vector<Group> groups_;
   std::vector<Tasks> tasks_;
   std::vector<PlannedLayer> layers_;

@@ -150,7 +150,8 @@ CUfunction prefill_kernel(const TunedKernels& kernels, const AttendJob& job) {
   if (stores_both_as(job, Format::kFloat16)) return kernels.prefill_float16;
   if (stores_both_as(job, Format::kBFloat16)) return kernels.prefill_bfloat16;
   for (const Format format : {job.keys.format, job.values.format}) {
-    if (format == Format::kFloat32 || format == Format::kBFloat16) return nullptr;
+    const DType codes = info(format).code_type;
+    if (codes == kFloat32 || codes == kBFloat16) return nullptr;
   }
   return kernels.prefill_converted;
 }

@@ -191,6 +191,15 @@ def test_numbers_beyond_the_range_of_float16(format, queries, precision, size):
     compare(seq.attend(0, q) / size, expected / size, format, precision)
 
 
+@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+def test_a_key_beyond_the_range_of_float16_is_not_hidden(format):
+    cache, seq = filled(0, 1, 64, format=format, precision="fast")
+    (k, v), q = normal(0, 2, 50, 1, 64), np.zeros((37, 4, 64), "f")
+    k[..., 0], q[..., 0] = 1e5, -1e-3
+    seq.append(0, k, v)
+    check(cache, seq, q, "fast")
+
+
 @pytest.mark.parametrize("format", ["float16", "int8"])
 def test_a_large_value_that_gets_no_weight_costs_no_accuracy(format):
     cache, seq = filled(0, 1, 64, format=format)

@@ -103,6 +103,36 @@ def test_kv4_is_centred_between_the_replays(queries, options, driver):
     assert all(contents(a, 1) == contents(b, 1) for a, b in zip(batch, twin, strict=True))
 
 
+def test_a_long_step_keeps_the_copies_of_all_layers_until_it_has_run():
+    options = {"format": "int8", "exact_tokens": (1, 8), "heads": 1}
+    (_, batch), (_, twin) = (batch_of([20], device=x, **options) for x in ("cuda", "cpu"))
+    plan = Plan(batch, query_heads=1, max_tokens=400, queries=260)
+    inputs = normal(0, 2, 3, 1, 260, 1, 32)
+    expected = [twin.attend(layer, q, k=k, v=v) for layer, (q, k, v) in enumerate(inputs)]
+    plan.advance()
+    for layer in 1, 0:
+        q, k, v = map(sent, inputs[layer])
+        out = plan.run(layer, q, k=k, v=v, out=sent(inputs[0, 0]))
+        model.assert_close([out], [expected[layer]], 2e-4)
+
+
+def test_a_cohort_is_centred_after_the_replay_in_another_stream_that_filled_it(driver):
+    (_, batch), (_, twin) = (batch_of([63], device=x, format="kv4") for x in ("cuda", "cpu"))
+    plan, stream = Plan(batch, **SHAPE), driver.make_stream()
+    q, k = normal(0, 1, 1, 8, 32), normal(1, 1, 1, 2, 32)
+    tensors = {"q": sent(q), "k": sent(k), "v": sent(k), "out": sent(q)}
+    kvx.cuda.synchronize()
+    with driver.capture(stream) as graph:
+        for layer in range(2):
+            plan.run(layer, **tensors)
+            twin.attend(layer, q, k=k, v=k)
+    plan.advance(stream=stream)
+    graph[0]()
+    plan.advance()
+    batch[0].truncate(64)
+    assert contents(batch[0], 2) == contents(twin[0], 2)
+
+
 def test_a_plan_for_many_queries_follows_the_caches_precision(driver):
     options = {"format": "int8", "dim": 64, "exact_tokens": (1, 4)}
     _, batch = batch_of([300], precision="fast", **options)

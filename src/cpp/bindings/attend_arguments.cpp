@@ -37,6 +37,7 @@ AttendArguments::AttendArguments(Call& call, const AttendValues& values,
     options.sparse = core::checked_override(call.operation(), of_call, cache_sparse);
   }
 
+  if (options.importance) call.forbid_retry();
   owned_.options = options;
   for (const auto& option : core::kTensorOptions) set_tensor(call, option, next_value(), inputs);
 }

@@ -45,6 +45,8 @@ class Call {
       : operation_(operation), device_(device) {}
 
   const char* operation() const { return operation_; }
+  // For a call that may run out of GPU memory when it has already written a result.
+  void forbid_retry() { may_retry_ = false; }
 
   bool flag(const char* name, nb::handle value) const;
   int64_t integer(const char* name, nb::handle value) const;
@@ -81,7 +83,7 @@ class Call {
     if (find_streams(device_)) stream.emplace(device_, gpu_arguments_);
     const ScopedThreadHost threads(uses_torch_ ? torch_threads() : nullptr);
     SignalWatch signals;
-    for (bool may_free_memory = stream.has_value();;) {
+    for (bool may_free_memory = stream && may_retry_;;) {
       Interrupted stop;
       try {
         const ScopedInterruption interruption(signals.interruption());
@@ -106,6 +108,7 @@ class Call {
   const char* operation_;
   DLDevice device_;
   bool uses_torch_ = false;
+  bool may_retry_ = true;
   mutable GpuArguments gpu_arguments_;
 };
 

@@ -104,12 +104,12 @@ StreamedCall::StreamedCall(DLDevice device, GpuArguments& arguments)
 
 StreamedCall::~StreamedCall() {
   try {
-    if (arguments_.owners.empty() && arguments_.latest_uses.empty()) return;
+    if (arguments_.owners.empty() && arguments_.latest_uses.empty() && pending_calls.empty()) return;
     const std::shared_ptr<const Mark> done = streams_.mark();
     // There is no mark while a graph is being captured. Its maker keeps its tensors alive.
     if (!done) return;
     for (const auto& use : arguments_.latest_uses) use->mark = done;
-    if (arguments_.owners.empty()) return;
+    if (arguments_.owners.empty()) return drop_finished_calls(device_index_);
     void* const stream = ScopedCudaStream::current(device_index_);
     std::deque<PendingCall>& calls = pending_calls[{device_index_, stream}];
     calls.push_back({done, std::move(arguments_.owners)});

@@ -26,8 +26,12 @@ struct RowReader {
     } else {
       float x[8];
       decode_eight(Codec{}, piece, 0, i, x);
-      return {float16_pair(x[0], x[1]), float16_pair(x[2], x[3]), float16_pair(x[4], x[5]),
-              float16_pair(x[6], x[7])};
+      // A value that overflows becomes NaN, so that its rows are redone. As -inf, a key would hide.
+      const auto pair = [&](int at) {
+        const uint32_t narrowed = float16_pair(x[at], x[at + 1]);
+        return multiply_add_pairs(narrowed, 0, narrowed);
+      };
+      return {pair(0), pair(2), pair(4), pair(6)};
     }
   }
 

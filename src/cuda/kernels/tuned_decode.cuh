@@ -128,7 +128,9 @@ class TunedDecode {
     fetch(0, left, stride);
     const Terms<kTokens> rule = rule_terms();
     const TileKinds<kTokens> kinds = rule.kinds();
-    if (lane_in_quad() == 0) notes() = {rule.limit_of(quad_index()), rule.list_of(quad_index())};
+    if (const int row = lane_index(); row < DecodeShape::kRows) {
+      notes(row) = {rule.limit_of(row), rule.list_of(row)};
+    }
     const Queries queries = read_queries();
     tiles_.meet(queries);
 
@@ -166,8 +168,8 @@ class TunedDecode {
   struct Notes {
     int limit, list;
   };
-  KVX_INLINE static Notes& notes() {
-    return reinterpret_cast<Notes*>(terms() + DecodeShape::kRows * kTokens)[quad_index()];
+  KVX_INLINE static Notes& notes(int row) {
+    return reinterpret_cast<Notes*>(terms() + DecodeShape::kRows * kTokens)[row];
   }
 
   // It also reads the block table for the tile after, so that no copy waits for that.
@@ -218,8 +220,8 @@ class TunedDecode {
     KVX_UNROLL
     for (int i = 0; i < kTokens / 4; ++i) {
       const int offset = Tiles::token(i);
-      float term = has_terms ? terms()[notes().list * kTokens + offset] : 0.0f;
-      if (left - offset <= notes().limit) term = -INFINITY;
+      float term = has_terms ? terms()[notes(quad_index()).list * kTokens + offset] : 0.0f;
+      if (left - offset <= notes(quad_index()).limit) term = -INFINITY;
       scores[i] = add_term(scores[i], term);
     }
   }

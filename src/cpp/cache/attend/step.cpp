@@ -251,10 +251,7 @@ void LayerStep::note_queries(const Tensor& q) {
   run_step(StepKind::kAttend, [&] {
     make_segments("q", q, false);
     prepare_centring(&q, nullptr, nullptr);
-    if (!layout_.has_exact_copy) return;
-    for (SequenceState* member : target_.members) {
-      cache_.exact().note_attended(member->contents().exact, layer_);
-    }
+    if (layout_.has_exact_copy) memory_.exact_.note_attended(target_.members, layer_, segments_);
   });
 }
 

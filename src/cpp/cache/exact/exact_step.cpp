@@ -72,8 +72,7 @@ std::span<const Segment> ExactStep::list_copies(Sequences members, int layer,
   segments_.clear();
   int64_t slot_count = 0;
   for (Segment& segment : segments) {
-    ExactCopies& copies = members[segment.batch]->contents().exact;
-    if (segment.count > 0) store_.note_attended(copies, layer);
+    const ExactCopies& copies = members[segment.batch]->contents().exact;
     segment.exact_head = copies[layer].first_end();
     segment.exact_from = copies[layer].latest_begin();
     if (segment.chosen) clip_to_chosen(segment, block_size);
@@ -120,8 +119,16 @@ void ExactStep::finish() noexcept {
   slots_ = std::vector<int32_t>();
 }
 
+void ExactStep::note_attended(Sequences members, int layer,
+                              std::span<const Segment> segments) noexcept {
+  for (const Segment& segment : segments) {
+    if (segment.count > 0) store_.note_attended(members[segment.batch]->contents().exact, layer);
+  }
+}
+
 AttendJob ExactStep::split(Sequences members, int layer, AttendJob& job,
                            std::span<Segment> segments) {
+  note_attended(members, layer, segments);
   const LayerPlanes planes = store_.planes(layer);
   AttendJob over_copies =
       split_off_copies(job, planes.keys, planes.values, store_.exact_tokens().last);
