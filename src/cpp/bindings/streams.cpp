@@ -38,6 +38,16 @@ void drop_finished_calls(int device) {
   }
 }
 
+void hold_until(std::shared_ptr<const Mark> done, int device,
+                std::vector<std::shared_ptr<const void>> owners) {
+  std::deque<PendingCall>& calls = pending_calls[{device, ScopedCudaStream::current(device)}];
+  calls.push_back({std::move(done), std::move(owners)});
+  if (calls.size() <= kMostPendingCalls) return;
+  const std::shared_ptr<const Mark> oldest = calls.front().done;
+  const ReleasedGil released;
+  oldest->wait();
+}
+
 uintptr_t current_stream_number(int device) {
   void* const stream = current_stream(device);
   return stream ? reinterpret_cast<uintptr_t>(stream) : kDefaultStreamNumber;
@@ -109,15 +119,7 @@ StreamedCall::~StreamedCall() {
     // There is no mark while a graph is being captured. Its maker keeps its tensors alive.
     if (!done) return;
     for (const auto& use : arguments_.latest_uses) use->mark = done;
-    if (arguments_.owners.empty()) return drop_finished_calls(device_index_);
-    void* const stream = ScopedCudaStream::current(device_index_);
-    std::deque<PendingCall>& calls = pending_calls[{device_index_, stream}];
-    calls.push_back({done, std::move(arguments_.owners)});
-    if (calls.size() > kMostPendingCalls) {
-      const std::shared_ptr<const Mark> oldest = calls.front().done;
-      const ReleasedGil released;
-      oldest->wait();
-    }
+    if (!arguments_.owners.empty()) hold_until(done, device_index_, std::move(arguments_.owners));
     drop_finished_calls(device_index_);
   } catch (const std::exception&) {
     // The GPU has failed, and says so again in the next call.
