@@ -51,7 +51,7 @@ CASE = """if True:
 def waits():
     for path in sorted(KERNELS.glob("*.cuh")):
         for number, line in enumerate(path.read_text().splitlines(), 1):
-            if re.match(r"\s+(__syncthreads\(|await_copies<)", line):
+            if re.search(r" (__syncthreads\(|await_copies<)", line):
                 yield f"{path.name}:{number}"
 
 
@@ -82,6 +82,16 @@ def test_nvcc_builds_every_kernel_with_no_spill(tmp_path):
     listed = re.findall(r"X\((\w+)\)", (KERNELS.parent / "gpu.h").read_text())
     assert sorted(re.findall(r"Compiling entry function '(\w+)'", said)) == sorted(listed)
     assert set(re.findall(r"(\d+) bytes (?:spill|stack)", said)) == {"0"}
+
+
+def test_the_decoding_loops_are_short():
+    cuda_emulator.need_cuda_back_end()
+    need_program("cuobjdump", "cuda-cuobjdump")
+    table = run(sys.executable, ROOT / "benchmarks/gpu_instructions.py")
+    counts = {name: int(n) for name, n in re.findall(r"\| (\w+) \| (\d+) \| 0 \|", table)}
+    limits = {"float16": 600, "bfloat16": 600, "int8": 650, "fp8": 650, "kv4": 550}
+    assert counts.keys() == limits.keys()
+    assert all(100 < counts[name] <= limit for name, limit in limits.items()), counts
 
 
 def test_the_module_has_images_up_to_blackwell_and_ptx_for_orin_and_links_no_cuda_library():
