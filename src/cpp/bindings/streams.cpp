@@ -114,7 +114,8 @@ StreamedCall::StreamedCall(DLDevice device, GpuArguments& arguments)
 
 StreamedCall::~StreamedCall() {
   try {
-    if (arguments_.owners.empty() && arguments_.latest_uses.empty() && pending_calls.empty()) return;
+    if (arguments_.owners.empty() && arguments_.latest_uses.empty() && pending_calls.empty())
+      return;
     const std::shared_ptr<const Mark> done = streams_.mark();
     // There is no mark while a graph is being captured. Its maker keeps its tensors alive.
     if (!done) return;

@@ -24,14 +24,20 @@ struct Result {
   float tolerance;
 };
 
-std::vector<Result> run_case(const std::string& device, std::vector<float>& data) {
-  Cache cache(
-      {.layers = {{kHeads, {kDim, Format::kInt8}, {kDim, Format::kFloat16}}}, .device = device});
+// A GPU may have other kernels for the second layer's formats, which are the usual kind.
+std::vector<Result> run_case(const std::string& device, Precision precision,
+                             std::vector<float>& data) {
+  const Encoding bytes{kDim, Format::kInt8};
+  Cache cache({.layers = {{kHeads, bytes, {kDim, Format::kFloat16}}, {kHeads, bytes, bytes}},
+               .device = device,
+               .precision = precision});
   const auto rows = [&](int64_t start, int64_t tokens, int64_t heads) {
     return Tensor(data.data() + start, kFloat32, {tokens, heads, kDim});
   };
   Sequence sequence = cache.sequence();
-  sequence.append(0, rows(0, kTokens, kHeads), rows(1, kTokens, kHeads));
+  for (const int layer : {0, 1}) {
+    sequence.append(layer, rows(0, kTokens, kHeads), rows(1, kTokens, kHeads));
+  }
   const int64_t accepted[] = {1, 4, 5, 19};
   sequence.accept(20, accepted);
   const KeysValues stored = sequence.read(0);
@@ -39,6 +45,7 @@ std::vector<Result> run_case(const std::string& device, std::vector<float>& data
   return {{"stored keys", to_host(stored.keys), 0.01f},
           {"stored values", to_host(stored.values), 0},
           {"decode", sequence.attend(0, rows(2, 1, kQueryHeads)).out, 0.001f},
+          {"decode in int8", sequence.attend(1, rows(2, 1, kQueryHeads)).out, 0.001f},
           {"prefill", sequence.attend(0, rows(3, 10, kQueryHeads)).out, 0.001f}};
 }
 
@@ -49,8 +56,8 @@ void check_against_host(const std::string& device) {
     state = state * 1664525 + 1013904223;
     value = static_cast<float>(state >> 8) * 0x1p-22f - 2;
   }
-  const std::vector<Result> wanted = run_case("cpu", data);
-  const std::vector<Result> found = run_case(device, data);
+  const std::vector<Result> wanted = run_case("cpu", Precision::kExact, data);
+  const std::vector<Result> found = run_case(device, Precision::kFast, data);
   for (size_t i = 0; i < wanted.size(); ++i) {
     const auto* const right = reinterpret_cast<const float*>(wanted[i].values.bytes());
     const auto* const given = reinterpret_cast<const float*>(found[i].values.bytes());

@@ -236,7 +236,8 @@ class Plan::State {
     plan_->send();
     remember_frames();
     // This comes last, as all layers need their copies until the step has run.
-    for (const int layer : cache_.exact().layers()) exact_.note_attended(members_, layer, segments_);
+    for (const int layer : cache_.exact().layers())
+      exact_.note_attended(members_, layer, segments_);
   }
 
   void describe_layer(int layer) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #define KVX_LANES 8
+#define KVX_LOADS_BFLOAT16
 #define KVX_VECTOR_REGISTER "+x"
 #include "cpu/isa/types.h"
 
@@ -34,6 +35,13 @@ KVX_INLINE Shorts load_nibbles(const std::byte* at, int part) {
 }
 Floats look_up(Floats table, Ints indices);
 KVX_INLINE Bits widen(Halves values) { return (Bits)_mm256_cvtepu16_epi32((__m128i)values); }
+// The load puts the values in both halves, and so one shuffle does what widening and a shift would.
+KVX_INLINE Floats load_bfloat16(const std::byte* at) {
+  const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(at));
+  const __m256i places = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908,
+                                           -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+  return (Floats)_mm256_shuffle_epi8(twice, places);
+}
 KVX_INLINE Floats from_float16(Halves bits) { return _mm256_cvtph_ps((__m128i)bits); }
 KVX_INLINE Halves to_float16(Floats values) {
   return (Halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);

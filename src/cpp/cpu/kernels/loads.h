@@ -83,7 +83,12 @@ struct Loads<Float16> : LoadsBase<Float16> {
 template <>
 struct Loads<BFloat16> : LoadsBase<BFloat16> {
   KVX_INLINE static Floats decode(const std::byte* group, int part) {
-    return (Floats)(widen(load<Halves>(group + part * sizeof(Halves))) << 16);
+    const std::byte* const at = group + part * sizeof(Halves);
+#ifdef KVX_LOADS_BFLOAT16
+    return load_bfloat16(at);
+#else
+    return (Floats)(widen(load<Halves>(at)) << 16);
+#endif
   }
 };
 

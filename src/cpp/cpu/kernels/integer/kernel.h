@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cpu/kernels/finish.h"
-#include "cpu/kernels/integer/side.h"
+#include "cpu/kernels/integer/unpacked.h"
 
 namespace kvx::KVX_ISA {
 
@@ -30,6 +30,9 @@ class IntegerKernel : TaskView {
         keys_(job.keys, task, key_loops_, arena),
         values_(job.values, task, value_loops_, arena),
         bundles_(static_cast<int>(ceil_div(task.rows, kIntegerRows))),
+        unpacked_loops_(loops.unpacked),
+        unpacked_keys_(keys_, bundles_, arena),
+        unpacked_values_(values_, bundles_, arena),
         bundle_list_(arena.take<Bundle>(task.heads * bundles_)),
         rounded_(arena.take<RoundedWeights>(2 * values_.spans)) {
     for (int index = 0; index < task.heads * bundles_; ++index) {
@@ -179,11 +182,15 @@ class IntegerKernel : TaskView {
         if (cover == Cover::kNone) continue;
       }
       const bool opens = std::exchange(open_head, rows.head) != rows.head;
-      if (opens) keys_.open(rows.head, prefetch_);
+      if (opens) {
+        keys_.open(rows.head, prefetch_);
+        unpacked_keys_.open();
+      }
       score(rows);
       if (waiting) accumulate(*waiting);
       if (opens) {
         values_.open(rows.head, prefetch_);
+        unpacked_values_.open();
         poison = values_.has_plain_scales() ? Floats{} : poison_of_values();
       }
       rows.poison += poison;
@@ -226,18 +233,23 @@ class IntegerKernel : TaskView {
 
   KVX_INLINE void score(const Bundle& rows) {
     static constexpr float kZeros[kSlab] = {};
-    const auto multiply = key_loops_.multiply[rows.count - 1];
+    const bool is_unpacked = unpacked_keys_.serves(rows.count);
+    const auto multiply =
+        is_unpacked ? unpacked_loops_.multiply_keys : key_loops_.multiply[rows.count - 1];
+    const Slabs slabs = is_unpacked ? unpacked_keys_.slabs() : keys_.all_slabs();
     const std::span<const TileCentre> centres = keys_.centres();
     alignas(64) float products[kLanes] = {};
-    if (!centres.empty()) store(products, products_with(rows, centres[0]));
-    multiply(keys_.all_slabs(), rows.passes[0], keys_.scales(0),
+    if (!centres.empty()) {
+      store(products, is_unpacked ? products_with<true>(rows, unpacked_keys_.centre())
+                                  : products_with<false>(rows, centres[0].values));
+    }
+    multiply(slabs, rows.passes[0], keys_.scales(0),
              centres.empty() ? kZeros : centres[0].multiples, products, scores_, prefetch_);
     if (rows.has_fine_queries) {
-      multiply(keys_.all_slabs(), rows.passes[1], keys_.scales(0), nullptr, nullptr, scores_,
-               prefetch_);
+      multiply(slabs, rows.passes[1], keys_.scales(0), nullptr, nullptr, scores_, prefetch_);
     }
     for (size_t index = 1; index < centres.size(); ++index) {
-      store(products, products_with(rows, centres[index]));
+      store(products, products_with<false>(rows, centres[index].values));
       add_to_scores(rows, centres[index].multiples, products);
     }
     for (int span = 0; keys_.format.has_offsets && span < keys_.spans; ++span) {
@@ -247,16 +259,15 @@ class IntegerKernel : TaskView {
 
   // A centre can be far larger than the rest of a key, so it meets the queries before their
   // rounding.
-  KVX_INLINE Floats products_with(const Bundle& rows, const TileCentre& centre) {
+  template <bool kIsWidened>
+  KVX_INLINE Floats products_with(const Bundle& rows, const std::byte* centre) {
     Floats dots[2][kIntegerRows] = {};
     const float* queries = rows.queries;
-    const std::byte* values = centre.values;
-    for (int slab = 0; slab < keys_.slabs;
-         ++slab, queries += kIntegerRows * kSlab, values += kSlab) {
+    for (int slab = 0; slab < keys_.slabs; ++slab, queries += kIntegerRows * kSlab) {
       prefetch_.fetch<1>();
       KVX_UNROLL
       for (int v = 0; v < kSlabVectors; ++v) {
-        const Floats value = to_floats(load_int8(values + v * kLanes));
+        const Floats value = load_centre<kIsWidened>(centre, slab * kSlab + v * kLanes);
         KVX_UNROLL
         for (int row = 0; row < kIntegerRows; ++row) {
           dots[v % 2][row] =
@@ -384,11 +395,17 @@ class IntegerKernel : TaskView {
   }
 
   KVX_INLINE void accumulate(const Bundle& rows) {
-    const auto multiply = value_loops_.multiply[rows.count - 1];
+    auto multiply = value_loops_.multiply[rows.count - 1];
+    Slabs slabs = values_.all_slabs();
+    if (unpacked_values_.serves(rows.count)) {
+      multiply = unpacked_loops_.multiply_values;
+      slabs = unpacked_values_.slabs();
+      value_centre_.values = unpacked_values_.centre();
+    }
     const CentreTerm* const centre = values_.centres().empty() ? nullptr : &value_centre_;
-    multiply(values_.all_slabs(), rounded_, centre, rows.sums, prefetch_);
+    multiply(slabs, rounded_, centre, rows.sums, prefetch_);
     if (!has_fine_weights_) return;
-    multiply(values_.all_slabs(), rounded_ + values_.spans, nullptr, rows.sums, prefetch_);
+    multiply(slabs, rounded_ + values_.spans, nullptr, rows.sums, prefetch_);
   }
 
   // The products add a tile's last centre to the sums, and this adds any other.
@@ -437,6 +454,9 @@ class IntegerKernel : TaskView {
   IntegerSide keys_;
   IntegerSide values_;
   const int bundles_;  // of each head
+  const UnpackedLoops& unpacked_loops_;
+  UnpackedTile<false> unpacked_keys_;
+  UnpackedTile<true> unpacked_values_;
   Bundle* const bundle_list_;
   RoundedWeights* const rounded_;  // [pass][span]
 };

@@ -83,11 +83,35 @@ struct LoopsByCode {
   const Loops& bytes;
 };
 
+// With many rows, it pays to unpack a tile's nibbles once. These are for full bundles.
+struct UnpackedLoops {
+  std::remove_extent_t<decltype(KeyLoops::multiply)> multiply_keys;
+  std::remove_extent_t<decltype(ValueLoops::multiply)> multiply_values;
+};
+
+// Phones would rather have the smaller library.
+#ifdef __x86_64__
+inline constexpr bool kUnpacksNibbles = true;
+#else
+inline constexpr bool kUnpacksNibbles = false;
+#endif
+
+template <class Products>
+consteval UnpackedLoops make_unpacked_loops() {
+  if constexpr (kUnpacksNibbles) {
+    return {multiply_keys<Products, Packing::kNone, kIntegerRows>,
+            multiply_values<Products, Packing::kNone, kIntegerRows>};
+  } else {
+    return {};
+  }
+}
+
 struct IntegerLoops {
   // Whether they beat the kernels on floats. If not, they serve only what those cannot read fast.
   bool are_fast;
   LoopsByCode<KeyLoops> keys;
   LoopsByCode<ValueLoops> values;
+  UnpackedLoops unpacked;
 };
 
 // Weights are not negative, so those for 8-bit values may be unsigned and gain a bit. Those for
@@ -96,6 +120,7 @@ template <class Nibbles, class ByteKeys, class ByteValues, bool kAreFast = true>
 inline constexpr IntegerLoops kIntegerLoops{
     kAreFast,
     {kKeyLoops<Nibbles, Packing::kNibbles>, kKeyLoops<ByteKeys, Packing::kNone>},
-    {kValueLoops<Nibbles, Packing::kNibbles>, kValueLoops<ByteValues, Packing::kNone>}};
+    {kValueLoops<Nibbles, Packing::kNibbles>, kValueLoops<ByteValues, Packing::kNone>},
+    make_unpacked_loops<Nibbles>()};
 
 }  // namespace kvx::KVX_ISA

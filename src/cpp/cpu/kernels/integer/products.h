@@ -173,7 +173,28 @@ struct Slabs {
   int per_span;
 };
 
-// A centre, with one signed byte for each channel, and each row's multiple of it.
+// Turns slabs of nibbles into those that have a byte for each code.
+template <bool kOfValues>
+KVX_INLINE void unpack_slabs(Slabs slabs, int32_t* __restrict to) {
+  constexpr int kWords = kSlabWords<Packing::kNibbles>;
+  constexpr int kRun = kOfValues ? kSlab / 2 : kWords;  // of words whose parts stay together
+  for (int first = 0; first < slabs.count * kWords; first += kRun, to += 2 * kRun) {
+    for (int i = 0; i < kRun; i += kLanes) {
+      const Ints words = load<Ints>(slabs.words + first + i);
+      store(to + i, part_of<Packing::kNibbles>(words, 0));
+      store(to + kRun + i, part_of<Packing::kNibbles>(words, 1));
+    }
+  }
+}
+
+// A centre has a signed byte for each channel. Beside unpacked codes, it has been made floats.
+template <bool kIsWidened>
+KVX_INLINE Floats load_centre(const std::byte* values, int channel) {
+  if constexpr (kIsWidened) return load(values + channel * sizeof(float));
+  return to_floats(load_int8(values + channel));
+}
+
+// A centre, and each row's multiple of it.
 struct CentreTerm {
   const std::byte* values;
   float multiples[kLanes];
@@ -261,7 +282,8 @@ void multiply_values(Slabs slabs, const RoundedWeights* weights, const CentreTer
                                  load(sums + row * kSlab + column));
         }
         if (centre) {
-          const Floats values = to_floats(load_int8(centre->values + slab * kSlab + column));
+          const Floats values =
+              load_centre<kPacking == Packing::kNone>(centre->values, slab * kSlab + column);
           KVX_UNROLL
           for (int row = 0; row < kRows; ++row)
             results[row] = mul_add(values, splat(centre->multiples[row]), results[row]);
