@@ -178,10 +178,6 @@ Allocator::PinnedBuffer Allocator::take_pinned(int64_t bytes) {
 
 void Allocator::upload(void* to, const void* from, int64_t bytes, CUstream stream) {
   if (bytes == 0) return;
-  if (bytes <= 65536 && std::getenv("PAGEABLE")) {
-    check(driver().cuMemcpyHtoDAsync(address_of(to), from, bytes, stream), "copy to the GPU");
-    return;
-  }
   if (bytes > kMostPinnedBytes) {
     check(driver().cuMemcpyHtoDAsync(address_of(to), from, bytes, stream), "copy to the GPU");
     check(driver().cuStreamSynchronize(stream), "copy to the GPU");

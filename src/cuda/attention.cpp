@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cuda/kernels/tuned_shapes.h"
-
 namespace kvx::cuda {
 namespace {
 
@@ -30,11 +28,6 @@ int64_t resident_blocks(const Gpu& gpu, const Variant& variant) {
             &blocks, variant.kernel, variant.warps * kWarp, variant.shared_bytes),
         "plan a launch");
   return int64_t{blocks} * gpu.multiprocessors;
-}
-
-int knob(const char* name, int otherwise) {
-  const char* const value = std::getenv(name);
-  return value ? std::atoi(value) : otherwise;
 }
 
 }  // namespace
@@ -64,11 +57,10 @@ void Schedule::sort_into_kinds(const Gpu& gpu, JobPair jobs, const Choose& varia
     // Few units must be split into many parts, and larger blocks leave fewer of those to merge.
     if (kind.variant.family == Variant::kTunedDecode) {
       const int most = kind.units * kind.heads <= gpu.multiprocessors / 2 ? 8 : kWarps;
-      kind.variant = with_warps(gpu, jobs, kind.variant, knob("W", most));
+      kind.variant = with_warps(gpu, jobs, kind.variant, most);
     }
     const int64_t blocks_of_task = kind.heads * kind.variant.slices;
     kind.tasks_at_once = std::max<int64_t>(resident_blocks(gpu, kind.variant) / blocks_of_task, 1);
-    kind.tasks_at_once = knob("AT", kind.tasks_at_once);
   }
 }
 
@@ -126,7 +118,6 @@ void Schedule::choose_parts(const Kind& kind) {
     least_time = time;
     best_rounds = rounds;
   }
-  best_rounds = knob("R", best_rounds);
   for (Unit& unit : listed_) {
     unit.task.parts[kStored] = static_cast<int32_t>(parts_of(unit, best_rounds));
   }
@@ -211,8 +202,6 @@ void Schedule::make_fixed(const Gpu& gpu, JobPair longest) {
   split(longest);
 }
 
-void Schedule::split_again(JobPair jobs) { split(jobs); }
-
 void Schedule::launch_finish(Work& work, WaveArguments& arguments, const Wave& wave) const {
   const AttendArguments& job = arguments.sources[kStored];
   // Fast prefill finishes most rows that have one part, and then this only has to check them.
@@ -250,7 +239,7 @@ void Schedule::run(Work& work, WaveArguments& arguments, const void* copy, float
         std::min<int64_t>(variant.warps, variant.shared_bytes / finishing_bytes));
     const Grid grid{wave.tasks * kind.heads, 1, variant.slices};
     const int threads = variant.warps * kWarp;
-    if (variant.family == Variant::kTunedDecode && are_from_host && knob("PDL", 1)) {
+    if (variant.family == Variant::kTunedDecode && are_from_host) {
       work.launch_early(variant.kernel, arguments, grid, variant.shared_bytes, threads);
     } else {
       work.launch(variant.kernel, arguments, grid, variant.shared_bytes, threads);

@@ -19,8 +19,9 @@ class Schedule {
   void make_weighing(const Gpu& gpu, const AttendJob& job);
   // For a graph. The segments are as long as they can get, and all have the same rows.
   void make_fixed(const Gpu& gpu, JobPair longest);
-  // Splits such segments anew by the lengths that they have now. Only the `bytes` change.
-  void split_again(JobPair jobs);
+  // Splits the same segments by the lengths that they have now. For a graph, only the `bytes`
+  // change.
+  void split(JobPair jobs);
 
   // What `run` needs a copy of on the GPU. Kernels write to that, but leave it as it was.
   std::span<const std::byte> bytes() const { return bytes_; }
@@ -55,7 +56,6 @@ class Schedule {
 
   template <class Choose>
   void sort_into_kinds(const Gpu& gpu, JobPair jobs, const Choose& variant_for);
-  void split(JobPair jobs);
   void list_units(JobPair jobs, const Kind& kind);
   void choose_parts(const Kind& kind);
   void add_unit(size_t kind, int64_t task_bytes, Task task);

@@ -71,7 +71,7 @@ class FixedPlan final : public DevicePlan {
     for (Tasks& tasks : tasks_) {
       if (layout_.layers[tasks.layer].layer_group != layer_group) continue;
       const Jobs jobs = jobs_of(tasks.layer, segments);
-      tasks.schedule.split_again(jobs.pair());
+      tasks.schedule.split(jobs.pair());
       put(tasks.offset, tasks.schedule.bytes());
     }
   }
