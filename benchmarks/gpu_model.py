@@ -63,7 +63,7 @@ def run(model: Any, name: str, rows: int, past: int, new: int) -> tuple[float, i
     torch.cuda.empty_cache()
     tokens = torch.randint(CONFIG.vocab_size, (rows, new), device="cuda")
     steps = [
-        timed(lambda: model(tokens, past_key_values=cache, logits_to_keep=1).logits)
+        timed(lambda: model(tokens, cache=cache, logits_to_keep=1).logits)
         for _ in range(STEPS if past else 1)
     ]
     return statistics.median(ms for ms, _ in steps), used_bytes() - before, steps[0][1].float()
