@@ -212,11 +212,9 @@ class Cases:
         mask = np.array(seen)[:, None]
         return self._compare(results, reference.attention(q, *sequence.read(0), mask=mask))
 
-    def plan(self) -> float | None:
-        if not has_own_rows(self._format):
-            return None
+    def plan(self) -> float:
         cache = self._cache()
-        batch = cache.batch(self._random_sequence(n, cache=cache) for n in (700, 5))
+        batch = cache.batch(self._random_sequence(n, cache=cache) for n in (700, 40))
         plan = cuda.Plan(batch, query_heads=QUERY_HEADS, max_tokens=1000)
         q = self._normal(2, 1, QUERY_HEADS, DIM)
         k, v = map(self._on_device, self._normal(2, 2, 1, KV_HEADS, DIM))

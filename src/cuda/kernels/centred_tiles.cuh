@@ -146,14 +146,12 @@ class CentredTiles {
 
   KVX_INLINE void add_frame_centre(float (&sums)[Dim / 16][4]) const {
     if (!__any_sync(kAllLanes, frame_weight_ != 0.0f)) return;
-    const float of_row = sum_of_lanes<1, 4>(frame_weight_);
-    const float weights[2] = {__shfl_sync(kAllLanes, of_row, 8 * lane_in_quad()),
-                              __shfl_sync(kAllLanes, of_row, 8 * lane_in_quad() + 4)};
+    const float2 weights = for_sums(sum_of_lanes<1, 4>(frame_weight_));
     const uint8_t* const centre = frame_centre(view_.job.values);
     KVX_UNROLL
     for (int at = 0; at < Dim / 4; ++at) {
       const auto value = static_cast<int8_t>(centre[value_channel(at / 4, at % 4 / 2)]);
-      sums[at / 4][at % 4] = fmaf(value, weights[at % 2], sums[at / 4][at % 4]);
+      sums[at / 4][at % 4] = fmaf(value, at % 2 ? weights.y : weights.x, sums[at / 4][at % 4]);
     }
   }
 

@@ -39,6 +39,12 @@ KVX_INLINE int quarters_down(int row_stride) {
   return lane_index() % 16 * row_stride + lane_index() / 16 * 16;
 }
 
+// Each quad has a number of its row. This gives a lane those of the two rows whose sums it has.
+KVX_INLINE float2 for_sums(float of_row) {
+  return {__shfl_sync(kAllLanes, of_row, 8 * lane_in_quad()),
+          __shfl_sync(kAllLanes, of_row, 8 * lane_in_quad() + 4)};
+}
+
 template <class Codec, int Dim>
 class RowTiles {
   static constexpr int kCodeBytes = element_bytes(Codec::kCodeType);

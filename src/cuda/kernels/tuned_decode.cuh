@@ -240,12 +240,6 @@ class TunedDecode {
     return keep;
   }
 
-  // Gives each lane the numbers of the two rows whose sums it has.
-  KVX_INLINE static float2 for_sums(float of_row) {
-    return {__shfl_sync(kAllLanes, of_row, 8 * lane_in_quad()),
-            __shfl_sync(kAllLanes, of_row, 8 * lane_in_quad() + 4)};
-  }
-
   KVX_INLINE void add_values(float keep, const Numbers& weights) {
     const float2 keeps = for_sums(keep);
     uint32_t parts[kTokens / 8][Operands::kParts];
