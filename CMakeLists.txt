@@ -84,8 +84,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(keep_order $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   set_source_files_properties(src/cpp/cpu/isa/neon.cpp
     PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O3>;${keep_order}")
-  # These only check and pass on arguments, or run only on request.
-  file(GLOB kvx_cold_sources src/cpp/capi/*.cpp src/cpp/ops/*.cpp src/cpp/cpu/isa/portable.cpp)
+  # These only check and pass on arguments, or run only on request, once, or with CUDA.
+  file(GLOB kvx_cold_sources src/cpp/capi/*.cpp src/cpp/ops/*.cpp src/cpp/cpu/isa/portable.cpp
+    src/cpp/cache/self_check.cpp src/cpp/cache/queue/plan.cpp)
   set_source_files_properties(${kvx_cold_sources} PROPERTIES COMPILE_OPTIONS -Os)
 endif()
 kvx_configure(kvx)
