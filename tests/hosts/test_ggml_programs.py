@@ -109,8 +109,9 @@ def test_llama_cpp_python_with_the_call_in_the_docs(libraries, tmp_path):
     assert " w" in output and node_counts(errors)[0] > 0
 
 
-def check_app(printed):
-    served, squared_error = printed.split()
+def check_app(*command):
+    """The app compares kvx with ggml on the same bytes. test_ggml_nodes.py bounds "fast"."""
+    served, squared_error = run(*command, env=os.environ | {"KVX_PRECISION": "exact"}).split()
     assert served == "1" and 0 < float(squared_error) < 5e-4
 
 
@@ -118,7 +119,7 @@ def test_an_app_that_links_ggml_statically():
     options = f"-DGGML_SOURCE={llama_source()}/ggml", f"-Dkvx_DIR={kvx.get_cmake_dir()}"
     folder = build_project(HOSTS / "ggml_app", FOLDER / "static-app", *options, target="app")
     assert "ggml" not in run("readelf", "-d", folder / "app")
-    check_app(run(folder / "app"))
+    check_app(folder / "app")
 
 
 def test_the_aarch64_plugin_under_qemu(tmp_path):
@@ -128,4 +129,4 @@ def test_the_aarch64_plugin_under_qemu(tmp_path):
     links = *linked_to(libraries), "-lggml-cpu", "-lm"
     run("aarch64-linux-gnu-gcc", *sources, *links, "-o", tmp_path / "app")
     qemu = need_program("qemu-aarch64", "qemu-user"), "-L", "/usr/aarch64-linux-gnu"
-    check_app(run(*qemu, "-E", f"LD_LIBRARY_PATH={plugin.parent}", tmp_path / "app"))
+    check_app(*qemu, "-E", f"LD_LIBRARY_PATH={plugin.parent}", tmp_path / "app")
