@@ -84,10 +84,9 @@ def check_near_stored(seq, q, expected_options=(), **options):
     """Rounding to bytes moves a result by about 1% of its norm, and a wrong token by far more."""
     out, lse = seq.attend(0, q, return_lse=True, **options)
     expected, expected_lse = attention(q, *seq.read(0), **dict(expected_options), **options)
-    errors = np.linalg.norm(out - expected, axis=2)
-    assert (errors <= 0.04 * np.linalg.norm(expected, axis=2)).all()
+    model.assert_near(out, expected)
     np.testing.assert_allclose(lse, expected_lse, atol=0.03)
-    return errors / np.linalg.norm(expected, axis=2)
+    return np.linalg.norm(out - expected, axis=2) / np.linalg.norm(expected, axis=2)
 
 
 @pytest.mark.conformance

@@ -38,6 +38,7 @@ class Contender(NamedTuple):
     bits: float
     """The stored bits of one value."""
     prepare: Callable[[Case], Attend]
+    is_graph: bool = False
 
 
 def add_command(commands: Any) -> None:
@@ -75,7 +76,7 @@ def run(options: argparse.Namespace) -> None:
         case = Case.random(queries, tokens, QUERY_HEADS, KV_HEADS, DIM, device)
         # A graph is for decoding, and kv4 has none for a sequence's first tokens.
         takes_graph = case.is_decode and tokens > MIN_GRAPH_TOKENS
-        racing = [x for x in field if takes_graph or not x.name.endswith("graph")]
+        racing = [x for x in field if takes_graph or not x.is_graph]
         _measure(title, case, racing, options.rounds)
 
     measure(f"Decode at {options.tokens:,} tokens", 1, options.tokens)
@@ -94,7 +95,8 @@ def _kvx_contenders(device: str, formats: list[str], precision: str | None) -> I
     for format in formats:
         if is_cuda(device):
             prepare = partial(contenders.with_kvx_graph, format=format, precision=precision)
-            yield Contender(f"kvx {format}, graph", bits_per_value(format, DIM), prepare)
+            bits = bits_per_value(format, DIM)
+            yield Contender(f"kvx {format}, graph", bits, prepare, is_graph=True)
 
 
 def _peers(device: str) -> Iterator[Contender]:
@@ -124,7 +126,7 @@ def _measure(title: str, case: Case, field: list[Contender], rounds: int) -> Non
     """Check each contender's answer, race them, and print the table."""
     calls: dict[str, list[Attend]] = {}
     errors = {}
-    for name, bits, prepare in field:
+    for name, bits, prepare, _ in field:
         print(f"{title}: preparing {name}", file=sys.stderr, flush=True)
         copies = timing.cold_copies(case.stored_bytes(bits)) if case.is_decode else 1
         calls[name] = [prepare(case) for _ in range(min(copies, MAX_COPIES))]
