@@ -281,6 +281,23 @@ def test_quality(capfd, tmp_path):
         assert main([*common, *arguments]) == 1 and message in capfd.readouterr().err
 
 
+def test_quality_never_gives_a_first_chunk_to_torch(monkeypatch):
+    from kvx.transformers import _first_chunk
+
+    answers = []
+    suits_torch = _first_chunk.suits_torch
+
+    def recorded(*arguments):
+        answers.append(suits_torch(*arguments))
+        return answers[-1]
+
+    monkeypatch.setattr(_first_chunk, "is_on_cuda", lambda _: True)
+    monkeypatch.setattr(_first_chunk, "suits_torch", recorded)
+    inputs = ["--model", model_folder(GPT2), "--text", str(ROOT / "LICENSE")]
+    assert main(["quality", *inputs, "--tokens=512", "--windows=1", "--formats", "float32"]) == 0
+    assert answers and not any(answers)
+
+
 @pytest.mark.parametrize("command", ["generate", "size", "quality"])
 def test_an_encoder_decoder_is_refused(command, tmp_path, capsys):
     transformers.T5Config().save_pretrained(tmp_path)
