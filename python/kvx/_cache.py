@@ -104,12 +104,13 @@ class Cache:
         window: A query sees only this many tokens, itself included. Older blocks are freed.
         sink_tokens: The first tokens, which a window never hides.
         max_rollback: How many tokens a sequence with a window can always take back.
-        block_size: Tokens in a block, the unit of allocation and sharing: 16, or 32 with kv4.
+        block_size: Tokens in a block, the unit of allocation and sharing: 16, or 32 with kv4,
+            or 64 with sketches.
         device: One of `kvx.devices()`.
         memory_limit: Bytes, or text such as "2GiB". Past it: `spill_dir`, or `CacheFullError`.
         spill_dir: A folder for the layers that do not fit in memory.
         spill_to_host: For CUDA: those layers go to the host's memory instead.
-        sparse: A `Sparse`, so that a single query sees only some blocks.
+        sparse: A `Sparse`, so that a single query sees only some tokens.
         model_id: Whose keys and values these are. Snapshots and shared prefixes must agree on it.
         prefix_store: A folder, a URL or a `PrefixStore`, through which processes share prefixes.
 
@@ -172,7 +173,10 @@ class Cache:
         value_formats = _options.or_default(
             "value_format", value_format, formats, _options.format_name
         )
-        if block_size is None:
+        sparse = _sparse.checked("Cache", sparse)
+        if block_size is None and _sparse.is_sketch(sparse):
+            block_size = _core.SKETCH_TOKENS
+        elif block_size is None:
             block_size = max(map(_core.default_block_size, {*key_formats, *value_formats}))
         self._block_size = _options.integer("block_size", block_size)
 
@@ -192,7 +196,6 @@ class Cache:
         windows = _options.or_default("window", window, no_windows, _options.integer)
 
         model_id = _options.model_id(model_id)
-        sparse = _sparse.checked("Cache", sparse)
         if prefix_store is not None and not model_id:
             raise ValueError(
                 "Cache: prefix_store needs model_id, so that no other model's keys are taken. "

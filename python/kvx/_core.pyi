@@ -12,6 +12,8 @@ DEFAULT_DEVICE: str
 DEFAULT_MAX_ROLLBACK: int
 DEFAULT_PLAN_QUERIES: int
 SPARSE_DEFAULTS: dict[str, Any]
+SKETCH_DEFAULTS: dict[str, Any]
+SKETCH_TOKENS: int
 MAX_LAYERS: int
 ANCHORS: tuple[str, ...]
 RETRIEVALS: tuple[str, ...]
@@ -101,6 +103,7 @@ class SparseOptions:
         layer_step: int,
         token_step: int,
         layer_offset: int,
+        threshold: float,
     ) -> None: ...
 
 def note_queries(batch: Batch, layer: int, q: object, /) -> None: ...
@@ -140,6 +143,7 @@ class Sequence(_Edits):
     def clear_importance(self, layer: int | None, /) -> None: ...
     def rebuild_anchors(self, layer: int | None, /) -> None: ...
     def chosen_blocks(self, layer: int, /) -> Array | None: ...
+    def tokens_read(self, layer: int, /) -> Array | None: ...
     def read_codes(
         self, layer: int, start: int, stop: int | None, /
     ) -> tuple[Array, Array, Array | None, Array | None]: ...

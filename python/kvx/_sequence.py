@@ -525,6 +525,22 @@ class Sequence:
         """
         return self._native.chosen_blocks(layer)
 
+    def tokens_read(self, layer: int) -> Array | None:
+        """Tell how many tokens the layer's latest step with sketches read.
+
+        Args:
+            layer: The layer's index.
+
+        Returns:
+            int64 [kv_heads]. A head that ran dense has the layer's length. None before the first
+            such step.
+
+        Raises:
+            ValueError: The cache has no sketches, or the layer has a window.
+            IndexError: There is no such layer.
+        """
+        return self._native.tokens_read(layer)
+
     def retained_mass(
         self, layer: int, q: Tensor, *, blocks: Indices = None, **options: Any
     ) -> npt.NDArray[np.float32]:

@@ -14,6 +14,11 @@ from support.tiny_models import CONFIGS, assert_same_generation, prompt, tiny
 TOKENS = prompt(length=150)["input_ids"]
 SPARSE = {"sparse": kvx.Sparse(pick_tokens=16, init_tokens=4, local_tokens=16), "block_size": 4}
 
+SKETCH = {
+    "sparse": kvx.Sparse("sketch", threshold=4, pick_tokens=4, local_tokens=16),
+    "block_size": 16,
+}
+
 
 @torch.no_grad()
 def logits(model, chunks, **options):
@@ -43,7 +48,9 @@ def test_a_budget_that_covers_everything_changes_no_token(name):
     assert_same_generation(model, cache, **prompt())
 
 
-@pytest.mark.parametrize("options", [SPARSE, {"format": "int4"}], ids=["sparse", "int4"])
+@pytest.mark.parametrize(
+    "options", [SPARSE, SKETCH, {"format": "int4"}], ids=["sparse", "sketch", "int4"]
+)
 def test_mlx_and_transformers_approximate_alike(options, tmp_path):
     model = tiny("llama")
     model.save_pretrained(tmp_path)
@@ -84,6 +91,24 @@ def test_a_padded_batch_is_refused_where_padding_would_count():
         return model.generate(**inputs, cache=cache, max_new_tokens=9)[:, -9:].tolist()
 
     assert answer(batch)[1] == answer({name: x[1:2, 3:] for name, x in batch.items()})[0]
+
+
+@torch.no_grad()
+def test_the_sketch_takes_a_padded_batch():
+    model = tiny("llama")
+    padded = torch.cat([torch.zeros(1, 32, dtype=torch.long), TOKENS[:, :118]], 1)
+    tokens, mask = torch.cat([TOKENS, padded]), torch.ones(2, 150, dtype=torch.long)
+    mask[1, :32] = 0
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    cache = kvx.transformers.Cache(model.config, **SKETCH)
+    for part in slice(0, 149), slice(149, 150):
+        inputs = {"attention_mask": mask[:, : part.stop], "position_ids": positions[:, part]}
+        found = model(tokens[:, part], **inputs, cache=cache).logits[:, -1]
+
+    dense = logits(model, 150)
+    for row, length in enumerate([150, 118]):
+        alone = logits(model, [length - 1] + [1] * (151 - length), **SKETCH)[length - 1]
+        assert (found[row] - alone).abs().max() < 0.05 * (alone - dense[length - 1]).abs().max()
 
 
 def test_a_model_that_cannot_be_fused_refuses_sparse():

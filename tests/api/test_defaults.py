@@ -19,6 +19,7 @@ SPARSE = {
     "token_step": 1,
     "layer_offset": 0,
 }
+SKETCH = {"threshold": 0.8, "pick_tokens": 32, "init_tokens": 4, "local_tokens": 32}
 
 
 def default_of(function, name):
@@ -47,6 +48,11 @@ def test_the_sparse_defaults():
     assert {name: getattr(kvx.Sparse(), name) for name in SPARSE} == SPARSE
     for name in "pick_tokens", "init_tokens", "local_tokens", "anchor_samples":
         assert re.search(rf"{name}: .*; {SPARSE[name]} by default", kvx.Sparse.__doc__)
+
+
+def test_the_sketch_defaults():
+    assert {name: getattr(kvx.Sparse("sketch"), name) for name in SKETCH} == SKETCH
+    assert kvx.Cache(1, 1, 32, sparse=kvx.Sparse("sketch")).block_size == 64
 
 
 @pytest.mark.parametrize(

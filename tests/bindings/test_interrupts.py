@@ -22,6 +22,7 @@ CACHES = {
     "window": {"window": 2000, "sink_tokens": 4, "max_rollback": 8},
     "int4 window": {"format": "int4", "window": 2000},
     "sparse": {"sparse": SPARSE},
+    "sketch": {"sparse": kvx.Sparse("sketch")},
     "spilled": {"memory_limit": 100_000},
     "spilled window": {"memory_limit": 100_000, "window": 2000},
 }

@@ -8,6 +8,7 @@ endfunction()
 
 kvx_add_c_tests(kvx_c_tests main.c host_test.c misuse_test.c ops_test.c sequence_test.c)
 kvx_add_c_tests(kvx_c_runtime_tests runtime_test.c)
+kvx_add_c_tests(kvx_c_sketch_tests sketch_test.c)
 if(KVX_METAL)
   kvx_add_c_tests(kvx_c_metal_tests metal_test.c)
 endif()

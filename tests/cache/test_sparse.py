@@ -284,6 +284,16 @@ def test_a_planted_key_is_found_and_holds_the_mass(tmp_path):
     assert_anchors_are_right(cache, seq)
 
 
+def test_only_the_cpu_takes_the_sketch(device):
+    if device == "cpu":
+        assert filled(200, sparse=kvx.Sparse("sketch"))[1].tokens_read(0) is None
+        return
+    with pytest.raises(
+        ValueError, match=r"'sketch' runs only on the CPU .* device is '(cuda|metal)"
+    ):
+        filled(0, sparse=kvx.Sparse("sketch"))
+
+
 def test_mistakes():
     (_, seq), (_, dense), q = sparse_cache(), filled(20), normal(0, 1, 4, 32)
     _, mixed = sparse_cache(layers=2, window=[8, None])

@@ -103,6 +103,8 @@ def test_sizes_are_binary():
         (["Hi", "--max-new-tokens", "0"], "'0' must be a whole number, 1 or more"),
         (["Hi", "--sparse", "4096"], "anchor is '4096'. Choose one of quest"),
         (["Hi", "--sparse", "quest:4k,speed=9"], "'speed' is none of"),
+        (["Hi", "--sparse", "sketch:4096"], "must be a threshold under 100"),
+        (["Hi", "--sparse", "sketch,format=kv4", "--format", "int8"], "Drop one"),
         (["Hi", "--exact-tokens", "4"], "must be two counts"),
         (["Hi", "--device", "tpu"], "device 'tpu' is unknown"),
         (["Hi", "--model", ".", "--framework", "mlx"], "cannot load the model"),
@@ -234,6 +236,20 @@ def test_generate_with_int4_values_and_a_sparse_budget(generate):
     options = "--format", "int8/INT4", "--sparse", "quest:128,retrieval=q_head", "--block-size", 4
     status, out, err = generate(*common, *options, "--exact-tokens", "2, 8")
     assert (status, out) == (0, " 200 201 202 203 204\n") and "in int8/int4" in err
+
+
+def test_the_sketch_in_generate_and_quality(generate, capfd):
+    folder = model_folder(GPT2)
+    common = " ".join(map(str, range(400))), "--model", folder, "--max-new-tokens", 3
+    status, out, _ = generate(*common, "--sparse", "Sketch:0.5", "--format", "int8")
+    assert (status, out) == (0, " 400 401 402\n")
+
+    settings = "--sparse", "sketch:2", "quest:160", "--block-size=16", "--steps=8", "--json"
+    text = "--text", str(ROOT / "README.md"), "--tokens=768", "--windows=1"
+    assert main(["quality", "--model", folder, *text, *settings]) == 0
+    sketch, quest = json.loads(capfd.readouterr().out)["results"][-2:]
+    assert 0 < sketch["recall_kl"] < quest["recall_kl"]
+    assert sketch["bytes_per_token"] < quest["bytes_per_token"] / 2
 
 
 def test_quality(capfd, tmp_path):

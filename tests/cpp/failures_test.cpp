@@ -287,6 +287,40 @@ TEST(a_steady_decode_step_allocates_nothing) {
   }
 }
 
+TEST(a_step_by_sketches_survives_each_failed_allocation_and_then_needs_none) {
+  Floats x(1000, 2, 32, 1), q(1, 2, 32, 2), expected(1, 2, 32, 3), result(1, 2, 32, 3);
+  for (float& number : q.values) number *= 4;
+  const kvx::Tensor token = q.tensor();
+  for (int64_t n = -1;; ++n) {
+    kvx::Cache cache({.layers = {{2, {32, kvx::Format::kInt8}, {32, kvx::Format::kInt8}}},
+                      .block_size = 64,
+                      .sparse = kvx::SparseOptions::sketch()});
+    cache.reserve(1100);
+    kvx::Sequence sequence = cache.sequence();
+    sequence.append(0, x.tensor(), x.tensor());
+    const kvx::Tensor out = n < 0 ? expected.tensor() : result.tensor();
+    const auto decode = [&] { sequence.attend(0, token, {.k = &token, .v = &token, .out = &out}); };
+    bool threw = false;
+    allowed = n;
+    try {
+      decode();
+    } catch (const std::exception&) {
+      threw = true;
+    }
+    const bool reached = allowed.exchange(-1) < 0;
+    system_is_full = false;
+    if (threw) decode();
+    CHECK(sequence.length() == 1001 && (n < 0 || result.values == expected.values), n);
+    if (reached) continue;
+
+    CHECK(*reinterpret_cast<int64_t*>(sequence.tokens_read(0)->bytes()) < 500, "it was dense");
+    const int64_t before = allocations;
+    for (int i = 0; i < 20; ++i) decode();
+    CHECK(n > 0 && allocations == before, allocations - before);
+    return;
+  }
+}
+
 TEST(the_c_abi_reports_each_failed_allocation_and_decodes_with_none) {
   const kvx_layer_options layer = kvx_layer_defaults(2, 32);
   kvx_cache_options options = kvx_cache_defaults(1, &layer);

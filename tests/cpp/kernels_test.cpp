@@ -255,3 +255,47 @@ TEST(every_instruction_set_chooses_and_weighs_the_same) {
     });
   }
 }
+
+// The same for sketches. Their products are whole numbers, so only a token at the bar may differ.
+TEST(every_instruction_set_picks_by_sketches_alike) {
+  const Case cases[] = {{1500, 1, 1, 64, 32, false},
+                        {1500, 1, 3, 40, 96, true},
+                        {1500, 1, 4, 128, 128, false},
+                        {1500, 1, 6, 256, 64, true}};
+  kvx::SparseOptions sparse = kvx::SparseOptions::sketch();
+  sparse.rule.threshold = 10;
+  for (const Format format : {Format::kFloat16, Format::kInt8, Format::kKv4}) {
+    for (const Case& c : cases) {
+      Floats q(1, c.group, c.dim, 1), k(c.tokens, 1, c.dim, 2), v(c.tokens, 1, c.value_dim, 3);
+      for (float& number : q.values) number *= 4;
+      const kvx::AttendOptions capped{.softcap = 20, .alibi = 60};
+      std::vector<test::Row> first_out;
+      int64_t first_count = 0;
+      for_each_isa([&](std::string_view isa) {
+        kvx::Cache cache({.layers = {{1, {c.dim, format}, {c.value_dim, format}}},
+                          .block_size = c.options ? 80 : 64,
+                          .sparse = sparse,
+                          .precision = Precision::kExact});
+        kvx::Sequence sequence = cache.sequence();
+        sequence.append(0, k.tensor(), v.tensor());
+        const auto out = test::rows_of(
+            sequence.attend(0, q.tensor(), c.options ? capped : kvx::AttendOptions{}).out);
+        const int64_t count = *reinterpret_cast<int64_t*>(sequence.tokens_read(0)->bytes());
+        if (first_out.empty()) {
+          first_out = out;
+          first_count = count;
+        }
+        CHECK(count < c.tokens / 2 && std::abs(count - first_count) <= 1, isa, " dim ", c.dim, ": ",
+              count, " for ", first_count);
+        // A token at the bar has a weight of 10 / 1500, and values of up to 3.
+        const double tolerance = count == first_count ? 2e-3 : 0.02;
+        for (int i = 0; i < c.group * c.value_dim; ++i) {
+          const double difference =
+              out[i / c.value_dim][i % c.value_dim] - first_out[i / c.value_dim][i % c.value_dim];
+          CHECK(std::abs(difference) < tolerance, isa, " ", kvx::format_name(format), " dim ",
+                c.dim, ": ", difference);
+        }
+      });
+    }
+  }
+}

@@ -28,8 +28,9 @@ def test_the_c_abi(native):
     assert run(native / "kvx_c_tests") == f"ok, kvx {kvx.__version__}\n"
 
 
-def test_what_the_c_abi_has_for_runtimes(native):
-    assert run(native / "kvx_c_runtime_tests") == "ok\n"
+@pytest.mark.parametrize("program", ["runtime", "sketch"])
+def test_what_the_c_abi_has_for_runtimes_and_sketches(native, program):
+    assert run(native / f"kvx_c_{program}_tests") == "ok\n"
 
 
 @pytest.mark.parametrize("program", ["first_release", "struct_size", "added_field"])

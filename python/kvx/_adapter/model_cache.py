@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import _core
 from .._cache import Cache
+from .._sparse import is_sketch
 from .host import Host
 from .layout import ModelLayout
 
@@ -20,7 +21,7 @@ class ModelCache:
         cache: The `kvx.Cache`.
         options: The user's options, without the defaults that the layout gives.
         adds_window: Whether the user gave a window. The model and its masks know nothing of it.
-        is_sparse: Whether a single query attends to only some blocks.
+        is_sparse: Whether a single query attends to only some tokens.
         has_exact_tokens: Whether a query sees the last tokens before it unquantized.
         needs_query_positions: Whether the result depends on which token a query belongs to.
         padding_conflicts: For each option that favours a sequence's first tokens, and so would
@@ -48,7 +49,8 @@ class ModelCache:
             self.padding_conflicts.append("leave out sink_tokens")
         if exact_first:
             self.padding_conflicts.append(f"pass exact_tokens=(0, {exact_last})")
-        if self.is_sparse:
+        # The sketch finds the first tokens by the mask.
+        if self.is_sparse and not is_sketch(self.cache._shared.sparse):
             self.padding_conflicts.append("leave out sparse")
 
     @property

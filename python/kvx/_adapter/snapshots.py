@@ -51,6 +51,8 @@ def with_saved_formats(path: Path, options: Options) -> Options:
     exact_tokens = _saved_exact_tokens(metadata)
     if exact_tokens is not None:
         completed.setdefault("exact_tokens", exact_tokens)
-    if "cohort_tokens" in metadata:
-        completed.setdefault("block_size", _parse_count(metadata["cohort_tokens"]))
+    # Any default block size suits full cohorts, and that of the sketch is larger than theirs.
+    cohort_tokens = metadata.get("cohort_tokens")
+    if cohort_tokens not in (None, str(_core.default_block_size("kv4"))):
+        completed.setdefault("block_size", _parse_count(cohort_tokens))
     return completed

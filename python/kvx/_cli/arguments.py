@@ -52,19 +52,35 @@ def formats(text: str) -> Setting:
 
 
 def sparse(text: str) -> Setting:
-    """ANCHOR:BUDGET, and then any of Sparse's arguments, as in quest:4k,retrieval=layer."""
+    """sketch[:THRESHOLD] or ANCHOR:BUDGET, and then any of Sparse's arguments, or a format.
+
+    As in sketch,format=kv4 or quest:4k,retrieval=layer.
+    """
     # A comma before a digit belongs to a number, as in quest:4,096.
     first, *assignments = re.split(r",\s*(?=[a-zA-Z])", text.strip())
-    anchor, _, budget = first.partition(":")
+    anchor, _, amount = first.partition(":")
     settings: dict[str, Any] = {"anchor": anchor}
-    if budget:
-        settings |= _divide_budget(count(budget))
+    if amount and anchor.strip().lower() == "sketch":
+        settings["threshold"] = _threshold(amount)
+    elif amount:
+        settings |= _divide_budget(count(amount))
     settings.update(map(_sparse_option, assignments))
+    options = formats(settings.pop("format")).options if "format" in settings else {}
     try:
         rule = Sparse(**settings)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{error} Write it as in quest:4096") from None
-    return Setting(text.strip(), {"sparse": rule})
+        raise argparse.ArgumentTypeError(f"{error} Write it as in sketch or quest:4096") from None
+    return Setting(text.strip(), options | {"sparse": rule})
+
+
+def _threshold(text: str) -> float:
+    # A larger number is a budget, as the other anchors take in this place.
+    most = 100
+    if re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)(e-?\d+)?\s*", text.lower()) and float(text) < most:
+        return float(text)
+    raise argparse.ArgumentTypeError(
+        f"{text!r} must be a threshold under {most}, as in sketch:0.8. The sketch has no budget"
+    )
 
 
 def _divide_budget(tokens: int) -> dict[str, int]:
@@ -73,12 +89,14 @@ def _divide_budget(tokens: int) -> dict[str, int]:
     return {"pick_tokens": tokens - first - last, "init_tokens": first, "local_tokens": last}
 
 
-def _sparse_option(assignment: str) -> tuple[str, str | int]:
+def _sparse_option(assignment: str) -> tuple[str, str | float]:
     name, _, value = (part.strip().lower() for part in assignment.partition("="))
-    if name not in DEFAULTS:
-        raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(DEFAULTS)}")
-    if name in CHOICES:
+    if name in CHOICES or name == "format":
         return name, value
+    if name not in DEFAULTS:
+        raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(DEFAULTS)}, format")
+    if name == "threshold":
+        return name, _threshold(value)
     if value == "0":
         return name, 0
     return name, count(value)
@@ -110,7 +128,12 @@ def add_block_options(parser: argparse.ArgumentParser) -> None:
         metavar="FIRST,LAST",
         help="that each query sees unquantized (default: 4,32 with kv4 or int4)",
     )
-    parser.add_argument("--block-size", type=count, metavar="N", help="default: 16, or 32 with kv4")
+    parser.add_argument(
+        "--block-size",
+        type=count,
+        metavar="N",
+        help="default: 16, 32 with kv4, or 64 with the sketch",
+    )
 
 
 def _precision(name: str) -> str:
@@ -121,7 +144,7 @@ def _precision(name: str) -> str:
 
 
 def add_precision(
-    parser: argparse.ArgumentParser, default_text: str = "fast with kv4, else exact"
+    parser: argparse.ArgumentParser, default_text: str = "fast with kv4 or the sketch, else exact"
 ) -> None:
     parser.add_argument(
         "--precision",

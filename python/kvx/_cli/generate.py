@@ -31,8 +31,8 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--sparse",
         type=arguments.sparse,
-        metavar="ANCHOR:BUDGET",
-        help="decode from that many tokens, as in quest:4096",
+        metavar="sketch|ANCHOR:BUDGET",
+        help="decode from the tokens that matter (sketch), or from so many, as in quest:4096",
     )
     arguments.add_block_options(parser)
     arguments.add_precision(parser)
@@ -90,6 +90,10 @@ def _prompt(options: argparse.Namespace) -> str:
 def _cache_options(options: argparse.Namespace) -> dict[str, Any]:
     names = "device", "memory_limit", "spill_dir", "exact_tokens", "block_size", "precision"
     cache_options = {name: getattr(options, name) for name in names}
+    if options.format and options.sparse and "key_format" in options.sparse.options:
+        raise UserError(
+            f"--format is given, and --sparse {options.sparse.name} has one too. Drop one."
+        )
     for setting in options.format, options.sparse:
         if setting is not None:
             cache_options |= setting.options

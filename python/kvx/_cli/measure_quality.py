@@ -17,6 +17,7 @@ import transformers
 from tqdm import tqdm
 
 from .. import _core
+from .._sparse import is_sketch
 from . import arguments, models
 from .arguments import Setting
 from .errors import UserError, as_user_errors
@@ -25,6 +26,8 @@ from .quality import DEFAULT_FORMATS, Result
 CHUNK = 256  # the tokens whose logits exist at once
 MIN_TOKENS = 64
 DEFAULT_TOKENS = 1024
+DEFAULT_SKETCH_TOKENS = 4096
+DEFAULT_SKETCH_FORMAT = "int8"
 MAX_CHARACTERS_PER_TOKEN = 32
 # The formats that --scales calibrates, and the code that a head's greatest magnitude gets in each.
 GREATEST_CODES = {"int8": 127, "fp8": 448}
@@ -70,6 +73,8 @@ class Contender:
             "precision": options.precision,
             **setting.options,
         }
+        if is_sketch(setting.options.get("sparse")):
+            self.cache_options["format"] = DEFAULT_SKETCH_FORMAT  # A setting's own comes first.
         self.is_sparse = "sparse" in setting.options
         self.text = Tally()
         self.recall = Tally()
@@ -198,7 +203,8 @@ def _window_length(options: argparse.Namespace, context: int | None) -> int:
     budget = max((x.pick_tokens + x.init_tokens + x.local_tokens for x in rules), default=0)
     tokens: int | None = options.tokens
     if tokens is None:
-        tokens = max(DEFAULT_TOKENS, 4 * budget)
+        least = DEFAULT_SKETCH_TOKENS if any(map(is_sketch, rules)) else DEFAULT_TOKENS
+        tokens = max(least, 4 * budget)
         if context:
             tokens = min(tokens, context)
     if tokens < MIN_TOKENS or (context and tokens > context):

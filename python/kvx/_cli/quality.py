@@ -54,8 +54,8 @@ def add_command(commands: Any) -> None:
         nargs="+",
         action="extend",
         default=[],
-        metavar="ANCHOR:BUDGET",
-        help="as in quest:1024, with an unquantized cache",
+        metavar="sketch|ANCHOR:BUDGET",
+        help="sketch has int8 rows and quest:1024 unquantized ones, unless as in sketch,format=kv4",
     )
     arguments.add_block_options(parser)
     arguments.add_precision(parser)
@@ -63,7 +63,7 @@ def add_command(commands: Any) -> None:
         "--tokens",
         type=arguments.count,
         metavar="N",
-        help="in a window of the text (default: 1,024, or 4 times the largest budget)",
+        help="in a window of the text (default: 1,024, 4,096 with sketch, or 4 times a budget)",
     )
     arguments.add_count(parser, "--windows", 2)
     arguments.add_count(parser, "--steps", 128, "a sparse setting decodes a window's last N tokens")

@@ -6,6 +6,31 @@
 #include "base/host_tensor.h"
 
 namespace kvx {
+namespace {
+
+// A disk reads through a gap this short sooner than it starts another request.
+constexpr int64_t kBridgedBytes = 16 << 10;
+
+// Reads units of rows ahead in runs, which start and end on multiples of `grid` rows.
+void read_runs_ahead(HostPlane& plane, std::span<const int32_t> units, int64_t unit_rows,
+                     int64_t grid) noexcept {
+  if (plane.row_bytes() == 0) return;
+  const int64_t bridged_rows = kBridgedBytes / plane.row_bytes();
+  int64_t begin = 0;
+  int64_t end = 0;
+  for (const int32_t unit : units) {
+    const int64_t first = unit * unit_rows / grid * grid;
+    if (begin == end || first < begin || first > end + bridged_rows) {
+      plane.read_ahead(begin, end - begin);
+      begin = first;
+      end = first;
+    }
+    end = std::max(end, round_up(unit * unit_rows + unit_rows, grid));
+  }
+  plane.read_ahead(begin, end - begin);
+}
+
+}  // namespace
 
 HostLayer::HostLayer(const LayerLayout& layout, int64_t block_size)
     : layout_(layout), block_size_(block_size) {
@@ -52,11 +77,13 @@ void HostLayer::spill(const std::string& folder, int64_t live_slots) {
   planes_ = std::move(result);
 }
 
-// Only two blocks are sampled. Asking about all would cost more than a step that needs no disk.
-bool HostLayer::is_on_disk(std::span<const int32_t> blocks) const {
-  if (blocks.empty()) return false;
-  for (const size_t sample : {blocks.size() / 4, blocks.size() / 2}) {
-    if (!planes_[kKeys].is_resident(blocks[sample] * block_size_)) return true;
+// Only a few units are sampled. Asking about all would cost more than a step that needs no disk.
+bool HostLayer::is_on_disk(std::span<const int32_t> units, int64_t unit_slots) const {
+  // Single tokens differ more from one step to the next than blocks do.
+  const size_t samples = std::min<size_t>(unit_slots == 1 ? 16 : 2, units.size());
+  for (size_t i = 1; i <= samples; ++i) {
+    const int64_t slot = units[units.size() * i / (samples + 1)] * unit_slots;
+    if (!planes_[i % 2 ? kKeys : kValues].is_resident(slot)) return true;
   }
   return false;
 }
@@ -64,16 +91,22 @@ bool HostLayer::is_on_disk(std::span<const int32_t> blocks) const {
 // Left to itself, the system reads far around each fault, and serves one fault at a time. That
 // suits a dense step, but not a sparse one.
 void HostLayer::prefetch_spilled(const AttendJob& job) noexcept {
-  if (!planes_[kKeys].is_spilled()) return;
+  if (!is_spilled() || job.segments.empty()) return;
   const bool is_sparse = std::ranges::all_of(job.segments, &Segment::chosen);
   for (HostPlane& plane : token_planes()) plane.expect_random_reads(is_sparse);
   for (const Segment& segment : job.segments) {
     if (!segment.chosen) continue;
-    const std::span blocks(segment.blocks, ceil_div(segment.end, block_size_));
-    if (!is_on_disk(blocks)) continue;
-    for (const int32_t block : blocks) {
-      for (HostPlane& plane : token_planes()) plane.read_ahead(block * block_size_, block_size_);
-    }
+    prefetch_spilled(std::span(segment.blocks, ceil_div(segment.end, block_size_)), block_size_);
+  }
+}
+
+void HostLayer::prefetch_spilled(std::span<const int32_t> units, int64_t unit_slots) noexcept {
+  if (!is_spilled() || !is_on_disk(units, unit_slots)) return;
+  for (int index = 0; index < kPlanes; ++index) {
+    // A centred row lies all over its cohort's record.
+    const RowLayout& rows = index == kKeys ? layout_.keys : layout_.values;
+    const int64_t grid = is_centred_plane(layout_, index) ? rows.cohorts.tokens : 1;
+    read_runs_ahead(planes_[index], units, unit_slots, grid);
   }
 }
 

@@ -25,7 +25,10 @@ class HostLayer {
   void reserve_addresses(int64_t slots, int64_t live_slots) noexcept;
   void discard(int64_t first_slot, int64_t slots) noexcept;
   void spill(const std::string& folder, int64_t live_slots);
+  bool is_spilled() const { return planes_[kKeys].is_spilled(); }
   void prefetch_spilled(const AttendJob& job) noexcept;
+  // Has the disk read these units of `unit_slots` slots each, if the layer has spilled.
+  void prefetch_spilled(std::span<const int32_t> units, int64_t unit_slots) noexcept;
   void clear() noexcept;
   // Moves only importance and anchors. Codes and scales are left to the manager's own kernels.
   void move_summaries(std::span<const SlotMove> moves) noexcept;
@@ -38,7 +41,7 @@ class HostLayer {
  private:
   int64_t rows(int index, int64_t slots) const { return plane_rows(index, slots, block_size_); }
   std::span<HostPlane, kPlanes> token_planes() { return std::span(planes_).first<kPlanes>(); }
-  bool is_on_disk(std::span<const int32_t> blocks) const;
+  bool is_on_disk(std::span<const int32_t> units, int64_t unit_slots) const;
 
   LayerLayout layout_;
   int64_t block_size_;

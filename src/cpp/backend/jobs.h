@@ -2,12 +2,14 @@
 // before a back end gets them.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 
 #include "backend/attention_rule.h"
+#include "backend/sketches.h"
 #include "formats/cohorts.h"
 #include "kvx/options.h"
 
@@ -33,6 +35,10 @@ struct StoredRows {
 
   // The slots of a centred format have no bytes of their own, and only this finds a row.
   Cohorts cohorts = {};
+
+  // Whether these are a view with a block for each slot, through which a task reads one head of
+  // single tokens. Only the CPU makes such.
+  bool is_scattered = false;
 
   // The planes' handles, on a device that has such.
   void* code_buffer = nullptr;
@@ -95,7 +101,8 @@ struct Segment {
   // If the segment's one query sees only some blocks, this says which of the sequence's blocks each
   // entry of `blocks` is, in rising order. `gap` then counts the tokens of all other blocks.
   const int32_t* chosen = nullptr;
-  // The segment is only for these query heads, which share a KV head. A count of 0 means all.
+  // The segment is only for these query heads, which share a KV head or, on the CPU, are all those
+  // of some KV heads. A count of 0 means all.
   int first_query_head = 0;
   int query_heads = 0;
   Frame frame = {};
@@ -149,12 +156,16 @@ struct AttendJob {
   int first_head(const Segment& segment) const {
     return segment.first_query_head / heads_per_kv_head();
   }
-  int heads(const Segment& segment) const { return segment.query_heads ? 1 : keys.heads; }
+  int heads(const Segment& segment) const {
+    return segment.query_heads ? std::max(segment.query_heads / heads_per_kv_head(), 1)
+                               : keys.heads;
+  }
   int first_row(const Segment& segment) const {
     return segment.first_query_head % heads_per_kv_head();
   }
   int64_t rows(const Segment& segment) const {
-    return segment.count * (segment.query_heads ? segment.query_heads : heads_per_kv_head());
+    return segment.count *
+           (segment.query_heads ? segment.query_heads / heads(segment) : heads_per_kv_head());
   }
 };
 
@@ -184,6 +195,10 @@ struct Summaries {
   int64_t block_bytes = 0;
   std::byte* anchors = nullptr;  // [blocks, heads, count, width]
   float* importance = nullptr;   // [slots, heads]
+  // With kSketch, a block's anchors are its sketches, and there is no importance.
+  SketchLayout sketches = {};
+
+  bool are_sketches() const { return kind == Anchor::kSketch; }
 };
 
 // Makes the anchors of full blocks.
@@ -192,6 +207,7 @@ struct SummarizeJob {
   Summaries summaries;
   std::span<const int32_t> blocks;
   Frame frame = {};
+  StoredRows values = {};  // only sketches need them
 };
 
 // Finds the `count` blocks with the best scores for one query, once for each list of heads.
@@ -207,6 +223,23 @@ struct SelectJob {
   int64_t count;
   int32_t* picks;  // places in `candidates`, rising
   int64_t list_stride;
+};
+
+// One KV head's part in a SketchJob.
+struct SketchedHead {
+  // Whether the head's results are left to a dense job. The caller may set it, and the job sets it
+  // for a head that picks too many tokens to gain.
+  bool is_dense;
+  int64_t tokens_read;  // The job sets it for the other heads.
+};
+
+// Runs an attention job for a segment with one query, over the tokens that the sketches pick.
+struct SketchJob {
+  const AttendJob& attention;
+  const Segment& segment;
+  Summaries summaries;
+  const SparseRule& rule;
+  std::span<SketchedHead> heads;
 };
 
 // Adds the weights of an attention job that has run to its tokens' importance.

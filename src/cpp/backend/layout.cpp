@@ -75,7 +75,15 @@ bool needs_exact_copy(const RowLayout& rows, const std::optional<ExactTokens>& a
   return quantizes && asked->first + asked->last > 0;
 }
 
-Summaries summaries_of(const RowLayout& keys, const SparseOptions& sparse, int64_t block_size) {
+Summaries summaries_of(const LayerLayout& layer, const SparseOptions& sparse, int64_t block_size) {
+  const RowLayout& keys = layer.keys;
+  if (sparse.anchor == Anchor::kSketch) {
+    const SketchLayout sketches(block_size, keys.dim, layer.values.dim);
+    return {.kind = sparse.anchor,
+            .count = 1,
+            .block_bytes = keys.heads * sketches.head_bytes(),
+            .sketches = sketches};
+  }
   const int count = sparse.anchor == Anchor::kQuest ? 2 : 1;
   const int width = static_cast<int>(round_up(keys.dim, 32 / count));
   // Two anchors take 16 bits each, as reading them is most of a sparse step.
@@ -107,6 +115,24 @@ void set_cohorts(LayerLayout& layer, int64_t block_size) {
   }
 }
 
+void check_unused_by_sketch(const char* operation, const char* name, int64_t value, int64_t usual) {
+  if (value == usual) return;
+  fail(operation, ": ", name, " is ", value,
+       ", but the anchor 'sketch' has no use for it. Leave it out.");
+}
+
+void check_sketch_rule(const char* operation, const SparseRule& rule) {
+  if (!(rule.threshold >= 0 && rule.threshold <= kMaxThreshold)) {
+    fail(operation, ": threshold is ", rule.threshold, " but must be from 0 to ", kMaxThreshold,
+         ". The default is ", KVX_DEFAULT_THRESHOLD_, ".");
+  }
+  if (rule.retrieval != Retrieval::kKvHead) {
+    fail(operation, ": retrieval must be 'kv_head' with the anchor 'sketch'. Leave it out.");
+  }
+  check_unused_by_sketch(operation, "layer_step", rule.layer_step, KVX_DEFAULT_LAYER_STEP_);
+  check_unused_by_sketch(operation, "token_step", rule.token_step, KVX_DEFAULT_TOKEN_STEP_);
+}
+
 // Checks the options that belong to no one layer.
 void check_cache_options(const CacheOptions& options) {
   const int64_t layers = std::ssize(options.layers);
@@ -123,10 +149,14 @@ void check_cache_options(const CacheOptions& options) {
   }
   if (options.sparse) {
     const SparseOptions& sparse = *options.sparse;
-    constexpr int kLastAnchor = static_cast<int>(Anchor::kDynamic);
+    constexpr int kLastAnchor = static_cast<int>(Anchor::kSketch);
     check_within("Cache", "anchor", static_cast<int>(sparse.anchor), 0, kLastAnchor);
     check_within("Cache", "anchor_samples", sparse.anchor_samples, 1, kMaxAnchorSamples);
-    check_rule("Cache", sparse.rule, layers);
+    if (sparse.anchor == Anchor::kSketch) {
+      check_unused_by_sketch("Cache", "anchor_samples", sparse.anchor_samples,
+                             KVX_DEFAULT_ANCHOR_SAMPLES_);
+    }
+    check_rule("Cache", sparse.anchor, sparse.rule, layers);
   }
 }
 
@@ -138,14 +168,14 @@ LayerLayout layer_layout(const CacheOptions& options, size_t index) {
   layer.keys = row_layout(given.keys, given.kv_heads, index, kKeyNames);
   layer.values = row_layout(given.values, given.kv_heads, index, kValueNames);
   set_cohorts(layer, options.block_size);
-  layer.precision =
-      options.precision.value_or(layer.is_centred() ? Precision::kFast : Precision::kExact);
   if (given.window) check_within("Cache", "window", *given.window, 1, kMaxTokens);
   layer.has_exact_copy = needs_exact_copy(layer.keys, options.exact_tokens) ||
                          needs_exact_copy(layer.values, options.exact_tokens);
   if (options.sparse && !given.window) {
-    layer.summaries = summaries_of(layer.keys, *options.sparse, options.block_size);
+    layer.summaries = summaries_of(layer, *options.sparse, options.block_size);
   }
+  const bool is_fast = layer.is_centred() || layer.summaries.are_sketches();
+  layer.precision = options.precision.value_or(is_fast ? Precision::kFast : Precision::kExact);
   return layer;
 }
 
@@ -193,7 +223,7 @@ Layout::Layout(const CacheOptions& options)
   }
 }
 
-void check_rule(const char* operation, const SparseRule& rule, int64_t layers) {
+void check_rule(const char* operation, Anchor anchor, const SparseRule& rule, int64_t layers) {
   constexpr int kLastRetrieval = static_cast<int>(Retrieval::kQueryHead);
   check_within(operation, "retrieval", static_cast<int>(rule.retrieval), 0, kLastRetrieval);
   check_within(operation, "pick_tokens", rule.pick_tokens, 0, kMaxTokens);
@@ -203,6 +233,11 @@ void check_rule(const char* operation, const SparseRule& rule, int64_t layers) {
   check_within(operation, "token_step", rule.token_step, 1, kMaxTokens);
   const int64_t last_offset = std::min(rule.layer_step, layers) - 1;
   check_within(operation, "layer_offset", rule.layer_offset, 0, last_offset);
+  if (anchor == Anchor::kSketch) return check_sketch_rule(operation, rule);
+  if (rule.threshold != KVX_DEFAULT_THRESHOLD_) {
+    fail(operation, ": threshold is ", rule.threshold,
+         ", but only the anchor 'sketch' has one. Use that anchor, or set pick_tokens instead.");
+  }
   if (rule.pick_tokens + rule.init_tokens + rule.local_tokens == 0) {
     fail(operation, ": pick_tokens, init_tokens and local_tokens are all 0. Raise one of them.");
   }

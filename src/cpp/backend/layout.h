@@ -49,8 +49,9 @@ struct LayerLayout {
   int64_t frame_bytes() const {
     return std::max(keys.cohorts.frame_end(), values.cohorts.frame_end());
   }
+  bool has_importance() const { return summaries.count > 0 && !summaries.are_sketches(); }
   // The bytes that one token takes as importance, as an exact copy, and as codes and scales.
-  int64_t importance_bytes() const { return summaries.count ? keys.heads * sizeof(float) : 0; }
+  int64_t importance_bytes() const { return has_importance() ? keys.heads * sizeof(float) : 0; }
   int64_t exact_bytes() const {
     if (!has_exact_copy) return 0;
     const int64_t key_bytes = info(keys.exact_format()).row_bytes(keys.dim);
@@ -77,6 +78,7 @@ struct Layout {
   explicit Layout(const CacheOptions& options);
   // Returns the bytes that one sequence uses once it has decoded its way to this length.
   double steady_bytes(int64_t tokens) const;
+  bool has_sketches() const { return sparse && sparse->anchor == Anchor::kSketch; }
 
   std::vector<LayerLayout> layers;
   std::vector<LayerGroup> layer_groups;
@@ -93,7 +95,8 @@ struct Layout {
   std::optional<SparseOptions> sparse;
 };
 
-// Throws if a number in the rule is out of range for a cache with so many layers.
-void check_rule(const char* operation, const SparseRule& rule, int64_t layers);
+// Throws if a number in the rule is out of range for a cache with so many layers, or is set though
+// the anchor has no use for it.
+void check_rule(const char* operation, Anchor anchor, const SparseRule& rule, int64_t layers);
 
 }  // namespace kvx

@@ -16,6 +16,7 @@ inline constexpr int64_t kMaxTokens = INT32_MAX;
 inline constexpr int64_t kMaxBlocks = INT32_MAX;
 inline constexpr int64_t kMaxExactTokens = 65536;
 inline constexpr int64_t kMaxAnchorSamples = 256;
+inline constexpr double kMaxThreshold = 1e9;
 inline constexpr int64_t kMaxModelIdBytes = 4096;
 inline constexpr int64_t kMaxHeaderBytes = 16 << 20;  // of a snapshot
 

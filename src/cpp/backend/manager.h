@@ -75,6 +75,8 @@ class KVCacheManager {
   virtual bool supports(const LayerLayout& /*layer*/, std::string& /*reason*/) const {
     return true;
   }
+  // Whether it can make sketches, and has attend_by_sketches.
+  virtual bool supports_sketches() const { return false; }
   // How many blocks to add at least, when planes of this many must grow.
   virtual int64_t spare_blocks(int64_t blocks) const = 0;
   // Throws if the device would refuse work now. Edits ask first, as they cannot be undone.
@@ -152,6 +154,8 @@ class KVCacheManager {
   virtual void summarize(const SummarizeJob& job) = 0;
   // The job's picks are on the host when this returns.
   virtual void select(const SelectJob& job) = 0;
+  // It needs no `prepare`.
+  virtual void attend_by_sketches(int /*layer*/, const SketchJob&) {}
   virtual void add_importance(const ImportanceJob& job) = 0;
   // The default suits planes that the host can address.
   virtual void zero_importance(int layer, int64_t first_slot, int64_t slots) {

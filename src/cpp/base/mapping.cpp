@@ -140,8 +140,12 @@ void Mapping::expect_random_reads(bool on) noexcept {
 }
 
 void Mapping::read_ahead(int64_t offset, int64_t bytes) noexcept {
-  const int64_t into_page = offset % page_size();
-  madvise(data_ + offset - into_page, bytes + into_page, MADV_WILLNEED);
+  // Linux cuts a request off at the device's read-ahead size, which by default is this.
+  constexpr int64_t kMostBytes = 128 << 10;
+  const int64_t end = offset + bytes;
+  for (int64_t at = offset - offset % page_size(); at < end; at += kMostBytes) {
+    madvise(data_ + at, std::min(kMostBytes, end - at), MADV_WILLNEED);
+  }
 }
 
 int64_t system_memory() {

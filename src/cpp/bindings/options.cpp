@@ -29,21 +29,21 @@ void make_encoding(Encoding* self, int64_t dim, std::string_view format,
 void make_sparse_options(SparseOptions* self, std::string_view anchor, std::string_view retrieval,
                          int64_t pick_tokens, int64_t init_tokens, int64_t local_tokens,
                          int64_t anchor_samples, int64_t layer_step, int64_t token_step,
-                         int64_t layer_offset) {
+                         int64_t layer_offset, double threshold) {
   const SparseRule rule{.retrieval = enum_named<Retrieval>(core::kRetrievalNames, retrieval),
                         .pick_tokens = pick_tokens,
                         .init_tokens = init_tokens,
                         .local_tokens = local_tokens,
                         .layer_step = layer_step,
                         .token_step = token_step,
-                        .layer_offset = layer_offset};
+                        .layer_offset = layer_offset,
+                        .threshold = threshold};
   new (self) SparseOptions{.anchor = enum_named<Anchor>(core::kAnchorNames, anchor),
                            .anchor_samples = anchor_samples,
                            .rule = rule};
 }
 
-nb::dict sparse_defaults() {
-  const SparseOptions options;
+nb::dict sparse_defaults(const SparseOptions& options) {
   nb::dict defaults;
   defaults["anchor"] = core::name_of(options.anchor);
   defaults["retrieval"] = core::name_of(options.rule.retrieval);
@@ -54,6 +54,7 @@ nb::dict sparse_defaults() {
   defaults["layer_step"] = options.rule.layer_step;
   defaults["token_step"] = options.rule.token_step;
   defaults["layer_offset"] = options.rule.layer_offset;
+  defaults["threshold"] = options.rule.threshold;
   return defaults;
 }
 
@@ -75,13 +76,15 @@ void bind_options(nb::module_& module) {
   nb::class_<SparseOptions>(module, "SparseOptions")
       .def("__init__", make_sparse_options, nb::kw_only(), "anchor"_a, "retrieval"_a,
            "pick_tokens"_a, "init_tokens"_a, "local_tokens"_a, "anchor_samples"_a, "layer_step"_a,
-           "token_step"_a, "layer_offset"_a);
+           "token_step"_a, "layer_offset"_a, "threshold"_a);
 
   module.attr("DEFAULT_FORMAT") = KVX_DEFAULT_FORMAT_;
   module.attr("DEFAULT_DEVICE") = KVX_DEFAULT_DEVICE_;
   module.attr("DEFAULT_MAX_ROLLBACK") = KVX_DEFAULT_MAX_ROLLBACK_;
   module.attr("DEFAULT_PLAN_QUERIES") = KVX_DEFAULT_PLAN_QUERIES_;
-  module.attr("SPARSE_DEFAULTS") = sparse_defaults();
+  module.attr("SPARSE_DEFAULTS") = sparse_defaults({});
+  module.attr("SKETCH_DEFAULTS") = sparse_defaults(SparseOptions::sketch());
+  module.attr("SKETCH_TOKENS") = kSketchTokens;
   module.attr("MAX_LAYERS") = kMaxLayers;
 
   module.attr("ANCHORS") = name_tuple(core::kAnchorNames);

@@ -147,11 +147,15 @@ void bind_summaries(nb::class_<Sequence>& type) {
   define_reset("clear_importance", &Sequence::clear_importance);
   define_reset("rebuild_anchors", &Sequence::rebuild_anchors);
 
-  define(type, "chosen_blocks", [](Sequence& self, Object layer) {
-    const Call call("chosen_blocks", device_of(self));
-    const int64_t layer_index = call.integer("layer", layer);
-    return to_python(call.run([&] { return self.chosen_blocks(layer_index); }));
-  });
+  const auto define_report = [&](const char* name, auto report) {
+    define(type, name, [=](Sequence& self, Object layer) {
+      const Call call(name, device_of(self));
+      const int64_t layer_index = call.integer("layer", layer);
+      return to_python(call.run([&] { return (self.*report)(layer_index); }));
+    });
+  };
+  define_report("chosen_blocks", &Sequence::chosen_blocks);
+  define_report("tokens_read", &Sequence::tokens_read);
 }
 
 // Once Python exits, as after Ctrl-C, nobody can read what the queued calls would compute.

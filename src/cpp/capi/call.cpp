@@ -99,7 +99,8 @@ SparseOptions Call::sparse(const kvx_sparse_options* given) const {
                    .local_tokens = fields.local_tokens,
                    .layer_step = fields.layer_step,
                    .token_step = fields.token_step,
-                   .layer_offset = fields.layer_offset}};
+                   .layer_offset = fields.layer_offset,
+                   .threshold = fields.threshold}};
 }
 
 void Call::export_tensors(std::span<kvx_tensor** const> results,

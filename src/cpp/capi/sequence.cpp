@@ -190,3 +190,10 @@ kvx_status kvx_sequence_chosen_blocks(kvx_sequence* sequence, int64_t layer, kvx
                         [&] { return tensor_list(call.object(sequence)->chosen_blocks(layer)); });
   });
 }
+
+kvx_status kvx_sequence_tokens_read(kvx_sequence* sequence, int64_t layer, kvx_tensor** counts) {
+  return Call::run(__func__, [&](const Call& call) {
+    call.return_tensors({counts},
+                        [&] { return tensor_list(call.object(sequence)->tokens_read(layer)); });
+  });
+}

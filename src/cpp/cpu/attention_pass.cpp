@@ -41,8 +41,8 @@ int parts_for(const AttendJob& job, const Segment& segment, int64_t tokens) {
   const int64_t least_tokens = is_fast ? 2 * kLeastPartTokens : kLeastPartTokens;
   int64_t parts = std::max(kFewParts, tokens / (is_fast ? 4 * least_tokens : 2 * least_tokens));
   parts = std::min(parts, tokens / least_tokens);
-  // Segments of one head come in numbers, which spreads them over the threads already.
-  if (segment.query_heads) parts /= 4;
+  // The chosen blocks of single heads come in numbers, which spreads them over the threads already.
+  if (segment.query_heads && segment.chosen) parts /= 4;
   const int64_t part_floats =
       job.rows(segment) * job.heads(segment) * PartialLayout(job.values.dim).stride;
   parts = std::min(parts, kSegmentPartialFloats / part_floats);

@@ -8,6 +8,7 @@
 #include "backend/jobs.h"
 #include "backend/limits.h"
 #include "base/interruption.h"
+#include "cpu/estimates.h"
 
 namespace kvx::cpu {
 
@@ -69,6 +70,11 @@ struct Kernels {
   // floats of scratch that it needs, and with no scratch does nothing else.
   int64_t (*weigh_tokens)(const AttendJob& job, const Task& task, const TensorRows& lse,
                           float* scratch, float* totals);
+
+  // See kernels/sketch. The first returns its floats of scratch as `attend` does.
+  int64_t (*estimate)(const SketchTask& task, float* scratch, float* log_totals);
+  void (*rate_tokens)(const Estimates& estimates, int64_t tile, float* ratings);
+  void (*pick)(const SketchTask& task, float bar, float* tails);
 };
 
 // The builds that this CPU can run, fastest first.

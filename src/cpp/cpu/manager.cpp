@@ -33,6 +33,11 @@ void CpuKVCacheManager::populate(std::span<const int> layers, int64_t first_slot
   for_each_token_plane(layers, threads, [&](HostLayer& layer, int plane) {
     if (!is_requested(interruption)) layer.populate_plane(plane, first_slot, slots);
   });
+  // A step reads a little of each page of sketches, so it gains from huge ones.
+  for (const int index : layers) {
+    HostLayer& layer = layers_[index];
+    if (layer.layout().summaries.are_sketches()) layer.populate_plane(kAnchors, first_slot, slots);
+  }
 }
 
 void CpuKVCacheManager::clear() noexcept {

@@ -7,6 +7,7 @@
 #include "backend/manager.h"
 #include "base/resources.h"
 #include "cpu/attention.h"
+#include "cpu/sketched_attention.h"
 #include "cpu/summaries.h"
 
 namespace kvx::cpu {
@@ -15,6 +16,7 @@ class CpuKVCacheManager final : public KVCacheManager {
  public:
   int64_t memory_size() const override { return system_memory(); }
   int64_t fast_memory_size() const override { return usable_memory(); }
+  bool supports_sketches() const override { return true; }
   // Planes double, since unwritten room takes only address space.
   int64_t spare_blocks(int64_t blocks) const override { return blocks; }
 
@@ -34,11 +36,13 @@ class CpuKVCacheManager final : public KVCacheManager {
   }
   int64_t page_bytes() const override { return page_size(); }
   int64_t workspace_bytes() const override {
-    return attention_.workspace_bytes() + summaries_.workspace_bytes();
+    return attention_.workspace_bytes() + summaries_.workspace_bytes() +
+           sketched_.workspace_bytes();
   }
   void release_workspace() noexcept override {
     attention_ = {};
     summaries_ = {};
+    sketched_ = {};
   }
   void clear() noexcept override;
 
@@ -53,6 +57,9 @@ class CpuKVCacheManager final : public KVCacheManager {
   void attend(const AttendJob& job) override { attention_.run(kernels_, job); }
   void summarize(const SummarizeJob& job) override { summaries_.summarize(job); }
   void select(const SelectJob& job) override { summaries_.select(job); }
+  void attend_by_sketches(int layer, const SketchJob& job) override {
+    sketched_.run(job, layers_[layer]);
+  }
   void add_importance(const ImportanceJob& job) override { summaries_.add_importance(job); }
   void prefetch_spilled(int layer, const AttendJob& job) noexcept override {
     layers_[layer].prefetch_spilled(job);
@@ -68,6 +75,7 @@ class CpuKVCacheManager final : public KVCacheManager {
   std::vector<HostLayer> layers_;
   AttentionRunner attention_;
   SummaryRunner summaries_;
+  SketchedAttention sketched_;
 };
 
 }  // namespace kvx::cpu

@@ -70,13 +70,15 @@ Fields prefix_identity(const Layout& layout) {
   if (!layout.sparse) return fields;
   // A new field of these options does not compile here until it has a place in the text.
   const auto& [anchor, samples, rule] = *layout.sparse;
-  const auto& [retrieval, pick, init, local, layer_step, token_step, layer_offset] = rule;
+  const auto& [retrieval, pick, init, local, layer_step, token_step, layer_offset, threshold] =
+      rule;
   std::string numbers = text(layout.block_size);
   for (const int64_t number :
        {static_cast<int64_t>(anchor), samples, static_cast<int64_t>(retrieval), pick, init, local,
         layer_step, token_step, layer_offset}) {
     numbers += text(" ", number);
   }
+  if (layout.has_sketches()) numbers += text(" ", std::setprecision(17), threshold);
   fields.emplace_back("sparse", numbers);
   return fields;
 }

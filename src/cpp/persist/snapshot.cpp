@@ -120,7 +120,7 @@ SnapshotShape shape_in(const Header& header, const Layout& layout) {
 SnapshotShape shape_of(const core::Contents& contents, const Layout& layout) {
   const int64_t length = contents.tokens.length();
   SnapshotShape shape{length, std::min(contents.tokens.rollback_floor(), length),
-                      layout.sparse.has_value()};
+                      layout.sparse && !layout.has_sketches()};
   if (layout.exact_layers == 0) return shape;
   for (int layer = 0; layer < std::ssize(layout.layers); ++layer) {
     const core::ExactCopy& copy = contents.exact[layer];

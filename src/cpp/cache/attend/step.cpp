@@ -139,6 +139,7 @@ double LayerStep::work_of_attend(const AttendJob& job, const AttendOptions& opti
     if (const Tensor* const blocks = options.blocks) {
       return blocks->shape[blocks->ndim - 1] * layout.block_size;
     }
+    if (layout.has_sketches()) return segment.end;
     const SparseRule& rule = options.sparse ? *options.sparse : layout.sparse->rule;
     const int64_t anchors = segment.end / layout.block_size;
     return anchors + rule.init_tokens + rule.pick_tokens + rule.local_tokens;
@@ -352,6 +353,7 @@ Attention LayerStep::try_attend(const Tensor& q, const AttendOptions& options) {
     if (!exact_job ||
         !manager_.attend_with_copies(job, cache_.exact().manager(layer_), *exact_job)) {
       if (exact_job) memory_.exact_.attend(layer_, *exact_job, job, call.out());
+      if (is_sparse) job.segments = memory_.sparse_.attend_by_sketches(target_.members, job);
       if (!is_plain) manager_.prepare(job);
       manager_.prefetch_spilled(layer_, job);
       manager_.attend(job);

@@ -81,6 +81,10 @@ Storage::Storage(const Layout& layout, const CacheOptions& options)
       spilled_block_bytes_(blocks_.size()),
       promised_blocks_(blocks_.size()),
       loans_(blocks_.size()) {
+  if (layout.has_sketches() && !manager_->supports_sketches()) {
+    fail("Cache: the anchor 'sketch' runs only on the CPU so far, but device is '", options.device,
+         "'. Use device='cpu', or the anchor 'quest'.");
+  }
   int64_t least_bytes = 0;
   for (const LayerLayout& layer : layout.layers) {
     if (std::string reason; !manager_->supports(layer, reason)) fail("Cache: ", reason);

@@ -9,7 +9,8 @@
 namespace kvx::core {
 
 // These are the names that users write, in the order of the enums.
-inline constexpr std::string_view kAnchorNames[] = {"quest", "mean", "max", "fixed", "dynamic"};
+inline constexpr std::string_view kAnchorNames[] = {"quest", "mean",    "max",
+                                                    "fixed", "dynamic", "sketch"};
 inline constexpr std::string_view kRetrievalNames[] = {"layer", "kv_head", "q_head"};
 
 inline std::string_view name_of(Anchor anchor) { return kAnchorNames[static_cast<int>(anchor)]; }

@@ -24,12 +24,27 @@ struct BlockChoice {
   int64_t used_at = 0;    // and when they were last used
 };
 
+// What a KV head's latest steps with sketches came to.
+struct HeadHistory {
+  int64_t tokens_read = 0;
+  int flat_steps = 0;   // how many of them in a row picked too many tokens to gain
+  int dense_steps = 0;  // how many to come will not even look at the sketches
+};
+
+struct SketchHistory {
+  SparseRule rule;                 // of those steps
+  std::vector<HeadHistory> heads;  // none before the first
+};
+
 class SparseState {
  public:
-  explicit SparseState(const Layout& layout) : choices_(layout.sparse ? layout.layers.size() : 0) {}
+  explicit SparseState(const Layout& layout)
+      : choices_(layout.sparse && !layout.has_sketches() ? layout.layers.size() : 0),
+        sketch_histories_(layout.has_sketches() ? layout.layers.size() : 0) {}
 
   // What the layer's latest sparse step saw.
   const BlockChoice& choice(int layer) const { return choices_[layer]; }
+  const SketchHistory& sketch_history(int layer) const { return sketch_histories_[layer]; }
 
   // Whether a caller has written anchors, which then may differ from those of the keys.
   bool has_written_anchors() const { return has_written_anchors_; }
@@ -41,18 +56,26 @@ class SparseState {
       if (choice.used_at > length) choice.lists = 0;
       if (length == 0) choice.blocks = std::vector<int32_t>();
     }
+    if (length > 0) return;
+    for (SketchHistory& history : sketch_histories_) history.heads = std::vector<HeadHistory>();
   }
 
   int64_t heap_bytes() const {
     int64_t bytes = choices_.size() * sizeof(BlockChoice);
     for (const BlockChoice& choice : choices_) bytes += choice.blocks.capacity() * sizeof(int32_t);
+    for (const SketchHistory& history : sketch_histories_) {
+      bytes += sizeof history + history.heads.capacity() * sizeof(HeadHistory);
+    }
     return bytes;
   }
 
  private:
+  friend class SketchStep;
   friend class SparseStep;
 
-  std::vector<BlockChoice> choices_;  // for each layer of a sparse cache
+  // A sparse cache has one of these two, with an entry for each layer.
+  std::vector<BlockChoice> choices_;
+  std::vector<SketchHistory> sketch_histories_;
   bool has_written_anchors_ = false;
 };
 

@@ -35,10 +35,11 @@ bool SparseStep::begin(const Checks& checks, int layer, const AttendOptions& opt
   if (options.dense + options.sparse.has_value() + (options.blocks != nullptr) > 1) {
     fail("attend: blocks and sparse each say which blocks to see. Pass one of them.");
   }
-  if (options.importance || (options.sparse && !layout_.sparse)) {
-    check_has_summaries("attend", layout_, layer);
+  if (options.importance) check_has_block_anchors("attend", layout_, layer);
+  if (options.sparse) {
+    if (!layout_.sparse) check_has_summaries("attend", layout_, layer);
+    check_rule("attend", layout_.sparse->anchor, *options.sparse, std::ssize(layout_.layers));
   }
-  if (options.sparse) check_rule("attend", *options.sparse, std::ssize(layout_.layers));
   layer_ = layer;
   rule_.reset();
   named_.lists = 0;
@@ -193,7 +194,7 @@ std::span<Segment> SparseStep::narrow(Sequences members, const AttendJob& job) {
     const BlockChoice* choice = nullptr;
     if (named_.lists > 0) {
       choice = &named_;
-    } else if (segment.count == 1) {
+    } else if (segment.count == 1 && !uses_sketches()) {
       choice = choose(members[segment.batch]->contents(), job, segment);
     }
     if (choice) {

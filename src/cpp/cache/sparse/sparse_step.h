@@ -7,6 +7,7 @@
 #include "backend/checks.h"
 #include "cache/paging/storage.h"
 #include "cache/sequence_state.h"
+#include "cache/sparse/sketch_step.h"
 
 namespace kvx::core {
 
@@ -14,7 +15,8 @@ namespace kvx::core {
 // `members`.
 class SparseStep {
  public:
-  explicit SparseStep(Storage& storage) : storage_(storage), layout_(storage.layout()) {}
+  explicit SparseStep(Storage& storage)
+      : storage_(storage), layout_(storage.layout()), sketch_(storage) {}
 
   // Checks a call's options, before anything is stored. Returns whether it may skip any block.
   bool begin(const Checks& checks, int layer, const AttendOptions& options, const AttendJob& job,
@@ -22,8 +24,13 @@ class SparseStep {
   // Returns the job's segments, each replaced by one for each list of blocks that its query sees.
   // They are valid until the next call.
   std::span<Segment> narrow(Sequences members, const AttendJob& job);
+  // Runs as much of the narrowed job as goes by sketches, and returns the segments that are left.
+  std::span<const Segment> attend_by_sketches(Sequences members, const AttendJob& job) {
+    return uses_sketches() ? sketch_.attend(members, layer_, *rule_, job) : job.segments;
+  }
 
  private:
+  bool uses_sketches() const { return rule_ && layout_.has_sketches(); }
   void take_named_blocks(const Checks& checks, const Tensor& blocks, const AttendJob& job,
                          bool is_batched);
   const BlockChoice* choose(Contents& contents, const AttendJob& job, const Segment& segment);
@@ -33,6 +40,7 @@ class SparseStep {
 
   Storage& storage_;
   const Layout& layout_;
+  SketchStep sketch_;
   // These describe the present call. It has a rule, or named blocks, or neither.
   int layer_ = 0;
   std::optional<SparseRule> rule_;

@@ -9,8 +9,10 @@
 
 namespace kvx::core {
 
-// Throws unless the layer has anchors and importance.
+// Throws unless the layer has summaries of any kind.
 void check_has_summaries(const char* operation, const Layout& layout, int layer);
+// Throws unless it has importance, and anchors that stand for whole blocks.
+void check_has_block_anchors(const char* operation, const Layout& layout, int layer);
 
 // Makes the anchors of full blocks.
 void summarize_blocks(Storage& storage, int layer, std::span<const int32_t> blocks,

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "backend/checks.h"
+#include "base/message.h"
 #include "base/numbers.h"
 #include "cache/sparse/summaries.h"
 #include "cache/state.h"
@@ -21,7 +22,7 @@ class SummaryAccess {
         checks_{operation, cache_.device().id()},
         layer_(cache_.checked_layer(operation, layer)),
         layout_(cache_.layout().layers[layer_]) {
-    core::check_has_summaries(operation, cache_.layout(), layer_);
+    core::check_has_block_anchors(operation, cache_.layout(), layer_);
   }
 
   Tensor read_importance(int64_t start, std::optional<int64_t> stop) const {
@@ -223,11 +224,29 @@ std::optional<Tensor> Sequence::chosen_blocks(int64_t layer) const {
   return SummaryAccess("chosen_blocks", *state_, layer).chosen_blocks();
 }
 
+std::optional<Tensor> Sequence::tokens_read(int64_t layer) const {
+  const auto lock = state_->enter("tokens_read");
+  const Layout& layout = state_->cache().layout();
+  const int index = state_->cache().checked_layer("tokens_read", layer);
+  if (!layout.has_sketches()) {
+    fail("tokens_read: the cache has no sketches. Build it with the anchor 'sketch', or for",
+         " another anchor call chosen_blocks.");
+  }
+  core::check_has_summaries("tokens_read", layout, index);
+  const std::span heads = state_->contents().sparse.sketch_history(index).heads;
+  if (heads.empty()) return std::nullopt;
+  const Tensor counts = allocate_host({nullptr, kInt64, {std::ssize(heads)}});
+  std::ranges::transform(heads, reinterpret_cast<int64_t*>(counts.bytes()),
+                         &core::HeadHistory::tokens_read);
+  return counts;
+}
+
 void Sequence::clear_importance(std::optional<int64_t> layer) {
   const auto lock = state_->enter("clear_importance");
   core::CacheState& cache = state_->cache();
   const core::PagedTokens& tokens = state_->contents().tokens;
   const std::vector<int> layers = layers_with_summaries("clear_importance", cache, layer);
+  core::check_has_block_anchors("clear_importance", cache.layout(), layers[0]);
   unshare_all("clear_importance", *state_, layers[0]);
   for (const int index : layers) {
     const int64_t length = tokens.length(index);

@@ -22,6 +22,7 @@
 #include "base/portable.h"
 #include "cpu/kernels.h"
 #include "cpu/tile_visibility.h"
+#include "cpu/workspace.h"
 #include "formats/table.h"
 
 #define KVX_PRAGMA(text) _Pragma(#text)

@@ -6,6 +6,8 @@
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/integer/kernel.h"
 #include "cpu/kernels/prefill.h"
+#include "cpu/kernels/sketch/estimate.h"
+#include "cpu/kernels/sketch/pick.h"
 
 namespace kvx::KVX_ISA {
 
@@ -47,6 +49,20 @@ inline int64_t weigh_tokens(const AttendJob& job, const cpu::Task& task, const T
   return arena.used();
 }
 
+[[gnu::noinline]] inline int64_t estimate_with(const SketchLoops& loops,
+                                               const cpu::SketchTask& task, float* scratch,
+                                               float* log_totals) {
+  Arena arena(scratch);
+  EstimateKernel kernel(task, loops, arena);
+  if (scratch) kernel.run(log_totals);
+  return arena.used();
+}
+
+template <const Variant& kVariant>
+int64_t estimate(const cpu::SketchTask& task, float* scratch, float* log_totals) {
+  return estimate_with(kVariant.integers.sketches, task, scratch, log_totals);
+}
+
 template <const Variant& kVariant>
 consteval cpu::Kernels make_kernels(std::string_view name) {
   return {.name = name,
@@ -60,7 +76,10 @@ consteval cpu::Kernels make_kernels(std::string_view name) {
           .summarize = summarize,
           .score_blocks = score_blocks,
           .shortlist = shortlist,
-          .weigh_tokens = weigh_tokens};
+          .weigh_tokens = weigh_tokens,
+          .estimate = estimate<kVariant>,
+          .rate_tokens = rate_tokens,
+          .pick = pick};
 }
 
 }  // namespace kvx::KVX_ISA

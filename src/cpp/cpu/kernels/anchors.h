@@ -1,7 +1,7 @@
 // Making a block's anchors, and scoring blocks by them.
 #pragma once
 
-#include "cpu/kernels/task.h"
+#include "cpu/kernels/sketch/encode.h"
 
 namespace kvx::KVX_ISA {
 
@@ -23,6 +23,7 @@ inline int64_t next_important(const float* importance, int64_t stride, int64_t t
 
 // Makes the anchors of one head of a full block.
 inline void summarize(const SummarizeJob& job, int32_t block, int head) {
+  if (job.summaries.are_sketches()) return make_sketches(job, block, head);
   const StoredRows& keys = job.keys;
   const Summaries& summaries = job.summaries;
   const Segment segment{.blocks = &block, .frame = job.frame};

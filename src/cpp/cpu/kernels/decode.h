@@ -28,7 +28,8 @@ class DecodeKernel : TaskView {
         sum_floats_(bundle_floats(value_codec_, value_groups_)),
         queries_(arena.take(int64_t{task.heads} * bundles_ * query_floats_)),
         sums_(arena.take(int64_t{task.heads} * bundles_ * sum_floats_)),
-        states_(arena.take<State>(task.heads * bundles_)) {}
+        states_(arena.take<State>(task.heads * bundles_)),
+        scattered_(job, task, kTile, arena) {}
 
   // Returns whether any token was hidden from some of the rows that read it.
   bool run(float* partials) {
@@ -59,18 +60,18 @@ class DecodeKernel : TaskView {
   }
 
   // Prepares all bundles, and meanwhile prefetches the first tile, as no tile before it can.
-  void start_all(Range first) const {
+  void start_all(Range first) {
     TileStream keys(job.keys, task, first.begin), values(job.values, task, first.begin);
-    Lookahead lookahead(job, task.heads, task.heads * task.rows);
+    Lookahead lookahead(job, task.heads, task.heads * task.rows, scattered_);
     if (first.end - first.begin >= kTile) {
       keys.advance(kTile);
       values.advance(kTile);
-      lookahead.aim(keys.ahead(), values.ahead());
+      lookahead.aim({first.begin, first.begin + kTile}, keys.ahead(), values.ahead());
     }
     for_bundles([&](const Bundle& rows) { start(rows, lookahead); });
   }
 
-  bool run_tokens(int64_t begin, int64_t end) const {
+  bool run_tokens(int64_t begin, int64_t end) {
     const auto tokens_from = [end](int64_t token) {
       return static_cast<int>(std::clamp<int64_t>(end - token, 0, kTile));
     };
@@ -79,7 +80,8 @@ class DecodeKernel : TaskView {
     values.advance(tokens_from(begin));
     Lookahead lookahead(
         job, task.heads,
-        int64_t{task.heads} * bundles_ * kTile * (key_groups_.count + 1 + value_groups_.count));
+        int64_t{task.heads} * bundles_ * kTile * (key_groups_.count + 1 + value_groups_.count),
+        scattered_);
     bool masked = false;
     const Range all_queries = queries(0, task.rows);
     const Range all_heads = query_heads(0, task.heads);
@@ -87,7 +89,7 @@ class DecodeKernel : TaskView {
       keys.advance(tokens_from(token + kTile));
       values.advance(tokens_from(token + kTile));
       if (tokens_from(token + kTile) > 0) {
-        lookahead.aim(keys.ahead(), values.ahead());
+        lookahead.aim({token + kTile, token + 2 * kTile}, keys.ahead(), values.ahead());
       } else {
         lookahead.stop();
       }
@@ -297,6 +299,7 @@ class DecodeKernel : TaskView {
   float* const queries_;
   float* const sums_;
   State* const states_;
+  ScatteredPrefetch scattered_;
 };
 
 }  // namespace kvx::KVX_ISA

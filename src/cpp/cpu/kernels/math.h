@@ -132,6 +132,12 @@ KVX_INLINE Floats with_sign_of(Floats sign, Floats positive) {
   return (Floats)((Bits)positive | ((Bits)sign & 0x80000000));
 }
 
+// The compiler makes one instruction of this loop.
+KVX_INLINE Floats square_root(Floats x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
 KVX_INLINE Floats saturate(Floats x, float limit) {
   const Floats size = magnitude(x);
   return ((size > limit) & (size < INFINITY)) ? with_sign_of(x, splat(limit)) : x;

@@ -1,7 +1,7 @@
 // How the decode kernel moves through memory: tile by tile, fetching the next while it uses one.
 #pragma once
 
-#include "cpu/kernels/task.h"
+#include "cpu/kernels/scattered.h"
 
 namespace kvx::KVX_ISA {
 
@@ -42,6 +42,7 @@ class TileStream {
       ahead_->slots[t] = walk_.codes() + task_.first_head * stored_.head_stride;
       if (!stored_.has_token_scales()) continue;
       ahead_->scales[t] = walk_.scales() + task_.first_head;
+      if (stored_.is_scattered) continue;
       prefetch(reinterpret_cast<const std::byte*>(ahead_->scales[t]), task_.heads * sizeof(float));
     }
     for (int t = count; t < kTile; ++t) {
@@ -65,17 +66,22 @@ class TileStream {
 class Lookahead {
  public:
   // `work` is what the calls of `pace` for one tile add up to.
-  Lookahead(const AttendJob& job, int heads, int64_t work)
-      : steps_per_token_(ceil_div(std::max(reach(job.keys, heads), reach(job.values, heads)), 64)),
+  Lookahead(const AttendJob& job, int heads, int64_t work, ScatteredPrefetch& scattered)
+      : scattered_(scattered.token_lines() > 0 ? &scattered : nullptr),
+        steps_per_token_(ceil_div(std::max(reach(job.keys, heads), reach(job.values, heads)), 64)),
         keys_(job.keys, heads, steps_per_token_),
         values_(job.values, heads, steps_per_token_),
-        full_rate_(ceil_div(kTile / 2 * steps_per_token_ << kStepBits, work)) {}
+        full_rate_(ceil_div(steps_per_tile() << kStepBits, work)) {}
 
   // Starts on the tiles to prefetch next.
-  void aim(const Tile& keys, const Tile& values) {
-    keys_.aim(keys);
-    values_.aim(values);
-    steps_left_ = steps_per_token_;
+  void aim(Range tokens, const Tile& keys, const Tile& values) {
+    if (scattered_) {
+      scattered_->aim(tokens);
+    } else {
+      keys_.aim(keys);
+      values_.aim(values);
+      steps_left_ = steps_per_token_;
+    }
     rate_ = full_rate_;
     credit_ = 0;
   }
@@ -90,6 +96,7 @@ class Lookahead {
     int64_t steps = credit_ >> kStepBits;
     credit_ &= (1 << kStepBits) - 1;
     while (steps > steps_left_) [[unlikely]] {
+      if (scattered_) return fetch_scattered(steps);
       fetch(steps_left_);
       steps -= std::exchange(steps_left_, steps_per_token_);
       keys_.at += keys_.skip;
@@ -102,6 +109,13 @@ class Lookahead {
  private:
   // credit_ and the rates count steps in fixed point, with this many bits of fraction.
   static constexpr int kStepBits = 16;
+
+  // For scattered tokens, a step is one line.
+  int64_t steps_per_tile() const {
+    return scattered_ ? kTile * scattered_->token_lines() : kTile / 2 * steps_per_token_;
+  }
+
+  [[gnu::noinline]] void fetch_scattered(int64_t steps) { scattered_->fetch(steps); }
 
   KVX_INLINE void fetch(int64_t steps) {
     // The copies stay in registers.
@@ -148,6 +162,7 @@ class Lookahead {
     int64_t second_half = 0;
   };
 
+  ScatteredPrefetch* const scattered_;  // or null, and then it follows the runs
   const int64_t steps_per_token_;
   Runs keys_, values_;
   const int64_t full_rate_;

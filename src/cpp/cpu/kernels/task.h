@@ -5,26 +5,9 @@
 
 namespace kvx::KVX_ISA {
 
+using cpu::Arena;
 using cpu::Cover;
 using cpu::Range;
-
-// Hands out aligned pieces of a worker's scratch memory. Without memory, it only counts.
-class Arena {
- public:
-  explicit Arena(float* memory) : memory_(memory) {}
-
-  template <class Item = float>
-  Item* take(int64_t count) {
-    float* const piece = memory_ ? memory_ + used_ : nullptr;
-    used_ += round_up(count * sizeof(Item), 64) / sizeof(float);
-    return reinterpret_cast<Item*>(piece);
-  }
-  int64_t used() const { return used_; }
-
- private:
-  float* memory_;
-  int64_t used_ = 0;
-};
 
 // Heads and rows are counted from the task's first.
 struct TaskView {

@@ -113,6 +113,9 @@ class KVX_API Sequence {
   // Returns what the layer's latest sparse step saw as int32 [choices, blocks], or nothing if it
   // saw every block.
   std::optional<Tensor> chosen_blocks(int64_t layer) const;
+  // A cache with sketches has only rebuild_anchors of those, and this. It returns how many tokens
+  // each KV head read in the layer's latest sparse step, as int64, or nothing before the first.
+  std::optional<Tensor> tokens_read(int64_t layer) const;
 
   // Drops all tokens but the first `length`.
   void truncate(int64_t length);

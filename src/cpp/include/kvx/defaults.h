@@ -23,6 +23,12 @@
 #define KVX_DEFAULT_LAYER_STEP_ 1
 #define KVX_DEFAULT_TOKEN_STEP_ 1
 
+/* These are the sketch's. Its budgets only say what a step reads at least. */
+#define KVX_DEFAULT_THRESHOLD_ 0.8
+#define KVX_DEFAULT_SKETCH_PICK_TOKENS_ 32
+#define KVX_DEFAULT_SKETCH_INIT_TOKENS_ 4
+#define KVX_DEFAULT_SKETCH_LOCAL_TOKENS_ 32
+
 #define KVX_DEFAULT_PLAN_QUERIES_ 1
 
 #endif

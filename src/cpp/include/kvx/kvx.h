@@ -109,13 +109,21 @@ static inline kvx_layer_options kvx_layer_defaults(int64_t kv_heads, int64_t hea
   return options;
 }
 
-enum { KVX_ANCHOR_QUEST, KVX_ANCHOR_MEAN, KVX_ANCHOR_MAX, KVX_ANCHOR_FIXED, KVX_ANCHOR_DYNAMIC };
+enum {
+  KVX_ANCHOR_QUEST,
+  KVX_ANCHOR_MEAN,
+  KVX_ANCHOR_MAX,
+  KVX_ANCHOR_FIXED,
+  KVX_ANCHOR_DYNAMIC,
+  KVX_ANCHOR_SKETCH
+};
 enum { KVX_RETRIEVAL_LAYER, KVX_RETRIEVAL_KV_HEAD, KVX_RETRIEVAL_QUERY_HEAD };
 
 typedef struct kvx_sparse_options {
   size_t size;
   int64_t anchor, anchor_samples; /* in attention, these two must be the cache's */
   int64_t retrieval, pick_tokens, init_tokens, local_tokens, layer_step, token_step, layer_offset;
+  double threshold; /* for KVX_ANCHOR_SKETCH */
 } kvx_sparse_options;
 
 static inline kvx_sparse_options kvx_sparse_defaults(void) {
@@ -130,6 +138,17 @@ static inline kvx_sparse_options kvx_sparse_defaults(void) {
   options.local_tokens = KVX_DEFAULT_LOCAL_TOKENS_;
   options.layer_step = KVX_DEFAULT_LAYER_STEP_;
   options.token_step = KVX_DEFAULT_TOKEN_STEP_;
+  options.threshold = KVX_DEFAULT_THRESHOLD_;
+  return options;
+}
+
+/* The defaults for KVX_ANCHOR_SKETCH, whose budgets are smaller. It suits a block_size of 64. */
+static inline kvx_sparse_options kvx_sketch_defaults(void) {
+  kvx_sparse_options options = kvx_sparse_defaults();
+  options.anchor = KVX_ANCHOR_SKETCH;
+  options.pick_tokens = KVX_DEFAULT_SKETCH_PICK_TOKENS_;
+  options.init_tokens = KVX_DEFAULT_SKETCH_INIT_TOKENS_;
+  options.local_tokens = KVX_DEFAULT_SKETCH_LOCAL_TOKENS_;
   return options;
 }
 
@@ -274,6 +293,9 @@ KVX_API kvx_status kvx_sequence_rebuild_anchors(kvx_sequence* sequence, int64_t 
 /* `blocks` becomes null if the layer's latest step saw every block. */
 KVX_API kvx_status kvx_sequence_chosen_blocks(kvx_sequence* sequence, int64_t layer,
                                               kvx_tensor** blocks);
+/* This needs sketches. `counts` becomes int64 [KV heads], or null before the layer's first step. */
+KVX_API kvx_status kvx_sequence_tokens_read(kvx_sequence* sequence, int64_t layer,
+                                            kvx_tensor** counts);
 
 /* ---- Snapshots and prefixes ---- */
 

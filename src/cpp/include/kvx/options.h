@@ -69,11 +69,13 @@ enum class Anchor : uint8_t {
   kMax,      // their maximum in each channel
   kFixed,    // the mean of some keys that are evenly spaced
   kDynamic,  // the mean of the most important keys
+  kSketch,   // each key in 2 bits a channel, from which a step picks single tokens. CPU only
 };
 // Which heads share a choice of blocks.
 enum class Retrieval : uint8_t { kLayer, kKvHead, kQueryHead };
 
-// Which blocks a single query sees. The budgets round up to whole blocks.
+// Which blocks a single query sees. The budgets round up to whole blocks, except that with kSketch,
+// pick_tokens is how many tokens a KV head picks at least.
 struct SparseRule {
   Retrieval retrieval = Retrieval{KVX_DEFAULT_RETRIEVAL_};
   // These are the budgets for the blocks that score best, the first blocks and the last full ones.
@@ -85,6 +87,8 @@ struct SparseRule {
   int64_t layer_step = KVX_DEFAULT_LAYER_STEP_;
   int64_t token_step = KVX_DEFAULT_TOKEN_STEP_;
   int64_t layer_offset = 0;
+  // With kSketch, a step picks the tokens whose estimated weight is over threshold / length.
+  double threshold = KVX_DEFAULT_THRESHOLD_;
 
   friend bool operator==(const SparseRule&, const SparseRule&) = default;
 };
@@ -93,11 +97,22 @@ struct SparseOptions {
   Anchor anchor = Anchor{KVX_DEFAULT_ANCHOR_};
   int64_t anchor_samples = KVX_DEFAULT_ANCHOR_SAMPLES_;  // the keys in a fixed or dynamic anchor
   SparseRule rule = {};
+
+  // Returns the defaults for kSketch, whose budgets are smaller.
+  static SparseOptions sketch() {
+    SparseOptions options;
+    options.anchor = Anchor::kSketch;
+    options.rule.pick_tokens = KVX_DEFAULT_SKETCH_PICK_TOKENS_;
+    options.rule.init_tokens = KVX_DEFAULT_SKETCH_INIT_TOKENS_;
+    options.rule.local_tokens = KVX_DEFAULT_SKETCH_LOCAL_TOKENS_;
+    return options;
+  }
 };
 
 struct CacheOptions {
   std::vector<LayerOptions> layers;
-  int64_t block_size = KVX_DEFAULT_BLOCK_SIZE_;  // in tokens; kv4 is smallest at a multiple of 32
+  // In tokens. kv4 is smallest at a multiple of 32, and sketches at one of 64.
+  int64_t block_size = KVX_DEFAULT_BLOCK_SIZE_;
   std::string device = KVX_DEFAULT_DEVICE_;
   std::optional<int64_t> memory_limit = {};  // in bytes
   // A window never hides this many first tokens.
@@ -116,7 +131,7 @@ struct CacheOptions {
   bool spill_to_host = false;
   // On Metal, the cache retains this id<MTLCommandQueue> of the host's, and commits its work to it.
   void* metal_queue = nullptr;
-  // By default, it is kFast in the layers with kv4, and kExact in the others.
+  // By default, it is kFast in the layers with kv4 or sketches, and kExact in the others.
   std::optional<Precision> precision = {};
 };
 

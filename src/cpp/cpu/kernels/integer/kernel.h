@@ -29,6 +29,7 @@ class IntegerKernel : TaskView {
         value_loops_(loops_for(job.values, loops.values)),
         keys_(job.keys, task, key_loops_, arena),
         values_(job.values, task, value_loops_, arena),
+        prefetch_(job, task, kSlab, keys_.prefetch_shares() + values_.prefetch_shares(), arena),
         bundles_(static_cast<int>(ceil_div(task.rows, kIntegerRows))),
         unpacked_loops_(loops.unpacked),
         unpacked_keys_(keys_, bundles_, arena),
@@ -49,7 +50,7 @@ class IntegerKernel : TaskView {
     for (const Range run : visible_runs(kSlab)) {
       const auto look_ahead_to = [&](int64_t token) {
         const Range tokens{std::min(token, run.end), std::min(token + kSlab, run.end)};
-        prefetch_.clear();
+        prefetch_.aim(tokens);
         keys_.advance(tokens, prefetch_);
         values_.advance(tokens, prefetch_);
       };
@@ -448,11 +449,11 @@ class IntegerKernel : TaskView {
   alignas(64) float weights_[kIntegerRows * kSlab];
   CentreTerm value_centre_;
   bool has_fine_weights_ = false;
-  TilePrefetch prefetch_;
   const KeyLoops& key_loops_;
   const ValueLoops& value_loops_;
   IntegerSide keys_;
   IntegerSide values_;
+  TilePrefetch prefetch_;
   const int bundles_;  // of each head
   const UnpackedLoops& unpacked_loops_;
   UnpackedTile<false> unpacked_keys_;

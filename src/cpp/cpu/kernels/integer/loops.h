@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/integer/staging.h"
+#include "cpu/kernels/sketch/products.h"
 
 namespace kvx::KVX_ISA {
 
@@ -112,6 +113,7 @@ struct IntegerLoops {
   LoopsByCode<KeyLoops> keys;
   LoopsByCode<ValueLoops> values;
   UnpackedLoops unpacked;
+  SketchLoops sketches;
 };
 
 // Weights are not negative, so those for 8-bit values may be unsigned and gain a bit. Those for
@@ -121,6 +123,7 @@ inline constexpr IntegerLoops kIntegerLoops{
     kAreFast,
     {kKeyLoops<Nibbles, Packing::kNibbles>, kKeyLoops<ByteKeys, Packing::kNone>},
     {kValueLoops<Nibbles, Packing::kNibbles>, kValueLoops<ByteValues, Packing::kNone>},
-    make_unpacked_loops<Nibbles>()};
+    make_unpacked_loops<Nibbles>(),
+    kSketchLoops<Nibbles>};
 
 }  // namespace kvx::KVX_ISA

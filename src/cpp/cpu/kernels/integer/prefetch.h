@@ -1,7 +1,7 @@
 // How the integer kernel keeps memory busy: it fetches the next tile while it uses one.
 #pragma once
 
-#include "cpu/kernels/task.h"
+#include "cpu/kernels/scattered.h"
 
 namespace kvx::KVX_ISA {
 
@@ -9,10 +9,17 @@ namespace kvx::KVX_ISA {
 // Each loop of the kernel asks for its share of the lines that one bundle reads.
 class TilePrefetch {
  public:
-  void clear() {
+  // `shares` is about what the loops ask for in a tile of so many tokens.
+  TilePrefetch(const AttendJob& job, const cpu::Task& task, int tokens, int shares, Arena& arena)
+      : scattered_(job, task, tokens, arena),
+        scattered_rate_(ceil_div(tokens * scattered_.token_lines() << kRateBits, shares)) {}
+
+  // Starts on a tile. Unless its tokens are scattered, the caller then adds their ranges.
+  void aim(Range tokens) {
     count_ = 0;
     next_range_ = 0;
     left_ = {};
+    if (scattered_rate_ > 0) scattered_.aim(tokens);
   }
 
   // A range that starts within or just after the one before it extends that one.
@@ -30,7 +37,11 @@ class TilePrefetch {
   KVX_INLINE void fetch() {
     const uintptr_t at = left_.begin;
     if (at + kLines * kLine > left_.end) [[unlikely]] {
-      if (at < left_.end || next_range_ < count_) fetch_across_ranges(kLines);
+      if (scattered_rate_ > 0) {
+        scattered_.fetch((kLines * scattered_rate_ + (1 << kRateBits) - 1) >> kRateBits);
+      } else if (at < left_.end || next_range_ < count_) {
+        fetch_across_ranges(kLines);
+      }
       return;
     }
     left_.begin = at + kLines * kLine;
@@ -40,6 +51,7 @@ class TilePrefetch {
 
  private:
   static constexpr uintptr_t kLine = 64;
+  static constexpr int kRateBits = 4;  // of fraction
   // A tile has codes and scales, of keys and of values, for each of 32 tokens.
   static constexpr int kMostRanges = 4 * 32;
 
@@ -66,6 +78,8 @@ class TilePrefetch {
   Addresses left_;  // of the current range
   int64_t next_range_ = 0;
   int64_t count_ = 0;
+  ScatteredPrefetch scattered_;
+  const int64_t scattered_rate_;  // its lines for each that a loop asks for
   Addresses ranges_[kMostRanges];
 };
 

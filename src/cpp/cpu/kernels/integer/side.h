@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/kernels/integer/loops.h"
+#include "cpu/kernels/integer/members.h"
 
 namespace kvx::KVX_ISA {
 
@@ -63,7 +64,8 @@ class IntegerSide {
         staged_(arena.take<int32_t>(slabs * loops.slab_words)),
         scales_(arena.take(spans * kSlab)),
         offsets_(arena.take(format.has_offsets ? spans * kSlab : 0)),
-        frame_centre_(arena.take<std::byte>(stored.is_centred() ? slabs * kSlab : 0)) {
+        frame_centre_(arena.take<std::byte>(stored.is_centred() ? slabs * kSlab : 0)),
+        centres_(arena.take<TileCentre>(most_centres(stored))) {
     if (channels_ && !is_in_order) list_channels();
   }
 
@@ -71,24 +73,18 @@ class IntegerSide {
   // not for slabs that are in order.
   int channel_at(int position) const { return channels_[position]; }
 
+  // The lines that staging and one bundle's products ask to have fetched in a tile, at least.
+  int prefetch_shares() const { return slabs * (format.has_nibbles ? 12 : 16); }
+
   // The tile that was ahead becomes current, and `tokens` are ahead, and are listed to be fetched.
   void advance(Range tokens, TilePrefetch& prefetch) {
     std::swap(current_, ahead_);
     const int count = static_cast<int>(tokens.end - tokens.begin);
     ahead_->count = count;
     if (count == 0) return;
+    if (stored_.is_scattered) return list_scattered(tokens);
     if (stored_.is_centred()) return list_records(tokens, prefetch);
-    const int64_t first_row = task_.first_head * stored_.head_stride;
-    const int64_t task_bytes = (task_.heads - 1) * stored_.head_stride + row_bytes_;
-    const int64_t stride = stored_.slot_stride;
-    // Consecutive slots are fetched as one range, unless that would mostly be other tasks' heads.
-    const bool fetches_runs = stride > 0 && stride <= task_bytes + 64;
-    for_runs(tokens, [&](int first, int run, int64_t block, int64_t offset) {
-      const std::byte* const row = stored_.slot_codes(block, offset) + first_row;
-      for (int t = 0; t < run; ++t) ahead_->rows[first + t] = row + t * stride;
-      if (fetches_runs) return prefetch.add(row, (run - 1) * stride + task_bytes);
-      for (int t = 0; t < run; ++t) prefetch.add(row + t * stride, task_bytes);
-    });
+    list_rows(tokens, prefetch);
     if (stored_.has_token_scales()) list_scales(tokens, prefetch);
     // A short tile repeats its last token.
     std::fill(ahead_->rows + count, ahead_->rows + kSlab, ahead_->rows[count - 1]);
@@ -97,7 +93,7 @@ class IntegerSide {
 
   // Readies one of the task's heads in the current tile.
   [[gnu::noinline]] void open(int head, TilePrefetch& prefetch) {
-    if (stored_.is_centred()) return open_records(head);
+    if (stored_.is_centred()) return stored_.is_scattered ? open_members() : open_records(head);
     const int64_t row = head * stored_.head_stride;
     const int last_slab = row_bytes_ - header_bytes_ - slab_bytes_;
     loops_.stage(current_->rows,
@@ -128,15 +124,19 @@ class IntegerSide {
   const bool is_in_order;  // whether each position of the slabs has the channel of that number
 
  private:
-  // Each cohort of a tile has one, and so has the frame.
-  static constexpr int kMostCentres = kSlab / kLeastCohortTokens + 1;
-
   struct Tile {
     int count = 0;
     const std::byte* rows[kSlab];  // of the task's first head, as are the scales
     const std::byte* scales[kSlab] = {};
     const uint8_t* records[kSlab / kLeastCohortTokens];  // in place of both, for a centred format
+    Member members[kSlab];                               // in place of those, if it is scattered
   };
+
+  // Each cohort of a tile has one, and so has the frame.
+  static int most_centres(const StoredRows& stored) {
+    if (!stored.is_centred()) return 0;
+    return stored.is_scattered ? kSlab : kSlab / kLeastCohortTokens + 1;
+  }
 
   static bool has_group_scales(const StoredRows& stored) {
     const FormatInfo& known = info(stored.format);
@@ -167,6 +167,44 @@ class IntegerSide {
       body(static_cast<int>(token - tokens.begin), run, *block, offset);
       token += run;
     }
+  }
+
+  KVX_INLINE void list_rows(Range tokens, TilePrefetch& prefetch) {
+    const int64_t first_row = task_.first_head * stored_.head_stride;
+    const int64_t task_bytes = (task_.heads - 1) * stored_.head_stride + row_bytes_;
+    const int64_t stride = stored_.slot_stride;
+    // Consecutive slots are fetched as one range, unless that would mostly be other tasks' heads.
+    const bool fetches_runs = stride > 0 && stride <= task_bytes + 64;
+    for_runs(tokens, [&](int first, int run, int64_t block, int64_t offset) {
+      const std::byte* const row = stored_.slot_codes(block, offset) + first_row;
+      for (int t = 0; t < run; ++t) ahead_->rows[first + t] = row + t * stride;
+      if (fetches_runs) return prefetch.add(row, (run - 1) * stride + task_bytes);
+      for (int t = 0; t < run; ++t) prefetch.add(row + t * stride, task_bytes);
+    });
+  }
+
+  // A short tile repeats its last token.
+  void list_scattered(Range tokens) {
+    int32_t slots[kSlab];
+    const int32_t* const listed = task_.segment->blocks;
+    for (int t = 0; t < kSlab; ++t) slots[t] = listed[std::min(tokens.begin + t, tokens.end - 1)];
+    if (stored_.is_centred()) {
+      for (int t = 0; t < kSlab; ++t) {
+        const uint8_t* const record = stored_.record(slots[t], task_.first_head);
+        ahead_->members[t] = {reinterpret_cast<const std::byte*>(record),
+                              stored_.cohorts.member_of(slots[t])};
+      }
+      return;
+    }
+    const auto list = [&](const void* first, int64_t stride, const std::byte** rows) {
+      for (int t = 0; t < kSlab; ++t)
+        rows[t] = static_cast<const std::byte*>(first) + slots[t] * stride;
+    };
+    list(stored_.codes + task_.first_head * stored_.head_stride, stored_.block_stride,
+         ahead_->rows);
+    if (!stored_.has_token_scales()) return;
+    list(stored_.scales + task_.first_head, stored_.scale_block_stride * sizeof(float),
+         ahead_->scales);
   }
 
   void list_scales(Range tokens, TilePrefetch& prefetch) {
@@ -284,12 +322,38 @@ class IntegerSide {
     }
     if (!any(has_loose)) return;
     TileCentre& centre = centres_[centre_count_++];
-    const uint8_t* const frame = task_.segment->frame.data();
     std::copy_n(loose, kSlab, centre.multiples);
+    centre.values = read_frame_centre(head);
+  }
+
+  const std::byte* read_frame_centre(int head) const {
+    const uint8_t* const frame = task_.segment->frame.data();
     std::memset(frame_centre_, 0, slabs * kSlab);
-    std::memcpy(frame_centre_, frame + cohorts.frame_centre_at(task_.first_head + head),
+    std::memcpy(frame_centre_, frame + stored_.cohorts.frame_centre_at(task_.first_head + head),
                 stored_.dim);
-    centre.values = frame_centre_;
+    return frame_centre_;
+  }
+
+  // The same for a scattered tile, whose task has one head. Neighbours may share a centre.
+  [[gnu::noinline]] void open_members() {
+    const Cohorts cohorts = stored_.cohorts;
+    const Member* const members = current_->members;
+    (cohorts.of_values ? stage_value_members : stage_key_members)(members, cohorts, staged_);
+    centre_count_ = 0;
+    for (int t = 0; t < kSlab; ++t) {
+      const auto [record, number] = members[t];
+      const int stored = load<uint16_t>(record + cohorts.scale_at(number));
+      const float unit = std::bit_cast<float>(Kv4::unit_bits(stored));
+      scales_[t] = static_cast<float>(stored & Kv4::kGreatestCount) * unit;
+      const std::byte* const values =
+          stored >= Kv4::kLooseBit ? read_frame_centre(0) : record + cohorts.centre_at();
+      if (t == 0 || centres_[centre_count_ - 1].values != values) {
+        centres_[centre_count_++] = {.multiples = {}, .values = values};
+        prefetch(values, stored_.dim);
+      }
+      const float multiple = load<int8_t>(record + cohorts.multiple_at(number));
+      centres_[centre_count_ - 1].multiples[t] = multiple * Kv4::kUnitsPerMultiple * unit;
+    }
   }
 
   // Copies the codes of a cohort of 16 to the tile's tokens from `first` on.
@@ -318,8 +382,8 @@ class IntegerSide {
   float* const scales_;
   float* const offsets_;
   std::byte* const frame_centre_;
+  TileCentre* const centres_;
   const int32_t* words_ = staged_;  // or a whole cohort's, where they are
-  TileCentre centres_[kMostCentres];
   size_t centre_count_ = 0;
   bool has_plain_scales_ = false;
   Tile tiles_[2];

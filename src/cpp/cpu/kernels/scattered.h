@@ -1,0 +1,101 @@
+// Prefetches the rows of tokens that lie apart, which no CPU can foresee.
+#pragma once
+
+#include "cpu/kernels/task.h"
+
+namespace kvx::KVX_ISA {
+
+// It lists the cache lines of a tile's tokens, and a kernel fetches them in the course of its work.
+// Centred rows are left out: they have so many lines that staging keeps memory busy by itself.
+class ScatteredPrefetch {
+ public:
+  ScatteredPrefetch(const AttendJob& job, const cpu::Task& task, int tile, Arena& arena)
+      : job_(job),
+        task_(task),
+        token_lines_(count_lines(job.keys) + count_lines(job.values)),
+        lines_(
+            arena.take<const std::byte*>(token_lines_ > 0 ? kHistory + tile * token_lines_ : 0)) {}
+
+  // The lines of one token. It is 0 if there is nothing to do.
+  int token_lines() const { return token_lines_; }
+
+  // Starts on the lines that should be on their way before a kernel reaches this tile.
+  [[gnu::noinline]] void aim(Range tile) {
+    if (end_ == 0) {
+      std::fill_n(lines_, kHistory, job_.keys.codes);
+    } else {
+      std::memmove(lines_, lines_ + end_ - kHistory, kHistory * sizeof *lines_);
+    }
+    const int64_t begin = std::min(tile.begin + kLeadTokens, task_.end);
+    const std::span slots(task_.segment->blocks + begin,
+                          std::min(tile.end + kLeadTokens, task_.end) - begin);
+    list(job_.keys, slots, lines_ + kHistory);
+    list(job_.values, slots, lines_ + kHistory + count_lines(job_.keys));
+    next_ = kHistory;
+    end_ = kHistory + std::ssize(slots) * token_lines_;
+  }
+
+  KVX_INLINE void fetch(int64_t count) {
+    const std::byte* const* line = lines_ + next_;
+    next_ = std::min(next_ + count, end_);
+    KVX_PRAGMA(GCC unroll 1)
+    for (const std::byte* const* const end = lines_ + next_; line < end; ++line) {
+      __builtin_prefetch(line[0]);
+#ifdef __x86_64__
+      __builtin_prefetch(line[-kHistory]);
+#endif
+    }
+  }
+
+ private:
+  static constexpr int kLine = 64;
+  // A kernel reads all of a tile's keys at its start.
+  static constexpr int kLeadTokens = 12;
+  // AMD's CPUs drop a prefetch while many are under way, so each line is asked for again this many
+  // lines later. That takes up to an eighth off a step.
+  static constexpr int kHistory = 12;
+
+  static int64_t row_bytes(const StoredRows& stored) {
+    return info(stored.format).row_bytes(stored.dim);
+  }
+
+  static int count_code_lines(const StoredRows& stored) {
+    const int64_t bytes = row_bytes(stored);
+    const bool may_straddle = bytes % kLine != 0 && kLine % bytes != 0;
+    return static_cast<int>(ceil_div(bytes, kLine) + may_straddle);
+  }
+
+  static int count_lines(const StoredRows& stored) {
+    if (!stored.is_scattered || stored.is_centred()) return 0;
+    return count_code_lines(stored) + stored.has_token_scales();
+  }
+
+  void list(const StoredRows& stored, std::span<const int32_t> slots, const std::byte** to) const {
+    if (stored.is_centred()) return;
+    const int64_t step = token_lines_;
+    const auto list_line = [&](const void* first, int64_t stride) {
+      const std::byte** line = to++;
+      KVX_PRAGMA(GCC unroll 4)
+      for (const int32_t slot : slots) {
+        *line = static_cast<const std::byte*>(first) + slot * stride;
+        line += step;
+      }
+    };
+    const std::byte* const row = stored.codes + task_.first_head * stored.head_stride;
+    const int64_t last_byte = row_bytes(stored) - 1;
+    for (int64_t line = 0, count = count_code_lines(stored); line < count; ++line) {
+      list_line(row + std::min(line * kLine, last_byte), stored.block_stride);
+    }
+    if (!stored.has_token_scales()) return;
+    list_line(stored.scales + task_.first_head, stored.scale_block_stride * sizeof(float));
+  }
+
+  const AttendJob& job_;
+  const cpu::Task& task_;
+  const int token_lines_;
+  const std::byte** const lines_;  // the last of the tile before, and then [token][line]
+  int64_t next_ = 0;
+  int64_t end_ = 0;
+};
+
+}  // namespace kvx::KVX_ISA
