@@ -84,9 +84,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(keep_order $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   set_source_files_properties(src/cpp/cpu/isa/neon.cpp
     PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O3>;${keep_order}")
-  # These only check and pass on arguments, or run only on request, once, or with CUDA.
-  file(GLOB kvx_cold_sources src/cpp/capi/*.cpp src/cpp/ops/*.cpp src/cpp/cpu/isa/portable.cpp
-    src/cpp/cache/self_check.cpp src/cpp/cache/queue/plan.cpp)
+  # These only check and pass on arguments, wait for files, or run on request, once, or with CUDA.
+  file(GLOB kvx_cold_sources src/cpp/capi/*.cpp src/cpp/ops/*.cpp src/cpp/persist/*.cpp
+    src/cpp/base/cores.cpp src/cpp/base/file.cpp src/cpp/base/message.cpp
+    src/cpp/base/replacement.cpp src/cpp/base/resources.cpp
+    src/cpp/backend/devices.cpp src/cpp/backend/layout.cpp
+    src/cpp/cache/cache.cpp src/cpp/cache/private_api.cpp src/cpp/cache/self_check.cpp
+    src/cpp/cache/paging/compactor.cpp src/cpp/cache/prefix/*.cpp src/cpp/cache/queue/*.cpp
+    src/cpp/cache/sparse/summary_access.cpp src/cpp/cpu/isa/portable.cpp)
   set_source_files_properties(${kvx_cold_sources} PROPERTIES COMPILE_OPTIONS -Os)
 endif()
 kvx_configure(kvx)

@@ -1,18 +1,22 @@
 #include "base/message.h"
 
 #include <iomanip>
+#include <sstream>
 
 namespace kvx {
 
-MessageStream::MessageStream() {
-  // By default, a stream would swallow std::bad_alloc and cut the text short.
-  stream_.exceptions(std::ios::badbit);
-  stream_.imbue(std::locale::classic());
+void MessagePart::print_words(std::ostream& out, const void* words) {
+  out << static_cast<const char*>(words);
 }
 
-MessageStream::~MessageStream() = default;
-
-std::string MessageStream::str() const { return stream_.str(); }
+std::string join_parts(std::initializer_list<MessagePart> parts) {
+  std::ostringstream stream;
+  // By default, a stream would swallow std::bad_alloc and cut the text short.
+  stream.exceptions(std::ios::badbit);
+  stream.imbue(std::locale::classic());
+  for (const MessagePart& part : parts) part.print(stream);
+  return stream.str();
+}
 
 std::string shape_text(const Tensor& tensor) {
   std::string result = "(";

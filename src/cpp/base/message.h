@@ -2,7 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <sstream>
+#include <initializer_list>
+#include <ostream>
 #include <stdexcept>
 #include <string>
 
@@ -11,31 +12,43 @@
 
 namespace kvx {
 
-// A stream for one message. Its functions are not inline, as each message would get a copy of them.
-class MessageStream {
+// Refers to anything that a stream can print. With these, all messages share one function, where
+// each would else have its own.
+class MessagePart {
  public:
-  MessageStream();
-  ~MessageStream();
+  template <class Value>
+  explicit MessagePart(const Value& value)
+      : value_(&value),
+        print_([](std::ostream& out, const void* own) { out << *static_cast<const Value*>(own); }) {
+  }
+  explicit MessagePart(const char* words) : value_(words), print_(print_words) {}
 
-  std::ostream& stream() { return stream_; }
-  std::string str() const;
+  void print(std::ostream& out) const { print_(out, value_); }
 
  private:
-  std::ostringstream stream_;
+  static void print_words(std::ostream& out, const void* words);
+
+  const void* value_;
+  void (*print_)(std::ostream&, const void*);
 };
+
+std::string join_parts(std::initializer_list<MessagePart> parts);
+
+template <class Error>
+[[noreturn, gnu::cold, gnu::noinline]] void throw_parts(std::initializer_list<MessagePart> parts) {
+  throw Error(join_parts(parts));
+}
 
 // Joins the parts as a stream prints them, whatever the program's locale is.
 template <class... Parts>
 std::string text(const Parts&... parts) {
-  MessageStream message;
-  (message.stream() << ... << parts);
-  return message.str();
+  return join_parts({MessagePart(parts)...});
 }
 
 // Throws an Error whose message is the joined parts.
 template <class Error = std::invalid_argument, class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
-  throw Error(text(parts...));
+[[noreturn, gnu::cold]] void fail(const Parts&... parts) {
+  throw_parts<Error>({MessagePart(parts)...});
 }
 
 // Throws std::invalid_argument unless least <= value <= most.

@@ -28,7 +28,7 @@ template <class... Parts>
 }
 
 std::string hex(uint64_t number) {
-  return text(std::hex, std::setw(kHexDigits), std::setfill('0'), number);
+  return text(std::setbase(16), std::setw(kHexDigits), std::setfill('0'), number);
 }
 
 std::string header_checksum(std::string_view json) {
