@@ -97,7 +97,7 @@ class Cache:
         value_dim: The width of V, if it is not `head_dim`.
         key_scale, value_scale: Static scales for int8 and fp8: a number, or one for each head.
         precision: "fast" lets a CPU round queries and weights, by less than the format rounds keys
-            and values. "exact" does not. By default, only layers with kv4 are fast.
+            and values. "exact" does not. By default, only layers with kv4 or sketches are fast.
         rotate: Whether to store rows Hadamard-rotated. By default kv4, int4 and unscaled int8.
         exact_tokens: Each query sees this many (first, last) tokens unquantized. The default is
             (4, 32) with kv4 or int4.

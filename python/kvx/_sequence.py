@@ -549,7 +549,8 @@ class Sequence:
         Args:
             layer: The layer's index.
             q: [1, query_heads, head_dim].
-            blocks: As `Sequence.attend` takes them; by default `chosen_blocks(layer)`.
+            blocks: As `Sequence.attend` takes them; by default `chosen_blocks(layer)`. A cache
+                with sketches chooses none, so it needs them.
             options: Those options of `Sequence.attend` that shape the scores, such as `scale`.
 
         Returns:

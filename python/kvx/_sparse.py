@@ -37,8 +37,9 @@ class Sparse:
     Give it to `Cache`. Given to `attend`, it changes only what it names, for that call.
 
     `anchor="sketch"` estimates every token's weight from a 2-bit copy of its key, and stays close
-    to dense attention. It needs a cache on the CPU. The other anchors choose a fixed number of
-    whole blocks, which is faster and can miss what a model wants to recall.
+    to dense attention. It needs a cache on the CPU. A head that picks too many tokens runs dense
+    for some steps, so a result also depends on the steps before it. The other anchors choose a
+    fixed number of whole blocks, which is faster and can miss what a model wants to recall.
 
     Args:
         anchor: What stands for the keys: sketch, quest (the default), mean, max, fixed or dynamic.

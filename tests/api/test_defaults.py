@@ -26,12 +26,12 @@ def default_of(function, name):
     return inspect.signature(function).parameters[name].default
 
 
-def documented(page):
-    """Reads a page's tables of options, whose rows may each list several."""
-    found = {}
-    for row in re.findall(r"^\| (`.*?) \| (.*?) \|", (ROOT / "docs" / page).read_text(), re.M):
+def documented(page, heading):
+    """Reads a page's tables of options from a heading on. A row may list several."""
+    found, text = {}, (ROOT / "docs" / page).read_text().partition(heading)[2]
+    for row in re.findall(r"^\| (`.*?) \| (.*?) \|", text, re.M):
         names = re.findall(r"`(\w+)`", row[0])
-        values = re.findall(r"\w+", row[1])
+        values = re.findall(r"[\w.]+", row[1])
         found = dict(zip(names, values, strict=False)) | found  # the first mention counts
     return found
 
@@ -56,12 +56,13 @@ def test_the_sketch_defaults():
 
 
 @pytest.mark.parametrize(
-    ("page", "defaults", "names"),
+    ("page", "heading", "defaults", "names"),
     [
-        ("api.md", CACHE, ["format", "block_size", "max_rollback"]),
-        ("long-context.md", SPARSE, SPARSE),
+        ("api.md", "#", CACHE, ["format", "block_size", "max_rollback"]),
+        ("long-context.md", "## Block anchors", SPARSE, SPARSE),
+        ("long-context.md", "## The sketch", SKETCH, SKETCH),
     ],
 )
-def test_the_docs_give_the_defaults(page, defaults, names):
-    found = documented(page)
+def test_the_docs_give_the_defaults(page, heading, defaults, names):
+    found = documented(page, heading)
     assert {name: found[name] for name in names} == {name: str(defaults[name]) for name in names}

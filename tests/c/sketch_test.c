@@ -25,6 +25,13 @@ int main(void) {
   OK(kvx_sequence_attend(own.sequence, 0, ROWS(QUERIES, 1), ROWS(out, 1), &attend));
   CHECK(distance(out, 0, 160) < 1e-5);
   drop(own);
+
+  /* An earlier library takes a field that it does not know only if that is 0. */
+  sparse = kvx_sparse_defaults();
+  CHECK(sparse.threshold == 0);
+  sparse.threshold = 0.8;
+  kvx_cache* cache;
+  FAILS(KVX_ERROR_VALUE, "only KVX_ANCHOR_SKETCH", kvx_cache_create(&options, &cache));
   puts("ok");
   return 0;
 }

@@ -131,7 +131,7 @@ def test_options_of_the_scores(isa, format, name):
 
 
 @pytest.mark.parametrize("format", ["float16", "int8"])
-@pytest.mark.parametrize("hiding", [False, -np.inf, np.finfo("f").min, -1e4])
+@pytest.mark.parametrize("hiding", [False, -np.inf, np.finfo("f").min, -1e4, -30])
 def test_hidden_tokens_do_not_reach_the_result(format, hiding):
     k, v = normal(0, 2, 2000, 2, 64)
     is_hidden = np.isin(np.arange(2000), [70, 200, 201, *range(500, 700)])

@@ -91,6 +91,11 @@ SparseOptions Call::sparse(const kvx_sparse_options* given) const {
   const kvx_sparse_options fields = options("sparse", given, kvx_sparse_defaults());
   check_within(function_, "anchor", fields.anchor, 0, std::ssize(core::kAnchorNames) - 1);
   check_within(function_, "retrieval", fields.retrieval, 0, std::ssize(core::kRetrievalNames) - 1);
+  const bool is_sketch = fields.anchor == KVX_ANCHOR_SKETCH;
+  if (!is_sketch && fields.threshold != 0) {
+    fail(function_, ": threshold is ", fields.threshold,
+         ", but only KVX_ANCHOR_SKETCH has one. Leave it 0.");
+  }
   return {.anchor = static_cast<Anchor>(fields.anchor),
           .anchor_samples = fields.anchor_samples,
           .rule = {.retrieval = static_cast<Retrieval>(fields.retrieval),
@@ -100,7 +105,7 @@ SparseOptions Call::sparse(const kvx_sparse_options* given) const {
                    .layer_step = fields.layer_step,
                    .token_step = fields.token_step,
                    .layer_offset = fields.layer_offset,
-                   .threshold = fields.threshold}};
+                   .threshold = is_sketch ? fields.threshold : KVX_DEFAULT_THRESHOLD_}};
 }
 
 void Call::export_tensors(std::span<kvx_tensor** const> results,

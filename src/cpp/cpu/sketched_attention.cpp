@@ -13,7 +13,7 @@ namespace {
 constexpr float kToleratedExcess = 4;
 // The kernels take a share under this for 0.
 constexpr float kLeastShare = 1e-30f;
-// A mask whose terms are under this hides its tokens, though it may not say so with -inf.
+// Masks mark padding with -inf, the lowest float or -10,000. No bias is as low as this.
 constexpr float kPaddingTerm = -1000;
 
 // The rows of one query, wherever the segment says that it is.
@@ -60,7 +60,7 @@ int64_t first_unpadded(const SketchJob& job) {
     }
     return true;
   };
-  // The result only guides the work, so it need not look at every token.
+  // It may pass over a short gap in the padding. The tokens there can still be picked.
   int64_t token = 0;
   while (token + kStripTokens < job.segment.end && is_padding(token + kStripTokens - 1))
     token += kStripTokens;

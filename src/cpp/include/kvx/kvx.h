@@ -123,7 +123,7 @@ typedef struct kvx_sparse_options {
   size_t size;
   int64_t anchor, anchor_samples; /* in attention, these two must be the cache's */
   int64_t retrieval, pick_tokens, init_tokens, local_tokens, layer_step, token_step, layer_offset;
-  double threshold; /* for KVX_ANCHOR_SKETCH */
+  double threshold; /* for KVX_ANCHOR_SKETCH, where 0 is dense; else 0 */
 } kvx_sparse_options;
 
 static inline kvx_sparse_options kvx_sparse_defaults(void) {
@@ -138,14 +138,14 @@ static inline kvx_sparse_options kvx_sparse_defaults(void) {
   options.local_tokens = KVX_DEFAULT_LOCAL_TOKENS_;
   options.layer_step = KVX_DEFAULT_LAYER_STEP_;
   options.token_step = KVX_DEFAULT_TOKEN_STEP_;
-  options.threshold = KVX_DEFAULT_THRESHOLD_;
   return options;
 }
 
-/* The defaults for KVX_ANCHOR_SKETCH, whose budgets are smaller. It suits a block_size of 64. */
+/* Start from this for KVX_ANCHOR_SKETCH, and set a block_size of 64. */
 static inline kvx_sparse_options kvx_sketch_defaults(void) {
   kvx_sparse_options options = kvx_sparse_defaults();
   options.anchor = KVX_ANCHOR_SKETCH;
+  options.threshold = KVX_DEFAULT_THRESHOLD_;
   options.pick_tokens = KVX_DEFAULT_SKETCH_PICK_TOKENS_;
   options.init_tokens = KVX_DEFAULT_SKETCH_INIT_TOKENS_;
   options.local_tokens = KVX_DEFAULT_SKETCH_LOCAL_TOKENS_;
@@ -167,7 +167,7 @@ typedef struct kvx_cache_options {
   const kvx_sparse_options* sparse;
   void* metal_queue;     /* an id<MTLCommandQueue>, which the cache retains; null for its own */
   int64_t spill_to_host; /* for CUDA: 1 instead of a spill_dir */
-  const char* precision; /* "exact" or "fast"; null for "fast" in the layers with kv4 alone */
+  const char* precision; /* "exact" or "fast"; null for "fast" only with kv4 or sketches */
 } kvx_cache_options;
 
 /* `each_layer` must last until kvx_cache_create. */

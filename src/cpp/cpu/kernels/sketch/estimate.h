@@ -39,8 +39,8 @@ class EstimateKernel {
 
  private:
   static constexpr int kTilesAhead = 2;
-  // Terms that differ by more than this hide tokens. ALiBi's differ by less within a tile.
-  static constexpr float kHidingTerm = 80;
+  // A term this far under another of its tile all but hides its token.
+  static constexpr float kHidingTerm = 10;
 
   // A row is divided by its greatest magnitude, so that no square of it overflows.
   void read_queries() {
@@ -160,17 +160,24 @@ class EstimateKernel {
     bool hides_some = false;
     for (int row = 0; row < rows; ++row) {
       float terms[kSketchTokens] = {};
-      visibility_.apply({0, first_query_head_ + first_row + row}, tokens, terms, 1);
+      const int head = first_query_head_ + first_row + row;
+      visibility_.apply({0, head}, tokens, terms, 1);
       std::fill(terms + count, terms + kSketchTokens, terms[0]);
-      Ints differs{};
+      Ints is_number = ~Ints{};
+      Floats greatest = splat(-INFINITY);
+      Floats negated_least = splat(-INFINITY);
       for (int t = 0; t < kSketchTokens; t += kLanes) {
         const Floats term = load(terms + t);
-        const Ints is_number = term < INFINITY;
-        differs |= ~is_number | ((term != terms[0]) & ~(magnitude(term - terms[0]) <= kHidingTerm));
+        is_number &= term < INFINITY;
+        greatest = max(term, greatest);
+        negated_least = max(-term, negated_least);
         float* const scores = scores_ + row * kSketchTokens + t;
-        store(scores, is_number ? load(scores) + term : splat(-INFINITY));
+        store(scores, term < INFINITY ? load(scores) + term : splat(-INFINITY));
       }
-      hides_some |= any(differs);
+      const float of_alibi = job_.rule.alibi_heads ? slope_of(job_.rule, head) * count : 0;
+      // The spread of a tile that is hidden from this row is NaN, and passes.
+      const float spread = fold_max(greatest)[0] + fold_max(negated_least)[0];
+      hides_some |= any(~is_number) || spread > kHidingTerm + of_alibi;
     }
     return hides_some;
   }
