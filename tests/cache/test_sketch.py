@@ -1,11 +1,15 @@
 """Sparse attention by sketches."""
 
+import runpy
+import sys
+
 import kvx
 import numpy as np
 import pytest
 from support import model, sketch_model
 from support.caches import compute, filled, step
 from support.model import FORMATS, normal
+from support.paths import ROOT
 from support.sketch_model import check_step
 
 # With this threshold, normal keys leave most tokens out even at the tests' lengths.
@@ -298,6 +302,20 @@ def test_planted_keys_are_found_on_the_disk(format, tmp_path):
         assert max(tokens_read(seq)) < 400
     stats = cache.stats()
     assert stats.spilled_bytes > stats.resident_bytes >= 8000 * 2 * 64 // 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_step_that_has_to_read_the_disk(tmp_path):
+    page_cache = runpy.run_path(str(ROOT / "benchmarks/page_cache.py"))
+    options = {"format": "int8", "memory_limit": "8 MiB", "spill_dir": tmp_path}
+    cache, seq = sketch_cache(20_000, kvx.Sparse("sketch"), heads=4, dim=128, **options)
+    planted = 3 * np.asarray(seq.read(0, 5000, 5001)[0])
+    for q in 3 * query(1, 4, 128), planted:
+        expected = seq.attend(0, q)
+        page_cache["drop"](tmp_path)
+        before = page_cache["bytes_read"]()
+        np.testing.assert_array_equal(seq.attend(0, q), expected)
+    assert page_cache["bytes_read"]() - before < cache.stats().spilled_bytes / 4
 
 
 def test_outlier_channels_change_no_pick():

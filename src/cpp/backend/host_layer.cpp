@@ -1,9 +1,11 @@
 #include "backend/host_layer.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/arithmetic.h"
 #include "base/host_tensor.h"
+#include "base/interruption.h"
 
 namespace kvx {
 namespace {
@@ -96,12 +98,34 @@ void HostLayer::prefetch_spilled(const AttendJob& job) noexcept {
   for (HostPlane& plane : token_planes()) plane.expect_random_reads(is_sparse);
   for (const Segment& segment : job.segments) {
     if (!segment.chosen) continue;
-    prefetch_spilled(std::span(segment.blocks, ceil_div(segment.end, block_size_)), block_size_);
+    const std::span blocks(segment.blocks, ceil_div(segment.end, block_size_));
+    if (is_on_disk(blocks, block_size_)) read_ahead(blocks, block_size_);
   }
 }
 
-void HostLayer::prefetch_spilled(std::span<const int32_t> units, int64_t unit_slots) noexcept {
-  if (!is_spilled() || !is_on_disk(units, unit_slots)) return;
+// Whether reading all of so many tokens in order would beat a request for each run of these slots.
+// The other heads share their pages, and are taken to need as many.
+bool HostLayer::is_cheaper_in_order(std::span<const int32_t> slots, int64_t tokens) const {
+  const int64_t row_bytes = planes_[kKeys].row_bytes();
+  int64_t bytes = 0;  // that could be read in the same time
+  for (size_t i = 1; i < slots.size(); ++i) {
+    bytes += std::min(std::abs(slots[i] - slots[i - 1]) * row_bytes, 2 * kBridgedBytes);
+  }
+  return bytes * layout_.keys.heads > tokens * row_bytes;
+}
+
+void HostLayer::prefetch_spilled_picks(const Segment& picks, const Segment& whole) noexcept {
+  const std::span slots(picks.blocks, picks.end);
+  if (!is_spilled() || !is_on_disk(slots, 1)) return;
+  if (!is_cheaper_in_order(slots, whole.end)) return read_ahead(slots, 1);
+  for (HostPlane& plane : token_planes()) plane.expect_random_reads(false);
+  const std::span blocks(whole.blocks, whole.end / block_size_);
+  for (size_t i = 0; i < blocks.size() && !is_requested(kernel_interruption()); ++i) {
+    for (HostPlane& plane : token_planes()) plane.read_now(blocks[i] * block_size_, block_size_);
+  }
+}
+
+void HostLayer::read_ahead(std::span<const int32_t> units, int64_t unit_slots) noexcept {
   for (int index = 0; index < kPlanes; ++index) {
     // A centred row lies all over its cohort's record.
     const RowLayout& rows = index == kKeys ? layout_.keys : layout_.values;

@@ -27,8 +27,9 @@ class HostLayer {
   void spill(const std::string& folder, int64_t live_slots);
   bool is_spilled() const { return planes_[kKeys].is_spilled(); }
   void prefetch_spilled(const AttendJob& job) noexcept;
-  // Has the disk read these units of `unit_slots` slots each, if the layer has spilled.
-  void prefetch_spilled(std::span<const int32_t> units, int64_t unit_slots) noexcept;
+  // The same for `picks` among the tokens of `whole`, for one KV head, whose blocks are single
+  // slots.
+  void prefetch_spilled_picks(const Segment& picks, const Segment& whole) noexcept;
   void clear() noexcept;
   // Moves only importance and anchors. Codes and scales are left to the manager's own kernels.
   void move_summaries(std::span<const SlotMove> moves) noexcept;
@@ -41,6 +42,8 @@ class HostLayer {
  private:
   int64_t rows(int index, int64_t slots) const { return plane_rows(index, slots, block_size_); }
   std::span<HostPlane, kPlanes> token_planes() { return std::span(planes_).first<kPlanes>(); }
+  bool is_cheaper_in_order(std::span<const int32_t> slots, int64_t tokens) const;
+  void read_ahead(std::span<const int32_t> units, int64_t unit_slots) noexcept;
   bool is_on_disk(std::span<const int32_t> units, int64_t unit_slots) const;
 
   LayerLayout layout_;

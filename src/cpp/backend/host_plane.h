@@ -52,6 +52,9 @@ class HostPlane {
   void read_ahead(int64_t first, int64_t rows) noexcept {
     if (mapping_) mapping_->read_ahead(first * row_bytes_, rows * row_bytes_);
   }
+  void read_now(int64_t first, int64_t rows) const noexcept {
+    if (mapping_) mapping_->read_now(first * row_bytes_, rows * row_bytes_);
+  }
 
  private:
   void grow(int64_t bytes, int64_t live_bytes);

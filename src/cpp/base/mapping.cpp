@@ -148,6 +148,13 @@ void Mapping::read_ahead(int64_t offset, int64_t bytes) noexcept {
   }
 }
 
+void Mapping::read_now(int64_t offset, int64_t bytes) const noexcept {
+  const volatile std::byte* const pages = data_;
+  for (int64_t at = offset; at < offset + bytes; at += page_size()) {
+    [[maybe_unused]] const std::byte touched = pages[at];
+  }
+}
+
 int64_t system_memory() {
 #ifdef __linux__
   struct sysinfo info;

@@ -36,6 +36,8 @@ class Mapping {
   bool is_resident(int64_t offset) const noexcept;
   void expect_random_reads(bool on) noexcept;
   void read_ahead(int64_t offset, int64_t bytes) noexcept;
+  // Waits for the pages one by one, which the system serves fastest when they come in order.
+  void read_now(int64_t offset, int64_t bytes) const noexcept;
 
  private:
   int64_t mapped_size(int64_t bytes) const;

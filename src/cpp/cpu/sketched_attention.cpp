@@ -161,9 +161,7 @@ void SketchedAttention::attend_to_picks(const SketchJob& job, HostLayer& layer) 
     merge_tail(place, job.attention.values.dim);
   }
   list_picks(job, has_terms);
-  for (const Segment& segment : segments_) {
-    layer.prefetch_spilled(std::span(segment.blocks, segment.end), 1);
-  }
+  for (const Segment& picks : segments_) layer.prefetch_spilled_picks(picks, job.segment);
 
   AttendJob attention = job.attention;
   attention.keys = as_single_slots(attention.keys);

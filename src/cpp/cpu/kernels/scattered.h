@@ -19,20 +19,19 @@ class ScatteredPrefetch {
   // The lines of one token. It is 0 if there is nothing to do.
   int token_lines() const { return token_lines_; }
 
-  // Starts on the lines that should be on their way before a kernel reaches this tile.
+  // Starts on a tile's lines.
   [[gnu::noinline]] void aim(Range tile) {
     if (end_ == 0) {
       std::fill_n(lines_, kHistory, job_.keys.codes);
     } else {
       std::memmove(lines_, lines_ + end_ - kHistory, kHistory * sizeof *lines_);
     }
-    const int64_t begin = std::min(tile.begin + kLeadTokens, task_.end);
-    const std::span slots(task_.segment->blocks + begin,
-                          std::min(tile.end + kLeadTokens, task_.end) - begin);
-    list(job_.keys, slots, lines_ + kHistory);
-    list(job_.values, slots, lines_ + kHistory + count_lines(job_.keys));
+    const std::span slots(task_.segment->blocks + tile.begin,
+                          std::min(tile.end, task_.end) - tile.begin);
     next_ = kHistory;
-    end_ = kHistory + std::ssize(slots) * token_lines_;
+    end_ = kHistory;
+    list(job_.keys, slots);
+    list(job_.values, slots);
   }
 
   KVX_INLINE void fetch(int64_t count) {
@@ -49,8 +48,6 @@ class ScatteredPrefetch {
 
  private:
   static constexpr int kLine = 64;
-  // A kernel reads all of a tile's keys at its start.
-  static constexpr int kLeadTokens = 12;
   // AMD's CPUs drop a prefetch while many are under way, so each line is asked for again this many
   // lines later. That takes up to an eighth off a step.
   static constexpr int kHistory = 12;
@@ -70,30 +67,30 @@ class ScatteredPrefetch {
     return count_code_lines(stored) + stored.has_token_scales();
   }
 
-  void list(const StoredRows& stored, std::span<const int32_t> slots, const std::byte** to) const {
+  void list(const StoredRows& stored, std::span<const int32_t> slots) {
     if (stored.is_centred()) return;
-    const int64_t step = token_lines_;
-    const auto list_line = [&](const void* first, int64_t stride) {
-      const std::byte** line = to++;
-      KVX_PRAGMA(GCC unroll 4)
-      for (const int32_t slot : slots) {
-        *line = static_cast<const std::byte*>(first) + slot * stride;
-        line += step;
-      }
-    };
     const std::byte* const row = stored.codes + task_.first_head * stored.head_stride;
     const int64_t last_byte = row_bytes(stored) - 1;
     for (int64_t line = 0, count = count_code_lines(stored); line < count; ++line) {
-      list_line(row + std::min(line * kLine, last_byte), stored.block_stride);
+      list_line(row + std::min(line * kLine, last_byte), stored.block_stride, slots);
     }
     if (!stored.has_token_scales()) return;
-    list_line(stored.scales + task_.first_head, stored.scale_block_stride * sizeof(float));
+    list_line(stored.scales + task_.first_head, stored.scale_block_stride * sizeof(float), slots);
+  }
+
+  // With factors of 32 bits, which hold any slot's size, the compiler vectorizes the loop.
+  [[gnu::noinline]] void list_line(const void* first, uint32_t stride,
+                                   std::span<const int32_t> slots) {
+    const std::byte** __restrict line = lines_ + end_;
+    end_ += std::ssize(slots);
+    for (const uint32_t slot : slots)
+      *line++ = static_cast<const std::byte*>(first) + uint64_t{slot} * stride;
   }
 
   const AttendJob& job_;
   const cpu::Task& task_;
   const int token_lines_;
-  const std::byte** const lines_;  // the last of the tile before, and then [token][line]
+  const std::byte** const lines_;  // the last of the tile before, and then [line of a token][token]
   int64_t next_ = 0;
   int64_t end_ = 0;
 };
