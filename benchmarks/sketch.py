@@ -16,45 +16,55 @@ import numpy as np
 import page_cache
 from kvx._bench.machine import describe_cpu
 from kvx._bench.tables import print_table
-from kvx._bench.timing import race
 from kvx._cli.arguments import DEFAULT_MODEL
 from sparse import DIM, HEADS, KV_HEADS, fill, normal, plant
 
 SKETCH = kvx.Sparse("sketch")
 LAYERS = 2
 TOKENS = 1 << 17
-# A flat head looks at its sketches once in this many steps, so a turn has as many.
+# A flat head looks at its sketches once in this many steps, so a round has as many.
 FLAT_CYCLE = 17
 # Normal queries of these sizes pick about such shares of normal keys.
 QUERY_SIZES = {"a fiftieth": 6.5, "a tenth": 4.5, "a fifth": 3.7, "flat": 0.5}
 MODEL_TOKENS = 8192
 MODEL_STEPS = 2 * FLAT_CYCLE
-COLUMNS = "ms", "tokens read", "against int8", "against float16", "median error"
+COLUMNS = "ms", "tokens read", "against itself dense", "int8", "float16", "median error"
 
 
 def share_read(seq: kvx.Sequence, layers: int) -> float:
     return float(np.mean([seq.tokens_read(layer) for layer in range(layers)])) / len(seq)
 
 
+def attend(seq: kvx.Sequence, step: Any, **options: Any) -> list[Any]:
+    return [seq.attend(layer, q, **options) for layer, q in enumerate(step)]
+
+
+def race_steps(contenders: dict[str, Callable[[Any], Any]], steps: Any, rounds: int) -> Any:
+    """Each contender's mean seconds a step. A step counts with its median over the rounds."""
+    seconds = np.zeros((rounds + 1, len(steps), len(contenders)))
+    runs = list(contenders.values())
+    for turn, step, index in np.ndindex(seconds.shape):
+        start = time.perf_counter()
+        runs[index](steps[step])
+        seconds[turn, step, index] = time.perf_counter() - start
+    return dict(zip(contenders, np.median(seconds[1:], 0).mean(0), strict=True))
+
+
 def compare(
-    seq: kvx.Sequence, dense: dict[str, kvx.Sequence], queries: Any, rounds: int
+    seq: kvx.Sequence, others: dict[str, kvx.Sequence], queries: Any, rounds: int
 ) -> list[str]:
     """Races steps whose queries are [step, layer, 1, heads, dim]. Times are for one layer."""
-
-    def run(own: kvx.Sequence, **options: Any) -> Any:
-        return [[own.attend(*call, **options) for call in enumerate(step)] for step in queries]
-
-    contenders = {name: partial(run, own) for name, own in {"sketch": seq, **dense}.items()}
-    seconds = race(contenders, rounds)
-    shares = []
+    layers = queries.shape[1]
+    dense = {"own": partial(attend, seq, sparse=False)}
+    dense |= {name: partial(attend, own) for name, own in others.items()}
+    seconds = race_steps({"sketch": partial(attend, seq), **dense}, queries, rounds)
+    shares, errors = [], []
     for step in queries:
-        for layer, q in enumerate(step):
-            seq.attend(layer, q)
-        shares.append(share_read(seq, len(step)))
-    expected = np.array(run(seq, sparse=False))
-    errors = np.linalg.norm(run(seq) - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+        out, expected = np.array(attend(seq, step)), np.array(dense["own"](step))
+        errors.append(np.linalg.norm(out - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
+        shares.append(share_read(seq, layers))
     return [
-        f"{1000 * seconds['sketch'] / np.prod(queries.shape[:2]):.2f}",
+        f"{1000 * seconds['sketch'] / layers:.2f}",
         f"{np.mean(shares):.1%}",
         *(f"{seconds[name] / seconds['sketch']:.2f}x" for name in dense),
         f"{np.median(errors):.1%}",
@@ -63,7 +73,9 @@ def compare(
 
 def random_keys(options: argparse.Namespace) -> None:
     def make(format: str, sparse: kvx.Sparse | None = None) -> kvx.Cache:
-        return kvx.Cache(LAYERS, KV_HEADS, DIM, format=format, precision="fast", sparse=sparse)
+        # Dense steps are fastest with these too.
+        settings = {"precision": "fast", "block_size": 64}
+        return kvx.Cache(LAYERS, KV_HEADS, DIM, format=format, sparse=sparse, **settings)
 
     caches = {format: make(format) for format in ("int8", "float16")}
     dense = {format: fill(cache, TOKENS) for format, cache in caches.items()}
@@ -124,19 +136,20 @@ def model_keys(options: argparse.Namespace) -> None:
     row = compare(sequences.pop("sketch"), sequences, queries, options.rounds)
     print_table(f"{held:,} tokens of {options.model}, one layer", COLUMNS, [row])
 
-    def decoder(own: dict[str, Any]) -> Callable[[], None]:
+    def decoder(own: dict[str, Any]) -> Callable[[Any], None]:
         cache = kvx.transformers.Cache(model.config, **own)
-        model.base_model(tokens[:, :held], past_key_values=cache)
+        model.base_model(tokens[:, :held], cache=cache)
 
-        def decode() -> None:
-            for token in tokens[:, held:].split(1, 1):
-                model(token, past_key_values=cache)
-            cache.crop(held)
+        def decode(position: int) -> None:
+            if position == held:
+                cache.crop(held - cache.get_seq_length())
+            model(tokens[:, position, None], cache=cache)
 
         return decode
 
-    seconds = race({name: decoder(own) for name, own in settings.items()}, options.rounds)
-    rows = [[name, f"{1000 * own / MODEL_STEPS:.1f}"] for name, own in seconds.items()]
+    decoders = {name: decoder(own) for name, own in settings.items()}
+    seconds = race_steps(decoders, range(held, tokens.shape[1]), options.rounds)
+    rows = [[name, f"{1000 * own:.1f}"] for name, own in seconds.items()]
     print_table("The whole model, in float32", ("cache", "ms a token"), rows)
 
 
@@ -192,7 +205,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=["int8", "float16", "kv4"])
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--folder", help="for the spilled cache (default: the temporary one)")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(describe_cpu())
     for name in options.parts:
