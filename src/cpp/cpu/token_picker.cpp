@@ -90,7 +90,7 @@ void TokenPicker::estimate(const SketchJob& job, std::span<const int> heads,
   take_memory(heads);
   const int64_t rows = std::ssize(heads) * job.attention.heads_per_kv_head();
   const int64_t products = rows * job.segment.end * job.attention.keys.dim;
-  threads_ = threads_for(std::min(products / kProductsPerThread, std::ssize(parts_)));
+  threads_ = threads_for(std::min<int64_t>(products / kProductsPerThread, std::ssize(parts_)));
   const int64_t floats = kernels_->estimate(task_of(parts_[0]), nullptr, nullptr);
   scratch_.reserve(threads_ * floats);
   parallel_for(std::ssize(parts_), threads_, [&](int64_t index, int worker) {

@@ -48,7 +48,7 @@ class ScatteredPrefetch {
 
  private:
   static constexpr int kLine = 64;
-  // AMD's CPUs drop a prefetch while many are under way, so each line is asked for again this many
+  // A Zen 3 seems to drop prefetches while many are under way, so a line is asked for again so many
   // lines later. That takes up to an eighth off a step.
   static constexpr int kHistory = 12;
 
