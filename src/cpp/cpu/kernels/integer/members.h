@@ -6,17 +6,15 @@
 
 namespace kvx::KVX_ISA {
 
-// A token's place in a plane of cohorts.
-struct Member {
-  const std::byte* record;
-  int number;
-};
+KVX_INLINE const uint8_t* first_code(const Kv4::Row& row) {
+  return row.record + row.cohorts.code_at(row.member, 0);
+}
 
-inline void stage_key_members(const Member* members, Cohorts cohorts, int32_t* slabs) {
+inline void stage_key_members(const Kv4::Row* rows, Cohorts cohorts, int32_t* slabs) {
   const int steps = cohorts.slabs() * kSteps / 2;
   const int64_t step_bytes = cohorts.tokens * sizeof(int32_t);
   for (int t = 0; t < kSlab; ++t) {
-    const std::byte* word = members[t].record + cohorts.code_at(members[t].number, 0);
+    const uint8_t* word = first_code(rows[t]);
     for (int step = 0; step < steps; step += 4) {
       KVX_UNROLL
       for (int i = 0; i < 4; ++i, word += step_bytes) {
@@ -27,14 +25,14 @@ inline void stage_key_members(const Member* members, Cohorts cohorts, int32_t* s
 }
 
 // A word has a byte of each of four members, both in a record and in the slabs.
-inline void stage_value_members(const Member* members, Cohorts cohorts, int32_t* slabs) {
+inline void stage_value_members(const Kv4::Row* rows, Cohorts cohorts, int32_t* slabs) {
   constexpr int kStepWords = kSlab / 2;
   for (int first = 0; first < kSlab; first += 4) {
-    const std::byte* steps[4];
+    const uint8_t* steps[4];
     KVX_UNROLL
     for (int i = 0; i < 4; ++i) {
       // These loads start at the member's own byte. They may end in the record's scales.
-      steps[i] = members[first + i].record + cohorts.code_at(members[first + i].number, 0);
+      steps[i] = first_code(rows[first + i]);
     }
     int32_t* to = slabs + first / 4 * kStepWords;
     for (int slab = 0; slab < cohorts.slabs(); ++slab, to += kSlabWords<Packing::kNibbles>) {

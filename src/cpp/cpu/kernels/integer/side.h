@@ -129,7 +129,7 @@ class IntegerSide {
     const std::byte* rows[kSlab];  // of the task's first head, as are the scales
     const std::byte* scales[kSlab] = {};
     const uint8_t* records[kSlab / kLeastCohortTokens];  // in place of both, for a centred format
-    Member members[kSlab];                               // in place of those, if it is scattered
+    int32_t slots[kSlab];                                // only if it is scattered
   };
 
   // Each cohort of a tile has one, and so has the frame.
@@ -185,17 +185,10 @@ class IntegerSide {
 
   // A short tile repeats its last token.
   void list_scattered(Range tokens) {
-    int32_t slots[kSlab];
+    int32_t* const slots = ahead_->slots;
     const int32_t* const listed = task_.segment->blocks;
     for (int t = 0; t < kSlab; ++t) slots[t] = listed[std::min(tokens.begin + t, tokens.end - 1)];
-    if (stored_.is_centred()) {
-      for (int t = 0; t < kSlab; ++t) {
-        const uint8_t* const record = stored_.record(slots[t], task_.first_head);
-        ahead_->members[t] = {reinterpret_cast<const std::byte*>(record),
-                              stored_.cohorts.member_of(slots[t])};
-      }
-      return;
-    }
+    if (stored_.is_centred()) return;
     const auto list = [&](const void* first, int64_t stride, const std::byte** rows) {
       for (int t = 0; t < kSlab; ++t)
         rows[t] = static_cast<const std::byte*>(first) + slots[t] * stride;
@@ -337,22 +330,23 @@ class IntegerSide {
   // The same for a scattered tile, whose task has one head. Neighbours may share a centre.
   [[gnu::noinline]] void open_members() {
     const Cohorts cohorts = stored_.cohorts;
-    const Member* const members = current_->members;
-    (cohorts.of_values ? stage_value_members : stage_key_members)(members, cohorts, staged_);
+    Kv4::Row rows[kSlab];
+    for (int t = 0; t < kSlab; ++t) {
+      rows[t] = Kv4::row_in(stored_.record(0, 0), cohorts, task_.segment->frame.data(),
+                            current_->slots[t], task_.first_head);
+    }
+    (cohorts.of_values ? stage_value_members : stage_key_members)(rows, cohorts, staged_);
     centre_count_ = 0;
     for (int t = 0; t < kSlab; ++t) {
-      const auto [record, number] = members[t];
-      const int stored = load<uint16_t>(record + cohorts.scale_at(number));
-      const float unit = std::bit_cast<float>(Kv4::unit_bits(stored));
-      scales_[t] = static_cast<float>(stored & Kv4::kGreatestCount) * unit;
-      const std::byte* const values =
-          stored >= Kv4::kLooseBit ? read_frame_centre(0) : record + cohorts.centre_at();
-      if (t == 0 || centres_[centre_count_ - 1].values != values) {
+      const Kv4::Row& row = rows[t];
+      if (t == 0 || row.centre != rows[t - 1].centre) {
+        const std::byte* const values =
+            row.is_loose ? read_frame_centre(0) : reinterpret_cast<const std::byte*>(row.centre);
         centres_[centre_count_++] = {.multiples = {}, .values = values};
         prefetch(values, stored_.dim);
       }
-      const float multiple = load<int8_t>(record + cohorts.multiple_at(number));
-      centres_[centre_count_ - 1].multiples[t] = multiple * Kv4::kUnitsPerMultiple * unit;
+      scales_[t] = row.scale;
+      centres_[centre_count_ - 1].multiples[t] = row.multiple;
     }
   }
 
