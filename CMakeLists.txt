@@ -89,7 +89,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     src/cpp/base/cores.cpp src/cpp/base/file.cpp src/cpp/base/message.cpp
     src/cpp/base/replacement.cpp src/cpp/base/resources.cpp
     src/cpp/backend/devices.cpp src/cpp/backend/layout.cpp
-    src/cpp/cache/cache.cpp src/cpp/cache/private_api.cpp src/cpp/cache/self_check.cpp
+    src/cpp/cache/cache.cpp src/cpp/cache/host_commands.cpp
+    src/cpp/cache/private_api.cpp src/cpp/cache/self_check.cpp
     src/cpp/cache/paging/compactor.cpp src/cpp/cache/prefix/*.cpp src/cpp/cache/queue/*.cpp
     src/cpp/cache/sparse/summary_access.cpp src/cpp/cpu/isa/portable.cpp)
   set_source_files_properties(${kvx_cold_sources} PROPERTIES COMPILE_OPTIONS -Os)
@@ -138,6 +139,8 @@ if(KVX_BUILD_PYTHON)
     target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
   endif()
   install(TARGETS _core LIBRARY DESTINATION kvx)
+  # kvx.mlx_lm compiles these against the user's own MLX.
+  install(FILES src/hosts/mlx/primitive.cpp src/cpp/bindings/mlx_table.h DESTINATION kvx/lib/mlx)
 endif()
 
 if(KVX_BUILD_TESTS)

@@ -58,6 +58,8 @@ install(FILES ${PROJECT_BINARY_DIR}/kvxConfig.cmake ${PROJECT_BINARY_DIR}/kvxCon
 install(DIRECTORY src/hosts/executorch DESTINATION ${package_dir})
 
 if(NOT SKBUILD)
+  install(FILES cmake/PrivacyInfo.xcprivacy DESTINATION ${CMAKE_INSTALL_DATADIR}/kvx)
+
   set(private_libraries ${runtime} ${kvx_system_libraries})
   list(TRANSFORM private_libraries PREPEND -l REGEX "^[^-]")
   list(JOIN private_libraries " " private_libraries)

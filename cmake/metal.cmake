@@ -4,19 +4,6 @@ if(NOT APPLE AND (SKBUILD OR NOT KVX_BUILD_TESTS))
   message(FATAL_ERROR "KVX_METAL is on, but Metal needs macOS or iOS. Turn it off.")
 endif()
 
-# metal-cpp: the folder given, the mlx-metal Python package, an installed copy, a download.
-kvx_find_in_python(KVX_METAL_CPP_DIR mlx include/metal_cpp Metal/Metal.hpp)
-if(NOT KVX_METAL_CPP_DIR)
-  find_path(KVX_METAL_CPP_DIR Metal/Metal.hpp)
-endif()
-if(NOT KVX_METAL_CPP_DIR)
-  include(FetchContent)
-  FetchContent_Declare(metal_cpp DOWNLOAD_EXTRACT_TIMESTAMP OFF
-    URL https://developer.apple.com/metal/cpp/files/metal-cpp_26.zip)
-  FetchContent_MakeAvailable(metal_cpp)
-  set(KVX_METAL_CPP_DIR "${metal_cpp_SOURCE_DIR}")
-endif()
-
 # Appends a file to `source`, with the files that it includes in quotes pasted in, each only once.
 # `pasted` lists those that `source` holds.
 function(kvx_paste_shader name)
@@ -42,7 +29,7 @@ endfunction()
 
 # The shaders are embedded as text, so building needs no Metal compiler.
 set(embedded "")
-foreach(library Move Transfer Decode Prefill)
+foreach(library Move Centred Transfer Decode Prefill Ops)
   set(source "")
   set(pasted "")
   string(TOLOWER "metal/shaders/${library}.metal" root)
@@ -54,10 +41,10 @@ file(CONFIGURE OUTPUT generated/metal_sources.h CONTENT "@embedded@" @ONLY)
 file(GLOB kvx_metal_sources CONFIGURE_DEPENDS src/metal/*.cpp)
 target_sources(kvx PRIVATE ${kvx_metal_sources})
 target_include_directories(kvx PRIVATE "${PROJECT_BINARY_DIR}/generated")
-target_include_directories(kvx SYSTEM PRIVATE "${KVX_METAL_CPP_DIR}")
-set_source_files_properties(src/metal/gpu.cpp PROPERTIES COMPILE_OPTIONS -fblocks)
+set_source_files_properties(src/metal/commands.cpp src/metal/gpu.cpp
+  PROPERTIES COMPILE_OPTIONS -fblocks)
 if(APPLE)
   # A command-line program finds the default GPU only if it links CoreGraphics.
   list(APPEND kvx_system_libraries
-    "-framework Metal" "-framework Foundation" "-framework CoreGraphics")
+    "-framework Metal" "-framework Foundation" "-framework CoreGraphics" -lobjc)
 endif()

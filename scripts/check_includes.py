@@ -34,7 +34,7 @@ MAY_NAME_A_KIND = {
 SOURCE_SUFFIXES = {".h", ".hpp", ".inc", ".c", ".cc", ".cpp", ".m", ".mm", ".cu", ".cuh", ".metal"}
 INCLUDE_ROOTS = ["src/cpp/include", "src/cpp", "src"]
 # These headers are included in quotes, but the build supplies them.
-SUPPLIED_HEADERS = {"metal_sources.h", "dlpack/dlpack.h"}
+SUPPLIED_HEADERS = {"metal_sources.h", "mlx_table.h", "dlpack/dlpack.h"}
 INCLUDE = re.compile(r"""\s*#\s*(?:include|import)\b\s*(?:"(?P<quoted>.+?)"|<(?P<angled>.+?)>)?""")
 LITERAL_OR_COMMENT = re.compile(
     r"""(?P<literal>"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')|//[^\n]*|/\*.*?\*/""", re.DOTALL

@@ -37,5 +37,5 @@ jobs:
       - name: Test on the GPU
         if: ${{ !cancelled() && steps.build.outcome == 'success' }}
         run: scripts/test -q --device metal
-      - name: Race MLX and torch
+      - name: Race one layer against MLX and torch, and a whole model against mlx-lm's caches
         run: .venv/bin/kvx bench --device metal

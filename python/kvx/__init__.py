@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _core, cuda, ops
+from . import _core, cuda, metal, ops
 from ._batch import Batch
 from ._cache import Buffers, Cache, Stats
 from ._core import (
@@ -53,6 +53,7 @@ __all__ = [
     "get_num_threads",
     "get_plugin",
     "inspect",
+    "metal",
     "ops",
     "set_num_threads",
 ]

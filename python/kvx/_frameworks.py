@@ -107,7 +107,7 @@ def _from_torch(x: Any, avoid_copy: bool) -> Array:
     resolved = detached.resolve_conj().resolve_neg()  # these copy a lazy view, and no other tensor
     avoid_copy = avoid_copy and type(resolved) is not torch.Tensor  # only a subclass might copy
     if x.is_mps:
-        _finish_mps()
+        _check_mps_version()
     if x.is_cuda:
         _core.follow_torch_streams()
     # torch exports only from its current GPU.
@@ -118,12 +118,12 @@ def _from_torch(x: Any, avoid_copy: bool) -> Array:
     return array
 
 
-def _finish_mps() -> None:
-    """torch exports a tensor without waiting for the work that fills it."""
+def _check_mps_version() -> None:
+    """After this, the bindings take MPS tensors by themselves. They also order torch's work."""
     torch = sys.modules["torch"]
     if torch.__version__ < "2.12":  # a TorchVersion, which compares as a version
         raise TypeError(f"MPS tensors need torch 2.12 or later, and this is {torch.__version__}")
-    torch.mps.synchronize()
+    _core.take_mps_tensors()
 
 
 @cache

@@ -7,15 +7,31 @@
 #include "backend/packing.h"
 #include "metal/kernels.h"
 #include "metal/stream.h"
+#include "metal/transfer.h"
 
 namespace kvx::metal {
+
+// Up to this many queries of a sequence may go to the decode kernel.
+inline constexpr int64_t kMostDecodedQueries = 8;
+
+// A job, and the one over its exact copies if there are any.
+struct JobParts {
+  const AttendJob& stored;
+  const AttendJob* copies = nullptr;
+};
+
+// Compiles the kernels that the job's segments need.
+void compile_attention(JobParts jobs);
 
 // Cuts attention into units of query rows and tasks of tokens, and launches them.
 class AttentionRunner {
  public:
   // Plans the job, and gets its kernels and its scratch memory.
-  void prepare(const AttendJob& job);
-  void run(const AttendJob& job, Stream& stream);
+  void prepare(JobParts jobs);
+  // Records the launches. If they can make the stores that the stream is holding, they do.
+  void run(JobParts jobs, Stream& stream, const HeldStores* held = nullptr);
+  // It is null before the first job.
+  const Object& scratch() const { return scratch_; }
 
  private:
   // Units of one size that are launched together, and share the scratch memory.
@@ -27,8 +43,9 @@ class AttentionRunner {
     double products = 0;
   };
 
-  void add_segment(const AttendJob& job, int32_t index, int rows);
-  void add_unit(const AttendJob& job, int rows, int heads, Unit unit, int64_t parts);
+  void add_segment(JobParts jobs, int32_t index, int rows);
+  void add_unit(JobParts jobs, int rows, int heads, Unit unit, int64_t parts);
+  bool can_make(const HeldStores& held, JobParts jobs) const;
 
   std::vector<Unit> units_;
   std::vector<Task> tasks_;

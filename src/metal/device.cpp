@@ -2,6 +2,7 @@
 #include "metal/backend.h"
 #include "metal/manager.h"
 #include "metal/memory.h"
+#include "metal/ops.h"
 
 namespace kvx::metal {
 namespace {
@@ -19,13 +20,30 @@ class MetalDevice final : public Device {
   Tensor allocate(const Tensor& like) override { return metal::allocate(like); }
   Tensor copy_here(const Tensor& tensor) override {
     const Tensor copy = allocate(tensor);
-    copy_host(readable_on_host(copy), readable_on_host(tensor));
+    // In a call that does not wait, the GPU may still be computing the tensor.
+    if (current_no_wait() && !is_host(tensor.device)) {
+      copy_on_gpu(copy, tensor);
+    } else {
+      copy_host(readable_on_host(copy), readable_on_host(tensor));
+    }
     return copy;
   }
   std::optional<Tensor> host_view(const Tensor& tensor) override {
     return metal::host_view(tensor);
   }
   Tensor download(const Tensor& tensor) override { return metal::download(tensor); }
+  std::shared_ptr<const CommandHost> borrow_commands(void* command_buffer, void* encoder) override {
+    queue_of_open(command_buffer);
+    const auto lend = [commands = retain(command_buffer),
+                       held = retain(encoder)](const auto& encode) {
+      encode({.command_buffer = commands.get(), .encoder = held.get()});
+    };
+    return std::make_shared<CommandHost>(CommandHost{.lend = lend});
+  }
+  Operations* operations() override { return &operations_; }
+
+ private:
+  MetalOperations operations_;
 };
 
 }  // namespace

@@ -1,13 +1,11 @@
-// All that kvx asks of Metal. gpu.cpp is the only file that calls it.
+// Metal's GPU, its buffers and its pipelines. Only this file's and commands.h's sources call Metal.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "base/fork_safe_mutex.h"
 
@@ -15,6 +13,14 @@ namespace kvx::metal {
 
 // One reference to an Objective-C object. get() is its handle.
 using Object = std::shared_ptr<void>;
+
+// Takes over one reference, or takes a further one. Both give null for null.
+Object adopt(void* object);
+Object retain(void* object);
+// Counts all references, also those of other libraries and of Metal itself.
+int64_t reference_count(void* object);
+// What an NSError says. It may be null.
+std::string error_text(void* error);
 
 struct Gpu {
   Object device;
@@ -26,12 +32,15 @@ struct Gpu {
 
 // Returns null if there is no GPU that shares the host's memory. The rest of this file needs one.
 const Gpu* find_gpu();
+// Throws DeviceError in a child of the process that found the GPU.
+void check_not_forked();
 
 // Throws CacheFullError if the GPU cannot have so large a buffer.
 void check_buffer_size(int64_t bytes);
 // Returns a buffer that the host shares, or throws CacheFullError.
 Object make_buffer(int64_t bytes);
-// Like make_buffer, but over the host's own `pages`, which `owner` keeps mapped.
+// Like make_buffer, but over the host's own `pages`, which `owner` keeps mapped. The buffer holds
+// that for as long as anyone holds the buffer.
 Object wrap_pages(std::byte* pages, int64_t bytes, std::shared_ptr<const void> owner);
 // Returns the host's address of a buffer, or null for a private one.
 std::byte* contents(void* buffer);
@@ -39,54 +48,8 @@ int64_t buffer_bytes(void* buffer);
 
 // Both compilation steps throw DeviceError.
 Object compile_library(const std::string& source);
-Object make_pipeline(const Object& library, const char* kernel, int threads);
-
-// A place in a buffer, as a kernel gets it.
-struct Binding {
-  void* buffer = nullptr;
-  int64_t offset = 0;
-};
-
-struct Launch {
-  void* pipeline;
-  std::span<const std::byte> arguments;  // buffer 0; under 4 KB
-  std::span<const Binding> buffers;      // from buffer 1 on
-  std::array<int64_t, 3> threadgroups;
-  int threads;
-};
-
-// A list of launches and copies that run in order. Nothing starts before `submit` or `wait`.
-class Commands {
- public:
-  Commands() = default;
-  Commands(const Commands&) = delete;
-  Commands& operator=(const Commands&) = delete;
-  ~Commands() { finish(); }
-
-  // Commits to the host program's queue instead of a private one.
-  void use_queue(void* queue);
-  bool is_in_host_queue() const { return is_in_host_queue_; }
-  // Gives the next wait a command buffer, so that it also waits for all that the queue had before.
-  void ensure_command_buffer();
-
-  void launch(const Launch& launch);
-  void copy(void* to, Binding from, int64_t bytes);
-  void submit() noexcept;
-  // Throws DeviceError if any of the work since the last wait failed.
-  void wait();
-
- private:
-  void* open_command_buffer();
-  void begin_encoding();
-  void end_encoding() noexcept;
-  void finish() noexcept;
-
-  // Each list has a queue of its own by default, as a queue blocks at 64 open command buffers.
-  Object queue_;
-  Object encoder_;
-  std::vector<Object> command_buffers_;
-  bool last_is_open_ = false;  // whether the last command buffer is still to be committed
-  bool is_in_host_queue_ = false;
-};
+// `options` are the values of the function constants, in the order of their indices.
+Object make_pipeline(const Object& library, const char* kernel, std::span<const bool> options,
+                     int threads);
 
 }  // namespace kvx::metal

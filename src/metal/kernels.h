@@ -14,15 +14,19 @@ namespace kvx::metal {
 
 // These return a pipeline that lives as long as the process, or throw DeviceError.
 void* move_kernel();
-void* transfer_kernel(const StoredRows& stored, bool stores, bool raw);
+void* copy_planes_kernel();
+void* centred_move_kernel(const StoredRows& stored);
+void* transfer_kernel(const StoredRows& stored, Direction direction, bool raw);
+void* copy_rows_kernel();
+void* merge_kernel();
 
 struct AttentionKernels {
-  void* load_queries;
   void* attend;
   void* finish;
 };
 
-// For units of `rows` rows: kPrefillRows, or the few that the decode kernel takes.
-AttentionKernels attention_kernels(const StoredRows& keys, const StoredRows& values, int rows);
+// For units of `rows` rows: kPrefillRows, or the few that the decode kernel takes. `over_copies` is
+// null for a job without exact copies.
+AttentionKernels attention_kernels(const AttendJob& job, const AttendJob* over_copies, int rows);
 
 }  // namespace kvx::metal

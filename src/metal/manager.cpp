@@ -2,311 +2,265 @@
 
 #include <algorithm>
 
-#include "base/arithmetic.h"
-#include "base/host_tensor.h"
-#include "base/message.h"
+#include "base/scope_exit.h"
+#include "metal/memory.h"
 
 namespace kvx::metal {
 namespace {
 
-static_assert(int{kPlanes} == kPlanesPerLayer);
-
 // A caller may change its tensors once `append` returns. Up to this size, copying them is quicker
 // than waiting for the GPU.
 constexpr int64_t kMostCopiedBytes = 512 << 10;
+// The GPU moves centred rows one after the other, so beyond this a wait for the CPU is quicker.
+constexpr int64_t kMostCentredMoves = 256;
 
-// Uploads the place of each of the job's tokens, in the planes and in the caller's tensors.
-Binding upload_token_places(Stream& stream, const TransferJob& job, int64_t tokens) {
-  const auto [binding, memory] = stream.allocate(tokens * sizeof(TokenPlace));
-  auto* places = reinterpret_cast<TokenPlace*>(memory);
-  const int64_t block_size = job.keys.block_size;
-  const Cohorts cohorts = (job.keys.is_centred() ? job.keys : job.values).cohorts;
-  int32_t frame_at = 0;
-  for (const Segment& segment : job.segments) {
-    for (int64_t i = 0; i < segment.count; ++i) {
-      const int64_t token = segment.end - segment.count + i;
-      const int64_t slot = segment.blocks[token / block_size] * block_size + token % block_size;
-      places[i] = {
-          .slot = static_cast<int32_t>(slot),
-          .batch = static_cast<int32_t>(segment.batch),
-          .token = segment.first + i,
-          .frame_at = frame_at,
-          .is_in_whole_cohort = cohorts.has_whole(segment.end - segment.count, segment.end, token)};
-    }
-    places += segment.count;
-    frame_at += static_cast<int32_t>(segment.frame.size());
+// Calls body(arguments) for as many of the moves at a time as a launch takes.
+template <class Body>
+void for_each_launch(std::span<const SlotMove> moves, const Body& body) {
+  MoveArguments arguments{};
+  for (const SlotMove& move : moves) {
+    if (move.count == 0) continue;
+    arguments.moves[arguments.count] = {.to = static_cast<int32_t>(move.to),
+                                        .from = static_cast<int32_t>(move.from),
+                                        .count = static_cast<int32_t>(move.count)};
+    if (++arguments.count < kMovesPerLaunch) continue;
+    body(arguments);
+    arguments.count = 0;
   }
-  return binding;
-}
-
-// Uploads the frames of the job's segments, one after the other.
-Binding upload_frames(Stream& stream, const TransferJob& job) {
-  auto [binding, memory] = stream.allocate(job.segments.size() * job.segments[0].frame.size());
-  for (const Segment& segment : job.segments) {
-    memory = std::ranges::copy(std::as_bytes(segment.frame), memory).out;
-  }
-  return binding;
+  if (arguments.count > 0) body(arguments);
 }
 
 }  // namespace
 
-const Object& MetalKVCacheManager::Layer::buffer(int plane) {
-  const HostPlane& pages = host.plane(plane);
-  if (!buffers[plane] && pages.data()) {
-    buffers[plane] = wrap_pages(pages.data(), pages.bytes(), pages.share());
-  }
-  return buffers[plane];
-}
-
-// Metal may keep all of a buffer in memory, so unused room is not free here.
 int64_t MetalKVCacheManager::spare_blocks(int64_t blocks) const {
   return std::max(blocks / 4, std::min<int64_t>(blocks, 16));
 }
 
+// The edits of a sparse cache make anchors, for which they wait.
+void MetalKVCacheManager::check_ready() {
+  if (is_sparse_) stream_->check_can_wait();
+}
+
 bool MetalKVCacheManager::use_queue(void* queue) {
-  stream_.use_queue(queue);
+  stream_->use_queue(queue);
   return true;
 }
 
+void MetalKVCacheManager::join(KVCacheManager& main) {
+  stream_ = static_cast<MetalKVCacheManager&>(main).stream_;
+}
+
 void MetalKVCacheManager::resize(const Layout& layout) {
-  clear();
   layers_.clear();
+  is_sparse_ = layout.sparse.has_value();
+  int64_t slot_bytes = 0;
+  for (const LayerLayout& layer : layout.layers) slot_bytes += layer.slot_bytes();
   for (const LayerLayout& layer : layout.layers) {
-    layers_.push_back({.host = HostLayer(layer, layout.block_size)});
+    layers_.emplace_back(layer, layout.block_size, memory_size() / slot_bytes);
   }
-  // The kernel is compiled here because `move` could not report a failure.
+  // The kernels are compiled here because the moves could not report a failure.
   move_kernel();
-}
-
-void MetalKVCacheManager::Layer::realloc_plane(int plane, int64_t slots, int64_t live_slots) {
-  const int64_t old_slots = host.plane(plane).rows();
-  buffers[plane].reset();
-  host.realloc_plane(plane, slots, live_slots);
-  try {
-    buffer(plane);
-  } catch (...) {
-    // The plane shrinks again, or every later use would ask for the buffer that was just refused.
-    host.realloc_plane(plane, std::clamp<int64_t>(old_slots, 1, slots), live_slots);
-    throw;
+  for (Layer& layer : layers_) {
+    const LayerPlanes planes = layer.planes();
+    for (const StoredRows& rows : {planes.keys, planes.values}) {
+      if (rows.is_centred()) centred_move_kernel(rows);
+    }
   }
 }
 
-void MetalKVCacheManager::realloc(int index, int64_t slots, int64_t live_slots) {
-  Layer& layer = layers_[index];
-  if (slots > INT32_MAX) {
-    fail<CacheFullError>("the planes would have ", slots, " slots, but Metal's limit is ",
-                         INT32_MAX, ". Hold fewer tokens in one cache.");
-  }
-  for (int plane = 0; plane < kPlanes; ++plane) {
-    check_buffer_size(slots * layer.host.plane(plane).row_bytes());
-  }
-  // The GPU never sees the summaries, so they need neither a wait nor a buffer.
-  for (const int plane : {kImportance, kAnchors})
-    layer.host.realloc_plane(plane, slots, live_slots);
-  stream_.wait();
-  for (int plane = 0; plane < kPlanes; ++plane) layer.realloc_plane(plane, slots, live_slots);
+void MetalKVCacheManager::realloc(int layer, int64_t slots, int64_t live_slots) {
+  layers_[layer].realloc(*stream_, slots, live_slots);
 }
 
-void MetalKVCacheManager::spill(int index, const std::string& folder, int64_t live_slots) {
-  stream_.wait();
-  layers_[index].host.spill(folder, live_slots);
-  layers_[index].buffers = {};
+void MetalKVCacheManager::spill(int layer, const std::string& folder, int64_t live_slots) {
+  stream_->wait();
+  layers_[layer].spill(folder, live_slots);
 }
 
-void MetalKVCacheManager::discard(int index, int64_t first_slot, int64_t slots) noexcept {
-  Layer& layer = layers_[index];
-  for (const int plane : {kImportance, kAnchors})
-    layer.host.discard_plane(plane, first_slot, slots);
-  // Metal takes back all of a buffer's pages when it uses it, so only an empty plane gains.
-  if (slots < layer.host.plane(kKeys).rows()) return;
-  try {
-    stream_.wait();
-  } catch (...) {
-    // The stream remembers a failure that cost any tokens.
-  }
-  for (int plane = 0; plane < kPlanes; ++plane) {
-    // Under a buffer that a caller holds, the host and the GPU could be left with different pages.
-    if (layer.buffers[plane].use_count() > 1) continue;
-    layer.buffers[plane].reset();
-    if (!layer.host.plane(plane).is_shared()) layer.host.discard_plane(plane, first_slot, slots);
-  }
+void MetalKVCacheManager::discard(int layer, int64_t first_slot, int64_t slots) noexcept {
+  layers_[layer].discard(first_slot, slots);
 }
 
-// Each attention has been waited for, so no kernel is using its workspace.
+// Launches that are still to run keep what they use.
 void MetalKVCacheManager::release_workspace() noexcept {
   attention_ = {};
   host_->release_workspace();
+  stream_->staging().trim(0);
+  drop_reusable_buffers();
 }
 
 void MetalKVCacheManager::clear() noexcept {
-  stream_.reset();
-  for (Layer& layer : layers_) {
-    layer.buffers = {};
-    layer.host.clear();
-  }
+  own_stream_.reset();
+  held_ = {};
+  for (Layer& layer : layers_) layer.clear();
   release_workspace();
 }
 
-LayerPlanes MetalKVCacheManager::planes(int index) {
-  stream_.check_planes();
-  Layer& layer = layers_[index];
-  LayerPlanes planes = layer.host.planes();
-  planes.keys.code_buffer = layer.buffer(kKeys).get();
-  planes.keys.scale_buffer = layer.buffer(kKeyScales).get();
-  planes.values.code_buffer = layer.buffer(kValues).get();
-  planes.values.scale_buffer = layer.buffer(kValueScales).get();
-  return planes;
+LayerPlanes MetalKVCacheManager::planes(int layer) {
+  stream_->check_planes();
+  return layers_[layer].planes();
 }
 
-Buffers MetalKVCacheManager::buffers(int index, int64_t slots) {
-  Layer& layer = layers_[index];
-  const auto point_to_buffer = [&](Tensor& tensor, int plane) {
-    Object buffer = layer.buffer(plane);
-    // A Metal tensor needs a buffer even before its plane has any memory.
-    if (!buffer) buffer = make_buffer(0);
-    tensor.data = buffer.get();
-    tensor.device = kDevice;
-    tensor.owner = buffer;
+void MetalKVCacheManager::list_buffers(std::vector<Tensor>& buffers) {
+  const auto add = [&](const Object& buffer) {
+    // With a reference of its own, the tensor does not make the buffer count as busy or exported.
+    if (buffer) buffers.push_back(tensor_of(retain(buffer.get())));
   };
-  Buffers buffers = layer.host.buffers(slots);
-  point_to_buffer(buffers.keys.codes, kKeys);
-  point_to_buffer(buffers.values.codes, kValues);
-  if (buffers.keys.scales) point_to_buffer(*buffers.keys.scales, kKeyScales);
-  if (buffers.values.scales) point_to_buffer(*buffers.values.scales, kValueScales);
-  return buffers;
-}
-
-bool MetalKVCacheManager::transfer(const TransferJob& job, Direction direction) {
-  const int64_t tokens = job.tokens();
-  if (tokens == 0) return false;
-  const Binding places = upload_token_places(stream_, job, tokens);
-  const Binding frames = upload_frames(stream_, job);
-
-  // An awaited store needs no copy. In the host's queue, earlier work may still be making the
-  // tensors, so it is too early for one.
-  const int64_t copy_limit = job.awaited || stream_.is_in_host_queue() ? 0 : kMostCopiedBytes;
-  const bool stores = direction == Direction::kStore;
-  const auto operand = [&](const TensorRows& rows) {
-    return stores ? stream_.input(rows, copy_limit) : stream_.output(rows);
-  };
-  // The launch for the keys, or for the values.
-  struct Side {
-    void* kernel;
-    StoredOperand stored;
-    Operand rows;
-    Operand scales;
-  };
-  const auto make_side = [&](const StoredRows& stored, const TensorRows& rows,
-                             const TensorRows& scales) {
-    return Side{.kernel = transfer_kernel(stored, stores, job.raw),
-                .stored = stream_.stored(stored),
-                .rows = operand(rows),
-                .scales = operand(scales)};
-  };
-  // Both sides are made ready before either is launched, so that a bad tensor changes nothing.
-  const Side sides[] = {make_side(job.keys, job.k, job.k_scales),
-                        make_side(job.values, job.v, job.v_scales)};
-
-  bool uses_callers_memory = false;
-  for (const auto& [kernel, stored, rows, scales] : sides) {
-    if (rows.argument.type == kAbsent) continue;
-    const TransferArguments arguments{stored.argument, rows.argument, scales.argument};
-    const Binding buffers[] = {places,       stored.codes,   stored.scales,
-                               rows.binding, scales.binding, frames};
-    stream_.launch(kernel, arguments, buffers, {tokens, job.keys.heads, 1}, kSimdWidth);
-    uses_callers_memory |= rows.is_callers_memory || scales.is_callers_memory;
+  for (Layer& layer : layers_) {
+    for (int plane = 0; plane < kPlanes; ++plane) add(layer.buffer(plane));
   }
-  return uses_callers_memory;
+  add(attention_.scratch());
+  for (const Object& buffer : own_stream_.staging().buffers()) add(buffer);
 }
 
-void MetalKVCacheManager::store(const TransferJob& job) {
-  const bool uses_callers_memory = transfer(job, Direction::kStore);
-  if (job.awaited) return;
-  stream_.note_unawaited_writes();
-  if (uses_callers_memory || stream_.is_full()) stream_.wait();
+void MetalKVCacheManager::store_both(const TransferJob& job, const TransferJob* of_copies) {
+  if (job.tokens() == 0) return;
+  check_ready();
+  Stream& stream = *stream_;
+  Staging& staging = stream.staging();
+  // An awaited store needs no copy. Behind a host's work, which may still be making the tensors, it
+  // is too early for one.
+  const int64_t copy_limit = job.awaited || stream.follows_host() ? 0 : kMostCopiedBytes;
+  // All launches are made before any is recorded, so that a bad tensor changes nothing.
+  HeldStores stores{.key_plane = job.keys.code_buffer,
+                    .new_tokens = stage_inputs(staging, job, copy_limit)};
+  std::vector<Launch> launches;
+  const auto add_launches = [&](const TransferJob& part, Binding& uploaded, int32_t& count) {
+    Places places;
+    places.add(part);
+    uploaded = places.upload(staging);
+    count = places.size();
+    std::ranges::move(
+        transfer_launches(staging, part, Direction::kStore, stores.new_tokens, uploaded),
+        std::back_inserter(launches));
+  };
+  add_launches(job, stores.places, stores.tokens);
+  if (of_copies) add_launches(*of_copies, stores.copy_places, stores.copies);
+  stores.most_count = std::ranges::max(job.segments, {}, &Segment::count).count;
+
+  const bool is_held =
+      job.awaited && !job.raw && !stream.is_holding() && stores.most_count <= kMostDecodedQueries;
+  stream.record_call([&] {
+    for (Launch& launch : launches) {
+      is_held ? stream.hold(std::move(launch)) : stream.record(std::move(launch));
+    }
+  });
+  if (!job.awaited) stream.finish_store(stores.new_tokens.use_callers_memory());
+  if (is_held) held_ = std::move(stores);
+}
+
+bool MetalKVCacheManager::store_from_copies(const TransferJob& job, KVCacheManager& owner,
+                                            std::span<const int32_t> slots) {
+  Stream& stream = *stream_;
+  Staging& staging = stream.staging();
+  const bool is_held = stream.is_holding() && held_.key_plane == job.keys.code_buffer;
+  stream.record_call([&] {
+    const TransferOperands sources = copies_as_inputs(staging, job, owner.planes(0));
+    Places places;
+    places.add(job);
+    places.set_sources(slots);
+    for (Launch& launch :
+         transfer_launches(staging, job, Direction::kStore, sources, places.upload(staging))) {
+      is_held ? stream.hold(std::move(launch)) : stream.record(std::move(launch));
+    }
+    if (!is_held) return;
+    held_.cohort_sources = sources;
+    held_.cohorts.add(job);
+    held_.cohorts.set_sources(slots);
+    stream.note_overwrite();
+  });
+  if (!is_held) stream.finish_store(false);
+  return true;
 }
 
 void MetalKVCacheManager::gather(const TransferJob& job) {
-  stream_.with_outputs([&] { transfer(job, Direction::kGather); });
-}
-
-void MetalKVCacheManager::launch_moves(std::span<const int> layers, MoveArguments& arguments) {
-  if (arguments.count == 0) return;
-  for (const int index : layers) {
-    Layer& layer = layers_[index];
-    Binding buffers[kPlanes];
-    // Each thread moves one column of the slots: 4 bytes if their size allows it, and else 1.
-    int64_t columns = 0;
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      const int64_t bytes =
-          is_centred_plane(layer.host.layout(), plane) ? 0 : layer.host.plane(plane).row_bytes();
-      arguments.slot_bytes[plane] = static_cast<int32_t>(bytes);
-      // An absent plane still needs some buffer, which the kernel does not touch.
-      buffers[plane] = {.buffer = layer.buffer(bytes ? plane : kKeys).get()};
-      columns = std::max(columns, bytes % 4 == 0 ? bytes / 4 : bytes);
+  if (job.tokens() == 0) return;
+  Staging& staging = stream_->staging();
+  stream_->record_call([&] {
+    Places places;
+    places.add(job);
+    for (Launch& launch : transfer_launches(staging, job, Direction::kGather,
+                                            stage_outputs(staging, job), places.upload(staging))) {
+      stream_->record(std::move(launch));
     }
-    if (columns == 0) continue;
-    stream_.launch(move_kernel(), arguments, buffers, {ceil_div(columns, kSimdWidth), kPlanes, 1},
-                   kSimdWidth);
-  }
-  arguments.count = 0;
-  stream_.note_unawaited_writes();
-  if (stream_.is_full()) stream_.wait();
+  });
 }
 
 void MetalKVCacheManager::move(std::span<const int> layers,
                                std::span<const SlotMove> moves) noexcept {
-  for (const int layer : layers) layers_[layer].host.move_summaries(moves);
+  for (const int layer : layers) layers_[layer].host().move_summaries(moves);
   try {
-    MoveArguments arguments{};
-    for (const SlotMove& move : moves) {
-      if (move.count == 0) continue;
-      arguments.moves[arguments.count] = {.to = static_cast<int32_t>(move.to),
-                                          .from = static_cast<int32_t>(move.from),
-                                          .count = static_cast<int32_t>(move.count)};
-      ++arguments.count;
-      if (arguments.count == kMovesPerLaunch) launch_moves(layers, arguments);
-    }
-    launch_moves(layers, arguments);
+    for_each_launch(moves, [&](const MoveArguments& arguments) {
+      for (const int layer : layers) layers_[layer].move(*stream_, arguments);
+      stream_->keep();
+    });
   } catch (const std::exception& error) {
-    stream_.lose_planes(error.what());
+    stream_->lose_planes(error.what());
   }
 }
 
-// The CPU makes these moves, in the memory that it shares with the GPU.
 void MetalKVCacheManager::move_centred(int layer, std::span<const SlotMove> moves,
                                        Frame frame) noexcept {
+  int64_t rows = 0;
+  for (const SlotMove& move : moves) rows += move.count;
   try {
-    synchronize();
+    if (rows <= kMostCentredMoves || !stream_->may_wait()) {
+      return for_each_launch(moves, [&](const MoveArguments& arguments) {
+        layers_[layer].move_centred(*stream_, arguments, frame);
+        stream_->keep();
+      });
+    }
+    stream_->synchronize();
   } catch (const std::exception& error) {
-    stream_.lose_planes(error.what());
-    return;
+    return stream_->lose_planes(error.what());
   }
-  const LayerPlanes planes = layers_[layer].host.planes();
-  for (const StoredRows& rows : {planes.keys, planes.values}) {
-    if (rows.is_centred()) host_device().move_centred({rows, moves, frame});
+  const LayerPlanes planes = layers_[layer].host().planes();
+  for (const StoredRows& stored : {planes.keys, planes.values}) {
+    if (stored.is_centred()) host_device().move_centred({stored, moves, frame});
   }
 }
 
-void MetalKVCacheManager::prepare(const AttendJob& job) { attention_.prepare(job); }
+void MetalKVCacheManager::compile(const AttendJob& job, const LayerPlanes* copies) {
+  AttendJob over_copies = job;
+  if (copies) {
+    over_copies.keys = copies->keys;
+    over_copies.values = copies->values;
+  }
+  compile_attention({job, copies ? &over_copies : nullptr});
+  copy_planes_kernel();
+  for (const StoredRows& rows : {job.keys, job.values, over_copies.keys, over_copies.values}) {
+    transfer_kernel(rows, Direction::kStore, false);
+    transfer_kernel(rows, Direction::kGather, false);
+  }
+}
 
-void MetalKVCacheManager::attend(const AttendJob& job) {
-  stream_.with_outputs([&] { attention_.run(job, stream_); });
+void MetalKVCacheManager::run_attention(JobParts jobs) {
+  const ScopeExit release([this] { held_ = {}; });
+  stream_->record_call(
+      [&] { attention_.run(jobs, *stream_, stream_->is_holding() ? &held_ : nullptr); });
+}
+
+bool MetalKVCacheManager::attend_with_copies(const AttendJob& job, KVCacheManager&,
+                                             const AttendJob& over_copies) {
+  stream_->record_call([&] { attention_.prepare({job, &over_copies}); });
+  run_attention({job, &over_copies});
+  return true;
 }
 
 void MetalKVCacheManager::summarize(const SummarizeJob& job) {
-  stream_.wait();
+  stream_->wait();
   host_->summarize(job);
 }
 
 void MetalKVCacheManager::select(const SelectJob& job) {
-  stream_.wait_for_host_queue();
+  if (stream_->follows_host()) stream_->synchronize();
   SelectJob on_host = job;
   const Tensor kept_alive = point_to_host(on_host.q);
   host_->select(on_host);
 }
 
 void MetalKVCacheManager::add_importance(const ImportanceJob& job) {
+  stream_->wait();
   AttendJob attention = job.attention;
   TensorRows lse = job.lse;
   const Tensor kept_alive[] = {point_to_host(attention.q), point_to_host(attention.mask),
@@ -316,14 +270,6 @@ void MetalKVCacheManager::add_importance(const ImportanceJob& job) {
                          .sequences = job.sequences,
                          .block_size = job.block_size,
                          .importance = job.importance});
-}
-
-void MetalKVCacheManager::synchronize() {
-  if (stream_.is_in_host_queue()) {
-    stream_.wait_for_host_queue();
-  } else {
-    stream_.wait();
-  }
 }
 
 }  // namespace kvx::metal

@@ -1,10 +1,13 @@
 #include "metal/memory.h"
 
 #include <algorithm>
+#include <mutex>
+#include <vector>
 
 #include "base/arithmetic.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
+#include "metal/commands.h"
 
 namespace kvx::metal {
 namespace {
@@ -15,11 +18,73 @@ Tensor as_host(Tensor tensor, std::byte* start) {
   return tensor;
 }
 
+// Two steps of a deep model fit within these limits.
+constexpr size_t kMostPooledBuffers = 512;
+constexpr int64_t kMostPooledBytes = 32 << 20;
+
+struct Pooled {
+  Object buffer;
+  int64_t bytes;
+  int64_t own_references;
+
+  // A launch, or a framework's command buffer, holds a reference until it has run.
+  bool is_free() const {
+    return buffer.use_count() == 1 && reference_count(buffer.get()) == own_references;
+  }
+};
+
+struct Pool {
+  std::mutex mutex;
+  std::vector<Pooled> buffers;  // the latest used last
+  int64_t bytes = 0;
+};
+
+// It is never destroyed, as tensors may be made until the process ends.
+Pool& the_pool() {
+  static auto& pool = *new Pool;
+  return pool;
+}
+
 }  // namespace
+
+Object reusable_buffer(int64_t bytes) {
+  if (bytes > kMostPooledBytes / 2) return make_buffer(bytes);
+  check_not_forked();
+  Pool& pool = the_pool();
+  const std::lock_guard lock(pool.mutex);
+  const auto fits = [&](const Pooled& pooled) { return pooled.bytes == bytes && pooled.is_free(); };
+  if (const auto found = std::ranges::find_if(pool.buffers, fits); found != pool.buffers.end()) {
+    std::rotate(found, found + 1, pool.buffers.end());
+    return pool.buffers.back().buffer;
+  }
+  const Object buffer = make_buffer(bytes);
+  pool.buffers.push_back({buffer, bytes, reference_count(buffer.get())});
+  pool.bytes += bytes;
+  while (pool.bytes > kMostPooledBytes || pool.buffers.size() > kMostPooledBuffers) {
+    pool.bytes -= pool.buffers.front().bytes;
+    pool.buffers.erase(pool.buffers.begin());
+  }
+  return buffer;
+}
+
+void drop_reusable_buffers() noexcept {
+  if (find_gpu()->fork_detector.is_in_child()) return;
+  Pool& pool = the_pool();
+  const std::lock_guard lock(pool.mutex);
+  pool.buffers.clear();
+  pool.bytes = 0;
+}
+
+Tensor tensor_of(Object buffer) {
+  Tensor tensor(buffer.get(), kUInt8, {buffer_bytes(buffer.get())});
+  tensor.device = kDevice;
+  tensor.owner = std::move(buffer);
+  return tensor;
+}
 
 Tensor allocate(const Tensor& like) {
   Tensor tensor = row_major_like(like);
-  const Object buffer = make_buffer(row_major_bytes(tensor));
+  const Object buffer = reusable_buffer(row_major_bytes(tensor));
   tensor.data = buffer.get();
   tensor.device = kDevice;
   tensor.owner = buffer;
@@ -50,10 +115,8 @@ Tensor download(const Tensor& tensor) {
   const auto [low, high] = byte_range(tensor);
   const int64_t first = low / 4 * 4;
   const int64_t bytes = std::min(round_up(high, 4), buffer_bytes(tensor.data)) - first;
-  const Object shared = make_buffer(bytes);
-  Commands commands;
-  commands.copy(shared.get(), {.buffer = tensor.data, .offset = first}, bytes);
-  commands.wait();
+  const Object shared = reusable_buffer(bytes);
+  copy_now(shared.get(), tensor.data, first, bytes);
   Tensor copy = as_host(tensor, contents(shared.get()));
   copy.byte_offset -= first;
   copy.read_only = true;

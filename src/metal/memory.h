@@ -10,8 +10,14 @@ namespace kvx::metal {
 
 inline constexpr DLDevice kDevice{kDLMetal, 0};
 
-// Returns fresh row-major memory in a shared buffer, with the shape and dtype of `like`.
+// Returns a shared buffer of that size. It is an earlier one, if nothing uses that any more.
+Object reusable_buffer(int64_t bytes);
+// Drops the buffers that wait to be reused.
+void drop_reusable_buffers() noexcept;
+// Returns row-major memory in such a buffer, with the shape and dtype of `like`.
 Tensor allocate(const Tensor& like);
+// Returns all of a buffer as bytes.
+Tensor tensor_of(Object buffer);
 // Throws unless every element lies within the buffer, at a multiple of its size.
 void check_within_buffer(const Tensor& tensor);
 // Returns the same memory as a host tensor, or nothing if the buffer is private.

@@ -1,127 +1,99 @@
-// One cache's pending work on the GPU, and the way of a caller's tensors into its kernels.
+// One cache's work on the GPU: launches are recorded here, and encoded only when a call needs them
+// to run. So an edit's launches go wherever the next step goes.
 #pragma once
 
-#include <cstring>
-#include <span>
-#include <string>
-#include <utility>
+#include <deque>
+#include <memory>
 #include <vector>
 
-#include "backend/jobs.h"
-#include "metal/gpu.h"
-#include "metal/kernels.h"
+#include "metal/commands.h"
+#include "metal/staging.h"
 
 namespace kvx::metal {
 
-// A caller's tensor as a kernel takes it.
-struct Operand {
-  Binding binding;
-  TensorArgument argument;
-  bool is_callers_memory = false;  // or else a staged copy
-};
-
-// A layer's stored keys, or values, as a kernel takes them.
-struct StoredOperand {
-  Binding codes;
-  Binding scales;
-  StoredArgument argument;
-};
-
-// Points the rows at memory that the CPU can read. If that is a copy, the result keeps it alive.
-Tensor point_to_host(TensorRows& rows);
-
-// Collects launches until a wait. It keeps the staging memory that they use, and knows which host
-// tensors are still to get their results.
 class Stream {
  public:
-  // Returns staging memory, for the GPU and for the host, that lives until the next wait.
-  std::pair<Binding, std::byte*> allocate(int64_t bytes);
-  template <class Item>
-  Binding upload(std::span<const Item> items) {
-    const auto [binding, memory] = allocate(items.size_bytes());
-    if (!items.empty()) std::memcpy(memory, items.data(), items.size_bytes());
-    return binding;
-  }
+  // `aftermath` ends the message of a failure that cost no stored token.
+  explicit Stream(const char* aftermath) : aftermath_(aftermath) {}
 
-  // A host tensor is staged as a copy, and so is a shared Metal one of up to `copy_limit` bytes.
-  Operand input(const TensorRows& rows, int64_t copy_limit = 0);
-  // A host tensor is filled by the next wait that succeeds.
-  Operand output(const TensorRows& rows);
-  StoredOperand stored(const StoredRows& stored);
+  void use_queue(void* queue) { host_queue_ = checked_queue(queue); }
+  // Whether work that kvx does not know of may still be computing a call's tensors.
+  bool follows_host() const { return host_queue_ || current_no_wait(); }
+  Staging& staging() { return staging_; }
 
-  template <class Arguments>
-  void launch(void* pipeline, const Arguments& arguments, std::span<const Binding> buffers,
-              std::array<int64_t, 3> threadgroups, int threads) {
-    ++launches_;
-    commands_.launch({.pipeline = pipeline,
-                      .arguments = std::as_bytes(std::span(&arguments, 1)),
-                      .buffers = buffers,
-                      .threadgroups = threadgroups,
-                      .threads = threads});
-  }
+  // ---- Recording ----
 
-  // Calls encode(), which may use `output`. If it throws, the outputs are forgotten, as their
-  // tensors may be gone by the next wait.
-  template <class Encode>
-  void with_outputs(const Encode& encode) {
+  void record(Launch launch);
+  // Records a launch that the next attention may take over. Any other use of the stream keeps it.
+  void hold(Launch launch);
+  bool is_holding() const { return !held_.empty(); }
+  void drop_held() noexcept { held_.clear(); }
+  // Calls body(), which records. If that throws, the call's launches and outputs are forgotten, as
+  // its tensors may be gone when they would run.
+  template <class Body>
+  void record_call(const Body& body) {
     try {
-      encode();
+      body();
     } catch (...) {
-      outputs_.clear();
+      forget_call();
       throw;
     }
   }
+  // Notes that the recorded launches overwrite tokens, which are lost if they fail.
+  void note_overwrite() { overwrites_ = true; }
 
-  void submit() noexcept { commands_.submit(); }
-  // Runs the pending work and fills its outputs. Throws DeviceError if the work fails.
+  // ---- Ending a call. These throw DeviceError. ----
+
+  // For an edit, which may run with any later call.
+  void keep();
+  // For a store that is done with the caller's tensors when this returns.
+  void finish_store(bool uses_callers_memory);
+  // Sends the launches, and waits unless the thread has asked not to and has no result on the host.
+  void deliver();
+  // Waits for all of the cache's work.
   void wait();
-  // Whether so much is pending that it should run before more is added.
-  bool is_full() const;
+  // Also waits for what the host has put before it.
+  void synchronize();
+  // Whether those two can be called without failing or stalling a host that has asked for no wait.
+  bool may_wait() const;
+  // Throws if they would be refused.
+  void check_can_wait() const;
+  bool is_claimed_by_another_thread() const;
 
-  void use_queue(void* queue) { commands_.use_queue(queue); }
-  bool is_in_host_queue() const { return commands_.is_in_host_queue(); }
-  // Waits for what the host program has committed to its queue, if the cache uses that queue.
-  void wait_for_host_queue();
+  // ---- Failures ----
 
-  // Notes that the pending work holds writes that their caller takes as done, so that the planes
-  // are lost if that work fails.
-  void note_unawaited_writes() { has_unawaited_writes_ = true; }
-  // Once the planes are lost, check_planes and wait throw until `reset`.
+  // Once the planes are lost, check_planes and the waits throw until `reset`.
   void lose_planes(const char* reason) noexcept;
-  void check_planes() const;
+  bool has_lost_planes();
+  void check_planes();
+  // Forgets all work. What is on its way keeps its own buffers.
   void reset() noexcept;
 
  private:
-  struct Chunk {
-    Object buffer;
-    std::byte* memory;
-    int64_t size;
-  };
-  // Staging memory for a row-major copy of a tensor, as the GPU and as the host see it.
-  struct StagedTensor {
-    Operand operand;
-    Tensor on_host;
-  };
-  struct Output {
-    Tensor callers;
-    Tensor staged;
+  struct Sent {
+    std::shared_ptr<const Submission> submission;
+    bool has_tokens;  // that a caller takes as stored
   };
 
-  Operand absent_operand();
-  StagedTensor stage(const Tensor& like);
-  void forget_finished_work() noexcept;
+  void release_held();
+  void forget_call() noexcept;
+  void send(bool is_awaited);
+  void send_part(size_t count, bool has_tokens);
+  void follow_sent(void* queue, bool is_host_buffer);
+  void finish_oldest();
+  void wait_for_sent();
 
-  std::vector<Chunk> chunks_;  // of staging memory
-  int64_t last_chunk_used_ = 0;
-  int64_t staged_bytes_ = 0;
-  int64_t launches_ = 0;
-  std::vector<Output> outputs_;
-  bool has_unawaited_writes_ = false;
+  const char* const aftermath_;
+  Object host_queue_;
+  Staging staging_;
+  std::vector<Launch> recorded_;
+  size_t kept_ = 0;  // So many of the first are of calls that have returned.
+  std::vector<Launch> held_;
+  bool overwrites_ = false;
+  std::deque<Sent> sent_;
   bool are_planes_lost_ = false;
   // A fixed array needs no allocation, so noting a loss cannot fail.
   char loss_reason_[400] = {};
-  // This member is last because its destructor waits for the work that uses the others.
-  Commands commands_;
 };
 
 }  // namespace kvx::metal

@@ -1,22 +1,5 @@
 /* The host's own command queue and buffers, on the emulator. */
-#include "check.h"
-
-void* MTLCreateSystemDefaultDevice(void);
-void (*emulated_method(const void* receiver, const char* selector))(void);
-
-#define SEND(receiver, selector, ...)                                                      \
-  ((void* (*)(void*, const char*, size_t, size_t, size_t, size_t, size_t))emulated_method( \
-      receiver, selector))(receiver, selector, __VA_ARGS__)
-
-static void* send(void* receiver, const char* selector) {
-  return SEND(receiver, selector, 0, 0, 0, 0, 0);
-}
-
-static void* buffer_of(void* device, const float* rows, size_t bytes) {
-  void* const buffer = SEND(device, "newBufferWithLength:options:", bytes, 0, 0, 0, 0);
-  if (rows) memcpy(send(buffer, "contents"), rows, bytes);
-  return buffer;
-}
+#include "metal_host.h"
 
 /* Rows that the host's committed work is still to write. */
 static DLTensor being_made(void* device, void* queue, const float* rows, int64_t* shape) {
@@ -24,8 +7,7 @@ static DLTensor being_made(void* device, void* queue, const float* rows, int64_t
   void *const source = buffer_of(device, rows, bytes), *const made = buffer_of(device, NULL, bytes);
   void* const commands = send(queue, "commandBuffer");
   void* const encoder = send(commands, "blitCommandEncoder");
-  SEND(encoder, "copyFromBuffer:sourceOffset:toBuffer:destinationOffset:size:", (size_t)source, 0,
-       (size_t)made, 0, bytes);
+  encode_copy(encoder, made, source, 0, bytes);
   send(encoder, "endEncoding");
   send(commands, "commit");
   return (DLTensor){made, {kDLMetal, 0}, 3, FLOAT32, shape, NULL, 0};

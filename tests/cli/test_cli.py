@@ -14,7 +14,7 @@ from kvx._cli import main
 from kvx._cli.answering import encode
 from kvx._cli.errors import UserError
 from kvx._cli.text import read_text, size_text
-from support import tiny_models
+from support import tiny_mlx, tiny_models
 from support.caches import filled
 from support.hub import GPT2, SMOLLM2, model_folder
 from support.paths import ROOT
@@ -183,6 +183,29 @@ def test_bench_races_torch(capsys):
     report = capsys.readouterr().out
     assert "Decode at 1,024 tokens" in report and report.count("| kvx kv4 |") == 2
     assert len(re.findall(r"\| torch \w+ \| [\d.]+ \| 1\.00x", report)) >= 2
+
+
+SMALL_BENCH = "bench", "--device", "cpu", "--tokens", "40", "--prefill", "9", "--rounds", "1"
+
+
+def test_bench_races_a_whole_model_if_asked(capsys, monkeypatch):
+    tiny_mlx.shrink_the_bench(monkeypatch)
+    assert main([*SMALL_BENCH, "--lengths", "40", "1k"]) == 0
+    table = capsys.readouterr().out.partition("A whole model after 1,024 tokens")[2]
+    assert all(f"| {x} |" in table for x in ("KVCache", "QuantizedKVCache 8-bit", "kvx kv4"))
+    assert re.search(r"KVCache[^|]*\| [\d.]+ \| 1\.00x", table)
+
+
+def test_bench_refuses_to_time_a_model_that_goes_wrong(capsys, monkeypatch):
+    tiny_mlx.shrink_the_bench(monkeypatch)
+    step = kvx.mlx_lm._view.MlxView._step
+
+    def with_another_scale(view, batch, target, arguments):
+        return step(view, batch, target, arguments | {"scale": arguments["scale"] / 2})
+
+    monkeypatch.setattr(kvx.mlx_lm._view.MlxView, "_step", with_another_scale)
+    assert main([*SMALL_BENCH, "--lengths", "200", "--formats", "int8"]) == 1
+    assert "with kvx int8, the model's scores are off by" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("framework", ["transformers", "mlx"])

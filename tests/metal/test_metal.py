@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from kvx._cli import main
-from support import model, tiny_mlx, tiny_models
+from support import metal_host, model, tiny_mlx, tiny_models
 from support.caches import filled, quantized, step
 from support.capsules import METAL, GpuTensor, described, from_gpu
 from support.model import ROW_FORMATS, contents, normal
@@ -178,37 +178,44 @@ def test_an_mlx_model_generates_its_own_tokens(name):
     assert cache[0]._batch.model_cache.cache.device == "metal"
 
 
-def test_kvx_check_and_kvx_bench(capsys):
+def test_kvx_check(capsys):
     assert main(["check", "--device", "metal"]) == 0
+    report = capsys.readouterr().out
+    assert kvx._core.hardware_name("metal") in report and "All cases pass." in report
+
+
+def test_kvx_bench_races_a_layer_and_then_a_whole_model(capsys, monkeypatch):
+    tiny_mlx.shrink_the_bench(monkeypatch)
+    monkeypatch.setattr("kvx._cli.bench.MODEL_LENGTHS", [9, 40])
     sizes = ["--tokens", "40", "--prefill", "9", "--rounds", "1", "--formats", "int8"]
     assert main(["bench", "--device", "metal", *sizes]) == 0
     report = capsys.readouterr().out
-    assert kvx._core.hardware_name("metal") in report and "All cases pass." in report
-    assert all(report.count(f"| {name} |") == 2 for name in ("kvx int8", "mlx-lm 4-bit"))
+    peers = "mlx-lm 4-bit", "KVCache", "QuantizedKVCache 4-bit"
+    assert report.count("| kvx int8 |") == 4 and all(report.count(f"| {x} |") == 2 for x in peers)
 
 
-class Controls(ctypes.Structure):
-    """Of tests/support/emulators/metal/objects.h."""
-
-    _fields_ = tuple(
-        (name, ctypes.c_long)
-        for name in "max_buffer_bytes error_code live_objects wrapped_buffers command_buffers launches".split()  # noqa: E501, SIM905
-    )
+@pytest.mark.parametrize("format", ["float16", "int8"])
+@pytest.mark.parametrize(("q_size", "kv_size"), [(1e6, 1e-3), (1e-4, 1e4), (1e-3, 1e3)])
+def test_a_fast_prefill_takes_numbers_that_16_bits_cannot_multiply(format, q_size, kv_size):
+    cache = kvx.Cache(1, 2, 32, format=format, precision="fast", device="metal")
+    seq, (k, v) = cache.sequence(), normal(0, 2, 70, 2, 32) * np.float32(kv_size)
+    q = normal(1, 40, 4, 32) * np.float32(q_size)
+    seq.append(0, k, v)
+    scale = 0.2 / (q_size * kv_size)
+    expected, _ = model.attention(q, *model.stored(cache, seq, 0), scale=scale)
+    model.assert_close([seq.attend(0, q, scale=scale) / kv_size], [expected / kv_size], 3e-3)
 
 
 @pytest.mark.emulator
 class TestOnTheEmulator:
     @pytest.fixture
     def gpu(self):
-        find = ctypes.CDLL(kvx._core.__file__).kvx_emulator_controls
-        find.restype = ctypes.POINTER(Controls)
-        on_metal(1)  # the check at first use
-        return find().contents
+        return metal_host.controls()
 
     def private(self, x):
         tensor = GpuTensor(x)
-        handle = ctypes.c_void_p(described(capsule_of(tensor.buffer)).data)
-        ctypes.CDLL(kvx._core.__file__).kvx_emulator_make_private(handle)
+        handle = ctypes.c_void_p(metal_host.handle_of(tensor))
+        metal_host.function("kvx_emulator_make_private")(handle)
         return tensor
 
     def test_a_step_is_one_command_buffer(self, gpu):
@@ -237,6 +244,41 @@ class TestOnTheEmulator:
         assert gpu.live_objects > before
         del held
         assert gpu.live_objects == before
+
+    def test_freed_tokens_give_their_buffers_back(self, gpu):
+        cache, short = on_metal(20, format="float32")
+        before = contents(short, 1)
+        cache.reserve(1 << 17)
+        held = gpu.buffer_bytes
+        cache.release_memory()
+        assert contents(short, 1) == before and held - gpu.buffer_bytes > 60 << 20
+
+    @pytest.fixture
+    def planning(self, gpu):
+        """Launches are counted, but not run."""
+        gpu.skips_kernels = 1
+        yield gpu
+        gpu.skips_kernels = 0
+
+    @pytest.mark.parametrize("tokens", [2048, 131072])
+    @pytest.mark.parametrize("queries", [1, 512])
+    def test_a_large_gpu_is_kept_busy(self, planning, tokens, queries):
+        seq = kvx.Cache(1, 8, 32, format="int8", device="metal").sequence()
+        x = np.zeros((tokens, 8, 32), "f2")
+        seq.append(0, x, x)
+        planning.most_threadgroups = 0
+        seq.attend(0, np.zeros((queries, 32, 32), "f2"))
+        # The largest has 80 cores.
+        assert planning.most_threadgroups >= 3 * 80
+
+    def test_a_long_prefill_takes_many_command_buffers(self, planning):
+        seq = kvx.Cache(1, 1, 64, format="int8", device="metal").sequence()
+        x = np.zeros((131072, 1, 64), "f2")
+        seq.append(0, x, x)
+        before = planning.command_buffers
+        seq.attend(0, np.zeros((2048, 32, 64), "f2"))
+        products = 2048 * 32 * 130000 * 2 * 64
+        assert planning.command_buffers - before >= products / 1e11
 
     @pytest.mark.parametrize("cache_device", ["cpu", "metal"])
     def test_private_buffers(self, cache_device):
@@ -300,6 +342,18 @@ class TestOnTheEmulator:
         cache.clear()
         seq.append(0, x, x)
         np.testing.assert_array_equal(seq.read(0), quantized(x, x))
+
+    def test_a_model_gets_new_caches_after_a_loss(self, gpu):
+        runner = tiny_mlx.tiny("llama")
+        lost = kvx.mlx_lm.make_prompt_cache(runner, device="metal")
+        x = normal(0, 1, 2, 32)
+        seq = lost[0]._batch.model_cache.cache.sequence()
+        seq.append(0, x, x)
+        gpu.error_code = 4
+        with pytest.raises(kvx.DeviceError, match="tokens were lost"):
+            seq.attend(0, x)
+        cache = kvx.mlx_lm.make_prompt_cache(runner, device="metal")
+        tiny_mlx.assert_same_generation(runner, cache, tiny_mlx.prompt())
 
     def test_mps_is_waited_for_and_gets_its_results_on_the_gpu(self, monkeypatch):
         x = normal(0, 3, 2, 32)

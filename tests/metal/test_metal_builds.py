@@ -1,4 +1,4 @@
-"""The Metal back end without a Mac: on the emulator, through the lint, and compiled for Apple."""
+"""The Metal back end without a Mac: on the emulator, and through the lint."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,6 @@ from pathlib import Path
 import kvx
 import pytest
 from support import metal_emulator
-from support.apple import check_compiles_for
 from support.native import on_x86_linux
 from support.paths import ROOT
 from support.programs import run
@@ -30,6 +29,21 @@ def test_the_conformance_tests_pass_on_the_emulator(emulated):
 
 def test_a_c_host_shares_its_queue_and_reads_the_planes(emulated):
     assert run(emulated / "kvx_c_metal_tests") == "ok\n"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "steady_decoding",
+        "growth",
+        "every_barrier_is_needed",
+        "compiling_ahead",
+        "listing_buffers",
+        "refusals",
+    ],
+)
+def test_a_c_host_takes_steps_in_its_own_command_buffers(emulated, name):
+    assert run(emulated / "kvx_c_metal_commands_tests", name) == "ok\n"
 
 
 def broken_case(folder, edit, tokens=600):
@@ -103,7 +117,3 @@ def test_the_installed_package_has_no_emulator():
     assert b"emulator" not in Path(kvx._core.__file__).read_bytes() and kvx.devices() == ["cpu"]
     with pytest.raises(kvx.DeviceError, match="needs Apple silicon"):
         kvx.Cache(1, 1, 8, device="metal")
-
-
-def test_the_library_compiles_for_macos(tmp_path):
-    check_compiles_for("macos.13.0", tmp_path)

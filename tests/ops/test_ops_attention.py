@@ -8,10 +8,7 @@ from support import model
 from support.caches import filled
 from support.model import NUMPY_TYPES, normal
 
-pytestmark = [
-    pytest.mark.conformance,
-    pytest.mark.cpu_only("the CPU runs these on Metal's shared memory", on="metal"),
-]
+pytestmark = pytest.mark.conformance
 LENGTHS = [600, 0, 21, 35]
 
 

@@ -10,10 +10,7 @@ import torch
 from kvx import ops
 from support.frameworks import as_jax, as_mlx
 
-pytestmark = [
-    pytest.mark.conformance,
-    pytest.mark.cpu_only("the CPU runs these on Metal's shared memory", on="metal"),
-]
+pytestmark = pytest.mark.conformance
 DTYPES = ["f4", "f2", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, "u1", "i1"]
 
 

@@ -6,10 +6,7 @@ from kvx import ops
 from support import model
 from support.model import GGML_FORMATS, NUMPY_TYPES, normal
 
-pytestmark = [
-    pytest.mark.conformance,
-    pytest.mark.cpu_only("the CPU runs these on Metal's shared memory", on="metal"),
-]
+pytestmark = pytest.mark.conformance
 FORMATS = [format for format in model.ROW_FORMATS if format != "int8"]
 
 

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import kvx
@@ -12,18 +11,7 @@ import nanobind
 
 from support import native
 from support.paths import ROOT
-from support.programs import need_program, run
-
-
-def fetch_metal_cpp():
-    """Returns the folder of Apple's metal-cpp headers, which it takes from MLX's wheel once."""
-    folder = ROOT / "build" / "metal-cpp"
-    if not (folder / "mlx").exists():
-        for_a_mac = "--no-deps", "--only-binary=:all:", "--platform=macosx_14_0_arm64"
-        run(sys.executable, "-m", "pip", "download", *for_a_mac, "-d", folder, "mlx-metal==0.32.5")
-        with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-            wheel.extractall(folder, [name for name in wheel.namelist() if "/metal_cpp/" in name])
-    return folder / "mlx" / "include" / "metal_cpp"
+from support.programs import need_program
 
 
 def build():
@@ -32,11 +20,10 @@ def build():
         "metal",
         f"-DCMAKE_CXX_COMPILER={need_program('clang++-19', 'clang-19')}",
         "-DKVX_METAL=ON",
-        f"-DKVX_METAL_CPP_DIR={fetch_metal_cpp()}",
         "-DKVX_BUILD_PYTHON=ON",
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dnanobind_DIR={nanobind.cmake_dir()}",
-        target="_core kvx_c_metal_tests",
+        target="_core kvx_c_metal_tests kvx_c_metal_commands_tests",
     )
     package = folder / "site" / "kvx"
     shutil.rmtree(package, ignore_errors=True)

@@ -4,7 +4,7 @@ import functools
 
 import kvx
 
-from support import ops_on_cuda
+from support import ops_on_gpu
 from support.capsules import GpuTensor, from_gpu, to_gpu
 
 
@@ -60,5 +60,5 @@ def install(monkeypatch, device):
         for name in "append", "attend", "write", "read", "accept", "keep", "save", "publish":
             if device == "cuda" and hasattr(owner, name):
                 monkeypatch.setattr(owner, name, _in_changing_streams(getattr(owner, name)))
-    for name in kvx.ops.__all__ if device == "cuda" else ():
-        monkeypatch.setattr(kvx.ops, name, ops_on_cuda.through_cuda(getattr(kvx.ops, name)))
+    for name in kvx.ops.__all__:
+        monkeypatch.setattr(kvx.ops, name, ops_on_gpu.through_gpu(getattr(kvx.ops, name), device))

@@ -86,3 +86,12 @@ def assert_same_generation(model, cache, tokens, fed=0, **options):
     assert result == expected and len(set(result)) > 3
     np.testing.assert_allclose(scores, expected_scores, atol=5e-4, rtol=1e-4)
     return result
+
+
+def shrink_the_bench(monkeypatch):
+    """Makes `kvx bench` quick: its model is small, and its turns are short."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+    monkeypatch.setattr("kvx._bench.mlx_model.SHAPE", heads | sizes)
+    monkeypatch.setattr("kvx._bench.mlx_model.STEPS_PER_TURN", 2)
+    monkeypatch.setattr("kvx._bench.timing.COLD_BYTES", 1)

@@ -40,7 +40,8 @@ def _id_names_other_weights(model_cache: ModelCache, salt: Salt, maker: Maker) -
     contents = model_cache.first_contents
     if len(contents) >= _MAX_REMEMBERED_SALTS:
         contents.clear()
-    return contents.setdefault(salt_bytes("match", salt), maker.content) != maker.content
+    content = maker.content()
+    return contents.setdefault(salt_bytes("match", salt), content) != content
 
 
 class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):

@@ -41,7 +41,10 @@ class FedIds(NamedTuple):
         """The record after `tensor[row]` was fed at `start`. A tensor of None has defaults."""
         record = self
         if len(self.unread) == _MAX_UNREAD_PASSES:
-            record = FedIds(self.first(start), (), self.default)
+            # The newer half stays unread, as the device may still be computing it.
+            half = _MAX_UNREAD_PASSES // 2
+            older = self._replace(unread=self.unread[:half])
+            record = FedIds(older.first(self.unread[half].start), self.unread[half:], self.default)
         return FedIds(record.read, (*record.unread, _Pass(start, tensor, row)), self.default)
 
     def first(self, count: int) -> Ids:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +15,16 @@ from .reader import ModelReader
 SAMPLE_SIZE = 64
 
 
+def start_digest(reader: ModelReader, model: Any) -> Callable[[], bytes]:
+    """Returns what gives the model's present `content_digest`, so that no forward pass waits."""
+    described = repr([reader.all_settings(model), reader.adapter_states(model)]).encode()
+    sample = reader.sample(model)
+    return functools.cache(lambda: hashlib.sha256(sample() + described).digest())
+
+
 def content_digest(reader: ModelReader, model: Any) -> bytes:
     """A hash of a sample of the weights, and of all else in the model's id."""
-    described = [reader.all_settings(model), reader.adapter_states(model)]
-    return hashlib.sha256(reader.sample(model) + repr(described).encode()).digest()
+    return start_digest(reader, model)()
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class Maker:
     Attributes:
         quick_state: A hash of `ModelReader.quick_state`, which each forward pass can afford.
         switch_state: `ModelReader.switch_state`, which costs next to nothing.
-        content: `content_digest`, which also shows most changes in place.
+        content: Gives `content_digest`, which also shows most changes in place.
         derived_id: The model's id at that moment, if it was derived. A quick state may change
             while the weights stay the same, and the id then settles the doubt.
     """
@@ -36,14 +43,14 @@ class Maker:
     reference: weakref.ref[Any]
     quick_state: int
     switch_state: Hashable
-    content: bytes
+    content: Callable[[], bytes]
     derived_id: str | None = None
 
     @classmethod
     def of(cls, reader: ModelReader, model: Any) -> Maker:
         """The model as it is now."""
         quick_state = hash(reader.quick_state(model))
-        content = content_digest(reader, model)
+        content = start_digest(reader, model)
         switch_state = reader.switch_state(model)
         return cls(reader, weakref.ref(model), quick_state, switch_state, content)
 
@@ -67,14 +74,15 @@ class Maker:
         """The thorough test: this maker brought up to date, or None if `model` makes other keys."""
         now = Maker.of(self.reader, model)
         is_same_object = model is self.reference()
-        if is_same_object and (now.quick_state, now.content) == (self.quick_state, self.content):
+        has_same_content = now.content() == self.content()
+        if is_same_object and now.quick_state == self.quick_state and has_same_content:
             return self
         if self.derived_id is not None:
             is_same = self.reader.model_id(model) == self.derived_id
         else:
             # A copy of the model passes if its sample is equal. The model itself does not, as its
             # quick state has shown a write, which the sample may have missed.
-            is_same = not is_same_object and now.content == self.content
+            is_same = not is_same_object and has_same_content
         return replace(now, derived_id=self.derived_id) if is_same else None
 
     def changed_unseen(self) -> bool:
@@ -82,4 +90,4 @@ class Maker:
         model = self.reference()
         if model is None or hash(self.reader.quick_state(model)) != self.quick_state:
             return False
-        return content_digest(self.reader, model) != self.content
+        return content_digest(self.reader, model) != self.content()

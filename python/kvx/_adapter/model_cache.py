@@ -72,6 +72,10 @@ class ModelCache:
         """Whether the user has asked for that precision, and does not just get it by default."""
         return (self.options.get("precision") or "").strip().lower() == "fast"
 
+    def has_lost_tokens(self) -> bool:
+        """Whether a GPU's failure has made the cache useless for all its requests."""
+        return _core.has_lost_tokens(self.cache._native)
+
     def _check_windows(self) -> None:
         model_has_windows = any(spec.window for spec in self.layout.layers)
         if model_has_windows and (self.adds_window or self.options.get("sink_tokens")):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from .former_id import derive_former_id
@@ -76,8 +76,8 @@ class ModelReader(ABC):
         return None
 
     @abstractmethod
-    def sample(self, model: Any) -> bytes:
-        """A few values of each weight."""
+    def sample(self, model: Any) -> Callable[[], bytes]:
+        """Takes a few values of each weight now, and returns what waits for them."""
 
     @abstractmethod
     def contains(self, model: Any, part: Any) -> bool:

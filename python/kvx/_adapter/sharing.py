@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any, Generic, TypeVar
 
 from .. import _core, _options
@@ -40,6 +40,16 @@ def _meaning(model_cache: ModelCache) -> Hashable:
         bool(given.get("spill_to_host")),
         None if exchange is None else exchange._store._identity,
     )
+
+
+def _usable_or(new: CacheT, caches: MutableMapping[Hashable, CacheT]) -> CacheT:
+    """The cache that means the same as `new`, which takes its place if a GPU has failed it."""
+    key = _meaning(new)
+    known = caches.setdefault(key, new)
+    if not known.has_lost_tokens():
+        return known
+    caches[key] = new
+    return new
 
 
 class _CachesOfOneModel(Generic[CacheT]):
@@ -87,9 +97,9 @@ class SharedCaches(Generic[LayoutT, CacheT]):
             if cache.layout != layout or cache.options["model_id"] == outdated_id:
                 caches.with_prefixes.pop(key, None)
         caches.derived_id = derived_id or caches.derived_id
-        return caches.with_prefixes.setdefault(_meaning(new), new)
+        return _usable_or(new, caches.with_prefixes)
 
     def for_batching(self, model: Any, layout: LayoutT, options: Options) -> CacheT:
         """A cache that lives while a request uses it, so that requests can join in a batch."""
         new = self._make_cache(layout, options)
-        return self._caches_of(model).in_use.setdefault(_meaning(new), new)
+        return _usable_or(new, self._caches_of(model).in_use)

@@ -130,7 +130,7 @@ class LayerView(ABC):
 
         Args:
             batch: The view's batch.
-            mask: [rows, heads, new, past + new], or None.
+            mask: For `_shows_at_or_below`. It stands for [rows, heads, new, past + new], or None.
 
         Returns:
             [rows, new].
@@ -152,27 +152,19 @@ class LayerView(ABC):
     def _shows_at_or_below(self, mask: Any, diagonal: int) -> bool:
         """Whether the mask may show any query i a column up to i + diagonal."""
 
-    def attend_row(
-        self,
-        batch: ModelBatch,
-        row: int,
-        inputs: dict[str, Any],
-        mask: Any,
-        positions: npt.NDArray[np.int64] | None,
-        options: dict[str, Any],
-    ) -> Any:
-        """Attend for one row, where padding or shared sequences rule out one call for all rows.
+    def row_arguments(
+        self, row: int, inputs: dict[str, Any], mask: Any, positions: npt.NDArray[np.int64] | None
+    ) -> dict[str, Any]:
+        """One row's tensors, where padding or shared sequences rule out one call for all rows.
 
         Args:
-            batch: The view's batch.
             row: The row.
             inputs: "q", and "k" and "v" if they are not stored yet: [rows, tokens, heads, dim].
             mask: [rows, heads, queries, past + new], or None.
             positions: [rows, queries], or None.
-            options: Further options of `Sequence.attend`.
 
         Returns:
-            [queries without padding, heads, value dim].
+            Keyword arguments of `Sequence.attend`, without the row's padding.
         """
         left, right = self.padding(row)
         queries = inputs["q"].shape[1] - right
@@ -181,4 +173,4 @@ class LayerView(ABC):
             arguments["mask"] = mask[row, :, :queries, left : self.past + self.counts[row]]
         if positions is not None:
             arguments["positions"] = positions[row, :queries]
-        return batch.sequences[row].attend(self.layer, **arguments, **options)
+        return arguments

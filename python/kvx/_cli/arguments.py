@@ -150,7 +150,7 @@ def add_precision(
         "--precision",
         type=_precision,
         metavar="exact|fast",
-        help=f"whether a CPU may round queries and weights (default: {default_text})",
+        help=f"whether attention may round queries and weights (default: {default_text})",
     )
 
 

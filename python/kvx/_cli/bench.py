@@ -1,4 +1,4 @@
-"""kvx bench: one layer's attention, raced against the peers that are installed."""
+"""kvx bench: one layer's attention, and then a whole model, raced against the installed peers."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ KV_HEADS = 8
 DIM = 128
 MAX_DECODE_TOKENS = 1 << 18
 MAX_PREFILL_TOKENS = 1 << 15
+MODEL_LENGTHS = [512, 4096, 16384]
 MAX_COPIES = 64
 MIN_GRAPH_TOKENS = 32
 # A peer on a GPU may sum in 16 bits, and so be further off than its storage explains.
@@ -59,6 +60,17 @@ def add_command(commands: Any) -> None:
         help="default: float16 int8 kv4",
     )
     arguments.add_precision(parser)
+    parser.add_argument(
+        "--model",
+        help="a name on the hub, or a folder, for the race in mlx-lm (default: a random 1B model)",
+    )
+    parser.add_argument(
+        "--lengths",
+        type=arguments.count,
+        nargs="+",
+        metavar="N",
+        help=f"of that model's prompts (default: {' '.join(map(str, MODEL_LENGTHS))})",
+    )
     parser.set_defaults(run=run)
 
 
@@ -66,7 +78,29 @@ def run(options: argparse.Namespace) -> None:
     _check_limit("--tokens", options.tokens, MAX_DECODE_TOKENS)
     _check_limit("--prefill", options.prefill, MAX_PREFILL_TOKENS)
     device = options.device or next((name for name in devices() if name != "cpu"), "cpu")
+    race_model = _model_race(options, device)
     print_machine(device)
+    _race_layer(options, device)
+    race_model()
+
+
+def _model_race(options: argparse.Namespace, device: str) -> Callable[[], None]:
+    """Metal gets this race unasked. If it was asked for and cannot run, that is said at once."""
+    if not (options.model or options.lengths):
+        if device != "metal":
+            return lambda: None
+        if not installed("mlx-lm"):
+            return partial(print, "\nInstall kvx[mlx] to race a whole model too.")
+    if is_cuda(device):
+        raise UserError(f"--model and --lengths need --device metal or cpu, but it is {device}.")
+    lengths = options.lengths or MODEL_LENGTHS
+    _check_limit("--lengths", max(lengths), MAX_DECODE_TOKENS)
+    from . import bench_model
+
+    return partial(bench_model.run, options, device, lengths)
+
+
+def _race_layer(options: argparse.Namespace, device: str) -> None:
     print(
         f"One layer of {QUERY_HEADS} query heads and {KV_HEADS} KV heads, of size {DIM}. Medians."
     )

@@ -67,6 +67,7 @@ class _MlxAdapter(Adapter[TracedLayout, MlxModelCache, list[Any]]):
         if any(layer._batch is not batch for layer in cache):
             raise ValueError(f"{operation}: cache joins two models' caches. Pass one model's part.")
         batch.flush()
+        batch.check_no_lost_steps(operation)
         return batch
 
 

@@ -27,7 +27,7 @@ class _NoArraysError(ValueError, AttributeError):
 
 
 class _Unsaveable:
-    """A layer's `state`. mx.eval skips it, and save_prompt_cache refuses it by its repr."""
+    """Part of a layer's `state`. mx.eval skips it, and save_prompt_cache refuses it by its repr."""
 
     def __repr__(self) -> str:
         return "kvx holds these tokens in its own format: use kvx.mlx_lm.save."
@@ -43,8 +43,6 @@ class Layer:
         batch: The sequences, which all layers of the prompt cache share.
         index: The layer's index among those that kvx holds.
     """
-
-    state = (_Unsaveable(),)
 
     def __init__(self, batch: MlxBatch, index: int) -> None:
         self._index = index
@@ -65,6 +63,12 @@ class Layer:
 
     # mlx-lm's own caches read one of these first from each cache that joins their batch.
     keys = max_size = rotated = _idx = property(_refuse_stock_batch)
+
+    @property
+    def state(self) -> tuple[Any, ...]:
+        """What `mx.eval` must be given to run the steps so far."""
+        link = self._batch.pending.link
+        return (_Unsaveable(),) if link is None else (_Unsaveable(), link)
 
     # Sizes
 
@@ -103,7 +107,9 @@ class Layer:
         Returns:
             The figures for all layers, and for all prompt caches that share memory with this one.
         """
-        return self._batch.model_cache.cache.stats()
+        model_cache = self._batch.model_cache
+        model_cache.graph.finish_all()
+        return model_cache.cache.stats()
 
     # A forward pass
 
@@ -120,8 +126,8 @@ class Layer:
             which only `mx.fast.scaled_dot_product_attention` takes, until the layer changes again.
 
         Raises:
-            ValueError: The cache holds another number of rows, the forward pass before this one
-                was interrupted, or a model that is not fused was given `window` or `sparse`.
+            ValueError: The cache holds another number of rows, an earlier forward pass was
+                interrupted or failed, or a model that is not fused was given `window` or `sparse`.
             kvx.CacheFullError: Tokens do not fit within `memory_limit`.
         """
         rows, _, new, _ = keys.shape
@@ -213,7 +219,7 @@ class Layer:
         return is_trimmable(self._batch)
 
     def trim(self, n: int) -> int:
-        """Remove the last tokens of every row, and those of an interrupted forward pass.
+        """Remove the last tokens of every row, and those of an interrupted or failed forward pass.
 
         Args:
             n: How many tokens to remove. A shorter row becomes empty.
@@ -227,9 +233,7 @@ class Layer:
         """
         if n < 0:
             raise ValueError(f"trim: the count is {n} but must be 0 or more.")
-        self._batch.flush()
-        longest = max(map(len, self._batch.sequences), default=0)
-        count = min(n, longest)
+        count = min(n, self._batch.fed_tokens())
         self._switch_to(self._batch.trimmed(self._index, count))
         return count
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
@@ -75,13 +76,15 @@ class _MlxReader(ModelReader):
                     state.append(id(entry))
         return tuple(state)
 
-    def sample(self, model: Any) -> bytes:
+    def sample(self, model: Any) -> Callable[[], bytes]:
         groups = defaultdict(list)
         for _, weight in tree_flatten(model.parameters()):
             groups[str(weight.dtype)].append(_sample_of(weight))
-        joined = [mx.concatenate(samples) for samples in groups.values()]
-        mx.eval(joined)
-        return b"".join(np.array(samples.view(mx.uint8)).tobytes() for samples in joined)
+        joined = [mx.concatenate(samples).view(mx.uint8) for samples in groups.values()]
+        # Unevaluated samples would keep the weights alive. MLX refuses this while it is tracing.
+        with suppress(ValueError):
+            mx.async_eval(joined)  # type: ignore[no-untyped-call]
+        return lambda: b"".join(np.array(samples).tobytes() for samples in joined)
 
     def contains(self, model: Any, part: Any) -> bool:
         return any(module is part for module in model.modules())

@@ -8,18 +8,22 @@ from typing import Any
 import mlx.core as mx
 
 from .._adapter.view import KEYS, VALUES, LayerView, as_bool_mask
+from .._batch import Batch
+from .._sequence import Sequence
 from ._batch import MlxBatch
 from ._host import HOST
 from ._placeholder import Placeholder
 
 _DENSE_REASON = "the model does not pass its keys and values straight to MLX's attention"
+_FLOAT_TYPES = mx.float32, mx.float16, mx.bfloat16
+_MASK_TYPES = mx.bool_, *_FLOAT_TYPES
 
 
 class MlxView(LayerView):
     """A view that also carries its new tokens. It is valid until the layer changes again.
 
-    Handing an array to kvx makes MLX evaluate it. So the new tokens wait here until their queries
-    come, and then one call stores them and attends.
+    The new tokens wait here until their queries come, so that one step stores them and attends.
+    That step joins MLX's graph if it can. Otherwise its arrays are evaluated, and it runs at once.
     """
 
     __slots__ = ("_batch", "_dtypes", "_unstored")
@@ -53,10 +57,11 @@ class MlxView(LayerView):
         batch = self._batch()
         assert batch is not None
         tokens = self._take_unstored(batch)
-        mx.eval(tokens)
-        k = self._pack(tokens["k"])
-        v = self._pack(tokens["v"])
-        batch.distinct.append(self.layer, k, v, counts=self.counts)
+        packed = {name: self._pack(padded) for name, padded in tokens.items()}
+        if self._defer(batch, batch.distinct, packed, counts=self.counts) is None:
+            self._evaluate(batch, packed)
+            batch.distinct.append(self.layer, **packed, counts=self.counts)
+        batch.pending.expect_lengths(self.layer, self.lengths_after)
 
     def _pack(self, padded: Any) -> Any:
         """The rows one after another, without their padding: [all tokens, KV heads, dim]."""
@@ -76,6 +81,7 @@ class MlxView(LayerView):
         """Copies of the keys and of the values, [rows, KV heads, tokens, dim], padded with 0."""
         batch = self._current_batch()
         batch.flush()
+        batch.check_no_lost_steps(HOST.append_name)
         like = mx.zeros(1, self._dtypes[KEYS])
         keys = []
         values = []
@@ -107,25 +113,22 @@ class MlxView(LayerView):
             if mask != "causal":
                 return None
             mask = None
-        elif mask is not None:
-            mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
-            mask = mx.broadcast_to(mask, (rows, mask.shape[1], self.new, self.past + self.new))
 
         # For "causal", kvx's own window is the right one. See `Layer.make_mask`.
         positions = None
         if self.spec.window and not causal:
             positions = self.window_positions(batch, mask)
+        if mask is not None:
+            mask = self._broadcast(mask)
 
         inputs = {"q": q.swapaxes(1, 2), **self._take_unstored(batch)}
         options = {"causal": causal, "scale": scale, "sink_logits": sinks}
-        # All are evaluated together, as each evaluation is a round trip to the GPU.
-        mx.eval(inputs, mask, sinks)
         if min(self.counts) == self.new:
-            out = batch.distinct.attend(
-                self.layer, mask=mask, positions=positions, **inputs, **options
-            )
+            arguments = {**inputs, "mask": mask, "positions": positions, **options}
+            out = self._step(batch, batch.distinct, arguments)
         else:
             out = self._attend_row_by_row(batch, inputs, mask, positions, options)
+        batch.pending.expect_lengths(self.layer, self.lengths_after)
         return out.swapaxes(1, 2)
 
     def _attend_row_by_row(
@@ -141,10 +144,90 @@ class MlxView(LayerView):
         out = mx.zeros((*q.shape[:3], self.spec.value_dim), q.dtype)
         for row, count in enumerate(self.counts):
             if count > 0:
-                out[row, :count] = self.attend_row(batch, row, inputs, mask, positions, options)
+                arguments = self.row_arguments(row, inputs, mask, positions) | options
+                out[row, :count] = self._step(batch, batch.sequences[row], arguments)
         return out
+
+    def _step(self, batch: MlxBatch, target: Batch | Sequence, arguments: dict[str, Any]) -> Any:
+        """The result of `target.attend` with those arguments."""
+        settings = {name: arguments.get(name) for name in ("causal", "scale", "positions")}
+        arrays = {
+            name: x for name, x in arguments.items() if name not in settings and x is not None
+        }
+        out = self._defer(batch, target, arrays, **settings)
+        if out is not None:
+            return out
+        self._evaluate(batch, arrays)
+        return target.attend(self.layer, **arguments)
+
+    def _evaluate(self, batch: MlxBatch, arrays: dict[str, Any]) -> None:
+        """Get ready for a direct call, which must not take the room of steps that are pending."""
+        # All are evaluated together, as each evaluation is a round trip to the GPU.
+        mx.eval(arrays)
+        if batch.model_cache.graph.primitive is not None:
+            batch.model_cache.graph.finish_all()
+            batch.pending.finish()
+            batch.check_no_lost_steps(HOST.append_name)
+
+    def _defer(
+        self, batch: MlxBatch, target: Batch | Sequence, arrays: dict[str, Any], **settings: Any
+    ) -> Any:
+        """Add a step to MLX's graph, and return its lazy result. None calls for a direct one."""
+        graph = batch.model_cache.graph
+        if graph.primitive is None or not self._would_be_taken(arrays, settings.get("scale")):
+            return None
+        step = batch.pending.defer(target._native, self.layer, **settings)
+        if self.layer == 0 and "k" in arrays:
+            batch.pending.has_room = step.claim_room(self.new)  # for all layers
+        if not batch.pending.has_room:
+            return None
+        if graph.on_gpu and not step.can_encode(min(self.lengths_before), self._products(arrays)):
+            return None
+        return batch.pending.add(step, arrays, self.spec.value_dim)
+
+    def _would_be_taken(self, arrays: dict[str, Any], scale: Any) -> bool:
+        """Whether kvx takes these arguments. Only a direct call can raise an error in time."""
+        spec = self.spec
+        if not all(type(x) is mx.array and x.size > 0 for x in arrays.values()):
+            return False
+        query_heads = arrays["q"].shape[-2] if "q" in arrays else spec.kv_heads
+        last_axes = {
+            "q": (query_heads, spec.head_dim),
+            "k": (spec.kv_heads, spec.head_dim),
+            "v": (spec.kv_heads, spec.value_dim),
+            "sink_logits": (query_heads,),
+        }
+        for name, x in arrays.items():
+            if name == "mask":
+                fits = x.shape[-3] in (1, query_heads) and x.dtype in _MASK_TYPES
+            else:
+                fits = x.shape[-2:] == last_axes[name] and x.dtype in _FLOAT_TYPES
+            if not fits:
+                return False
+        if "k" in arrays and arrays["k"].shape[:-1] != arrays["v"].shape[:-1]:
+            return False
+        is_scale_finite = scale is None or (isinstance(scale, int | float) and abs(scale) < 1e38)
+        return is_scale_finite and query_heads % spec.kv_heads == 0
+
+    def _products(self, arrays: dict[str, Any]) -> float:
+        """At most how many multiplications the step's attention takes."""
+        if "q" not in arrays:
+            return 0
+        spec = self.spec
+        rows = arrays["q"].size // spec.head_dim
+        return float(rows * (self.past + self.new) * (spec.head_dim + spec.value_dim))
+
+    def _broadcast(self, mask: Any) -> Any:
+        heads = mask.shape[-3] if mask.ndim >= 3 else 1
+        return mx.broadcast_to(mask, (len(self.counts), heads, self.new, self.past + self.new))
 
     def _shows_at_or_below(self, mask: Any, diagonal: int) -> bool:
         if mask is None:
             return True
-        return bool(mx.tril(as_bool_mask(mask), diagonal).any())
+        # This waits for MLX, so the layers of a pass share the answer.
+        batch = self._current_batch()
+        known = batch.read_mask
+        if known is None or known[0]() is not mask or known[1] != diagonal:
+            shows = bool(mx.tril(as_bool_mask(self._broadcast(mask)), diagonal).any())
+            known = batch.read_mask = weakref.ref(mask), diagonal, shows
+        return known[2]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from .._adapter.model_cache import ModelCache
 from .._adapter.origin import Origin
 from .._frameworks import dtype_name, torch_converter
 from .._sequence import Sequence
+from ..metal import no_wait
 from ._calls import code_of_plain_forward, read_call, read_encoder_states
 from ._encoder import EncoderSample, follow_encoder
 from ._host import HOST
@@ -25,6 +27,8 @@ from ._steps import StepLog
 torch_converter()
 
 _SUPPORTED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_NO_CHANGE = nullcontext()
 
 
 def equals_previous_row(row: int, *tensors: torch.Tensor | None) -> bool:
@@ -141,6 +145,10 @@ class TorchBatch(ModelBatch):
             self._step_log.forward_code = code_of_plain_forward(call.model)
         return call
 
+    def in_torch_stream(self) -> AbstractContextManager[None]:
+        """Makes steps on Apple's GPU join torch's stream. On CUDA they do so unasked."""
+        return no_wait() if self.device.type == "mps" else _NO_CHANGE
+
     def append(self, layer: int, k: torch.Tensor, v: torch.Tensor, count: int) -> None:
         """Store `count` tokens for each row in one layer, after `prepare_append`."""
         if k.device != self.device:
@@ -153,7 +161,8 @@ class TorchBatch(ModelBatch):
             if self.shares_sequences:
                 k = k[self.distinct_rows]
                 v = v[self.distinct_rows]
-        self.distinct.append(layer, _core.swap_middle_axes(k), _core.swap_middle_axes(v))
+        with self.in_torch_stream():
+            self.distinct.append(layer, _core.swap_middle_axes(k), _core.swap_middle_axes(v))
         self.layer_lengths[layer] += count
         self.is_started = True
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -197,13 +197,13 @@ class _TransformersReader(ModelReader):
         layer = _first_switchable(model)
         return None if layer is None else _switches(layer)
 
-    def sample(self, model: Any) -> bytes:
+    def sample(self, model: Any) -> Callable[[], bytes]:
         # The samples are joined where they are, so that a GPU is waited for only once.
         groups = defaultdict(list)
         for weight in filter(_can_be_sampled, _parts_in_use(model)[0]):
             groups[weight.device, weight.dtype].append(_sample_of(weight))
         joined = [torch.cat(samples).view(torch.uint8).cpu() for samples in groups.values()]
-        return b"".join(samples.numpy().tobytes() for samples in joined)
+        return lambda: b"".join(samples.numpy().tobytes() for samples in joined)
 
     def contains(self, model: Any, part: Any) -> bool:
         return any(module is part for module in model.modules())

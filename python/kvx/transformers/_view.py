@@ -203,17 +203,19 @@ class TorchView(LayerView):
                 "softcap": softcap,
                 "sink_logits": sink_logits,
             }
-            return self._attend_row_by_row(q, mask, positions, options)
-        result = self.batch.distinct.attend(
-            self.layer,
-            _core.swap_middle_axes(q),
-            mask=mask,
-            positions=positions,
-            causal=causal,
-            scale=scale,
-            softcap=softcap,
-            sink_logits=sink_logits,
-        )
+            with self.batch.in_torch_stream():
+                return self._attend_row_by_row(q, mask, positions, options)
+        with self.batch.in_torch_stream():
+            result = self.batch.distinct.attend(
+                self.layer,
+                _core.swap_middle_axes(q),
+                mask=mask,
+                positions=positions,
+                causal=causal,
+                scale=scale,
+                softcap=softcap,
+                sink_logits=sink_logits,
+            )
         out: torch.Tensor = converter(q)(result)
         return out
 
@@ -244,7 +246,9 @@ class TorchView(LayerView):
             if self.batch.shares_with_previous(row) and equals_previous_row(row, q, mask):
                 results.append(results[-1])
             else:
-                results.append(self.attend_row(self.batch, row, inputs, mask, positions, options))
+                arguments = self.row_arguments(row, inputs, mask, positions)
+                sequence = self.batch.sequences[row]
+                results.append(sequence.attend(self.layer, **arguments, **options))
         return torch.stack(results)
 
     def _shows_at_or_below(self, mask: torch.Tensor | None, diagonal: int) -> bool:

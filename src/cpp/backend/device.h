@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "backend/manager.h"
+#include "backend/no_wait.h"
 #include "backend/operations.h"
 
 namespace kvx {
@@ -88,6 +89,12 @@ class Device {
   virtual bool can_stop_kernels() const { return false; }
   // Null for a device whose calls have delivered their results when they return.
   virtual Streams* streams() { return nullptr; }
+  // Checks and retains a host's command buffer, and its encoder unless that is null. Only a device
+  // that obeys NoWait takes them.
+  virtual std::shared_ptr<const CommandHost> borrow_commands(void* /*command_buffer*/,
+                                                             void* /*encoder*/) {
+    return nullptr;
+  }
   // Null for a device that leaves kvx::ops to the host.
   virtual Operations* operations() { return nullptr; }
 

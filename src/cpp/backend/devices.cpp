@@ -124,11 +124,23 @@ Tensor to_host(const Tensor& tensor) {
   return get_device(tensor.device).download(tensor);
 }
 
+bool is_shared_gpu(DLDevice device) {
+  if (is_host(device)) return false;
+  const Device* const found = find_device(device);
+  return found && found->shares_host_memory();
+}
+
 Tensor to_host_if_shared(Tensor tensor) {
-  if (is_host(tensor.device)) return tensor;
-  const Device* const device = find_device(tensor.device);
-  if (device && device->shares_host_memory()) return to_host(tensor);
-  return tensor;
+  if (!is_shared_gpu(tensor.device)) return tensor;
+  if (current_no_wait()) {
+    fail("the host reads indices at once, before the command buffer that kvx was given has run.",
+         " Pass them as tensors on the host.");
+  }
+  return to_host(tensor);
+}
+
+bool are_on_shared_gpu(std::span<const Tensor> tensors) {
+  return !tensors.empty() && std::ranges::all_of(tensors, is_shared_gpu, &Tensor::device);
 }
 
 Tensor copy_to(const Tensor& tensor, DLDevice device) {

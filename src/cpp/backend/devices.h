@@ -44,6 +44,10 @@ std::optional<Tensor> host_view(const Tensor& tensor);
 Tensor to_host(const Tensor& tensor);
 // Returns to_host(tensor) if its device shares the host's memory, and else the tensor itself.
 Tensor to_host_if_shared(Tensor tensor);
+// Whether it is a GPU that computes in the host's memory. Such a one obeys NoWait.
+bool is_shared_gpu(DLDevice device);
+// Whether there are any, and all are on such a GPU.
+bool are_on_shared_gpu(std::span<const Tensor> tensors);
 // Returns a writable, row-major copy.
 Tensor copy_to(const Tensor& tensor, DLDevice device);
 // Returns the tensor itself if it is on that device, a view if it can be one, or else a copy.

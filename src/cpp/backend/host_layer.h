@@ -34,6 +34,7 @@ class HostLayer {
   // Moves only importance and anchors. Codes and scales are left to the manager's own kernels.
   void move_summaries(std::span<const SlotMove> moves) noexcept;
 
+  void set_plane(int index, HostPlane plane) noexcept { planes_[index] = std::move(plane); }
   void realloc_plane(int index, int64_t slots, int64_t live_slots);
   void populate_plane(int index, int64_t first_slot, int64_t slots) noexcept;
   void discard_plane(int index, int64_t first_slot, int64_t slots) noexcept;

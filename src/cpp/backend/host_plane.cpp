@@ -23,6 +23,13 @@ void HostPlane::reserve(int64_t rows, int64_t live_rows) noexcept {
   }
 }
 
+HostPlane HostPlane::fresh(int64_t rows, int64_t room) const {
+  HostPlane plane(row_bytes_);
+  plane.resize(rows, 0);
+  plane.reserve(room, 0);
+  return plane;
+}
+
 void HostPlane::grow(int64_t bytes, int64_t live_bytes) {
   if (can_change_mapping() && mapping_->remap(bytes)) return;
   if (file_) {

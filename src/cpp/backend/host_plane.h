@@ -28,6 +28,10 @@ class HostPlane {
   void resize(int64_t rows, int64_t live_rows);
   // Tries once to get the addresses for so many rows in memory, so that growth moves nothing.
   void reserve(int64_t rows, int64_t live_rows) noexcept;
+  // Returns an empty plane of that many rows, with addresses for `room` rows if it can get them.
+  HostPlane fresh(int64_t rows, int64_t room) const;
+  // The most rows that it can have without moving.
+  int64_t room() const { return mapping_ ? mapping_->size() / row_bytes_ : 0; }
   void clear() noexcept;
   void move(int64_t to, int64_t from, int64_t rows) noexcept {
     if (!mapping_) return;
@@ -43,7 +47,7 @@ class HostPlane {
     if (mapping_) mapping_->populate(first * row_bytes_, rows * row_bytes_);
   }
   void discard(int64_t first, int64_t rows) noexcept {
-    if (mapping_) mapping_->discard(first * row_bytes_, rows * row_bytes_);
+    if (mapping_) mapping_->discard(first * row_bytes_, rows * row_bytes_, is_shared());
   }
   bool is_resident(int64_t row) const { return mapping_->is_resident(row * row_bytes_); }
   void expect_random_reads(bool on) noexcept {

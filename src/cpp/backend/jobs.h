@@ -10,6 +10,7 @@
 
 #include "backend/attention_rule.h"
 #include "backend/sketches.h"
+#include "base/host_tensor.h"
 #include "formats/cohorts.h"
 #include "kvx/options.h"
 
@@ -40,10 +41,24 @@ struct StoredRows {
   // single tokens. Only the CPU makes such.
   bool is_scattered = false;
 
-  // The planes' handles, on a device that has such.
+  // On a device with buffer handles: the planes', and the bytes in them before the first row.
   void* code_buffer = nullptr;
   void* scale_buffer = nullptr;
+  int64_t code_offset = 0;
+  int64_t scale_offset = 0;
   DLDevice memory = {kDLCPU, 0};  // whose addresses these are
+
+  // These two take the planes from a caller's tensors, which are in `memory`.
+  void set_codes(const Tensor& tensor) {
+    codes = tensor.bytes();
+    code_buffer = has_buffer_handles(tensor.device) ? tensor.data : nullptr;
+    code_offset = tensor.byte_offset;
+  }
+  void set_scales(const Tensor& tensor) {
+    scales = reinterpret_cast<float*>(tensor.bytes());
+    scale_buffer = has_buffer_handles(tensor.device) ? tensor.data : nullptr;
+    scale_offset = tensor.byte_offset;
+  }
 
   bool is_centred() const { return cohorts.tokens != 0; }
   uint8_t* record(int64_t slot, int head) const {

@@ -79,6 +79,8 @@ class KVCacheManager {
   virtual bool supports_sketches() const { return false; }
   // How many blocks to add at least, when planes of this many must grow.
   virtual int64_t spare_blocks(int64_t blocks) const = 0;
+  // Whether free blocks take memory for as long as the planes have room for them.
+  virtual bool pays_for_free_blocks() const { return false; }
   // Throws if the device would refuse work now. Edits ask first, as they cannot be undone.
   virtual void check_ready() {}
 
@@ -87,6 +89,9 @@ class KVCacheManager {
   // Takes the host program's own command queue, before any other call. Returns false on a device
   // that has no such queues.
   virtual bool use_queue(void*) { return false; }
+  // Says, before any other call, that this manager has the exact copies of the tokens of `main`,
+  // which outlives it. Their kernels must then run in the order of their calls.
+  virtual void join(KVCacheManager& /*main*/) {}
   // Sets the geometry, which outlives the manager, and drops all planes.
   virtual void resize(const Layout& layout) = 0;
   // Gives a layer its first planes. Throws CacheFullError if there is no room.
@@ -120,6 +125,8 @@ class KVCacheManager {
   virtual LayerPlanes planes(int layer) = 0;
   // Exports their first `slots` slots, as tensors that keep them alive.
   virtual Buffers buffers(int layer, int64_t slots) = 0;
+  // On a device with buffer handles, adds each that its kernels may use, as a tensor of bytes.
+  virtual void list_buffers(std::vector<Tensor>&) {}
 
   // ---- Kernels take tensors on the device or the host, and may run after they return. ----
 
@@ -131,6 +138,12 @@ class KVCacheManager {
     store(job);
     owner.store(of_copies);
   }
+  // Stores the centred rows of the job's one segment again, from the copies that `owner` has in
+  // these slots. The job has no tensors. Returns false, having done nothing, if the device cannot.
+  virtual bool store_from_copies(const TransferJob& /*job*/, KVCacheManager& /*owner*/,
+                                 std::span<const int32_t> /*slots*/) {
+    return false;
+  }
   virtual void gather(const TransferJob& job) = 0;
   // Copies codes, scales, importance and the anchors of whole blocks in each of the layers, one
   // move after the other. No move reads a slot that an earlier one wrote, and one that overlaps
@@ -139,6 +152,9 @@ class KVCacheManager {
   // Makes such moves in a layer's centred planes. A row that leaves its centre behind is encoded
   // again as a loose one. Only that needs the frame: see Cohorts::keeps_centre.
   virtual void move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept = 0;
+  // Compiles the kernels that a layer's steps of this kind will need, on a device that does so at
+  // first use. The job has no tensors or tables, and `copies` is null for a layer without any.
+  virtual void compile(const AttendJob& /*job*/, const LayerPlanes* /*copies*/) {}
   // Gets the workspace that the job needs, so that `attend` need not. It reads no block table.
   virtual void prepare(const AttendJob&) {}
   // Hints which of a layer's blocks the job reads, in case they are on the disk.
@@ -171,6 +187,11 @@ class KVCacheManager {
   // Makes the results of earlier kernels fit to hand to the caller. This is the only call in a
   // dense step that may have to wait, and a device whose caller orders the work need not.
   virtual void deliver() { synchronize(); }
+  // Whether another thread is about to commit work of this cache's, which any further work must
+  // follow. That thread may need the cache's lock first.
+  virtual bool is_claimed_by_another_thread() { return false; }
+  // Whether a failure of the device has cost stored tokens, so that all calls fail until `clear`.
+  virtual bool has_lost_tokens() { return false; }
   // Returns null, with a `reason`, where there can be no such plan.
   virtual std::unique_ptr<DevicePlan> plan(const PlanShape&, std::string& reason) {
     reason = "plans are for CUDA graphs, and the cache is on another device. Call attend instead.";

@@ -65,12 +65,11 @@ class PackedTables {
   // The tables within a copy of the bytes.
   Tables at(const void* copy) const;
 
-  // The three arrays one by one, for a GPU that takes each in a buffer of its own.
+  // The first two arrays, by whose sizes a GPU with buffer handles finds the next.
   std::span<const std::byte> segments() const { return bytes().first(positions_offset_); }
   std::span<const std::byte> positions() const {
     return bytes().first(blocks_offset_).subspan(positions_offset_);
   }
-  std::span<const std::byte> blocks() const { return bytes().subspan(blocks_offset_); }
 
  private:
   std::vector<std::byte> bytes_;

@@ -110,13 +110,20 @@ void Mapping::populate([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t
 #endif
 }
 
-void Mapping::discard(int64_t offset, int64_t bytes) noexcept {
+void Mapping::discard(int64_t offset, int64_t bytes, [[maybe_unused]] bool is_shared) noexcept {
   // A file keeps its pages, as the disk might be full by the time that a hole is written again.
   if (file_) return;
   const std::span<std::byte> pages = whole_pages(data_ + offset, bytes, page_size());
   if (pages.empty()) return;
 #ifdef __APPLE__
-  madvise(pages.data(), pages.size(), MADV_FREE);
+  // MADV_FREE leaves the pages in the footprint by which iOS judges an app. But fresh pages would
+  // not reach a Metal buffer that someone has made of the old ones.
+  if (is_shared) {
+    madvise(pages.data(), pages.size(), MADV_FREE);
+  } else {
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+    mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE, flags, -1, 0);
+  }
 #else
   madvise(pages.data(), pages.size(), MADV_DONTNEED);
 #endif

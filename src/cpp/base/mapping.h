@@ -29,8 +29,9 @@ class Mapping {
   void shrink(int64_t bytes) noexcept;
   // Readies a range that is about to be written, with huge pages where it can.
   void populate(int64_t offset, int64_t bytes) noexcept;
-  // Returns the whole pages of a range to the system. They stay readable.
-  void discard(int64_t offset, int64_t bytes) noexcept;
+  // Returns the whole pages of a range to the system. They stay readable. `is_shared` says that
+  // others may use the mapping.
+  void discard(int64_t offset, int64_t bytes, bool is_shared) noexcept;
 
   // The mapping of a file uses these to have the disk read the right pages.
   bool is_resident(int64_t offset) const noexcept;

@@ -68,6 +68,7 @@ std::optional<void*> consumer_stream(nb::handle stream, DLDevice device) {
 // Returns the array on that device. Without `must_copy`, the two share their memory if they can.
 Array move_array(nb::handle self, DLDevice device, bool must_copy) {
   const Array& array = nb::cast<const Array&>(self);
+  if (is_shared_gpu(array.tensor.device)) finish_unawaited_calls();
   const bool stays = same_device(array.tensor.device, device);
   if (stays && !must_copy) return array;
   Call at_source("to", array.tensor.device);
@@ -150,6 +151,7 @@ Array checked_to_keep(const char* operation, const char* name, Array array) {
   if (!array.tensor.data && array.tensor.size() > 0) fail(operation, ": ", name, " has no data.");
   // This throws for a tensor that does not lie within its buffer.
   host_view(array.tensor);
+  if (array.awaits_torch) finish_torch_work();
   if (array.latest_use) return array;
   // The array outlives this call, so a later one in another stream must know what to wait for.
   Array kept(std::move(array.tensor), array.from_torch);
@@ -179,12 +181,15 @@ Array take_array(const char* operation, const char* name, nb::handle object, Mem
     Array array;
     array.tensor = std::move(*tensor);
     array.from_torch = true;
+    array.awaits_torch = is_shared_gpu(array.tensor.device);
     return array;
   }
   if (nb::isinstance<Array>(object)) return nb::cast<const Array&>(object);
   if (auto tensor = take_numpy_array(object)) return Array(std::move(*tensor));
   const nb::object convert = frameworks(memory == Memory::kOwn ? "to_own_array" : "to_array");
-  return nb::cast<const Array&>(convert(operation, name, object));
+  Array array = nb::cast<const Array&>(convert(operation, name, object));
+  array.awaits_torch = array.from_torch && is_shared_gpu(array.tensor.device);
+  return array;
 }
 
 void bind_array(nb::module_& module) {
@@ -242,7 +247,7 @@ void bind_array(nb::module_& module) {
     Array array = take_array("update", "a tensor", object, Memory::kAny);
     if (array.from_torch && find_streams(array.tensor.device)) {
       array.latest_use = nullptr;
-    } else {
+    } else if (!array.awaits_torch) {
       array = checked_to_keep("update", "a tensor", std::move(array));
     }
     array.tensor.swap_axes(1, 2);

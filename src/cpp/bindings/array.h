@@ -22,6 +22,8 @@ struct Array {
   Tensor tensor;
   // A call that takes a tensor from torch runs its kernels on torch's threads.
   bool from_torch = false;
+  // Whether torch may still be computing it on Apple's GPU. No Array that a user gets is so.
+  bool awaits_torch = false;
   // Whether the producer handed over a copy, so that a write would never reach its tensor.
   bool is_copy = false;
   // This is null if there is no work to wait for, as on a device without streams.

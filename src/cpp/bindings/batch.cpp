@@ -9,6 +9,7 @@ namespace {
 
 void append_to_batch(Batch& self, Object layer, Object k, Object v, Object counts, Queue* queue) {
   Call call("append", device_of(self));
+  if (queue) call.keep_waiting();
   const int64_t layer_index = call.integer("layer", layer);
   const Tensor keys = call.tensor("k", k);
   const Tensor values = call.tensor("v", v);
@@ -22,6 +23,7 @@ void append_to_batch(Batch& self, Object layer, Object k, Object v, Object count
 nb::tuple attend_in_batch(const AttendValues& options, Batch& self, Object layer, Object q,
                           Object counts, Queue* queue) {
   Call call("attend", device_of(self));
+  if (queue) call.keep_waiting();
   const int64_t layer_index = call.integer("layer", layer);
   const Tensor queries = call.tensor("q", q);
   const AttendArguments arguments(call, options, core::layout_of(self).sparse);

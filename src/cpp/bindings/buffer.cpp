@@ -1,6 +1,7 @@
 #include "bindings/buffer.h"
 
 #include "bindings/array.h"
+#include "bindings/unawaited.h"
 
 namespace kvx::python {
 namespace {
@@ -51,6 +52,15 @@ int get_buffer(PyObject* array, Py_buffer* view, int flags) {
   // An array's place in its buffer was checked when it was made, so this does not throw.
   const std::optional<Tensor> on_host = host_view(nb::inst_ptr<Array>(array)->tensor);
   if (!on_host) return refuse_buffer("the array is in the GPU's own memory");
+  const bool is_on_gpu = !is_host(nb::inst_ptr<Array>(array)->tensor.device);
+  try {
+    if (is_on_gpu && !unawaited_calls_succeed()) {
+      return refuse_buffer("the GPU has failed, and kvx.metal.synchronize() raises why");
+    }
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+    return -1;
+  }
   const Tensor& tensor = *on_host;
   const char* const format = buffer_format(tensor.dtype);
   if (!format) return refuse_buffer("the buffer protocol has no code for this array's dtype");

@@ -96,6 +96,10 @@ void bind_cache(nb::module_& module) {
     const ExactTokens exact = core::layout_of(cache).exact;
     return std::pair(exact.first, exact.last);
   });
+  module.def("has_lost_tokens", [](const Cache& cache) {
+    const ReleasedGil released;
+    return core::has_lost_tokens(cache);
+  });
   module.def("precisions", [](const Cache& cache) {
     std::vector<std::string_view> names;
     for (const LayerLayout& layer : core::layout_of(cache).layers)

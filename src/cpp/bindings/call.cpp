@@ -95,12 +95,20 @@ std::vector<std::vector<int64_t>> Call::integer_lists(const char* name, nb::hand
 }
 
 Tensor Call::take_tensor(const char* name, nb::handle value, DLDevice reader, Memory memory) {
+  return give_to(reader, take_checked(name, value, memory), value);
+}
+
+Array Call::take_checked(const char* name, nb::handle value, Memory memory) const {
   Array array = take_array(operation_, name, value, memory);
   if (memory == Memory::kOwn && array.is_copy && array.tensor.size() > 0) {
     fail(operation_, ": ", name, " reaches kvx only as a copy, but the call must work in its own",
          " memory. Pass a plain numpy array or torch tensor, not a lazily negated or conjugated",
          " view, nor one whose __dlpack__ copies.");
   }
+  return array;
+}
+
+Tensor Call::give_to(DLDevice reader, Array array, nb::handle value) {
   uses_torch_ |= array.from_torch;
   const DLDevice place = array.tensor.device;
   if (is_host(place)) return std::move(array.tensor);
@@ -113,29 +121,58 @@ Tensor Call::take_tensor(const char* name, nb::handle value, DLDevice reader, Me
         gpu_arguments_.owners.push_back(array.tensor.owner);
       if (array.latest_use) gpu_arguments_.latest_uses.push_back(array.latest_use);
     }
+  } else if (!is_shared_gpu(place)) {
+    // The call will refuse it.
   } else if (is_host(reader)) {
+    if (array.awaits_torch) finish_torch_work();
+    finish_unawaited_calls();
     // MLX puts every array on Apple's GPU, which shares its memory with the CPU.
-    return to_host_if_shared(std::move(array.tensor));
+    return to_host(array.tensor);
+  } else if (array.awaits_torch) {
+    shared_arguments_.has_torch_tensors = true;
+  } else {
+    shared_arguments_.other_owners.push_back(array.tensor.owner);
   }
   return std::move(array.tensor);
 }
 
-std::vector<Tensor> Call::tensor_list(const char* name, nb::handle values, Memory memory) {
-  if (!is_list_or_tuple(values)) refuse(name, values, "a list of tensors");
-  std::vector<Tensor> result;
-  result.reserve(nb::len(values));
-  for (nb::handle item : values) {
-    const std::string entry = entry_name(name, result.size());
-    result.push_back(tensor(entry.c_str(), item, memory));
+std::vector<Tensor> Call::pools(const Named& values, Memory memory, bool is_heavy) {
+  std::vector<Array> arrays;
+  arrays.reserve(values.size());
+  for (const auto& [name, value] : values)
+    arrays.push_back(take_checked(name.c_str(), value, memory));
+  const auto is_shared = [](const Array& array) { return is_shared_gpu(array.tensor.device); };
+  if (!arrays.empty() && (is_heavy || asks_for_no_wait()) &&
+      std::ranges::all_of(arrays, is_shared)) {
+    device_ = arrays[0].tensor.device;
   }
-  return result;
+  std::vector<Tensor> tensors;
+  tensors.reserve(values.size());
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    tensors.push_back(give_to(device_, std::move(arrays[i]), values[i].second));
+  }
+  return tensors;
 }
 
-std::vector<Tensor> Call::tensor_list_or_stack(const char* name, nb::handle values) {
-  if (is_list_or_tuple(values)) return tensor_list(name, values);
-  const Tensor stack = tensor(name, values);
-  if (stack.ndim == 0) refuse(name, values, "a list of tensors, or a stack of them");
-  return slices_along_first_axis(stack);
+Call::Named Call::entries(const char* name, nb::handle values) const {
+  if (!is_list_or_tuple(values)) refuse(name, values, "a list of tensors");
+  Named named;
+  for (nb::handle item : values) named.emplace_back(entry_name(name, named.size()), item);
+  return named;
+}
+
+std::vector<Tensor> Call::tensor_list_or_stack(const char* name, nb::handle values, bool is_first) {
+  const bool is_stack = !is_list_or_tuple(values);
+  const Named named = is_stack ? Named{{name, values}} : entries(name, values);
+  std::vector<Tensor> tensors;
+  if (is_first) {
+    tensors = pools(named, Memory::kAny);
+  } else {
+    for (const auto& [entry, value] : named) tensors.push_back(tensor(entry.c_str(), value));
+  }
+  if (!is_stack) return tensors;
+  if (tensors[0].ndim == 0) refuse(name, values, "a list of tensors, or a stack of them");
+  return slices_along_first_axis(tensors[0]);
 }
 
 Tensor Call::indices(const char* name, nb::handle value) {

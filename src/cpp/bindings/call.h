@@ -5,11 +5,14 @@
 #include <unistd.h>
 
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "bindings/array.h"
 #include "bindings/signals.h"
 #include "bindings/torch.h"
+#include "bindings/unawaited.h"
 #include "bindings/warnings.h"
 #include "kvx/error.h"
 
@@ -39,6 +42,8 @@ class ReleasedGil {
 // instead of a reason. In each conversion, `name` is what an error calls the argument.
 class Call {
  public:
+  using Named = std::vector<std::pair<std::string, nb::handle>>;
+
   // `device` is where the call computes. If that is the host, the first tensor on a device with
   // streams moves the call there.
   explicit Call(const char* operation, DLDevice device = kHost)
@@ -47,6 +52,8 @@ class Call {
   const char* operation() const { return operation_; }
   // For a call that may run out of GPU memory when it has already written a result.
   void forbid_retry() { may_retry_ = false; }
+  // For a call that another thread runs, which so cannot follow `kvx.metal.no_wait`.
+  void keep_waiting() { may_skip_wait_ = false; }
 
   bool flag(const char* name, nb::handle value) const;
   int64_t integer(const char* name, nb::handle value) const;
@@ -56,10 +63,15 @@ class Call {
   Tensor tensor(const char* name, nb::handle value, Memory memory = Memory::kAny) {
     return take_tensor(name, value, device_, memory);
   }
-  std::vector<Tensor> tensor_list(const char* name, nb::handle values,
-                                  Memory memory = Memory::kAny);
-  // Also takes one tensor, and returns its slices along the first axis.
-  std::vector<Tensor> tensor_list_or_stack(const char* name, nb::handle values);
+  // An operation takes its pools first, or whatever it works on. If all are on a GPU that shares
+  // the host's memory, the call moves there if it `is_heavy` or need not wait. A light one is
+  // quicker on the host than a wait for the GPU.
+  std::vector<Tensor> pools(const Named& values, Memory memory, bool is_heavy = false);
+  // Names the entries of a list.
+  Named entries(const char* name, nb::handle values) const;
+  // Takes a list of tensors as `pools` does, or one tensor, whose slices along the first axis it
+  // returns. Only the `first` such argument can move the call.
+  std::vector<Tensor> tensor_list_or_stack(const char* name, nb::handle values, bool is_first);
   // Takes a tensor or a list of integers. The result is on the host if its memory is the host's.
   Tensor indices(const char* name, nb::handle value);
   // Takes the same, and waits for a host copy of indices that are on a GPU.
@@ -81,6 +93,8 @@ class Call {
     const WarnOnReturn warnings;
     std::optional<StreamedCall> stream;
     if (find_streams(device_)) stream.emplace(device_, gpu_arguments_);
+    std::optional<UnawaitedCall> unawaited;
+    if (shared_arguments_.has_any()) unawaited.emplace(shared_arguments_, may_skip_wait_);
     const ScopedThreadHost threads(uses_torch_ ? torch_threads() : nullptr);
     SignalWatch signals;
     for (bool may_free_memory = stream && may_retry_;;) {
@@ -103,13 +117,17 @@ class Call {
  private:
   // `reader` is the device that will read the tensor.
   Tensor take_tensor(const char* name, nb::handle value, DLDevice reader, Memory memory);
+  Array take_checked(const char* name, nb::handle value, Memory memory) const;
+  Tensor give_to(DLDevice reader, Array array, nb::handle value);
   [[noreturn]] void refuse(const char* name, nb::handle value, const char* wanted) const;
 
   const char* operation_;
   DLDevice device_;
   bool uses_torch_ = false;
   bool may_retry_ = true;
+  bool may_skip_wait_ = true;
   mutable GpuArguments gpu_arguments_;
+  mutable SharedArguments shared_arguments_;
 };
 
 // Returns an Array, or None.

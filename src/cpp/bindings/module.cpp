@@ -51,6 +51,8 @@ NB_MODULE(_core, module) {
   bind_batch(module);
   bind_plan(module);
   bind_streams(module);
+  bind_unawaited(module);
+  bind_deferred(module);
   bind_ops(module);
   bind_cache(module);
   bind_persist(module);

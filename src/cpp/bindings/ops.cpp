@@ -20,18 +20,17 @@ ops::PoolFormats pool_formats(Object key_format, Object value_format) {
 void store(Object k, Object v, Object k_pool, Object v_pool, Object slots, Object key_format,
            Object value_format) {
   Call call("store");
+  const auto pools = call.pools({{"k_pool", k_pool}, {"v_pool", v_pool}}, Memory::kOwn);
   const Tensor keys = call.tensor("k", k);
   const Tensor values = call.tensor("v", v);
-  const Tensor key_pool = call.tensor("k_pool", k_pool, Memory::kOwn);
-  const Tensor value_pool = call.tensor("v_pool", v_pool, Memory::kOwn);
   const Tensor targets = call.indices("slots", slots);
   const ops::PoolFormats formats = pool_formats(key_format, value_format);
-  call.run([&] { ops::store(keys, values, key_pool, value_pool, targets, formats); });
+  call.run([&] { ops::store(keys, values, pools[0], pools[1], targets, formats); });
 }
 
 void copy_slots(Object pools, Object dst, Object src) {
   Call call("copy_slots");
-  const std::vector<Tensor> pool_tensors = call.tensor_list("pools", pools, Memory::kOwn);
+  const std::vector<Tensor> pool_tensors = call.pools(call.entries("pools", pools), Memory::kOwn);
   const Tensor targets = call.indices("dst", dst);
   const Tensor sources = call.indices("src", src);
   call.run([&] { ops::copy_slots(pool_tensors, targets, sources); });
@@ -41,7 +40,7 @@ void accept_drafts(Object pools, Object offsets, Object indices, Object lengths,
                    Object rewinds, Object slot_remap, Object batch_slots, Object block_table,
                    bool head_major) {
   Call call("accept_drafts");
-  const std::vector<Tensor> pool_tensors = call.tensor_list("pools", pools, Memory::kOwn);
+  const std::vector<Tensor> pool_tensors = call.pools(call.entries("pools", pools), Memory::kOwn);
   const Tensor starts = call.indices("offsets", offsets);
   const Tensor accepted = call.indices("indices", indices);
   const Tensor sequence_lengths = call.indices("lengths", lengths);
@@ -63,9 +62,9 @@ nb::tuple paged_attention(const AttendValues& options, Object q, Object k_pool, 
                           Object window, Object sink_tokens, Object key_format, Object value_format,
                           std::string_view precision) {
   Call call("paged_attention");
+  const auto both_pools =
+      call.pools({{"k_pool", k_pool}, {"v_pool", v_pool}}, Memory::kAny, /*is_heavy=*/true);
   const Tensor queries = call.tensor("q", q);
-  const Tensor key_pool = call.tensor("k_pool", k_pool);
-  const Tensor value_pool = call.tensor("v_pool", v_pool);
   const Tensor table = call.indices("block_table", block_table);
   const Tensor sequence_lengths = call.indices("lengths", lengths);
   const AttendArguments arguments(call, options);
@@ -78,21 +77,21 @@ nb::tuple paged_attention(const AttendValues& options, Object q, Object k_pool, 
                                .formats = pool_formats(key_format, value_format),
                                .precision = parse_precision(precision)};
   return to_python(call.run([&] {
-    return ops::paged_attention(queries, key_pool, value_pool, table, sequence_lengths,
+    return ops::paged_attention(queries, both_pools[0], both_pools[1], table, sequence_lengths,
                                 arguments.options(), pools);
   }));
 }
 
 nb::tuple merge_attention(Object outs, Object lses) {
   Call call("merge_attention");
-  const std::vector<Tensor> part_outs = call.tensor_list_or_stack("outs", outs);
-  const std::vector<Tensor> part_lses = call.tensor_list_or_stack("lses", lses);
+  const std::vector<Tensor> part_outs = call.tensor_list_or_stack("outs", outs, /*is_first=*/true);
+  const std::vector<Tensor> part_lses = call.tensor_list_or_stack("lses", lses, /*is_first=*/false);
   return to_python(call.run([&] { return ops::merge_attention(part_outs, part_lses); }));
 }
 
 Array rotate_rows(Object x) {
   Call call("rotate");
-  const Tensor tensor = call.tensor("x", x);
+  const Tensor tensor = call.pools({{"x", x}}, Memory::kAny)[0];
   return Array{call.run([&] { return ops::rotate(tensor); })};
 }
 

@@ -64,6 +64,7 @@ void bind_cache(nb::module_& module);
 void bind_sequence(nb::module_& module);
 void bind_batch(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_deferred(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_persist(nb::module_& module);
 

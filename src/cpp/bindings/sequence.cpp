@@ -26,6 +26,7 @@ nb::tuple array_pair(KeysValues tokens) {
 
 void append_to_sequence(Sequence& self, Object layer, Object k, Object v, Queue* queue) {
   Call call("append", device_of(self));
+  if (queue) call.keep_waiting();
   const int64_t layer_index = call.integer("layer", layer);
   const Tensor keys = call.tensor("k", k);
   const Tensor values = call.tensor("v", v);
@@ -38,6 +39,7 @@ void append_to_sequence(Sequence& self, Object layer, Object k, Object v, Queue*
 nb::tuple attend_in_sequence(const AttendValues& options, Sequence& self, Object layer, Object q,
                              Queue* queue) {
   Call call("attend", device_of(self));
+  if (queue) call.keep_waiting();
   const int64_t layer_index = call.integer("layer", layer);
   const Tensor queries = call.tensor("q", q);
   const AttendArguments arguments(call, options, core::layout_of(self).sparse);

@@ -48,6 +48,8 @@ std::atomic<ThreadHost*> host = nullptr;
 const ForkDetector importing_process;
 // Until torch has shown a CUDA tensor, asking for its stream would make it open the GPU.
 bool uses_cuda = false;
+// The first MPS tensor takes the slow path, which checks torch's version.
+bool uses_mps = false;
 
 const DLPackExchangeAPI* find_exchange_api(nb::handle type) {
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
@@ -120,8 +122,7 @@ std::optional<Tensor> take_torch_tensor(nb::handle object, bool is_written) {
   Tensor tensor = adopt(managed);
   // as_strided can give a negated view any strides, so a destination is worth asking torch.
   if (is_written && (is_copy || is_negated(object))) return std::nullopt;
-  if (!is_host(tensor.device)) {
-    // Without streams, the slow path has to wait for torch's work on that device.
+  if (!is_host(tensor.device) && !(uses_mps && is_shared_gpu(tensor.device))) {
     if (!find_streams(tensor.device)) return std::nullopt;
     uses_cuda = true;
     // If kvx works in another stream than torch, the slow path has to order the two.
@@ -157,6 +158,7 @@ ThreadHost* torch_threads() { return importing_process.is_in_child() ? nullptr :
 
 void bind_torch(nb::module_& module) {
   module.def("follow_torch_streams", [] { uses_cuda = true; });
+  module.def("take_mps_tensors", [] { uses_mps = true; });
   module.def("connect_torch", connect_torch);
   module.def("to_torch", [](nb::handle_t<Array> array) {
     const nb::object moved = on_host(array);

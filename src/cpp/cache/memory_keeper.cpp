@@ -50,7 +50,7 @@ void MemoryKeeper::settle() noexcept {
     storage_.settle_bookkeeping(exact_list_bytes());
     lower_waste();
   }
-  for (Compactor& compactor : compactors_) compactor.shrink_files(false);
+  for (Compactor& compactor : compactors_) compactor.shrink_planes(false);
 }
 
 void MemoryKeeper::note_unpin() noexcept {
@@ -71,7 +71,7 @@ int64_t MemoryKeeper::release(bool spill) {
     storage.release_unused();
     compactor.reclaim_stranded(kRoundingBytes + storage.memory_use().used / 64);
     if (spill) storage.spill_all("release_memory");
-    compactor.shrink_files(true);
+    compactor.shrink_planes(true);
     fall -= storage.stats().resident_bytes + stranded_bytes(compactor);
   }
   return_heap();

@@ -24,6 +24,12 @@ Sequence fork_in_mid_step(const Sequence& sequence) {
   return child;
 }
 
+bool has_lost_tokens(const Cache& cache) {
+  CacheState& state = cache_of(cache);
+  const auto lock = state.enter();
+  return state.storage().manager().has_lost_tokens();
+}
+
 void set_checkpoint(Sequence& sequence, bool on) {
   const auto lock = state_of(sequence).enter("checkpoint");
   state_of(sequence).contents().tokens.set_checkpoint(on);

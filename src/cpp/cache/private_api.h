@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/layout.h"
+#include "backend/no_wait.h"
 #include "kvx/cache.h"
 
 namespace kvx::core {
@@ -21,5 +22,11 @@ Sequence fork_in_mid_step(const Sequence& sequence);
 void set_checkpoint(Sequence& sequence, bool on);
 // If it leaves a prompt's attention to its framework, kv4 still needs the queries for its balance.
 void note_queries(const Batch& batch, int64_t layer, const Tensor& q);
+
+// Its users share a cache, so it replaces one that a GPU has failed.
+bool has_lost_tokens(const Cache& cache);
+
+// What a ScopedMetalCommands holds. C has no scopes, and keeps this for its thread instead.
+std::shared_ptr<const CommandHost> borrow_metal_commands(void* command_buffer, void* encoder);
 
 }  // namespace kvx::core

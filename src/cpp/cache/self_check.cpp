@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/devices.h"
+#include "backend/no_wait.h"
 #include "base/message.h"
 #include "kvx/cache.h"
 
@@ -50,6 +51,7 @@ std::vector<Result> run_case(const std::string& device, Precision precision,
 }
 
 void check_against_host(const std::string& device) {
+  const ScopedNoWait waits(nullptr);
   std::vector<float> data(kTokens * kHeads * kDim + 1);
   uint32_t state = 1;
   for (float& value : data) {

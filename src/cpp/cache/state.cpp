@@ -1,12 +1,15 @@
 #include "cache/state.h"
 
+#include <chrono>
+#include <thread>
+
 #include "base/message.h"
 #include "cache/self_check.h"
 
 namespace kvx::core {
 
 CacheState::CacheState(const CacheOptions& options)
-    : layout_(options), storage_(layout_, options), exact_(layout_, options) {
+    : layout_(options), storage_(layout_, options), exact_(layout_, options, storage_.manager()) {
   storage_.set_evictor(&prefixes_);
   check_once_against_host(device().id());
 }
@@ -24,8 +27,21 @@ std::unique_lock<std::mutex> CacheState::lock_after_queue() {
   return lock();
 }
 
+// The limit ends the wait of two threads for each other's caches. A call that needs the device
+// then fails.
+void CacheState::wait_for_other_thread(std::unique_lock<std::mutex>& held) {
+  const auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+  do {
+    held.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    held = lock_after_queue();
+  } while (storage_.manager().is_claimed_by_another_thread() &&
+           std::chrono::steady_clock::now() < limit);
+}
+
 std::unique_lock<std::mutex> CacheState::enter() {
   std::unique_lock<std::mutex> held = lock_after_queue();
+  if (storage_.manager().is_claimed_by_another_thread()) wait_for_other_thread(held);
   storage_.check_process();
   exact_.check_process();
   return held;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <list>
 #include <mutex>
@@ -29,6 +30,8 @@ class CacheState {
   Device& device() const { return storage_.device(); }
   CacheLock& cache_lock() { return cache_lock_; }
   CallOrder& call_order() { return call_order_; }
+  // The blocks that deferred steps may still take, in each layer group.
+  std::atomic<int64_t>& deferred_blocks() { return deferred_blocks_; }
   int checked_layer(const char* operation, int64_t layer) const;
 
   // Takes the lock, ahead of any queued calls. A destructor uses CacheLock::drop instead.
@@ -71,10 +74,12 @@ class CacheState {
   Stats stats();
 
  private:
+  void wait_for_other_thread(std::unique_lock<std::mutex>& held);
   void finish_shrinking(Contents& contents) noexcept;
 
   CacheLock cache_lock_;
   CallOrder call_order_;
+  std::atomic<int64_t> deferred_blocks_ = 0;
   const Layout layout_;
   Storage storage_;
   Pager pager_{storage_};

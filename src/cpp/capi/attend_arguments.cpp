@@ -29,9 +29,10 @@ AttendArguments::AttendArguments(const Call& call, const DLTensor* q, const DLTe
   }
 }
 
-void AttendArguments::move_shared_tensors_to_host() {
-  queries_ = to_host_if_shared(queries_);
+void AttendArguments::move_shared_tensors_to_host(bool only_indices) {
+  if (!only_indices) queries_ = to_host_if_shared(queries_);
   for (const core::TensorOption& option : core::kTensorOptions) {
+    if (only_indices && option.role != core::TensorRole::kHostIndices) continue;
     const Tensor* const tensor = owned_.options.*option.member;
     if (tensor) owned_.set(option, to_host_if_shared(*tensor));
   }

@@ -15,8 +15,8 @@ class AttendArguments {
                   const kvx_attend_options* given,
                   const std::optional<SparseOptions>& cache_sparse = {});
 
-  // Applies to_host_if_shared to every tensor.
-  void move_shared_tensors_to_host();
+  // Applies to_host_if_shared to every tensor, or only to the indices.
+  void move_shared_tensors_to_host(bool only_indices);
 
   const Tensor& queries() const { return queries_; }
   const AttendOptions& options() const { return owned_.options; }

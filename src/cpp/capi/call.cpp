@@ -28,6 +28,8 @@ kvx_status Call::run_erased(const char* function, void (*invoke)(const void*, co
                             const void* body) noexcept {
   try {
     const ScopedThreadHost threads(supplied_threads());
+    NoWait request{supplied_commands()};
+    const ScopedNoWait waiting(request.host ? &request : current_no_wait());
     in_chosen_streams([&] { invoke(body, Call(function)); });
     return KVX_OK;
   } catch (const TypeError& error) {
@@ -106,6 +108,17 @@ SparseOptions Call::sparse(const kvx_sparse_options* given) const {
                    .token_step = fields.token_step,
                    .layer_offset = fields.layer_offset,
                    .threshold = is_sketch ? fields.threshold : KVX_DEFAULT_THRESHOLD_}};
+}
+
+void Call::return_tensor_list(std::span<kvx_tensor*> results, std::span<const Tensor> tensors) {
+  std::ranges::fill(results, nullptr);
+  std::vector<kvx_tensor**> places;
+  std::vector<std::optional<Tensor>> given;
+  for (size_t i = 0; i < std::min(results.size(), tensors.size()); ++i) {
+    places.push_back(&results[i]);
+    given.emplace_back(tensors[i]);
+  }
+  export_tensors(places, given);
 }
 
 void Call::export_tensors(std::span<kvx_tensor** const> results,

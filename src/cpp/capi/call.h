@@ -104,6 +104,9 @@ class Call {
     export_tensors(results, make());
   }
 
+  // Sets the results to as many of the tensors as fit, and the rest to null.
+  static void return_tensor_list(std::span<kvx_tensor*> results, std::span<const Tensor> tensors);
+
  private:
   explicit Call(const char* function) : function_(function) {}
 

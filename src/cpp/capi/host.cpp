@@ -1,4 +1,4 @@
-// The calls that fit kvx into its host: devices, threads and streams.
+// The calls that fit kvx into its host: devices, threads, streams and command buffers.
 #include "capi/host.h"
 
 #include <atomic>
@@ -9,7 +9,9 @@
 #include "backend/devices.h"
 #include "base/fork_safe_mutex.h"
 #include "base/threads.h"
+#include "cache/private_api.h"
 #include "capi/call.h"
+#include "kvx/metal.h"
 
 namespace kvx::capi {
 namespace {
@@ -44,6 +46,8 @@ class ParallelFor final : public ThreadHost {
 
 thread_local std::optional<ParallelFor> lent_threads;
 std::atomic<ThreadHost*> current_host = nullptr;
+// A plain pointer needs no destructor, so calls from a thread's other destructors still find it.
+thread_local std::shared_ptr<const CommandHost>* lent_commands = nullptr;
 
 // No ParallelFor is ever destroyed, as a call on another thread may be using it.
 ThreadHost* find_or_add_host(kvx_parallel_for function, void* context) {
@@ -59,6 +63,8 @@ ThreadHost* find_or_add_host(kvx_parallel_for function, void* context) {
 }  // namespace
 
 ThreadHost* supplied_threads() { return lent_threads ? &*lent_threads : current_host.load(); }
+
+const CommandHost* supplied_commands() { return lent_commands ? lent_commands->get() : nullptr; }
 
 }  // namespace kvx::capi
 
@@ -108,4 +114,36 @@ kvx_status kvx_set_cuda_stream(void* stream, int32_t device) {
 
 kvx_status kvx_cuda_synchronize(int32_t device) {
   return Call::run(__func__, [&](const Call&) { cuda_synchronize(device); });
+}
+
+kvx_status kvx_set_metal_commands(void* command_buffer, void* encoder) {
+  return Call::run(__func__, [&](const Call&) {
+    std::shared_ptr<const CommandHost>* next = nullptr;
+    if (command_buffer || encoder) {
+      next = new auto(core::borrow_metal_commands(command_buffer, encoder));
+    }
+    delete std::exchange(lent_commands, next);
+  });
+}
+
+kvx_status kvx_cache_metal_buffers(kvx_cache* cache, kvx_tensor** buffers, int64_t capacity,
+                                   int64_t* count) {
+  return Call::run(__func__, [&](const Call& call) {
+    call.required("count", count) = 0;
+    call.list("buffers", buffers, capacity);
+    const std::vector<Tensor> all = metal_buffers(*call.object(cache));
+    call.return_tensor_list({buffers, static_cast<size_t>(capacity)}, all);
+    *count = std::ssize(all);
+  });
+}
+
+kvx_status kvx_cache_compile(kvx_cache* cache, const kvx_compile_options* options) {
+  return Call::run(__func__, [&](const Call& call) {
+    const kvx_compile_options fields = call.options("options", options, kvx_compile_defaults(0, 0));
+    compile_pipelines(*call.object(cache), {.query_heads = fields.query_heads,
+                                            .queries = fields.queries,
+                                            .has_mask = fields.has_mask != 0,
+                                            .has_softcap = fields.has_softcap != 0,
+                                            .has_alibi = fields.has_alibi != 0});
+  });
 }

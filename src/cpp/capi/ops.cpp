@@ -9,24 +9,46 @@ using namespace kvx::capi;
 
 namespace {
 
-// On a device that shares the host's memory, the host runs these operations.
-Tensor operand(const Call& call, const char* name, const DLTensor* given) {
+// The host reads indices where they are, on a device that shares its memory.
+Tensor take_indices(const Call& call, const char* name, const DLTensor* given) {
   return to_host_if_shared(call.tensor(name, given));
 }
 
-std::optional<Tensor> optional_operand(const Call& call, const char* name, const DLTensor* given) {
+std::optional<Tensor> optional_indices(const Call& call, const char* name, const DLTensor* given) {
   if (!given) return std::nullopt;
-  return operand(call, name, given);
+  return take_indices(call, name, given);
 }
 
-std::vector<Tensor> operands(const Call& call, const char* name, const DLTensor* given,
-                             int64_t count) {
-  std::vector<Tensor> all;
-  for (const DLTensor& entry : call.list(name, given, count)) {
-    all.push_back(operand(call, name, &entry));
+// The other tensors of an operation, as the device that runs it takes them. In a host's command
+// buffer they may not be computed yet, so the host never takes them then.
+class Operands {
+ public:
+  explicit Operands(const Call& call, bool stay = false)
+      : call_(call), stay_(stay || current_no_wait()) {}
+
+  bool stay() const { return stay_; }
+
+  Tensor operator()(const char* name, const DLTensor* given) const {
+    const Tensor tensor = call_.tensor(name, given);
+    return stay_ ? tensor : to_host_if_shared(tensor);
   }
-  return all;
-}
+
+  std::optional<Tensor> optional(const char* name, const DLTensor* given) const {
+    if (!given) return std::nullopt;
+    return (*this)(name, given);
+  }
+
+  std::vector<Tensor> list(const char* name, const DLTensor* given, int64_t count) const {
+    std::vector<Tensor> all;
+    for (const DLTensor& entry : call_.list(name, given, count))
+      all.push_back((*this)(name, &entry));
+    return all;
+  }
+
+ private:
+  const Call& call_;
+  const bool stay_;
+};
 
 ops::PoolFormats pool_formats(const char* key_format, const char* value_format) {
   ops::PoolFormats formats;
@@ -40,8 +62,9 @@ ops::PoolFormats pool_formats(const char* key_format, const char* value_format) 
 kvx_status kvx_ops_store(const DLTensor* k, const DLTensor* v, const DLTensor* k_pool,
                          const DLTensor* v_pool, const DLTensor* slots) {
   return Call::run(__func__, [&](const Call& call) {
-    ops::store(operand(call, "k", k), operand(call, "v", v), operand(call, "k_pool", k_pool),
-               operand(call, "v_pool", v_pool), operand(call, "slots", slots));
+    const Operands operand(call);
+    ops::store(operand("k", k), operand("v", v), operand("k_pool", k_pool),
+               operand("v_pool", v_pool), take_indices(call, "slots", slots));
   });
 }
 
@@ -49,8 +72,9 @@ kvx_status kvx_ops_store_as(const DLTensor* k, const DLTensor* v, const DLTensor
                             const DLTensor* v_pool, const DLTensor* slots, const char* key_format,
                             const char* value_format) {
   return Call::run(__func__, [&](const Call& call) {
-    ops::store(operand(call, "k", k), operand(call, "v", v), operand(call, "k_pool", k_pool),
-               operand(call, "v_pool", v_pool), operand(call, "slots", slots),
+    const Operands operand(call);
+    ops::store(operand("k", k), operand("v", v), operand("k_pool", k_pool),
+               operand("v_pool", v_pool), take_indices(call, "slots", slots),
                pool_formats(key_format, value_format));
   });
 }
@@ -58,8 +82,9 @@ kvx_status kvx_ops_store_as(const DLTensor* k, const DLTensor* v, const DLTensor
 kvx_status kvx_ops_copy_slots(const DLTensor* pools, int64_t count, const DLTensor* dst,
                               const DLTensor* src) {
   return Call::run(__func__, [&](const Call& call) {
-    ops::copy_slots(operands(call, "pools", pools, count), operand(call, "dst", dst),
-                    operand(call, "src", src));
+    const Operands operand(call);
+    ops::copy_slots(operand.list("pools", pools, count), take_indices(call, "dst", dst),
+                    take_indices(call, "src", src));
   });
 }
 
@@ -67,21 +92,22 @@ kvx_status kvx_ops_accept_drafts(const DLTensor* pools, int64_t count, const DLT
                                  const DLTensor* indices, const DLTensor* lengths,
                                  const kvx_draft_options* options) {
   return Call::run(__func__, [&](const Call& call) {
+    const Operands operand(call);
     const kvx_draft_options fields =
         call.optional_options("options", options, kvx_draft_defaults());
-    const auto rewinds = optional_operand(call, "rewinds", fields.rewinds);
-    const auto slot_remap = optional_operand(call, "slot_remap", fields.slot_remap);
-    const auto batch_slots = optional_operand(call, "batch_slots", fields.batch_slots);
-    const auto block_table = optional_operand(call, "block_table", fields.block_table);
+    const auto rewinds = optional_indices(call, "rewinds", fields.rewinds);
+    const auto slot_remap = optional_indices(call, "slot_remap", fields.slot_remap);
+    const auto batch_slots = optional_indices(call, "batch_slots", fields.batch_slots);
+    const auto block_table = optional_indices(call, "block_table", fields.block_table);
     const ops::DraftOptions drafts{.rewind = fields.rewind,
                                    .rewinds = core::pointer_or_null(rewinds),
                                    .slot_remap = core::pointer_or_null(slot_remap),
                                    .batch_slots = core::pointer_or_null(batch_slots),
                                    .block_table = core::pointer_or_null(block_table),
                                    .head_major = fields.head_major != 0};
-    ops::accept_drafts(operands(call, "pools", pools, count), operand(call, "offsets", offsets),
-                       operand(call, "indices", indices), operand(call, "lengths", lengths),
-                       drafts);
+    ops::accept_drafts(operand.list("pools", pools, count), take_indices(call, "offsets", offsets),
+                       take_indices(call, "indices", indices),
+                       take_indices(call, "lengths", lengths), drafts);
   });
 }
 
@@ -92,10 +118,12 @@ kvx_status kvx_ops_paged_attention(const DLTensor* q, const DLTensor* k_pool,
                                    const kvx_pool_options* pools) {
   return Call::run(__func__, [&](const Call& call) {
     AttendArguments arguments(call, q, out, options);
-    arguments.move_shared_tensors_to_host();
+    const Tensor both_pools[] = {call.tensor("k_pool", k_pool), call.tensor("v_pool", v_pool)};
+    const Operands operand(call, are_on_shared_gpu(both_pools));
+    arguments.move_shared_tensors_to_host(/*only_indices=*/operand.stay());
     const kvx_pool_options fields = call.optional_options("pools", pools, kvx_pool_defaults());
-    const auto key_scale = optional_operand(call, "key_scale", fields.key_scale);
-    const auto value_scale = optional_operand(call, "value_scale", fields.value_scale);
+    const auto key_scale = operand.optional("key_scale", fields.key_scale);
+    const auto value_scale = operand.optional("value_scale", fields.value_scale);
     const ops::PoolOptions pool_options{
         .key_scale = core::pointer_or_null(key_scale),
         .value_scale = core::pointer_or_null(value_scale),
@@ -104,18 +132,19 @@ kvx_status kvx_ops_paged_attention(const DLTensor* q, const DLTensor* k_pool,
         .formats = pool_formats(fields.key_format, fields.value_format),
         .alibi_from_mask = fields.alibi_from_mask != 0,
         .precision = fields.precision ? parse_precision(fields.precision) : Precision::kExact};
-    ops::paged_attention(arguments.queries(), operand(call, "k_pool", k_pool),
-                         operand(call, "v_pool", v_pool), operand(call, "block_table", block_table),
-                         operand(call, "lengths", lengths), arguments.options(), pool_options);
+    ops::paged_attention(arguments.queries(), operand("k_pool", k_pool), operand("v_pool", v_pool),
+                         take_indices(call, "block_table", block_table),
+                         take_indices(call, "lengths", lengths), arguments.options(), pool_options);
   });
 }
 
 kvx_status kvx_ops_merge_attention(const DLTensor* outs, const DLTensor* lses, int64_t count,
                                    kvx_tensor** out, kvx_tensor** lse) {
   return Call::run(__func__, [&](const Call& call) {
+    const Operands operand(call);
     call.return_tensors({out, lse}, [&] {
-      const Attention merged = ops::merge_attention(operands(call, "outs", outs, count),
-                                                    operands(call, "lses", lses, count));
+      const Attention merged = ops::merge_attention(operand.list("outs", outs, count),
+                                                    operand.list("lses", lses, count));
       return tensor_list(merged.out, merged.lse);
     });
   });
@@ -123,6 +152,7 @@ kvx_status kvx_ops_merge_attention(const DLTensor* outs, const DLTensor* lses, i
 
 kvx_status kvx_ops_rotate(const DLTensor* x, kvx_tensor** rotated) {
   return Call::run(__func__, [&](const Call& call) {
-    call.return_tensors({rotated}, [&] { return tensor_list(ops::rotate(operand(call, "x", x))); });
+    const Operands operand(call);
+    call.return_tensors({rotated}, [&] { return tensor_list(ops::rotate(operand("x", x))); });
   });
 }

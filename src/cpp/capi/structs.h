@@ -27,6 +27,7 @@ KVX_FIRST_VERSION_ENDS_WITH(kvx_attend_options, importance);
 KVX_FIRST_VERSION_ENDS_WITH(kvx_plan_options, queries);
 KVX_FIRST_VERSION_ENDS_WITH(kvx_draft_options, head_major);
 KVX_FIRST_VERSION_ENDS_WITH(kvx_pool_options, sink_tokens);
+KVX_FIRST_VERSION_ENDS_WITH(kvx_compile_options, has_alibi);
 #undef KVX_FIRST_VERSION_ENDS_WITH
 
 // Whether any version of the struct, released or still to come, can have that size.

@@ -33,6 +33,15 @@ void check_geometry(const char* name, const Tensor& codes, int64_t dim) {
   }
 }
 
+// Kernels that take a buffer's handle count slots in 32 bits, and trust the pool to lie within it.
+void check_buffer(const char* name, const Tensor& tensor, int64_t slots) {
+  if (!has_buffer_handles(tensor.device)) return;
+  host_view(tensor);  // It throws for a tensor that does not.
+  if (slots <= INT32_MAX) return;
+  fail("paged_attention: ", name, " has ", slots, " slots, but the limit on ",
+       device_text(tensor.device), " is ", INT32_MAX, ". Pass a part of it.");
+}
+
 }  // namespace
 
 CallerPool::CallerPool(const OpChecks& checks, const char* name, const Tensor& pool,
@@ -61,11 +70,12 @@ CallerPool::CallerPool(const OpChecks& checks, const char* name, const Tensor& p
            .heads = static_cast<int>(heads),
            .dim = static_cast<int>(dim),
            .block_size = codes.shape[1],
-           .codes = codes.bytes(),
            .block_stride = codes.strides[0] * code_bytes,
            .slot_stride = codes.strides[1] * code_bytes,
            .head_stride = (heads > 1 ? codes.strides[2] : codes.shape[3]) * code_bytes,
            .memory = checks.device};
+  rows_.set_codes(codes);
+  check_buffer(name, codes, codes.shape[0] * codes.shape[1]);
   if (scale) set_scales(checks, scale_name, *scale, codes.shape[0]);
 }
 
@@ -91,7 +101,8 @@ void CallerPool::set_scales(const OpChecks& checks, const char* name, Tensor sca
   const bool is_readable =
       has_adjacent_heads && is_aligned && same_device(scale.device, checks.device);
   scales_ = is_readable ? scale : copy_to(scale, checks.device);
-  rows_.scales = reinterpret_cast<float*>(scales_.bytes());
+  check_buffer(name, scales_, 0);
+  rows_.set_scales(scales_);
   rows_.scale_block_stride = is_per_token ? scales_.strides[0] : 0;
   rows_.scale_slot_stride = is_per_token ? scales_.strides[1] : 0;
 }

@@ -52,15 +52,15 @@ EncodedRows encode_rows(const OpChecks& checks, const char* name, const Tensor& 
   // The codes are one block, which holds all the rows.
   const int32_t block = 0;
   const Segment segment{.blocks = &block, .end = count, .count = count, .batch = 0, .first = 0};
-  const StoredRows stored{.format = *format,
-                          .heads = static_cast<int>(heads),
-                          .dim = static_cast<int>(rows.shape[2]),
-                          .block_size = count,
-                          .codes = codes.bytes(),
-                          .slot_stride = heads * row_bytes,
-                          .head_stride = row_bytes,
-                          .scales = reinterpret_cast<float*>(scales.bytes()),
-                          .memory = checks.device};
+  StoredRows stored{.format = *format,
+                    .heads = static_cast<int>(heads),
+                    .dim = static_cast<int>(rows.shape[2]),
+                    .block_size = count,
+                    .slot_stride = heads * row_bytes,
+                    .head_stride = row_bytes,
+                    .memory = checks.device};
+  stored.set_codes(codes);
+  stored.set_scales(scales);
   get_device(checks.device)
       .operations()
       ->encode({.keys = stored,

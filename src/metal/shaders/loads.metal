@@ -17,10 +17,37 @@ KVX_INLINE float4 decode_four(Codec, device const uchar* row, int i) {
   return x;
 }
 
+// Four codes of one type. `Packed` has the alignment of one, which is all that a caller's pool
+// promises.
+template <typename One>
+struct Quad;
+template <>
+struct Quad<float> {
+  typedef float4 Four;
+  typedef packed_float4 Packed;
+};
+template <>
+struct Quad<half> {
+  typedef half4 Four;
+  typedef packed_half4 Packed;
+};
+template <>
+struct Quad<ushort> {
+  typedef ushort4 Four;
+  typedef packed_ushort4 Packed;
+};
+template <>
+struct Quad<char> {
+  typedef char4 Four;
+  typedef packed_char4 Packed;
+};
+
 // For the formats in which each value has its own bytes.
-template <typename Four, typename One, int Dim>
-KVX_INLINE Four load_codes(device const uchar* row, int i) {
-  if (Dim % 4 == 0) return reinterpret_cast<device const Four*>(row)[i / 4];
+template <typename One, int Dim>
+KVX_INLINE typename Quad<One>::Four load_codes(device const uchar* row, int i) {
+  typedef typename Quad<One>::Four Four;
+  typedef typename Quad<One>::Packed Packed;
+  if (Dim % 4 == 0) return Four(reinterpret_cast<device const Packed*>(row)[i / 4]);
   Four codes = One(0);
   KVX_UNROLL
   for (int j = 0; j < 4; ++j) {
@@ -31,27 +58,27 @@ KVX_INLINE Four load_codes(device const uchar* row, int i) {
 
 template <int Dim>
 KVX_INLINE float4 decode_four(Float32, device const uchar* row, int i) {
-  return load_codes<float4, float, Dim>(row, i);
+  return load_codes<float, Dim>(row, i);
 }
 
 template <int Dim>
 KVX_INLINE float4 decode_four(Float16, device const uchar* row, int i) {
-  return float4(load_codes<half4, half, Dim>(row, i));
+  return float4(load_codes<half, Dim>(row, i));
 }
 
 template <int Dim>
 KVX_INLINE float4 decode_four(BFloat16, device const uchar* row, int i) {
-  return as_type<float4>(uint4(load_codes<ushort4, ushort, Dim>(row, i)) << 16u);
+  return as_type<float4>(uint4(load_codes<ushort, Dim>(row, i)) << 16u);
 }
 
 template <int Dim>
 KVX_INLINE float4 decode_four(Int8, device const uchar* row, int i) {
-  return float4(load_codes<char4, char, Dim>(row, i));
+  return float4(load_codes<char, Dim>(row, i));
 }
 
 template <int Dim>
 KVX_INLINE float4 decode_four(Fp8, device const uchar* row, int i) {
-  const short4 bits = Fp8::float16_bits(short4(load_codes<char4, char, Dim>(row, i)));
+  const short4 bits = Fp8::float16_bits(short4(load_codes<char, Dim>(row, i)));
   return float4(as_type<half4>(bits)) * float(Fp8::kFloat16Factor);
 }
 
@@ -78,8 +105,8 @@ KVX_INLINE float4 decode_four(Int4, device const uchar* row, int i) {
   device const uchar* group = kOneGroup ? row : row + i / kGroupValues * Int4::kGroupBytes;
   const uint four = load_uint16(group + Int4::byte_of(kOneGroup ? i : i % kGroupValues));
   const uint4 codes = uint4(four, four >> 4, four >> 8, four >> 12) & 15u;
-  float4 x = float4(codes) * load_float16(group + Int4::kStepAt);
-  x += load_float16(group + Int4::kOffsetAt);
+  float4 x = fma(float4(codes), float4(load_float16(group + Int4::kStepAt)),
+                 float4(load_float16(group + Int4::kOffsetAt)));
   KVX_UNROLL
   for (int j = 1; j < 4; ++j) {
     if (Dim % 4 != 0 && i + j >= Dim) x[j] = 0.0f;
@@ -97,12 +124,27 @@ KVX_INLINE float4 decode_four(Kv4, Kv4::Row row, int i) {
     }
     return x;
   }
-  device const uchar* at = row.record + row.cohorts.code_at(row.member, i);
-  const int apart = row.cohorts.code_at(0, 1);
-  const uint4 pairs = uint4(at[0], at[apart], at[2 * apart], at[3 * apart]);
+  // Four channels of a key are one word. Those of a value are one byte of each of four words.
+  uint4 pairs;
+  if (row.cohorts.of_values != 0) {
+    device const uchar* words = row.record + row.cohorts.code_at(row.member & ~3, i);
+    pairs = *reinterpret_cast<device const uint4*>(words) >> uint(8 * (row.member & 3));
+  } else {
+    device const uchar* at = row.record + row.cohorts.code_at(row.member, i);
+    const uint word = *reinterpret_cast<device const uint*>(at);
+    pairs = uint4(word, word >> 8, word >> 16, word >> 24);
+  }
   const uint4 codes = (pairs >> uint(i / 16 % 2 * 4)) & 15u;
   const char4 centre = *reinterpret_cast<device const packed_char4*>(row.centre + i);
-  return (float4(codes) - float(Kv4::kZeroCode)) * row.scale + float4(centre) * row.multiple;
+  return fma(float4(codes) - float(Kv4::kZeroCode), float4(row.scale),
+             float4(centre) * row.multiple);
+}
+
+// Tells the compiler whether a row is of keys or of values, which kv4 stores differently.
+KVX_INLINE device const uchar* of_side(device const uchar* row, bool) { return row; }
+KVX_INLINE Kv4::Row of_side(Kv4::Row row, bool of_values) {
+  row.cohorts.of_values = int(of_values);
+  return row;
 }
 
 // What finds a stored row: its address, unless the format is centred.

@@ -49,3 +49,22 @@ kernel void move_slots(constant MoveArguments& job [[buffer(0)]], device uchar* 
     move_column<uchar>(job, plane, slot_bytes, column);
   }
 }
+
+// Copies the start of a layer's planes into their successors. Buffers are whole pages, and so whole
+// words. Metal takes it to write both, so it also orders the uses of two that share their pages.
+kernel void copy_planes(constant GrowArguments& job [[buffer(0)]], device uint4* keys [[buffer(1)]],
+                        device uint4* values [[buffer(2)]], device uint4* key_scales [[buffer(3)]],
+                        device uint4* value_scales [[buffer(4)]],
+                        device uint4* old_keys [[buffer(5)]],
+                        device uint4* old_values [[buffer(6)]],
+                        device uint4* old_key_scales [[buffer(7)]],
+                        device uint4* old_value_scales [[buffer(8)]],
+                        uint3 position [[threadgroup_position_in_grid]],
+                        uint simd_index [[simdgroup_index_in_threadgroup]],
+                        uint simd_lane [[thread_index_in_simdgroup]]) {
+  const int64_t word = int64_t(position.x) * kCopyThreads + int64_t(32u * simd_index + simd_lane);
+  if (word < job.words[0]) keys[word] = old_keys[word];
+  if (word < job.words[1]) values[word] = old_values[word];
+  if (word < job.words[2]) key_scales[word] = old_key_scales[word];
+  if (word < job.words[3]) value_scales[word] = old_value_scales[word];
+}

@@ -38,6 +38,9 @@ struct Warp {
   KVX_INLINE static float square_root(float x) { return precise::sqrt(x); }
 };
 
+// e^x for x up to 0. Results under 1e-30 count for nothing in a softmax.
+KVX_INLINE float softmax_exp(float x) { return x < -69.0f ? 0.0f : fast::exp(x); }
+
 // Metal has no 64-bit floats. Numbers too small for a normal float become 0.
 inline float from_float64(uint low, uint high) {
   const int exponent = int(high >> 20 & 0x7ffu) - 1023 + 127;

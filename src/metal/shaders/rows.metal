@@ -5,6 +5,10 @@
 #include "metal/shaders/arguments.h"
 #include "metal/shaders/loads.metal"
 
+// Only a caller's pool can have gaps between its blocks.
+constant bool kHasBlockGaps [[function_constant(3)]];
+static_assert(kBlockGapOption == 3, "the index above");
+
 // These two convert a row of a caller's tensor.
 template <int Dim>
 KVX_INLINE void read_row(device const uchar* at, constant TensorArgument& rows, int lane,
@@ -66,10 +70,15 @@ KVX_INLINE void divide_by_balance(constant StoredArgument& stored, device const 
     centred_lane<Dim>(stored, frame, head, lane).apply_balance(row, true);
 }
 
+KVX_INLINE int64_t row_offset(constant StoredArgument& stored, int slot, int head) {
+  const int64_t gaps = kHasBlockGaps ? slot / stored.block_size * stored.block_gap : int64_t(0);
+  return stored.start + gaps + slot * stored.slot_stride + head * stored.head_stride;
+}
+
 template <int Dim, typename Codec>
 KVX_INLINE device const uchar* stored_row(Codec, Plane plane, constant StoredArgument& stored,
                                           int slot, int head) {
-  return plane.codes + (slot * stored.slot_stride + head * row_bytes<Codec>(Dim));
+  return plane.codes + row_offset(stored, slot, head);
 }
 
 template <int Dim>
@@ -89,7 +98,9 @@ KVX_INLINE float stored_value(Kv4, Kv4::Row row, int i) {
 }
 
 KVX_INLINE int64_t scale_index(constant StoredArgument& stored, int slot, int head) {
-  return int64_t(slot) * stored.scale_slot_stride + head;
+  const int64_t gaps =
+      kHasBlockGaps ? slot / stored.block_size * stored.scale_block_gap : int64_t(0);
+  return stored.scale_start + gaps + slot * stored.scale_slot_stride + head;
 }
 
 template <typename Codec>

@@ -22,7 +22,7 @@ kvx_switch_fiber:
 namespace emulator {
 namespace {
 
-constexpr size_t kPage = 4096, kMostThreads = 1024, kStackBytes = 64 << 10;
+constexpr size_t kPage = 4096, kMostThreads = 1024, kStackBytes = 256 << 10;
 constexpr int kFinished = -1;
 
 struct Fiber {

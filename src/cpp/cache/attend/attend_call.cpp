@@ -230,8 +230,7 @@ Tensor AttendCall::checked_lse(const Tensor& wanted) const {
 void AttendCall::copy_inputs_within(const Tensor& result) {
   const auto copy_if_within = [&](const Tensor*& input) {
     if (!input || !may_overlap(*input, result)) return;
-    const bool host_copies = get_device(input->device).shares_host_memory();
-    temporaries_.push_front(copy_to(*input, host_copies ? kHost : input->device));
+    temporaries_.push_front(copy_to(*input, input->device));
     input = &temporaries_.front();
     set_inputs();
   };

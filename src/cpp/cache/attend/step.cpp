@@ -1,6 +1,7 @@
 #include "cache/attend/step.h"
 
 #include "backend/limits.h"
+#include "backend/no_wait.h"
 #include "base/message.h"
 #include "base/scope_exit.h"
 #include "cache/attend/attend_call.h"
@@ -259,7 +260,7 @@ void LayerStep::note_queries(const Tensor& q) {
 // Queries that a result will overwrite are copied first. Where the host makes that copy, earlier
 // work on the device may still be computing them.
 void LayerStep::wait_before_copying(const Tensor& q, const AttendOptions& options) {
-  if (is_host(q.device)) return;
+  if (is_host(q.device) || current_no_wait()) return;
   for (const Tensor* result : {options.out, options.lse}) {
     if (result && may_overlap(q, *result) && get_device(q.device).shares_host_memory()) {
       manager_.synchronize();

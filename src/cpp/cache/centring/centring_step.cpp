@@ -93,8 +93,7 @@ TokenRange CentringStep::cohort_to_complete(const Contents& contents, int layer,
 void CentringStep::complete_cohort(Contents& contents, int layer, int64_t new_length) {
   const TokenRange cohort = cohort_to_complete(contents, layer, new_length);
   if (cohort.empty()) return;
-  reader(contents, layer).gather_exact_copies(cohort, cohort_rows_);
-  store_centred(contents, layer, cohort, cohort_rows_);
+  store_from_copies(contents, layer, cohort);
 }
 
 void CentringStep::complete_cohort_late(const char* operation, Contents& contents, int layer,
@@ -109,6 +108,22 @@ void CentringStep::complete_cohort_late(const char* operation, Contents& content
   if (gap > 0 && cohort.begin < tokens.gap_begin() + gap) return;
   if (!has_copies(contents.exact[layer], cohort)) return;
   prepare_cohort(operation, contents, layer, cohort);
+  store_from_copies(contents, layer, cohort);
+}
+
+void CentringStep::store_from_copies(const Contents& contents, int layer, TokenRange cohort) {
+  std::array<int32_t, kMostCohortTokens> slots;
+  for (int64_t i = 0; i < cohort.size(); ++i) {
+    slots[i] = contents.exact[layer].slot_of(cohort.begin + i);
+  }
+  KVCacheManager& manager = storage_.manager();
+  const Segment segment = contents.tokens.segment(layer, cohort);
+  const LayerPlanes planes = manager.planes(layer);
+  const TransferJob job{.keys = planes.keys, .values = planes.values, .segments = {&segment, 1}};
+  if (manager.store_from_copies(job, exact_.manager(layer),
+                                std::span(slots).first(cohort.size()))) {
+    return;
+  }
   reader(contents, layer).gather_exact_copies(cohort, cohort_rows_);
   store_centred(contents, layer, cohort, cohort_rows_);
 }

@@ -50,6 +50,7 @@ class CentringStep {
   void encode_again(const Contents& contents, int layer, TokenRange tokens, const Codes& rows);
   void append_floats(const Tensor& tensor, int64_t batch, TokenRange tokens,
                      std::vector<float>& floats) const;
+  void store_from_copies(const Contents& contents, int layer, TokenRange cohort);
   void store_centred(const Contents& contents, int layer, TokenRange tokens, const Codes& rows);
 
   Storage& storage_;

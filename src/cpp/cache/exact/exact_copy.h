@@ -20,6 +20,10 @@ class ExactCopy {
   std::span<const int32_t> slots() const { return slots_; }
 
   bool has(int64_t index) const { return index < first_end_ || index >= latest_begin_; }
+  // The slot of a token that it has.
+  int32_t slot_of(int64_t index) const {
+    return slots_[index < first_end_ ? index : index - latest_begin_ + first_end_];
+  }
   // Whether any query has attended since the latest append.
   bool was_attended() const { return was_attended_; }
   // Whether copies of the latest append went before any query had attended, with no edit since.

@@ -27,13 +27,12 @@ CacheOptions options_for_copies(const LayerLayout& layer, const CacheOptions& ca
           .block_size = 1,
           .device = cache.device,
           .spill_dir = cache.spill_dir,
-          .spill_to_host = cache.spill_to_host,
-          .metal_queue = cache.metal_queue};
+          .spill_to_host = cache.spill_to_host};
 }
 
 }  // namespace
 
-ExactStore::ExactStore(const Layout& layout, const CacheOptions& options)
+ExactStore::ExactStore(const Layout& layout, const CacheOptions& options, KVCacheManager& main)
     : layout_(layout), kept_(layout.exact), shape_of_layer_(layout.layers.size(), -1) {
   std::map<std::tuple<int, int, int, Format, Format>, int> known_shapes;
   for (int index = 0; index < std::ssize(layout.layers); ++index) {
@@ -42,7 +41,8 @@ ExactStore::ExactStore(const Layout& layout, const CacheOptions& options)
     const std::tuple shape{layer.keys.heads, layer.keys.dim, layer.values.dim,
                            layer.keys.exact_format(), layer.values.exact_format()};
     const auto [entry, is_new] = known_shapes.try_emplace(shape, static_cast<int>(shapes_.size()));
-    if (is_new) shapes_.push_back(std::make_unique<Shape>(options_for_copies(layer, options)));
+    if (is_new)
+      shapes_.push_back(std::make_unique<Shape>(options_for_copies(layer, options), main));
     shape_of_layer_[index] = entry->second;
     layers_.push_back(index);
   }

@@ -23,7 +23,7 @@ class ExactStore {
   // The copy of a longer append is dropped as soon as the step has moved on to another layer.
   static constexpr int64_t kLongAppend = 256;
 
-  ExactStore(const Layout& layout, const CacheOptions& options);
+  ExactStore(const Layout& layout, const CacheOptions& options, KVCacheManager& main);
 
   ExactTokens exact_tokens() const { return layout_.exact; }
   // How many copies a sequence keeps. That is fewer while memory is short.
@@ -99,7 +99,8 @@ class ExactStore {
  private:
   // The planes of one shape, as a cache of one layer.
   struct Shape {
-    explicit Shape(const CacheOptions& options) : layout(options), storage(layout, options) {}
+    Shape(const CacheOptions& options, KVCacheManager& main)
+        : layout(options), storage(layout, options, &main) {}
     Layout layout;
     Storage storage;
   };

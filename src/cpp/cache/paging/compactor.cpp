@@ -11,6 +11,8 @@ namespace {
 // A layer group's files shrink once their free blocks take this much plus half of the used ones.
 // Each byte that is moved has then been paid for by half a byte that was freed.
 constexpr int64_t kFreeFileBytes = 1 << 20;
+// Planes in memory wait for more, as the copies of each long append come and go.
+constexpr int64_t kFreeMemoryBytes = 16 << 20;
 
 // Counts the bytes of [begin, end) that are in no page which lies wholly within that range.
 int64_t bytes_outside_whole_pages(int64_t begin, int64_t end, int64_t page_bytes) {
@@ -125,7 +127,7 @@ int64_t Compactor::closable_holes(int layer_group) noexcept {
 void Compactor::note_unpin() noexcept {
   for (Group& group : groups_) {
     group.pinned_holes = 0;
-    group.may_have_long_files = true;
+    group.may_have_long_planes = true;
   }
 }
 
@@ -141,13 +143,14 @@ void Compactor::reclaim_stranded(int64_t least_bytes) noexcept {
   }
 }
 
-void Compactor::shrink_files(bool to_fit) noexcept {
-  if (!storage_.has_spilled()) return;
+void Compactor::shrink_planes(bool to_fit) noexcept {
+  if (!storage_.has_spilled() && !storage_.manager().pays_for_free_blocks()) return;
+  const int64_t allowance = storage_.has_spilled() ? kFreeFileBytes : kFreeMemoryBytes;
   for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
-    const int64_t block_bytes = storage_.spilled_block_bytes(layer_group);
+    const int64_t block_bytes = storage_.free_block_bytes(layer_group);
     if (block_bytes == 0 || storage_.has_lent_planes(layer_group)) continue;
-    if (std::exchange(groups_[layer_group].may_have_long_files, false)) {
-      storage_.fit_files(layer_group);
+    if (std::exchange(groups_[layer_group].may_have_long_planes, false)) {
+      storage_.fit_planes(layer_group);
     }
     const BlockAllocator& blocks = storage_.blocks(layer_group);
     if (to_fit) {
@@ -156,8 +159,8 @@ void Compactor::shrink_files(bool to_fit) noexcept {
     }
     const int64_t wanted = std::max(blocks.used(), storage_.promised_blocks(layer_group));
     const int64_t unwanted = std::min(closable_holes(layer_group), blocks.capacity() - wanted);
-    if ((unwanted - wanted / 2) * block_bytes <= kFreeFileBytes) continue;
-    // Without some room to spare, the next append would evict prefixes or grow the files again.
+    if ((unwanted - wanted / 2) * block_bytes <= allowance) continue;
+    // Without some room to spare, the next append would evict prefixes or grow the planes again.
     compact(layer_group, wanted + wanted / 8 + 1);
   }
 }

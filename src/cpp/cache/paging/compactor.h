@@ -34,9 +34,9 @@ class Compactor {
   // These leave the blocks as they are if the device is busy, or there is no memory for a plan.
   // The first compacts each layer group in which that gains at least `least_bytes`.
   void reclaim_stranded(int64_t least_bytes) noexcept;
-  // Shrinks the files that are mostly free, or with `to_fit` all files.
-  void shrink_files(bool to_fit) noexcept;
-  // Notes that a view has gone, which may have kept blocks from moving and files from shrinking.
+  // Shrinks the planes that are mostly free, or with `to_fit` all, if free blocks cost anything.
+  void shrink_planes(bool to_fit) noexcept;
+  // Notes that a view has gone, which may have kept blocks from moving and planes from shrinking.
   void note_unpin() noexcept;
 
  private:
@@ -52,7 +52,7 @@ class Compactor {
     int64_t estimate = 0;      // of the stranded bytes
     int64_t estimated_at = 0;  // the allocator's clean_changes() then
     uint64_t estimated_generation = 0;
-    bool may_have_long_files = false;  // which a view kept from shrinking
+    bool may_have_long_planes = false;  // which a view kept from shrinking
   };
 
   int layer_groups() const { return static_cast<int>(groups_.size()); }

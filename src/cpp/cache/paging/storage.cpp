@@ -69,7 +69,7 @@ MemoryUse& MemoryUse::operator+=(const MemoryUse& other) {
   return *this;
 }
 
-Storage::Storage(const Layout& layout, const CacheOptions& options)
+Storage::Storage(const Layout& layout, const CacheOptions& options, KVCacheManager* main)
     : layout_(layout),
       device_(get_device(parse_device(options.device))),
       manager_(device_.make_manager()),
@@ -101,6 +101,7 @@ Storage::Storage(const Layout& layout, const CacheOptions& options)
   if (options.metal_queue && !manager_->use_queue(options.metal_queue)) {
     fail("Cache: metal_queue is given, but device is '", options.device, "'. Use 'metal'.");
   }
+  if (main) manager_->join(*main);
   manager_->resize(layout);
 }
 
@@ -157,6 +158,20 @@ bool Storage::evict_for(std::span<const int64_t> counts) {
     if (!evict()) break;
   }
   return memory_with(counts) <= soft_limit_;
+}
+
+bool Storage::has_room_for(std::span<const int64_t> counts) {
+  if (has_spilled()) return false;
+  // Planes that grow without a wait are all held twice for a moment.
+  constexpr int64_t kMostDoubledBytes = 256 << 20;
+  for (int group = 0; manager_->pays_for_free_blocks() && group < std::ssize(counts); ++group) {
+    const int64_t capacity = blocks_[group].capacity();
+    const bool grows = blocks_[group].used() + counts[group] > capacity;
+    if (grows && capacity * block_bytes(group) > kMostDoubledBytes) return false;
+  }
+  evict_for(counts);
+  // Layers also spill after a call, for the sake of exact copies and bookkeeping.
+  return memory_with(counts) <= (can_spill() ? soft_limit_ / 2 : hard_limit_);
 }
 
 // Runs `action`, and gives its errors the operation's name and the type CacheFullError.
@@ -384,12 +399,12 @@ void Storage::rearrange(int layer_group, std::span<const SlotMove> moves,
         [this, layer](int64_t first, int64_t count) { discard(layer, first, count); });
     discard(layer, now.known(), old_capacity - now.known());
   }
-  fit_files(layer_group);
+  fit_planes(layer_group);
 }
 
-void Storage::fit_files(int layer_group) noexcept {
+void Storage::fit_planes(int layer_group) noexcept {
   const int64_t capacity = blocks_[layer_group].capacity();
-  if (spilled_block_bytes_[layer_group] == 0 || capacity == 0 || is_inherited()) return;
+  if (free_block_bytes(layer_group) == 0 || capacity == 0 || is_inherited()) return;
   try {
     resize(layer_group, capacity);
   } catch (const std::exception&) {

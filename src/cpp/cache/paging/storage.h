@@ -49,7 +49,8 @@ struct MemoryUse {
 // by evicting, then by spilling whole layers. Each layer group has blocks of its own.
 class Storage {
  public:
-  Storage(const Layout& layout, const CacheOptions& options);
+  // A Storage of exact copies gets the manager of the `main` one.
+  Storage(const Layout& layout, const CacheOptions& options, KVCacheManager* main = nullptr);
 
   const Layout& layout() const { return layout_; }
   Device& device() const { return device_; }
@@ -70,6 +71,9 @@ class Storage {
   // Takes the first step of make_room. Returns false if more to evict would help, and there is
   // none.
   bool evict_for(std::span<const int64_t> counts);
+  // Evicts as make_room would, and says whether that would then succeed with no spill, and with
+  // no growth that had better be waited for.
+  bool has_room_for(std::span<const int64_t> counts);
   // Notes how much bookkeeping a call has left, as not all of that comes back once it is freed.
   // `other_bytes` are the small lists that the sequences have for another Storage.
   void settle_bookkeeping(int64_t other_bytes) noexcept;
@@ -85,12 +89,12 @@ class Storage {
   void trim() noexcept;
   // Gives back all that no block uses and that needs no block to move.
   void release_unused() noexcept;
-  // Makes the moves in a layer group, whose blocks are then as `blocks` says. Its files shrink to
-  // their capacity.
+  // Makes the moves in a layer group, whose blocks are then as `blocks` says. Its planes shrink
+  // as by fit_planes.
   void rearrange(int layer_group, std::span<const SlotMove> moves, BlockAllocator blocks) noexcept;
-  // Cuts a layer group's spill files down to its capacity. A file cannot shrink while its plane is
-  // exported, so `rearrange` may have left it longer.
-  void fit_files(int layer_group) noexcept;
+  // Cuts a layer group's planes down to its capacity, if free blocks cost anything. A plane cannot
+  // shrink while it is exported, so `rearrange` may have left it longer.
+  void fit_planes(int layer_group) noexcept;
   void clear() noexcept;
 
   bool can_spill() const { return spill_dir_.has_value(); }
@@ -100,6 +104,11 @@ class Storage {
   bool try_to_spill() noexcept;
   bool is_in_memory(int layer, int plane) const;
   int64_t spilled_block_bytes(int layer_group) const { return spilled_block_bytes_[layer_group]; }
+  // What even a free block takes: of the disk, or on some devices of memory too.
+  int64_t free_block_bytes(int layer_group) const {
+    return manager_->pays_for_free_blocks() ? block_bytes(layer_group)
+                                            : spilled_block_bytes_[layer_group];
+  }
   int64_t block_bytes_in_memory(int layer_group) const {
     return block_bytes(layer_group) - spilled_block_bytes_[layer_group];
   }

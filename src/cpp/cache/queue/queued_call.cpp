@@ -33,6 +33,9 @@ QueuedCall::~QueuedCall() {
 }
 
 void QueuedCall::mark_current_stream() {
+  if (current_no_wait() && is_shared_gpu(device().id())) {
+    fail<DeviceError>("a queue's calls cannot go into a command buffer. Make this call directly.");
+  }
   if (Streams* const streams = device().streams()) start_after(streams->mark());
 }
 

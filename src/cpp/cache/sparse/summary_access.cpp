@@ -125,6 +125,8 @@ class SummaryAccess {
     checks_.numbers(name, tensor);
     wanted.shape[0] = tensor.ndim ? tensor.shape[0] : 0;
     checks_.same_shape(name, tensor, wanted);
+    // Earlier work on the device may still be computing the tensor.
+    if (!is_host(tensor.device)) cache_.storage().manager().synchronize();
     return to_host(tensor);
   }
 

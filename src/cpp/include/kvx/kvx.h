@@ -86,6 +86,12 @@ KVX_API kvx_status kvx_set_cuda_stream(void* stream, int32_t device);
 /* Waits for that GPU. It returns KVX_ERROR_INDEX if a kernel met a bad index. */
 KVX_API kvx_status kvx_cuda_synchronize(int32_t device);
 
+/* Makes this thread's later calls encode their work into an id<MTLCommandBuffer>, and return
+ * without waiting. `encoder` is its open id<MTLComputeCommandEncoder>, or null if it has none. kvx
+ * retains both until the next call of this. Null for both makes calls wait again. See
+ * docs/metal.md. */
+KVX_API kvx_status kvx_set_metal_commands(void* command_buffer, void* encoder);
+
 /* ---- Caches ---- */
 
 typedef struct kvx_layer_options {
@@ -218,6 +224,29 @@ KVX_API kvx_status kvx_cache_stats(kvx_cache* cache, kvx_stats* stats);
 KVX_API kvx_status kvx_cache_planes(kvx_cache* cache, int64_t layer, kvx_planes* keys,
                                     kvx_planes* values);
 KVX_API kvx_status kvx_cache_generation(kvx_cache* cache, uint64_t* generation);
+
+/* Counts the buffers that the cache's kernels use, and puts up to `capacity` of them in `buffers`,
+ * for a residency set. Each tensor's `data` is an id<MTLBuffer>. Other devices have none. */
+KVX_API kvx_status kvx_cache_metal_buffers(kvx_cache* cache, kvx_tensor** buffers, int64_t capacity,
+                                           int64_t* count);
+
+typedef struct kvx_compile_options {
+  size_t size;
+  int64_t query_heads, queries;
+  int64_t has_mask, has_softcap, has_alibi;
+} kvx_compile_options;
+
+static inline kvx_compile_options kvx_compile_defaults(int64_t query_heads, int64_t queries) {
+  kvx_compile_options options;
+  memset(&options, 0, sizeof options);
+  options.size = sizeof options;
+  options.query_heads = query_heads;
+  options.queries = queries;
+  return options;
+}
+
+/* Compiles the Metal pipelines of such steps now. Other devices have nothing to compile. */
+KVX_API kvx_status kvx_cache_compile(kvx_cache* cache, const kvx_compile_options* options);
 
 /* ---- Sequences ---- */
 

@@ -1,6 +1,9 @@
-"""Lints a Metal source, and compiles it for the emulator: compile_shader.py CLANG FOLDER < SOURCE.
+"""Lints a Metal source, and compiles it for the emulator.
 
-It prints the path of the shared library. KVX_EMULATOR_EDIT="MARK>>>OLD>>>NEW>>>N" first replaces
+Usage: compile_shader.py CLANG FOLDER LEVEL < SOURCE, where LEVEL is such as -O0. It prints the path
+of the shared library.
+
+KVX_EMULATOR_EDIT="MARK>>>OLD>>>NEW>>>N" first replaces
 the Nth OLD in each source that holds MARK, so that tests can see what a broken shader does. Unless
 MARK names a size, the libraries of the check at first use, whose size is 64, stay whole.
 """
@@ -15,10 +18,9 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-# Metal 3.0 is C++14. Like the GPU's compiler, this one may fuse within a statement. The tests
-# compile hundreds of libraries and run each briefly, so optimizing would not pay.
+# Metal 3.0 is C++14. Like the GPU's compiler, this one may fuse within a statement.
 FLAGS = shlex.split(
-    "-x c++ -std=c++14 -O0 -march=native -ffp-contract=on -fno-strict-aliasing -fno-exceptions "
+    "-x c++ -std=c++14 -march=native -ffp-contract=on -fno-strict-aliasing -fno-exceptions "
     "-flax-vector-conversions=none -fsanitize=alignment,array-bounds,signed-integer-overflow "
     "-fsanitize-trap=all -Wall -Wextra -Wshadow -Wdouble-promotion -Werror "
     "-Wno-unused-parameter -Wno-unused-function -Wno-psabi -fvisibility=hidden "
@@ -29,6 +31,7 @@ BUILT_INS = {
     ("uint", "simdgroup_index_in_threadgroup"): "self.simd_group",
     ("uint", "thread_index_in_simdgroup"): "self.lane",
 }
+FUNCTION_CONSTANT = r"constant bool (\w+) \[\[function_constant\((\d+)\)\]\];"
 # The macros are those of base/portable.h.
 SPACE = r"\b(device|constant|threadgroup|thread|KVX_GLOBAL|KVX_ARGUMENT|KVX_THREAD)\b"
 
@@ -53,7 +56,7 @@ def lint(source):
     return problems
 
 
-def entry_point(name, parameters):
+def entry_point(name, parameters, constants):
     """The emulator's way into a kernel."""
     arguments, taken, size = [], 0, "0"
     for parameter in parameters.split(","):
@@ -79,13 +82,14 @@ def entry_point(name, parameters):
         const uint* at = self.threadgroup_position;
         const uint3 position = {{at[0], at[1], at[2]}};
         {name}({", ".join(arguments)});"""
-    return f'{{"{name}", [](void* const* buffers) {{{body}}}, {taken}u, {size}}},'
+    return f'{{"{name}", [](void* const* buffers) {{{body}}}, {taken}u, {size}, {constants}u}},'
 
 
 def translate(source):
     macros = dict(re.findall(r"#define (\w+) +\\\n((?:.*\\\n)*.*)", source))
+    constants = sum(1 << int(index) for _, index in re.findall(FUNCTION_CONSTANT, source))
     entries = [
-        entry_point(name, macros.get(parameters, parameters).replace("\\\n", " "))
+        entry_point(name, macros.get(parameters, parameters).replace("\\\n", " "), constants)
         for name, parameters in re.findall(r"kernel void (\w+)\((.*?)\) \{", source, re.DOTALL)
     ]
     numbers = itertools.count()
@@ -96,9 +100,15 @@ def translate(source):
         return f"auto& {found[2]} = *({array})(ulong)emulator::runtime->{memory};"
 
     source = re.sub(r"threadgroup (\w+) (\w+)\[(.*)\];", shared_array, source)
+    source = re.sub(
+        FUNCTION_CONSTANT, r"#define \1 bool(emulator::runtime->constants >> \2 & 1)", source
+    )
     source = re.sub(r"\[\[[\w()]+\]\]", "", source)
     source = source.replace("__attribute__((always_inline))", "")  # it compiles sooner
     source = source.replace("<metal_stdlib>", '"metal_stdlib.h"')
+    # Without these two, an optimized library could give other results, and be slow to compile.
+    source = source.replace("contract(fast)", "contract(on)")
+    source = re.sub(r'_Pragma\("clang loop[^"]*"\)|#pragma clang loop.*', "", source)
     return f"""{source.replace("#pragma METAL fp", "#pragma clang fp")}
         emulator::Runtime* emulator::runtime;
         extern "C" __attribute__((visibility("default")))
@@ -120,16 +130,17 @@ def edited(source):
     return source[: starts[int(place)]] + new + source[starts[int(place)] + len(old) :]
 
 
-def main(clang, folder):
+def main(clang, folder, level):
     source = edited(sys.stdin.read())
     tools = b"".join(path.read_bytes() for path in (Path(__file__), *sorted(HERE.glob("shader/*"))))
-    library = Path(folder) / f"{hashlib.sha256(source.encode() + tools).hexdigest()[:24]}.so"
+    digest = hashlib.sha256(source.encode() + tools).hexdigest()[:24]
+    library = Path(folder) / f"{digest}{level}.so"
     if not library.exists():
         if problems := lint(source):
             sys.exit("\n".join(problems))
         library.parent.mkdir(exist_ok=True)
         unfinished = library.with_suffix(f".{os.getpid()}")
-        command = [clang, *FLAGS, f"-I{HERE / 'shader'}", "-", "-lm", "-o", unfinished]
+        command = [clang, level, *FLAGS, f"-I{HERE / 'shader'}", "-", "-lm", "-o", unfinished]
         if subprocess.run(command, input=translate(source), text=True).returncode:
             sys.exit(1)
         unfinished.replace(library)

@@ -14,9 +14,13 @@ namespace emulator {
 // The kernels of a source, or null and the compiler's messages.
 const Kernel* compile(const char* source, std::string& errors);
 
+// Notes that a kernel has run for so long. Returns it, or once its library has been busy enough to
+// repay optimizing, the same kernel optimized.
+const Kernel& note_run(const Kernel& kernel, double seconds);
+
 Runtime& runtime();
-// One fiber for each GPU thread.
-void dispatch(const Kernel& kernel, void* const* buffers, std::array<size_t, 3> threadgroups,
-              size_t threads);
+// One fiber for each GPU thread. `constants` has a bit for each function constant.
+void dispatch(const Kernel& kernel, unsigned constants, void* const* buffers,
+              std::array<size_t, 3> threadgroups, size_t threads);
 
 }  // namespace emulator

@@ -1,6 +1,5 @@
-// The Objective-C runtime, and each method of Metal's that kvx calls.
+// Each method of Metal's that kvx or a test's host calls.
 #include <objc/message.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -16,63 +15,49 @@ struct Size {
   size_t width, height, depth;
 };
 
-constexpr char kPoolClass[] = "NSAutoreleasePool", kOptionsClass[] = "MTLCompileOptions";
-
 Buffer* make_buffer(size_t size, size_t options) {
   require(options == 0, "only shared buffers are emulated");
   require(size > 0 && std::cmp_less_equal(size, controls().max_buffer_bytes.load()),
           "a buffer is empty, or longer than maxBufferLength");
-  auto* const buffer = new Buffer;
-  buffer->size = size;
-  return buffer;
+  return new Buffer(size);
 }
 
-Encoder* start_encoding(CommandBuffer* self, SEL) {
-  require(self->status == CommandBuffer::kOpen && !std::exchange(self->encoding, true),
+template <class Type>
+Type* as(Object* self) {
+  auto* const typed = dynamic_cast<Type*>(self);
+  require(typed, "a message goes to an object of another class");
+  return typed;
+}
+
+Encoder* start_encoding(Object* self, bool is_concurrent) {
+  auto* const wrapper = dynamic_cast<CommandBufferWrapper*>(self);
+  CommandBuffer* const commands = wrapper ? wrapper->root.get() : as<CommandBuffer>(self);
+  require(commands->status == CommandBuffer::kOpen && !std::exchange(commands->encoding, true),
           "a command buffer is committed, or has an open encoder");
   auto* const encoder = autoreleased(new Encoder);
-  encoder->commands = self;
+  encoder->commands = commands;
+  encoder->is_concurrent = is_concurrent;
+  commands->groups.emplace_back();
   return encoder;
 }
 
-void encode_launch(Encoder* self, SEL, Size groups, Size threads) {
-  require(self->commands && self->kernel, "a launch has no open encoder, or no pipeline");
-  const Kernel& kernel = *self->kernel;
-  require(groups.width && groups.height && groups.depth && threads.height * threads.depth == 1,
-          "an empty grid, or threads that are not in a row, in", kernel.name);
-  require(self->arguments.size() == kernel.argument_bytes, "wrong arguments for", kernel.name);
-  for (int i = 1; i < 31; ++i) {
-    require(self->buffers[i].first || !(kernel.buffers >> i & 1), "a missing buffer in",
-            kernel.name);
-  }
-  ++controls().launches;
-  self->commands->work.push_back([=, &kernel, arguments = self->arguments, bound = self->buffers] {
-    void* addresses[31] = {const_cast<std::byte*>(arguments.data())};
-    for (int i = 1; i < 31; ++i) {
-      const auto& [buffer, offset] = bound[i];
-      if (!buffer || !(kernel.buffers >> i & 1)) continue;
-      require(buffer->own || !msync(buffer->data, buffer->size, MS_ASYNC), "pages were unmapped");
-      addresses[i] = buffer->data + offset;
-    }
-    dispatch(kernel, addresses, {groups.width, groups.height, groups.depth}, threads.width);
-  });
+CommandBuffer* make_command_buffer(Queue* queue, bool retains) {
+  auto* const commands = autoreleased(new CommandBuffer);
+  commands->queue = retained(queue);
+  commands->retains = retains;
+  ++controls().command_buffers;
+  return commands;
 }
 
-void wait_until_completed(CommandBuffer* self, SEL) {
-  require(self->status != CommandBuffer::kOpen, "a wait for what is not committed never ends");
-  while (self->status == CommandBuffer::kCommitted) {
-    auto& committed = self->queue->committed;
-    const std::shared_ptr<CommandBuffer> next = committed.front();
-    committed.erase(committed.begin());
-    next->error_code = controls().error_code.exchange(0);
-    for (const auto& step : std::exchange(next->work, {})) {
-      if (!next->error_code) step();
-    }
-    next->status = next->error_code ? CommandBuffer::kFailed : CommandBuffer::kCompleted;
+Code* find_function(Code* library, String* name, const ConstantValues& constants) {
+  for (const Kernel* kernel = library->kernel; kernel->name; ++kernel) {
+    if (kernel->name != name->text) continue;
+    require(!(kernel->constants & ~constants.given), "a function constant is not set for",
+            kernel->name);
+    return new Code(kernel, constants.values);
   }
+  return nullptr;
 }
-
-using Method = void (*)();
 
 template <class Function>
 Method method(Function function) {
@@ -82,13 +67,19 @@ Method method(Function function) {
 // clang-format off
 const auto& methods = *new std::map<std::string_view, Method>{
   {"alloc", method([](const char* name, SEL) -> Object* {
-    if (std::string_view(name) == kPoolClass) return new AutoreleasePool;
-    require(std::string_view(name) == kOptionsClass, "no such class:", name);
+    if (std::string_view(name) == "NSAutoreleasePool") return new AutoreleasePool;
+    if (std::string_view(name) == "MTLFunctionConstantValues") return new ConstantValues;
+    require(std::string_view(name) == "MTLCompileOptions", "no such class:", name);
     return new CompileOptions;
   })},
   {"init", method([](Object* self, SEL) { return self; })},
   {"retain", method([](Object* self, SEL) { return ++self->references, self; })},
   {"release", method([](Object* self, SEL) { self->release(); })},
+  {"retainCount", method([](Object* self, SEL) { return long{self->references}; })},
+  {"respondsToSelector:", method([](Object* self, SEL, const char* name) {
+    if (std::string_view(name) != "rootCommandBuffer") return find_method(name) != nullptr;
+    return dynamic_cast<CommandBufferWrapper*>(self) != nullptr;
+  })},
   {"stringWithCString:encoding:", method([](void*, SEL, const char* text, size_t) {
     return autoreleased(new String(text));
   })},
@@ -109,10 +100,11 @@ const auto& methods = *new std::map<std::string_view, Method>{
     return buffer;
   })},
   {"newBufferWithBytesNoCopy:length:options:deallocator:",
-   method([](Device*, SEL, std::byte* pages, size_t size, size_t options, void*) -> Buffer* {
+   method([](Device*, SEL, std::byte* pages, size_t size, size_t options, void* block) -> Buffer* {
     if ((reinterpret_cast<size_t>(pages) | size) % getpagesize() != 0) return nullptr;
     Buffer* const buffer = make_buffer(size, options);
     buffer->data = pages;
+    if (block) buffer->deallocator = std::make_unique<Block>(block);
     ++controls().wrapped_buffers;
     return buffer;
   })},
@@ -135,45 +127,62 @@ const auto& methods = *new std::map<std::string_view, Method>{
     *error = autoreleased(new Error(3, errors));
     return nullptr;
   })},
-  {"newFunctionWithName:", method([](Code* self, SEL, String* name) -> Code* {
-    for (const Kernel* kernel = self->kernel; kernel->name; ++kernel) {
-      if (kernel->name == name->text) return new Code(kernel);
-    }
-    return nullptr;
+  {"setConstantValue:type:atIndex:",
+   method([](ConstantValues* self, SEL, const bool* value, size_t type, size_t index) {
+    require(type == 53 && index < 32, "only 32 function constants of type bool are emulated");
+    self->given |= 1u << index;
+    self->values = (self->values & ~(1u << index)) | unsigned{*value} << index;
+  })},
+  {"newFunctionWithName:constantValues:error:",
+   method([](Code* self, SEL, String* name, ConstantValues* constants, Error**) {
+    return find_function(self, name, *constants);
   })},
   {"newComputePipelineStateWithFunction:error:", method([](Device*, SEL, Code* function, Error**) {
-    return new Code(function->kernel);
+    ++controls().pipelines;
+    return new Code(function->kernel, function->constants);
   })},
   {"threadExecutionWidth", method([](Code*, SEL) { return 32L; })},
   {"maxTotalThreadsPerThreadgroup", method([](Code*, SEL) { return 384L; })},
 
   {"newCommandQueue", method([](Device* self, SEL) { return new Queue(self); })},
-  {"device", method([](Queue* self, SEL) { return self->device; })},
-  {"commandBuffer", method([](Queue* self, SEL) {
-    auto* const buffer = autoreleased(new CommandBuffer);
-    buffer->queue = self;
-    ++controls().command_buffers;
-    return buffer;
+  {"newCommandQueueWithMaxCommandBufferCount:", method([](Device* self, SEL, size_t) {
+    return new Queue(self);
   })},
-  {"commit", method([](CommandBuffer* self, SEL) {
-    require(self->status == CommandBuffer::kOpen && !self->encoding, "a commit comes too early");
-    self->status = CommandBuffer::kCommitted;
-    self->queue->committed.push_back(retained(self));
+  {"device", method([](Object* self, SEL) {
+    auto* const commands = dynamic_cast<CommandBuffer*>(self);
+    return (commands ? commands->queue.get() : as<Queue>(self))->device;
   })},
-  {"waitUntilCompleted", method(wait_until_completed)},
-  {"status", method([](CommandBuffer* self, SEL) { return self->status; })},
+  {"commandBuffer", method([](Queue* self, SEL) { return make_command_buffer(self, true); })},
+  {"commandBufferWithUnretainedReferences", method([](Queue* self, SEL) {
+    return make_command_buffer(self, false);
+  })},
+  {"rootCommandBuffer", method([](CommandBufferWrapper* self, SEL) { return self->root.get(); })},
+  {"commandQueue", method([](Object* self, SEL) { return as<CommandBuffer>(self)->queue.get(); })},
+  {"addCompletedHandler:", method([](Object* self, SEL, void* block) {
+    CommandBuffer* const commands = as<CommandBuffer>(self);
+    require(commands->status == CommandBuffer::kOpen, "a handler is added after the commit");
+    commands->handlers.push_back(std::make_unique<Block>(block));
+  })},
+  {"commit", method([](Object* self, SEL) { as<CommandBuffer>(self)->commit(); })},
+  {"waitUntilCompleted", method([](Object* self, SEL) {
+    as<CommandBuffer>(self)->wait_until_completed();
+  })},
+  {"status", method([](Object* self, SEL) { return as<CommandBuffer>(self)->status.load(); })},
   {"error", method([](CommandBuffer* self, SEL) {
     return self->error_code ? autoreleased(new Error(self->error_code, "emulated fault")) : nullptr;
   })},
 
-  {"computeCommandEncoder", method(start_encoding)},
-  {"blitCommandEncoder", method(start_encoding)},
+  {"computeCommandEncoderWithDispatchType:", method([](Object* self, SEL, size_t type) {
+    return start_encoding(self, type == 1);
+  })},
+  {"blitCommandEncoder", method([](Object* self, SEL) { return start_encoding(self, false); })},
   {"endEncoding", method([](Encoder* self, SEL) {
     require(self->commands, "an encoder ends twice");
     std::exchange(self->commands, nullptr)->encoding = false;
   })},
   {"setComputePipelineState:", method([](Encoder* self, SEL, Code* pipeline) {
     self->kernel = pipeline->kernel;
+    self->constants = pipeline->constants;
     self->buffers = {};  // so that a stale one cannot hide a missing one
   })},
   {"setBytes:length:atIndex:", method([](Encoder* self, SEL, std::byte* at, size_t size, size_t i) {
@@ -181,16 +190,27 @@ const auto& methods = *new std::map<std::string_view, Method>{
     self->arguments.assign(at, at + size);
   })},
   {"setBuffer:offset:atIndex:", method([](Encoder* self, SEL, Buffer* buffer, size_t at, size_t i) {
-    self->buffers.at(i) = {retained(buffer), at};
+    self->buffers.at(i) = self->commands->use(buffer, at);
     require(at % 16 == 0 && at < buffer->size, "an offset is unaligned, or past its buffer");
   })},
-  {"dispatchThreadgroups:threadsPerThreadgroup:", method(encode_launch)},
+  {"dispatchThreadgroups:threadsPerThreadgroup:", method([](Encoder* self, SEL, Size grid, Size threads) {
+    require(threads.height * threads.depth == 1, "only threads in a row are emulated");
+    self->add_launch({grid.width, grid.height, grid.depth}, threads.width);
+  })},
+  {"useResource:usage:", method([](Encoder* self, SEL, Buffer* buffer, size_t usage) {
+    require(usage == 2 && !buffer->is_untracked, "only a write to a tracked buffer is emulated");
+    self->claim->written = buffer;
+  })},
+  {"memoryBarrierWithScope:", method([](Encoder* self, SEL, size_t scope) {
+    require(scope == 1, "a barrier is not for buffers");
+    self->add_barrier();
+  })},
   {"copyFromBuffer:sourceOffset:toBuffer:destinationOffset:size:",
    method([](Encoder* self, SEL, Buffer* from, size_t start, Buffer* to, size_t at, size_t size) {
     require(start + size <= from->size && at + size <= to->size && (start | at) % 4 == 0,
             "a blit is unaligned, or passes the end of a buffer");
-    self->commands->work.push_back([=, source = retained(from), target = retained(to)] {
-      std::memcpy(target->data + at, source->data + start, size);
+    self->add([size, source = self->commands->use(from, start), target = self->commands->use(to, at)] {
+      std::memcpy(target.address(), source.address(), size);
     });
   })},
 };
@@ -198,40 +218,9 @@ const auto& methods = *new std::map<std::string_view, Method>{
 
 }  // namespace
 
-Controls& controls() {
-  static Controls instance;
-  return instance;
+Method find_method(const char* name) {
+  const auto found = methods.find(name);
+  return found == methods.end() ? nullptr : found->second;
 }
 
 }  // namespace emulator
-
-extern "C" {
-
-// A selector is its name, and so is a class.
-SEL sel_registerName(const char* name) { return reinterpret_cast<SEL>(name); }
-void* objc_lookUpClass(const char* name) { return const_cast<char*>(name); }
-void* objc_getProtocol(const char*) { return nullptr; }
-
-void (*emulated_method(const void* receiver, SEL selector))() {
-  const char* const name = reinterpret_cast<const char*>(selector);
-  const auto found = emulator::methods.find(name);
-  emulator::require(found != emulator::methods.end(), "no such method:", name);
-  emulator::require(receiver, "a message to nil:", name);
-  return found->second;
-}
-
-// metal-cpp refers to these in functions that kvx does not call.
-void* _NSConcreteStackBlock[32];
-void _Block_object_assign(void*, const void*, int) { std::abort(); }
-void _Block_object_dispose(const void*, int) { std::abort(); }
-
-void* MTLCreateSystemDefaultDevice() {
-  static auto* const device = new emulator::Device;
-  return ++device->references, device;
-}
-
-[[gnu::visibility("default")]] void* kvx_emulator_controls() { return &emulator::controls(); }
-[[gnu::visibility("default")]] void kvx_emulator_make_private(emulator::Buffer* buffer) {
-  buffer->is_private = true;
-}
-}

@@ -1,6 +1,7 @@
 // Runs threadgroups: their memory and their matrices.
 #include <xmmintrin.h>
 
+#include <chrono>
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -54,7 +55,8 @@ bool holds_matrices() {
   return runtime().current->lane == 0;
 }
 
-void load(Matrix& to, const float* from, size_t row_step, size_t column_step) {
+template <class Number>
+void load(Matrix& to, const Number* from, size_t row_step, size_t column_step) {
   if (!holds_matrices()) return;
   for (size_t i = 0; i < 64; ++i)
     to.rows[i / 8][i % 8] = from[i / 8 * row_step + i % 8 * column_step];
@@ -80,29 +82,35 @@ void multiply(Matrix& result, const Matrix& a, const Matrix& b, const Matrix* pl
 }  // namespace
 
 Runtime& runtime() {
-  static Runtime instance{nullptr, wait_in_shader, threadgroup_memory, load, store, multiply};
+  static Runtime instance{nullptr,        0,     wait_in_shader, threadgroup_memory, load<float>,
+                          load<_Float16>, store, multiply};
   return instance;
 }
 
-void dispatch(const Kernel& kernel, void* const* buffers, std::array<size_t, 3> threadgroups,
-              size_t threads) {
+void dispatch(const Kernel& kernel, unsigned constants, void* const* buffers,
+              std::array<size_t, 3> threadgroups, size_t threads) {
   const std::lock_guard lock(machine.mutex);
-  machine.kernel = &kernel;
+  machine.kernel = &note_run(kernel, 0);
+  runtime().constants = constants;
   machine.buffers = buffers;
   machine.shared.clear();
   machine.shared_bytes = 0;
   // Apple's GPUs flush subnormal floats to 0.
   const unsigned modes = _mm_getcsr();
   _mm_setcsr(modes | 0x8040);
-  for (machine.z = 0; machine.z < threadgroups[2]; ++machine.z) {
-    for (machine.y = 0; machine.y < threadgroups[1]; ++machine.y) {
-      for (machine.x = 0; machine.x < threadgroups[0]; ++machine.x) {
+  // They run backwards, as the first threadgroups of a decode step store what no other may read.
+  for (machine.z = threadgroups[2]; machine.z-- > 0;) {
+    for (machine.y = threadgroups[1]; machine.y-- > 0;) {
+      for (machine.x = threadgroups[0]; machine.x-- > 0;) {
         for (const auto& memory : machine.shared) {
           if (memory) memory->poison();
         }
         std::memset(machine.offers, 0,
                     std::min(threads, kMostThreads) / 32 * sizeof machine.offers[0]);
+        const auto start = std::chrono::steady_clock::now();
         run_block(kernel.name, threads, (machine.x + machine.y + machine.z) % 2, run_thread);
+        const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+        machine.kernel = &note_run(kernel, taken.count());
       }
     }
   }

@@ -21,11 +21,14 @@ struct Thread {
 
 struct Runtime {
   Thread* current;
+  unsigned constants;  // one bit for each function constant
   // Returns once the whole SIMD group, or threadgroup, has come to this line.
   void (*wait)(bool whole_threadgroup, int line);
   void* (*threadgroup_memory)(int number, unsigned long bytes);
   // Here, because shaders are compiled without optimization.
   void (*load)(Matrix& to, const float* from, unsigned long row_step, unsigned long column_step);
+  void (*load_halves)(Matrix& to, const _Float16* from, unsigned long row_step,
+                      unsigned long column_step);
   void (*store)(const Matrix& from, float* to, unsigned long row_step);
   void (*multiply)(Matrix& result, const Matrix& a, const Matrix& b, const Matrix* plus);
 };
@@ -35,6 +38,7 @@ struct Kernel {
   void (*run)(void* const* buffers);
   unsigned buffers;  // one bit for each that it takes
   unsigned long argument_bytes;
+  unsigned constants;  // one bit for each function constant of its library
 };
 
 }  // namespace emulator

@@ -82,9 +82,13 @@ typedef emulator::Vector<ushort, 4> ushort4;
 typedef emulator::Vector<uint, 3> uint3;
 typedef emulator::Vector<uint, 4> uint4;
 typedef emulator::Vector<ulong, 2> ulong2;
+typedef float4 packed_float4 __attribute__((aligned(4)));
+typedef half4 packed_half4 __attribute__((aligned(2)));
+typedef ushort4 packed_ushort4 __attribute__((aligned(2)));
 typedef char4 packed_char4 __attribute__((aligned(1)));
 typedef uchar4 packed_uchar4 __attribute__((aligned(1)));
 #define float4(...) emulator::make<float, 4>(__VA_ARGS__)
+#define half4(...) emulator::make<half, 4>(__VA_ARGS__)
 #define short4(...) emulator::make<short, 4>(__VA_ARGS__)
 #define uint4(...) emulator::make<uint, 4>(__VA_ARGS__)
 #define ulong2(...) emulator::make<ulong, 2>(__VA_ARGS__)
@@ -126,6 +130,7 @@ EMULATED_INTEGER(ulong)
 EMULATED_FLOAT(half)
 EMULATED_FLOAT(float)
 
+inline float4 fma(float4 a, float4 b, float4 c) { return __builtin_elementwise_fma(a, b, c); }
 inline float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
 namespace fast {
@@ -140,8 +145,8 @@ inline float exp2(float x) { return __builtin_exp2f(x); }
 inline float tanh(float x) { return __builtin_tanhf(x); }
 }  // namespace precise
 
-// A barrier with any other flag would not order threadgroup memory.
-enum class mem_flags { mem_threadgroup };
+// A barrier with no flag would order no memory.
+enum class mem_flags { mem_threadgroup, mem_device };
 
 inline void threadgroup_barrier(mem_flags, int line = __builtin_LINE()) {
   emulator::runtime->wait(true, line);
@@ -180,6 +185,10 @@ struct simdgroup_float8x8 {
   emulator::Matrix opaque;
 };
 
+struct simdgroup_half8x8 {
+  emulator::Matrix opaque;
+};
+
 template <typename T, int Size>
 simdgroup_float8x8 make_filled_simdgroup_matrix(T value) {
   static_assert(__is_same(T, float) && Size == 8, "not emulated");
@@ -200,6 +209,18 @@ simdgroup_float8x8 make_filled_simdgroup_matrix(T value) {
   }
 EMULATED_MATRIX_MEMORY(device)
 EMULATED_MATRIX_MEMORY(threadgroup)
+
+inline void simdgroup_load(simdgroup_half8x8& matrix, threadgroup const half* from, ulong stride,
+                           ulong2 origin = 0, bool transpose = false) {
+  emulator::runtime->load_halves(matrix.opaque,
+                                 (const half*)(ulong)(from + origin.y * stride + origin.x),
+                                 transpose ? 1 : stride, transpose ? stride : 1);
+}
+
+inline void simdgroup_multiply_accumulate(simdgroup_float8x8& result, const simdgroup_half8x8& a,
+                                          const simdgroup_half8x8& b, const simdgroup_float8x8& c) {
+  emulator::runtime->multiply(result.opaque, a.opaque, b.opaque, &c.opaque);
+}
 
 inline void simdgroup_multiply_accumulate(simdgroup_float8x8& result, const simdgroup_float8x8& a,
                                           const simdgroup_float8x8& b,
@@ -229,7 +250,6 @@ enum taken_names {
   extent,
   filter,
   floor,
-  fma,
   fract,
   length,
   matrix,

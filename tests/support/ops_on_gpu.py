@@ -1,4 +1,4 @@
-"""Makes the tests of kvx.ops, which pass numpy arrays, run on CUDA."""
+"""Makes the tests of kvx.ops, which pass numpy arrays, run on a GPU."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ _INDICES = {"slots", "dst", "src", "offsets", "indices", "lengths", "block_table
 _INDICES |= {"slot_remap", "batch_slots"}
 
 
-def through_cuda(function):
+def through_gpu(function, device):
     """Wraps an op to run with its indices on the GPU and then on the host, which must agree."""
 
     def attempt(given, moves_indices):
@@ -27,9 +27,11 @@ def through_cuda(function):
             stays = (name in _INDICES and not moves_indices) or (
                 name.endswith("_scale") and np.asarray(x).dtype == float
             )
-            sent[name] = x if stays else to_gpu(x, "cuda")
-        result = function(**sent)
-        kvx.cuda.synchronize()
+            sent[name] = x if stays else to_gpu(x, device)
+        # Otherwise most ops on Metal would run on the CPU, in the same memory.
+        with kvx.metal.no_wait():
+            result = function(**sent)
+        getattr(kvx, device).synchronize()
         parts = result if isinstance(result, tuple) else () if result is None else (result,)
         outputs = [np.asarray(x) if isinstance(x, kvx.Array) else x for x in parts]
         pools = {name: x for name, x in sent.items() if "pool" in name}
@@ -49,7 +51,7 @@ def through_cuda(function):
     def call(*arguments, **options):
         given = inspect.signature(function).bind(*arguments, **options).arguments
         first = next(x for name, x in given.items() if "pool" in name or name in ("outs", "x"))
-        if not isinstance(to_gpu(first, "cuda"), GpuTensor | list):
+        if not isinstance(to_gpu(first, device), GpuTensor | list):
             return function(*arguments, **options)
         try:
             with_gpu_indices = attempt(given, True)
