@@ -17,12 +17,10 @@ def no_wait() -> _Iterator[None]:
     If all of a call's tensors are torch's, its work joins torch's stream, and nothing more needs
     care. Otherwise it goes to kvx's own queue. A `kvx.Array` is then waited for when it is read,
     but call `synchronize` before you read or change any other tensor that such a call was given.
+    If kvx cannot join torch's stream, it warns once, and calls on torch's tensors wait.
 
     Returns:
         A context manager. Its end does not wait.
-
-    Warns:
-        RuntimeWarning: kvx cannot join torch's stream, so calls on torch's tensors wait.
     """
     _mps.connect_once()
     earlier = _core.set_no_wait(True)

@@ -34,6 +34,11 @@ def test_that_link_fails_if_two_parts_define_metal_cpp(tmp_path):
         apple.link(MACOS, tmp_path / "program.dylib", *hosts)
 
 
+def test_no_strong_symbol_could_be_a_hosts_too(objects):
+    defined = apple.symbols(objects, "--defined-only", "--no-weak")
+    assert len(defined) > 500 and [name for name in defined if "kvx" not in name] == []
+
+
 def test_the_library_needs_one_symbol_of_metals(objects):
     needed = apple.symbols(objects, "--undefined-only")
     assert [name for name in needed if "MTL" in name] == ["_MTLCreateSystemDefaultDevice"]

@@ -48,7 +48,7 @@ def compile_object(system, source, out, *options):
 
 
 def compile_library(system, folder):
-    """Returns the objects of the library and its plug-ins, which go to `folder`."""
+    """Compiles the library and its plug-ins into `folder`, and returns the library's objects."""
     emulated = metal_emulator.build()
     own = ROOT / "src", ROOT / "src/cpp", ROOT / "src/cpp/include", emulated / "generated"
     options = [
@@ -58,15 +58,16 @@ def compile_library(system, folder):
     ]
     # The folders that CMake compiles as one unit, and then the files that it compiles alone.
     sources = list((emulated / "CMakeFiles/kvx.dir/Unity").glob("*.cxx"))
-    sources += emulated.glob("src/hosts/*/CMakeFiles/*/Unity/*.cxx")
     for pattern in "cpp/*.cpp", "cpp/persist/header.cpp", "cpp/cpu/isa/*.cpp", "metal/*.cpp":
         sources += (ROOT / "src").glob(pattern)
+    own_count = len(sources)
+    sources += emulated.glob("src/hosts/*/CMakeFiles/*/Unity/*.cxx")
 
     def compile_one(index):
         return compile_object(system, sources[index], folder / f"{index}.o", *options)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(compile_one, range(len(sources))))
+        return list(pool.map(compile_one, range(len(sources))))[:own_count]
 
 
 def compile_metal_cpp_host(system, out):
@@ -77,10 +78,10 @@ def compile_metal_cpp_host(system, out):
 
 def link(system, out, *inputs):
     """Makes a dylib. Without Apple's SDK, the system's symbols are left to the loader."""
-    run(
-        *(_zig_folder() / "zig", "build-lib", "-dynamic", "-target", f"aarch64-{system}"),
-        *("-fallow-shlib-undefined", f"-femit-bin={out}", *inputs),
-    )
+    platform, version = system.split(".", 1)
+    target = "-arch", "arm64", "-platform_version", platform, version, version
+    linker = need_program("ld64.lld-19", "lld-19")
+    run(linker, *target, "-dylib", "-undefined", "dynamic_lookup", "-o", out, *inputs)
     assert out.read_bytes().startswith(bytes.fromhex("cffaedfe0c000001"))  # Mach-O, arm64
     return out
 
