@@ -22,7 +22,8 @@ class Stats:
     """What a cache holds, over all its layers.
 
     Attributes:
-        used_bytes: The blocks that a sequence, a view or a published prefix holds.
+        used_bytes: The blocks that a sequence, a view or a published prefix holds, and the
+            recurrent states of an adapter's prefixes.
         resident_bytes: The used blocks in memory, and the free ones whose pages kvx still has.
         reserved_bytes: Address space, which takes no memory until it is used.
         used_blocks: The number of used blocks.
@@ -280,8 +281,12 @@ class Cache:
             ...     cache.load(f"{folder}/prompt.safetensors")
             <kvx.Sequence: 5 tokens>
         """
-        native = _core.load(self._native, path_bytes("load", "path", path))
-        return Sequence._wrap(native, self._shared)
+        return self._load(path)[0]
+
+    def _load(self, path: Path) -> tuple[Sequence, bytes]:
+        """`load` for the adapters, which also get the state that they saved."""
+        native, state = _core.load(self._native, path_bytes("load", "path", path))
+        return Sequence._wrap(native, self._shared), state
 
     def match(self, tokens: Any, *, salt: Salt = None) -> Sequence:
         """Start a sequence from the longest known prefix of a prompt, without a copy.
@@ -315,6 +320,22 @@ class Cache:
         if self._shared.exchange is not None:
             self._shared.exchange.fetch(ids, encoded_salt)
         return Sequence._wrap(_core.match(self._native, ids, encoded_salt), self._shared)
+
+    def _resume(
+        self, tokens: Any, salt: Salt, needs_stop: bool, unsplit: list[tuple[int, int]]
+    ) -> tuple[Sequence, bytes]:
+        """`match` for the adapters. src/cpp/cache/prefix/stops.h explains the further options."""
+        ids = token_ids("match", tokens)
+        encoded_salt = salt_bytes("match", salt)
+        if self._shared.exchange is not None:
+            self._shared.exchange.fetch(ids, encoded_salt)
+        native, state = _core.resume(self._native, ids, encoded_salt, needs_stop, unsplit)
+        return Sequence._wrap(native, self._shared), state
+
+    def _known_length(self, tokens: Any, salt: Salt) -> int:
+        """Where these tokens part from all that have been published, rounded down to a block."""
+        ids = token_ids("match", tokens)
+        return _core.known_length(self._native, ids, salt_bytes("match", salt))
 
     def batch(self, sequences: Iterable[Sequence]) -> Batch:
         """Group sequences, so that they step together.

@@ -669,10 +669,10 @@ class Sequence:
         """
         self._save(path, tokens, None)
 
-    def _save(self, path: Path, tokens: Any, model_id: str | None) -> None:
+    def _save(self, path: Path, tokens: Any, model_id: str | None, state: bytes = b"") -> None:
         """`save` for the adapters, which know the model's id even if the cache does not."""
         ids = None if tokens is None else token_ids("save", tokens)
-        _core.save(self._native, path_bytes("save", "path", path), ids, model_id)
+        _core.save(self._native, path_bytes("save", "path", path), ids, model_id, state)
 
     def publish(self, tokens: Any, *, salt: Salt = None) -> None:
         """Offer the first tokens to `Cache.match`, and to the cache's prefix store if it has one.
@@ -687,9 +687,13 @@ class Sequence:
             ValueError: There are more ids than tokens, the sequence is in mid-step, or `keep`,
                 `write` or `write_anchors` has changed it.
         """
+        self._publish(tokens, salt, [], b"")
+
+    def _publish(self, tokens: Any, salt: Salt, window_ends: list[int], state: bytes) -> None:
+        """`publish` for the adapters. src/cpp/cache/prefix/stops.h explains the further options."""
         ids = token_ids("publish", tokens)
         encoded_salt = salt_bytes("publish", salt)
-        _core.publish(self._native, ids, encoded_salt)
+        _core.publish(self._native, ids, encoded_salt, window_ends, state)
         if self._shared.exchange is not None:
             self._shared.exchange.publish(self._native, ids, encoded_salt)
 

@@ -75,8 +75,8 @@ def test_the_case_passes_as_shipped(emulated):
     [
         *places("decode", BARRIER),
         *places("prefill", BARRIER),
-        # decode's own are followed by shuffles, at which the emulator's lanes wait anyway.
-        *places("prefill", SIMD_BARRIER),
+        # The emulator's lanes wait anyway at decode's shuffles, and at the loads before this one.
+        *(edit for edit in places("prefill", SIMD_BARRIER) if edit[3] != 1),
     ],
     ids=lambda edit: f"{edit[0].split()[-1]}-{edit[1].partition('(')[0]}-{edit[3]}",
 )
@@ -107,7 +107,7 @@ def test_the_lint_and_the_emulator_refuse_what_metal_would(emulated, old, new, m
 
 
 def test_a_gpu_that_disagrees_with_the_cpu_is_refused_at_first_use(emulated):
-    edit = "_DIM 64", "* job.rule.scale", "* job.rule.scale * 1.1f", 0
+    edit = "_DIM 64", "* view.scale()", "* view.scale() * 1.1f", 0
     assert re.search(
         "DeviceError: .*emulator disagrees with the CPU on decode", broken_case(emulated, edit)
     )

@@ -178,7 +178,7 @@ def resealed(whole, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda _, meta: meta.update(kvx_snapshot="2"), "version '2'.*Upgrade kvx"),
+        (lambda _, meta: meta.update(kvx_snapshot="3"), "version '3'.*Upgrade kvx"),
         (lambda _, meta: meta.update(length=str(2**31 - 1)), "does not fit its length"),
         (lambda _, meta: meta.update(length="-1"), "length is '-1'"),
         (lambda _, meta: meta.update(reach="2"), "reach is '2'"),

@@ -28,6 +28,7 @@ class ModelBatch(ABC):
         origins: Where each row's keys came from. An empty batch may have another number of them,
             and all its future rows then take after the first.
         is_started: Whether the sequences are ready for tokens. If not, an append calls `_start`.
+        is_pooled: Whether a pool is running the model. It knows the ids, so no pass is recorded.
         has_checkpoint: Whether windows keep the tokens that a rollback needs. See `set_checkpoint`.
         edit_count: Grows with each change but an append, so that a view can tell it is stale.
         dense_fallbacks: How often a layer was copied into dense tensors.
@@ -42,6 +43,7 @@ class ModelBatch(ABC):
         self.model_cache = model_cache
         self.origins = origins or [Origin()]
         self.is_started = True
+        self.is_pooled = False
         self.has_checkpoint = False
         self.edit_count = 0
         self.dense_fallbacks = 0
@@ -107,6 +109,10 @@ class ModelBatch(ABC):
         """The number of tokens that each row has in one layer."""
         return [sequence.length(layer) for sequence in self.sequences]
 
+    def columns(self, layer: int) -> int:
+        """How many tokens the model takes every row to have in one layer, with its padding."""
+        return max(self.lengths(layer), default=0)
+
     def _lengths_of_all_layers(self) -> list[list[int]]:
         return [self.lengths(layer) for layer in range(self.model_cache.cache.layers)]
 
@@ -142,7 +148,8 @@ class ModelBatch(ABC):
         if layer == 0:
             if self.was_interrupted():
                 raise self._interrupted_error()
-            self._record_pass(rows, new=k.shape[2])
+            if not self.is_pooled:
+                self._record_pass(rows, new=k.shape[2])
 
     def _record_pass(self, rows: int, new: int) -> None:
         starts = self.lengths(0)
@@ -150,7 +157,24 @@ class ModelBatch(ABC):
         recorder = PassRecorder(self.model_cache.host, call, new)
         origins = self.origins_of(range(rows))
         recorded = [recorder.record(origins[row], row, starts[row]) for row in range(rows)]
+        if self.model_cache.longest_window:
+            recorded = [self._with_prompt_end(recorded[x], x, starts[x]) for x in range(rows)]
         self.origins = recorded or self.origins
+
+    def _with_prompt_end(self, origin: Origin, row: int, held: int) -> Origin:
+        """An answer would make the windows free the prompt's tokens before they are published."""
+        if origin.scope is None or origin.prompt_end is not None or held == origin.reused:
+            return origin
+        # mlx-lm feeds a prompt's last token on its own.
+        if len(origin.scope.prompt) - held not in (0, 1):
+            return origin
+        return origin._replace(prompt_end=self.fork_rows([row])[0])
+
+    def release_prompt_ends(self) -> bool:
+        """Give up the windows that were kept for `publish`, and say whether there were any."""
+        origins = self.origins
+        self.origins = [origin._replace(prompt_end=None) for origin in origins]
+        return any(origin.prompt_end is not None for origin in origins)
 
     @abstractmethod
     def _read_call(self, rows: int, start: int, new: int) -> ModelCall | None:

@@ -31,6 +31,8 @@ class Host:
     """What to do when an option needs fused attention, and the model does not allow it."""
     dense_warning_advice: str = ""
     """How to avoid dense copies, if a user can."""
+    restorable_states: frozenset[str]
+    """The kinds of state beside kvx's layers that snapshots and prefixes can carry."""
     warns_once: bool
     """Whether only a cache's first dense copy warns. If not, Python's filters drop the repeats."""
 

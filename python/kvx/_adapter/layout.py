@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -54,10 +54,13 @@ def refuse_model_without_attention(
     )
 
 
-def check_no_other_states(operation: str, other_states: Collection[str]) -> None:
+def why_states_are_lost(host: Host, other_states: Iterable[str]) -> str | None:
+    """What of a model's state a snapshot or a prefix would miss, as a clause."""
+    lost = ", ".join(sorted(set(other_states) - host.restorable_states))
+    return f"this model also has {lost} states, which kvx does not hold" if lost else None
+
+
+def check_states_can_be_kept(host: Host, operation: str, other_states: Iterable[str]) -> None:
     """Raise ValueError if a snapshot or a prefix would miss a part of the model's state."""
-    if other_states:
-        raise ValueError(
-            f"{operation}: this model also has {', '.join(sorted(other_states))} states, which kvx "
-            "does not hold, so its cache cannot be stored or shared."
-        )
+    if reason := why_states_are_lost(host, other_states):
+        raise ValueError(f"{operation}: {reason}, so its cache cannot be stored or shared.")

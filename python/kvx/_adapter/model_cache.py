@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
+
 from .. import _core
 from .._cache import Cache
 from .._sparse import is_sketch
@@ -21,6 +23,7 @@ class ModelCache:
         cache: The `kvx.Cache`.
         options: The user's options, without the defaults that the layout gives.
         adds_window: Whether the user gave a window. The model and its masks know nothing of it.
+        longest_window: Of the model's windows or the user's, or 0 if there is none.
         is_sparse: Whether a single query attends to only some tokens.
         has_exact_tokens: Whether a query sees the last tokens before it unquantized.
         needs_query_positions: Whether the result depends on which token a query belongs to.
@@ -37,6 +40,8 @@ class ModelCache:
         self.adds_window = options.get("window") is not None
         self._check_windows()
         self.cache = self._make_cache()
+        windows: Any = options["window"] if self.adds_window else [x.window for x in layout.layers]
+        self.longest_window = max(int(x or 0) for x in np.atleast_1d(windows))
         self.first_contents: dict[bytes, bytes] = {}
 
         exact_first, exact_last = _core.exact_tokens(self.cache._native)
@@ -59,13 +64,20 @@ class ModelCache:
         return bool(self.options.get("model_id"))
 
     @functools.cached_property
+    def formats(self) -> set[str]:
+        """Those of all layers' keys and values."""
+        identity = dict(_core.identity(self.cache._native))
+        return {name for side in ("key", "value") for name in identity[f"{side}_format"].split(",")}
+
+    @functools.cached_property
+    def fuses_latents(self) -> bool:
+        """Whether the options allow latent attention straight from the stored bytes."""
+        return not self.longest_window and _core.can_attend_to_latents(self.cache._native)
+
+    @functools.cached_property
     def stores_models_dtype(self) -> bool:
         """Whether every layer holds the very numbers that the model gave it."""
-        identity = dict(_core.identity(self.cache._native))
-        formats = {
-            name for side in ("key", "value") for name in identity[f"{side}_format"].split(",")
-        }
-        return formats == {self.layout.dtype} and not self.options.get("rotate")
+        return self.formats == {self.layout.dtype} and not self.options.get("rotate")
 
     @property
     def asks_for_fast(self) -> bool:

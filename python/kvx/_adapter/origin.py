@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._sequence import Sequence
 from .calls import Doubt, ModelCall
 from .fed_ids import UNKNOWN, FedIds, Ids, agreeing_length
 from .host import Host
@@ -39,6 +40,8 @@ class Origin(NamedTuple):
     """The first token that depends on more than the ids. A salt can stand for that."""
     other_model: Doubt | None = None
     """The first token that the maker did not make."""
+    prompt_end: Sequence | None = None
+    """A fork from the end of a matched prompt, whose windows `publish` will need."""
 
     @classmethod
     def of_reused(cls, count: int, ids: Any, maker: Maker, scope: PrefixScope | None) -> Origin:
@@ -50,6 +53,8 @@ class Origin(NamedTuple):
 
     def cut(self, length: int) -> Origin:
         """The origin of the row's first tokens."""
+        if self.prompt_end is not None and length < len(self.prompt_end):
+            return self._replace(prompt_end=None).cut(length)
         has_doubts = self.other_inputs is not None or self.other_model is not None
         if length > 0 and self.reused <= length and not has_doubts:
             return self

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from .._core import Array
 from .._frameworks import dtype_name
 from .batch import ModelBatch
 from .host import Host
@@ -74,7 +75,7 @@ class LayerView(ABC):
         self.lengths_before = lengths
         self.counts = counts
         self.lengths_after = list(map(operator.add, lengths, counts))
-        self.past = self.spec.visible_past(max(lengths)) if lengths else 0
+        self.past = self.spec.visible_past(batch.columns(layer)) if lengths else 0
         self.new = new
         self.edit_count = batch.edit_count
 
@@ -103,13 +104,14 @@ class LayerView(ABC):
             f"{host.stale_explanation}"
         )
 
-    def read_rows(self, batch: ModelBatch, like: Any, reason: str) -> list[tuple[Any, Any]]:
+    def read_rows(self, batch: ModelBatch, like: Any, reason: str | None) -> list[tuple[Any, Any]]:
         """Copy the view's tokens, for a model that does more with them than kvx can fuse.
 
         Args:
             batch: The view's batch, which has stored the new tokens.
             like: A tensor with the framework, the dtype and the device that the copies get.
-            reason: Why attention is not fused, as a clause that can follow "because".
+            reason: Why attention is not fused, as a clause that can follow "because". None
+                is for a copy that the model's own code needs whatever the cache.
 
         Returns:
             Each row's keys and values, [tokens, KV heads, dim], without padding.
@@ -117,13 +119,22 @@ class LayerView(ABC):
         Raises:
             ValueError: The cache has an option that only fused attention obeys.
         """
-        batch.note_dense_fallback(reason)
+        if reason is not None:
+            batch.note_dense_fallback(reason)
         rows = []
         for row, sequence in enumerate(batch.sequences):
             start = max(self.lengths_before[row] - self.past, 0)
             stop = self.lengths_after[row]
             rows.append(sequence.read(self.layer, start, stop, like=like, exact=True))
         return rows
+
+    def read_rotated_parts(self, batch: ModelBatch, row: int) -> Array:
+        """For latent attention: one row's values, in float32, [tokens, 1, dim]."""
+        return batch.sequences[row]._native.read_values(self.layer, 0)
+
+    def widest_positions(self, queries: int) -> npt.NDArray[np.int64]:
+        """[rows, queries], from which a window shows the whole view, so that only a mask counts."""
+        return np.array(self.lengths_before, np.int64)[:, None].repeat(queries, 1)
 
     def window_positions(self, batch: ModelBatch, mask: Any) -> npt.NDArray[np.int64]:
         """The `positions` with which kvx's window hides nothing that the model's mask shows.
@@ -136,10 +147,7 @@ class LayerView(ABC):
             [rows, new].
         """
         assert self.spec.window is not None
-        # The window of a row's first query reaches back over the whole view. If all queries are
-        # placed there, the mask alone decides what they see.
-        first_positions = np.array(self.lengths_before, np.int64)
-        positions = first_positions[:, None].repeat(self.new, 1)
+        positions = self.widest_positions(self.new)
         # A query's exact tokens are those just before its position, so the true positions are
         # better. They can be used if the mask shows nothing outside each query's window.
         if self.new > 1 and batch.model_cache.has_exact_tokens:

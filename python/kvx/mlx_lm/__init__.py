@@ -7,9 +7,11 @@ with _explain_missing_extra(__name__, extra="mlx"):
 
 from . import _placeholder
 from ._cache import make_prompt_cache
+from ._pool import Pool
 from ._reuse import load, match, model_id, publish, save
 
-__all__ = ["load", "make_prompt_cache", "match", "model_id", "publish", "save"]
+__all__ = ["Pool", "load", "make_prompt_cache", "match", "model_id", "publish", "save"]
 
 make_prompt_cache.__module__ = __name__
+Pool.__module__ = __name__
 _placeholder.wrap_mlx_attention()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from .._adapter.batch import ModelBatch
 from .._adapter.calls import ModelCall
 from .._adapter.model_cache import ModelCache, Options
 from .._adapter.origin import Origin
+from .._core import CacheFullError
 from .._sequence import Sequence
 from ._calls import read_call
 from ._host import HOST
@@ -119,6 +120,19 @@ class MlxBatch(ModelBatch):
         self._run_deferred_append()
         return self.pending.lengths(layer) or ModelBatch.lengths(self, layer)
 
+    def fork_rows(self, rows: Iterable[int]) -> list[Sequence]:
+        self.flush()
+        return super().fork_rows(rows)
+
+    def with_room(self, step: Callable[[], Any]) -> Any:
+        """Take a step at once. If the cache is full, the windows kept for `publish` go first."""
+        try:
+            return step()
+        except CacheFullError:
+            if not self.release_prompt_ends():
+                raise
+            return step()
+
     def fed_tokens(self) -> int:
         """How many tokens all layers were fed for the longest row. It finishes what is pending."""
         self.flush()
@@ -202,7 +216,9 @@ class MlxBatch(ModelBatch):
         return [sequence._fork_in_mid_step() for sequence in self.sequences]
 
     def _fork(self) -> MlxBatch:
-        return MlxBatch(self.model_cache, self._fork_sequences(), self.origins, self.is_ragged)
+        fork = MlxBatch(self.model_cache, self._fork_sequences(), self.origins, self.is_ragged)
+        fork.is_pooled = self.is_pooled
+        return fork
 
     def _all_origins(self) -> list[Origin]:
         return self.origins_of(range(len(self.sequences)))

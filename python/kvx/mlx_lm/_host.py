@@ -12,5 +12,6 @@ HOST = Host(
     interrupted_advice="Call trim_prompt_cache(cache, 0) to drop that step.",
     stale_explanation="last changed. Use the ones that update_and_fetch returned last.",
     dense_refusal_advice="Leave it out.",
+    restorable_states=frozenset({"ArraysCache"}),
     warns_once=False,
 )

@@ -7,12 +7,12 @@ from typing import Any
 import mlx.nn as nn
 
 from .._adapter.adapter import Adapter
-from .._adapter.layout import check_no_other_states
+from .._adapter.layout import check_states_can_be_kept
 from .._adapter.model_cache import Options
 from .._adapter.origin import Origin
 from .._arguments import Path
 from .._sequence import Sequence
-from . import _stock
+from . import _states, _stock
 from ._batch import MlxBatch, MlxModelCache
 from ._host import HOST
 from ._layers import Layer
@@ -61,14 +61,21 @@ class _MlxAdapter(Adapter[TracedLayout, MlxModelCache, list[Any]]):
         cache = _entries(cache)
         if not any(isinstance(x, Layer) for x in cache):
             raise TypeError(f"{operation}: cache must be a prompt cache from kvx.mlx_lm.")
-        other_states = {type(layer).__name__ for layer in cache if not isinstance(layer, Layer)}
-        check_no_other_states(operation, other_states)
-        batch: MlxBatch = cache[0]._batch
-        if any(layer._batch is not batch for layer in cache):
+        layers = [x for x in cache if isinstance(x, Layer)]
+        other_states = {_states.kind_of(x) for x in cache if not isinstance(x, Layer)}
+        check_states_can_be_kept(HOST, operation, other_states)
+        batch: MlxBatch = layers[0]._batch
+        if any(layer._batch is not batch for layer in layers):
             raise ValueError(f"{operation}: cache joins two models' caches. Pass one model's part.")
         batch.flush()
         batch.check_no_lost_steps(operation)
         return batch
+
+    def dump_states(self, cache: list[Any], row: int) -> bytes:
+        return _states.dump_states(cache, row)
+
+    def restore_states(self, model: Any, cache: list[Any], states: bytes) -> None:
+        _states.restore_states(cache, states)
 
 
 ADAPTER = _MlxAdapter()

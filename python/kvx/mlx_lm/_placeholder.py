@@ -22,6 +22,9 @@ class Source(Protocol):
     def attend(self, q: Any, scale: float, mask: Any, sinks: Any) -> Any:
         """The result of MLX's attention, or None where only dense arrays give it."""
 
+    def attend_to_latents(self, q: Any, scale: float, mask: Any) -> Any:
+        """The same with the keys as the values too. `mask` has the rest of the scores."""
+
 
 class Placeholder:
     """The keys or the values of a source, [rows, KV heads, tokens, dim], with no data."""
@@ -54,11 +57,15 @@ def _fused_attention(
     """Takes the arguments of MLX's attention. It returns None for a call that kvx cannot fuse."""
     if type(k) is not Placeholder or type(v) is not Placeholder:
         return None
-    if k.source is not v.source or k.side != KEYS or v.side != VALUES:
-        return None
     if any(option is not None for option in others.values()):
         return None
-    return k.source.attend(q, scale, mask, sinks)
+    if k.source is not v.source or k.side != KEYS:
+        return None
+    if v.side == VALUES:
+        return k.source.attend(q, scale, mask, sinks)
+    if sinks is not None or not isinstance(mask, mx.array):
+        return None
+    return k.source.attend_to_latents(q, scale, mask)
 
 
 def wrap_mlx_attention() -> None:

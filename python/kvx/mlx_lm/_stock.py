@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -59,10 +59,11 @@ def flatten(caches: Iterable[Any]) -> list[Any]:
 def replace(caches: list[Any], replacements: Mapping[int, Any]) -> list[Any]:
     """A prompt cache of the same structure, with other caches at some indices of `flatten`."""
     parts = (replacements.get(index, part) for index, part in enumerate(flatten(caches)))
+    return [_rebuilt(cache, parts) for cache in caches]
 
-    def rebuild(cache: Any) -> Any:
-        if _is_nested(cache):
-            return _CacheListWithOffset(*map(rebuild, cache.caches))
-        return next(parts)
 
-    return [rebuild(cache) for cache in caches]
+# As a closure it would be in a cycle, which keeps the layers' blocks until the next collection.
+def _rebuilt(cache: Any, parts: Iterator[Any]) -> Any:
+    if _is_nested(cache):
+        return _CacheListWithOffset(*(_rebuilt(part, parts) for part in cache.caches))
+    return next(parts)

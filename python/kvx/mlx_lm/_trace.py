@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import mlx.core as mx
@@ -37,6 +38,8 @@ class TracedLayout(ModelLayout):
 
     is_fused: bool
     """Whether the keys and values go to MLX's attention and nowhere else."""
+    is_latent: bool
+    """Whether a single token attends to the keys as its values too. Others get dense copies."""
     has_window_masks: bool
     """Whether the model asks for masks with a sliding window, whatever its caches hold."""
     padding: PaddingCheck = field(compare=False)
@@ -45,17 +48,25 @@ class TracedLayout(ModelLayout):
     device: str = field(compare=False)
 
 
+class _Use(Enum):
+    """What a model is given for its keys and values, from the most wanted on."""
+
+    FUSED = auto()
+    LATENT = auto()
+    DENSE = auto()
+
+
 class _Probe:
     """Wraps one of mlx-lm's caches, to offer no more than a kvx layer and to note what it gets."""
 
-    def __init__(
-        self, wrapped: Any, model_index: int, gives_placeholders: bool, updates: list[_Probe]
-    ) -> None:
+    def __init__(self, wrapped: Any, model_index: int, use: _Use, updates: list[_Probe]) -> None:
         """The probe adds itself to `updates` each time that the model stores tokens in it."""
         self._wrapped = wrapped
         self._model_index = model_index
         self._updates = updates
-        self._gives_placeholders = gives_placeholders
+        self._use = use
+        self._new = 0
+        self._weighs_keys = False
         self._arrays: Any = None
         self._has_window_masks = False
 
@@ -72,13 +83,16 @@ class _Probe:
 
     def update_and_fetch(self, keys: Any, values: Any) -> Any:
         self._updates.append(self)
+        self._new = keys.shape[2]
         self._arrays = self._wrapped.update_and_fetch(keys, values)
         return self.keys_and_values()
 
     def keys_and_values(self) -> Any:
-        if not self._gives_placeholders:
+        if self._use is _Use.DENSE or (self._use is _Use.LATENT and self._new > 1):
             return self._arrays
         keys, values = self._arrays
+        if self._use is _Use.LATENT:
+            return Placeholder(self, KEYS, keys.shape, keys.dtype), values
         return (
             Placeholder(self, KEYS, keys.shape, keys.dtype),
             Placeholder(self, VALUES, values.shape, values.dtype),
@@ -89,6 +103,9 @@ class _Probe:
 
     def attend(self, q: Any, scale: float, mask: Any, sinks: Any) -> None:
         return None
+
+    def attend_to_latents(self, q: Any, scale: float, mask: Any) -> None:
+        self._weighs_keys = True
 
     def _layer_spec(self) -> LayerSpec:
         """What the model has stored. It raises ValueError if kvx cannot hold that."""
@@ -114,12 +131,12 @@ def _default_device() -> str:
     return "cpu"
 
 
-def _trace(model: Any, is_fused: bool) -> TracedLayout:
+def _trace(model: Any, use: _Use) -> TracedLayout:
     stock_caches = _stock.stock_caches(model)
     parts = _stock.flatten(stock_caches)
     updates: list[_Probe] = []
     probes = {
-        index: _Probe(part, index, is_fused, updates)
+        index: _Probe(part, index, use, updates)
         for index, part in enumerate(parts)
         if _is_replaceable(part)
     }
@@ -133,6 +150,8 @@ def _trace(model: Any, is_fused: bool) -> TracedLayout:
     used = list(dict.fromkeys(updates))
     if updates != used * len(step_sizes) or any(x.offset != sum(step_sizes) for x in used):
         raise ValueError("it does not store each token once in each layer")
+    if use is _Use.LATENT and not all(probe._weighs_keys for probe in used):
+        raise ValueError("its attention is not latent")
     layers = tuple(probe._layer_spec() for probe in used)
     held = {spec.model_index for spec in layers}
     return TracedLayout(
@@ -140,7 +159,8 @@ def _trace(model: Any, is_fused: bool) -> TracedLayout:
         dtype=tuple(dtype_name(probe.dense()[KEYS].dtype) for probe in used),
         device=_default_device(),
         other_states=frozenset(type(x).__name__ for i, x in enumerate(parts) if i not in held),
-        is_fused=is_fused,
+        is_fused=use is _Use.FUSED,
+        is_latent=use is _Use.LATENT,
         has_window_masks=any(probe._has_window_masks for probe in used),
         padding=PaddingCheck(model),
     )
@@ -148,10 +168,11 @@ def _trace(model: Any, is_fused: bool) -> TracedLayout:
 
 def _trace_fused_or_dense(operation: str, model: Any) -> TracedLayout:
     # A model that fails with placeholders may still work with arrays.
-    with suppress(*_UNSUPPORTED_USE):
-        return _trace(model, is_fused=True)
+    for use in _Use.FUSED, _Use.LATENT:
+        with suppress(*_UNSUPPORTED_USE):
+            return _trace(model, use)
     try:
-        return _trace(model, is_fused=False)
+        return _trace(model, _Use.DENSE)
     except _UNSUPPORTED_USE as error:
         module = type(model).__module__
         reason = f"{module} uses its cache in a way that kvx does not offer ({error})"

@@ -7,8 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from .. import _core
 from .._adapter.view import KEYS, VALUES, LayerView, as_bool_mask
 from .._batch import Batch
+from .._frameworks import converter
 from .._sequence import Sequence
 from ._batch import MlxBatch
 from ._host import HOST
@@ -60,7 +62,7 @@ class MlxView(LayerView):
         packed = {name: self._pack(padded) for name, padded in tokens.items()}
         if self._defer(batch, batch.distinct, packed, counts=self.counts) is None:
             self._evaluate(batch, packed)
-            batch.distinct.append(self.layer, **packed, counts=self.counts)
+            batch.with_room(lambda: batch.distinct.append(self.layer, **packed, counts=self.counts))
         batch.pending.expect_lengths(self.layer, self.lengths_after)
 
     def _pack(self, padded: Any) -> Any:
@@ -69,9 +71,14 @@ class MlxView(LayerView):
 
     def keys_and_values(self) -> tuple[Any, Any]:
         """Placeholders, or dense arrays for a model that needs those."""
-        if not self._current_batch().model_cache.layout.is_fused:
-            return self.dense()
+        model_cache = self._current_batch().model_cache
         key_shape, value_shape = self.shapes()
+        if model_cache.layout.is_latent and model_cache.fuses_latents:
+            if self.new > 1:
+                return self._copies(reason=None)  # The model's own code expands them.
+            return Placeholder(self, KEYS, key_shape, self._dtypes[KEYS]), self._rotated_parts()
+        if not model_cache.layout.is_fused:
+            return self.dense()
         return (
             Placeholder(self, KEYS, key_shape, self._dtypes[KEYS]),
             Placeholder(self, VALUES, value_shape, self._dtypes[VALUES]),
@@ -79,13 +86,42 @@ class MlxView(LayerView):
 
     def dense(self) -> tuple[Any, Any]:
         """Copies of the keys and of the values, [rows, KV heads, tokens, dim], padded with 0."""
+        return self._copies(_DENSE_REASON)
+
+    def _stored_batch(self) -> MlxBatch:
+        """The view's batch, once it holds the new tokens."""
         batch = self._current_batch()
         batch.flush()
         batch.check_no_lost_steps(HOST.append_name)
+        return batch
+
+    def _rotated_parts(self) -> Any:
+        """What `dense` gives for the values."""
+        batch = self._stored_batch()
+        to_mlx = converter(mx.zeros(1))
+        rows = [
+            mx.pad(to_mlx(self.read_rotated_parts(batch, row)), [self.padding(row), (0, 0), (0, 0)])
+            for row in range(len(self.counts))
+        ]
+        return mx.stack(rows).swapaxes(1, 2).astype(self._dtypes[VALUES])
+
+    def attend_to_latents(self, q: Any, scale: float, mask: Any) -> Any:
+        """Takes what `attend` takes, and gives [rows, query heads, new tokens, head dim]."""
+        batch = self._stored_batch()
+        fits = q.ndim == 4 and (q.shape[0], q.shape[2]) == (len(self.counts), self.new)
+        if not fits or min(self.counts) < self.new or not batch.model_cache.fuses_latents:
+            return None
+        queries, terms = q.swapaxes(1, 2), self._broadcast(mask)
+        mx.eval(queries, terms)
+        out = _core.attend_to_latents(batch.distinct._native, self.layer, queries, terms, scale)
+        return converter(q)(out).swapaxes(1, 2)
+
+    def _copies(self, reason: str | None) -> tuple[Any, Any]:
+        batch = self._stored_batch()
         like = mx.zeros(1, self._dtypes[KEYS])
         keys = []
         values = []
-        for row, (k, v) in enumerate(self.read_rows(batch, like, _DENSE_REASON)):
+        for row, (k, v) in enumerate(self.read_rows(batch, like, reason)):
             widths = [self.padding(row), (0, 0), (0, 0)]
             keys.append(mx.pad(k, widths).swapaxes(0, 1))
             values.append(mx.pad(v, widths).swapaxes(0, 1))
@@ -158,7 +194,7 @@ class MlxView(LayerView):
         if out is not None:
             return out
         self._evaluate(batch, arrays)
-        return target.attend(self.layer, **arguments)
+        return batch.with_room(lambda: target.attend(self.layer, **arguments))
 
     def _evaluate(self, batch: MlxBatch, arrays: dict[str, Any]) -> None:
         """Get ready for a direct call, which must not take the room of steps that are pending."""

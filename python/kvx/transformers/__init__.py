@@ -10,10 +10,12 @@ with _explain_missing_extra(__name__, extra="transformers"):
 with _explain_unsupported_version(_transformers.__version__):
     from . import _attention
     from ._cache import Cache
+    from ._pool import Pool
     from ._reuse import load, match, model_id, publish, save
 
     _attention.register()
 
-__all__ = ["Cache", "load", "match", "model_id", "publish", "save"]
+__all__ = ["Cache", "Pool", "load", "match", "model_id", "publish", "save"]
 
 Cache.__module__ = __name__
+Pool.__module__ = __name__

@@ -15,12 +15,14 @@ from .._adapter.batch import ModelBatch
 from .._adapter.calls import ModelCall
 from .._adapter.model_cache import ModelCache
 from .._adapter.origin import Origin
+from .._core import CacheFullError
 from .._frameworks import dtype_name, torch_converter
 from .._sequence import Sequence
 from ..metal import no_wait
 from ._calls import code_of_plain_forward, read_call, read_encoder_states
 from ._encoder import EncoderSample, follow_encoder
 from ._host import HOST
+from ._offsets import offset_of
 from ._steps import StepLog
 
 # The first call connects the bindings to torch, after which they take its tensors directly.
@@ -37,14 +39,18 @@ def equals_previous_row(row: int, *tensors: torch.Tensor | None) -> bool:
 
 
 class TorchBatch(ModelBatch):
-    """A batch that is edited in place. It stores left padding, so its rows are equally long.
+    """A batch that is edited in place. Unless a pool has joined its rows, it stores left padding.
 
     A config tells neither the dtype nor the device. So a batch begins with no rows, and with a
     `ModelCache` that only serves to check the options. The first tensors decide on the real one.
 
     Attributes:
-        layer_lengths: The tokens that every row has in each layer. A decode step needs them too
-            often to ask the sequences.
+        layer_lengths: The tokens that every row has in each layer, with its padding. A decode step
+            needs them too often to ask the sequences.
+        paddings: For each row, the padding that is not stored. It is empty if there is none.
+        keeps_cache: Whether the `ModelCache` is a pool's, and so must not be replaced.
+        position_offset: The one that the batch's images have made. See `_offsets`.
+        is_latent: Whether the model stores latents, from which it expands its keys and values.
         device: That of the first layer's tensors. The cache is there, unless the user placed it.
         other_devices: Those of the layers that compute elsewhere, in a model that is spread out.
         encoder_sample: For an encoder-decoder's own tokens, the input that they were made for.
@@ -52,8 +58,12 @@ class TorchBatch(ModelBatch):
 
     dtype: torch.dtype
     device: torch.device
+    paddings: list[int]
     _origins: list[Origin]
     encoder_sample: EncoderSample | None = None
+    position_offset: torch.Tensor | None = None
+    keeps_cache = False
+    is_latent = False
 
     def __init__(self, model_cache: ModelCache) -> None:
         self._step_log = StepLog()
@@ -71,8 +81,22 @@ class TorchBatch(ModelBatch):
         self.is_started = len(sequence) > 0
         self._set_length(len(sequence))
 
+    def adopt_rows(self, sequences: list[Sequence], columns: int) -> None:
+        """After `adopt`: go on from these, as if each were padded on the left to one length."""
+        self.replace_sequences(sequences)
+        self.is_started = True
+        self._set_length(columns)
+        paddings = [columns - len(sequence) for sequence in sequences]
+        self.paddings = paddings if any(paddings) else []
+
+    @property
+    def shares_cache(self) -> bool:
+        """Whether other requests use the same `ModelCache`."""
+        return self.keeps_cache or self.prefix_scope is not None
+
     def reset(self) -> None:
         """Drop all rows."""
+        self.paddings = []
         self.replace_sequences([])
         self.is_started = False
         self._set_length(0)
@@ -87,7 +111,17 @@ class TorchBatch(ModelBatch):
         self.layer_lengths = [length] * self.model_cache.cache.layers
 
     def lengths(self, layer: int) -> list[int]:
+        if self.paddings:
+            return [self.layer_lengths[layer] - padding for padding in self.paddings]
         return [self.layer_lengths[layer]] * len(self.sequences)
+
+    def columns(self, layer: int) -> int:
+        return self.layer_lengths[layer]
+
+    def select_rows(self, rows: list[int]) -> None:
+        super().select_rows(rows)
+        if self.paddings:
+            self.paddings = [self.paddings[row] for row in rows]
 
     def _start(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
         if k.dtype not in _SUPPORTED_DTYPES:
@@ -95,8 +129,7 @@ class TorchBatch(ModelBatch):
                 f"update: the model computes in {k.dtype}, but kvx takes float32, float16 or "
                 "bfloat16. Load the model with one of those."
             )
-        # A batch from `match` keeps its cache, which is the one that has the prefixes.
-        if self.prefix_scope is None:
+        if not self.shares_cache:
             self.model_cache = self._cache_for_tensors(layer, k, v)
         self.dtype = k.dtype
         self.device = k.device
@@ -140,6 +173,8 @@ class TorchBatch(ModelBatch):
         if call is not None and (start == 0 or self.encoder_sample is not None):
             states = read_encoder_states(self)
             self.encoder_sample = follow_encoder(self.encoder_sample, states, held=start)
+        if call is not None and new > 1:
+            self.position_offset = offset_of(call.model)
         self._step_log.forward_code = None
         if call is not None and not self.origins[0].is_bound and self.encoder_sample is None:
             self._step_log.forward_code = code_of_plain_forward(call.model)
@@ -161,8 +196,14 @@ class TorchBatch(ModelBatch):
             if self.shares_sequences:
                 k = k[self.distinct_rows]
                 v = v[self.distinct_rows]
+        tokens = _core.swap_middle_axes(k), _core.swap_middle_axes(v)
         with self.in_torch_stream():
-            self.distinct.append(layer, _core.swap_middle_axes(k), _core.swap_middle_axes(v))
+            try:
+                self.distinct.append(layer, *tokens)
+            except CacheFullError:
+                if not self.release_prompt_ends():
+                    raise
+                self.distinct.append(layer, *tokens)
         self.layer_lengths[layer] += count
         self.is_started = True
 
@@ -172,8 +213,11 @@ class TorchBatch(ModelBatch):
         while self.kept_views:
             self.kept_views.popitem()[1].detach()
         if count or self.has_unfinished_step():
+            if self.paddings and count > min(map(len, self.distinct)):
+                raise ValueError(f"crop: {count} tokens reach into a row's padding. Call reset().")
             self.drop_last_tokens(count)
-            self._set_length(min(map(len, self.distinct), default=0))
+            padding = max(self.paddings, default=0)
+            self._set_length(padding + min(map(len, self.distinct), default=0))
         self.renew_checkpoint()
 
     def __deepcopy__(self, memo: object) -> TorchBatch:

@@ -18,6 +18,7 @@ from ._batch import TorchBatch
 from ._config import HYBRID_KINDS, DecoderLayers
 from ._generation import Generation, usable_length
 from ._host import HOST
+from ._latent import prepare_latent_attention
 from ._layers import HybridLayer, Layer
 from ._models import why_no_cache
 from ._rescaling import answer_truth_test
@@ -76,6 +77,7 @@ class Cache(cache_utils.Cache):
 
     def _build(self, decoder: DecoderLayers, model_cache: ModelCache) -> None:
         self._batch = TorchBatch(model_cache)
+        self._batch.is_latent = prepare_latent_attention(decoder.config)
         specs = model_cache.layout.layers
         kvx_indices = {spec.model_index: index for index, spec in enumerate(specs)}
         layers: list[Any] = []
@@ -120,7 +122,7 @@ class Cache(cache_utils.Cache):
         """Drop the tokens that `generate` would wrongly take for the first ones of its prompt."""
         batch = self._batch
         held = batch.layer_lengths[0]
-        if held == 0 or batch.was_interrupted():
+        if held == 0 or batch.is_pooled or batch.was_interrupted():
             return
         usable = usable_length(batch, generation, held)
         if usable == held:

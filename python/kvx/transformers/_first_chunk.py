@@ -39,6 +39,11 @@ def is_on_cuda(k: torch.Tensor) -> bool:
     return k.is_cuda
 
 
+def suits_expansion() -> bool:
+    """Latent attention is faster with a first chunk's expanded keys than with its latents."""
+    return _is_allowed.get()
+
+
 def suits_torch(model_cache: ModelCache, layer: int, k: torch.Tensor) -> bool:
     """Whether torch is faster for these first keys, and gives a result that the user expects."""
     if k.shape[2] < _LEAST_TOKENS or not _is_allowed.get():

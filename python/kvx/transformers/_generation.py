@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from transformers import GenerationMixin
 
 from .._adapter.calls import running_methods
 from .._adapter.fed_ids import UNKNOWN, Ids, agreeing_length
@@ -89,6 +90,21 @@ class Generation(NamedTuple):
         positions = self.model._prepare_position_ids_for_generation(self.ids[::repeats], inputs)
         rows = len(self.ids) // repeats
         self.inputs["position_ids"] = positions.expand(-1, rows, -1).repeat_interleave(repeats, 1)
+
+    def restore_positions(self, offset: torch.Tensor | None) -> None:
+        """For a call whose images are all in the cache: go on with the offset that they made."""
+        model = self.model.base_model
+        if not hasattr(model, "rope_deltas") or "position_ids" in self.keywords:
+            return
+        if offset is None:
+            if len(self.ids) == 1:
+                message = "kvx does not know the positions of the cache's images. Pass them again."
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return
+        model.rope_deltas = offset = offset.to(self.ids.device)
+        mask = {"attention_mask": self.inputs.get("attention_mask")}
+        text = GenerationMixin._prepare_position_ids_for_generation(self.model, self.ids, mask)  # type: ignore[no-untyped-call]
+        self.inputs["position_ids"] = (text + offset).expand(1, len(self.ids), -1)
 
     @property
     def embeddings(self) -> torch.Tensor | None:
@@ -223,6 +239,8 @@ def usable_length(batch: TorchBatch, generation: Generation, held: int) -> int:
     holds_images = bool(images) and images[0] < held
     if not holds_images:
         generation.renew_positions()
+    elif images[-1] < held and not further_inputs(generation.inputs):
+        generation.restore_positions(batch.position_offset)
     # The positions and token types of a held image need not be passed again.
     marks = [None] * len(origins) if holds_images else generation.marks()
     for row, origin in enumerate(origins):

@@ -20,5 +20,6 @@ HOST = Host(
         "was reordered, cropped or reset. Take them again, or clone() them before the edit."
     ),
     dense_refusal_advice="That option needs fused attention.",
+    restorable_states=frozenset({"LinearAttentionLayer", "HybridLayer"}),
     warns_once=True,
 )

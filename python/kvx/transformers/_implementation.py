@@ -47,7 +47,7 @@ def _words_of(function: Any) -> set[str]:
     return words
 
 
-def _module_classes(model_class: type) -> Iterator[type]:
+def module_classes(model_class: type) -> Iterator[type]:
     """The torch modules in the files that define a model class and its bases."""
     for base in model_class.__mro__:
         if base is PreTrainedModel or not issubclass(base, PreTrainedModel):
@@ -60,7 +60,7 @@ def _module_classes(model_class: type) -> Iterator[type]:
 
 @functools.cache
 def _substitute_for(model_class: Any) -> _Substitute | None:
-    classes = set(_module_classes(model_class))
+    classes = set(module_classes(model_class))
     members = [member for cls in classes for member in vars(cls).values()]
     methods = [_words_of(inspect.unwrap(x)) for x in members if inspect.isfunction(x)]
     callers = [words for words in methods if "ALL_ATTENTION_FUNCTIONS" in words]
@@ -111,10 +111,21 @@ def settle(config: Any) -> str:
 def implementation_that_fuses() -> str | None:
     """The name under which the running model would need no dense copies, if there is one."""
     model = running_model()
-    if model is None or model.config._attn_implementation in ("sdpa", NAME):
-        return None
-    # Latent attention expands what it has cached, under any implementation.
-    if any(getattr(layer, "kv_lora_rank", None) for layer in model.config.per_layer_config):
+    return None if model is None else _fusing_name(model)
+
+
+def choose_fusing_implementation(model: Any) -> None:
+    """Switch a decoder from its eager attention to one that gives the same results, and fuses."""
+    decoder = model.get_decoder()
+    if not isinstance(decoder, PreTrainedModel) or decoder.config._attn_implementation != "eager":
+        return
+    if name := _fusing_name(decoder):
+        # The public setter would also change the sub-configs, which belong to other models.
+        decoder.config._attn_implementation_internal = name
+
+
+def _fusing_name(model: Any) -> str | None:
+    if model.config._attn_implementation in ("sdpa", NAME):
         return None
     substitute = _substitute_for(model.__class__)
     name = NAME if substitute is None else substitute.name

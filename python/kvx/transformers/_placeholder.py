@@ -77,7 +77,7 @@ class Placeholder(torch.Tensor):
         return _run_on_dense_copies(func, args, kwargs or {})
 
 
-def _make_placeholder(view: TorchView, side: int, shape: tuple[int, ...]) -> Placeholder:
+def make_placeholder(view: TorchView, side: int, shape: tuple[int, ...]) -> Placeholder:
     tensor: Placeholder = _make_wrapper(
         Placeholder, shape, dtype=view.batch.dtype, device=view.device
     )
@@ -90,7 +90,7 @@ def _make_placeholder(view: TorchView, side: int, shape: tuple[int, ...]) -> Pla
 def make_placeholders(view: TorchView) -> tuple[Placeholder, Placeholder]:
     """The keys and the values of a view."""
     key_shape, value_shape = view.shapes()
-    return _make_placeholder(view, KEYS, key_shape), _make_placeholder(view, VALUES, value_shape)
+    return make_placeholder(view, KEYS, key_shape), make_placeholder(view, VALUES, value_shape)
 
 
 def view_to_attend(query: Any, key: Any, value: Any) -> TorchView | None:
@@ -189,7 +189,7 @@ def _getitem(tensor: Any, index: Any) -> Placeholder | None:
     rows, heads, tokens, dim = tensor.sizes
     if index != _NEW_REPEAT_AXIS or heads != tensor.layer_view.spec.kv_heads:
         return None
-    return _make_placeholder(tensor.layer_view, tensor.side, (rows, heads, 1, tokens, dim))
+    return make_placeholder(tensor.layer_view, tensor.side, (rows, heads, 1, tokens, dim))
 
 
 def _expand(tensor: Placeholder, *arguments: Any, **named: Any) -> Placeholder | None:
@@ -201,7 +201,7 @@ def _expand(tensor: Placeholder, *arguments: Any, **named: Any) -> Placeholder |
     repeats = shape[2]
     if shape != (rows, heads, repeats, tokens, dim) or old_repeats != 1 or repeats <= 0:
         return None
-    return _make_placeholder(tensor.layer_view, tensor.side, shape)
+    return make_placeholder(tensor.layer_view, tensor.side, shape)
 
 
 def _reshape(tensor: Placeholder, *arguments: Any, **named: Any) -> Placeholder | None:
@@ -212,7 +212,7 @@ def _reshape(tensor: Placeholder, *arguments: Any, **named: Any) -> Placeholder 
     shape = _shape_argument(arguments)
     if shape != (rows, heads * repeats, tokens, dim):
         return None
-    return _make_placeholder(tensor.layer_view, tensor.side, shape)
+    return make_placeholder(tensor.layer_view, tensor.side, shape)
 
 
 def _to(tensor: Any, *arguments: Any, **named: Any) -> Placeholder | None:

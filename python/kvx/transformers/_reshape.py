@@ -34,7 +34,7 @@ def fit_layer(batch: TorchBatch, layer: int, k: torch.Tensor, v: torch.Tensor) -
     new = old._replace(kv_heads=k.shape[1], head_dim=k.shape[3], value_dim=v.shape[3])
     if new == old or batch.layer_lengths[layer] or k.shape[:3] != v.shape[:3]:
         return False
-    if batch.prefix_scope is not None:
+    if batch.shares_cache:
         raise ValueError(
             f"update: layer {old.model_index} has {new.kv_heads} KV heads of size {new.head_dim}, "
             f"but match read {old.kv_heads} of size {old.head_dim} from the config. Use Cache, "

@@ -65,8 +65,23 @@ class TorchView(LayerView):
 
     def offer_first_chunk(self, k: torch.Tensor, v: torch.Tensor) -> None:
         """Keep the view's own tensors until `attend`, if torch is faster with them."""
-        if _first_chunk.suits_torch(self.batch.model_cache, self.layer, k):
+        batch = self.batch
+        if batch.is_latent:
+            is_faster = batch.model_cache.fuses_latents and _first_chunk.suits_expansion()
+        else:
+            is_faster = _first_chunk.suits_torch(batch.model_cache, self.layer, k)
+        if is_faster:
             self._first_chunk = k.detach(), v.detach()
+
+    def take_first_chunk(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The tensors that `offer_first_chunk` has kept."""
+        first_chunk, self._first_chunk = self._first_chunk, None
+        return first_chunk
+
+    def without_backward(self, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        """A result, from which no backward pass reaches those inputs or the view's own."""
+        with_grad = [x for x in inputs if x.requires_grad]
+        return _refuse_backward(out, [*with_grad, *self._inputs_with_grad])
 
     def refuse_backward_to(self, *inputs: torch.Tensor) -> None:
         """Make a backward pass raise if it goes from the view's results to these tensors."""
@@ -103,9 +118,15 @@ class TorchView(LayerView):
             like = torch.empty(0, dtype=self.batch.dtype, device=self.device)
             rows = self.read_rows(self.batch, like, reason)
             sides = zip(*rows, strict=True)
-            stacks = [torch.stack([row.transpose(0, 1) for row in side]) for side in sides]
+            stacks = [torch.stack([self._padded(row) for row in side]) for side in sides]
             self._dense = [_refuse_backward(stack, self._inputs_with_grad) for stack in stacks]
         return self._dense
+
+    def _padded(self, row: torch.Tensor) -> torch.Tensor:
+        """[tokens, heads, dim] as [heads, columns, dim]."""
+        missing = self.past + self.new - len(row)
+        heads_first = row.transpose(0, 1)
+        return torch.nn.functional.pad(heads_first, (0, 0, missing, 0)) if missing else heads_first
 
     def attend(
         self,
@@ -148,15 +169,21 @@ class TorchView(LayerView):
             are_heads_of_one_token = self.new == 1 and queries > 1 and not causal
             if are_heads_of_one_token and (window or model_cache.needs_query_positions):
                 return self._attend_as_one_query(q, mask, scale, softcap, sink_logits)
-            # A window cannot be placed for queries that are not the new tokens.
-            if window or model_cache.adds_window:
+            # Gemma 4's last layers skip the queries whose logits no one wants. Only their mask
+            # tells where such queries are, so kvx cannot place a window of its own.
+            is_placed = mask is not None and queries < self.new and not causal
+            if model_cache.adds_window or (window and not is_placed):
                 return None
-        if model_cache.padding_conflicts and mask is not None and queries == self.lengths_after[0]:
+        if model_cache.padding_conflicts and mask is not None and queries == batch.layer_lengths[0]:
             self._check_no_left_padding(mask)
 
-        positions = self.window_positions(batch, mask) if window else None
+        positions = None
+        if window and queries == self.new:
+            positions = self.window_positions(batch, mask)
+        elif window:
+            positions = self.widest_positions(queries)
         out: torch.Tensor
-        first_chunk, self._first_chunk = self._first_chunk, None
+        first_chunk = self._first_chunk and self.take_first_chunk()
         if (
             first_chunk
             and softcap is None
@@ -175,7 +202,7 @@ class TorchView(LayerView):
         else:
             out = self._attend_stored(q, mask, sink_logits, positions, causal, scale, softcap)
         if q.requires_grad or self._inputs_with_grad:
-            return _refuse_backward(out, [q, *self._inputs_with_grad])
+            return self.without_backward(out, q)
         return out
 
     def _note_queries(self, q: torch.Tensor) -> None:
@@ -205,6 +232,8 @@ class TorchView(LayerView):
             }
             with self.batch.in_torch_stream():
                 return self._attend_row_by_row(q, mask, positions, options)
+        if self.batch.paddings and mask is not None:
+            mask = mask[..., -max(self.lengths_after) :]  # All rows may be padded.
         with self.batch.in_torch_stream():
             result = self.batch.distinct.attend(
                 self.layer,

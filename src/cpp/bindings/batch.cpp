@@ -40,6 +40,14 @@ void note_batch_queries(const Batch& batch, int64_t layer, Object q) {
   call.run([&] { core::note_queries(batch, layer, queries); });
 }
 
+Array attend_to_latents(const Batch& batch, int64_t layer, Object q, Object mask, double scale) {
+  Call call("attend", device_of(batch));
+  const Tensor queries = call.tensor("q", q);
+  const Tensor terms = call.tensor("mask", mask);
+  return Array{
+      call.run([&] { return core::attend_to_latents(batch, layer, queries, terms, scale); })};
+}
+
 void reorder_batch(Batch& self, Object indices) {
   const Call call("reorder", device_of(self));
   const std::vector<int64_t> order = call.integers("indices", indices);
@@ -70,6 +78,7 @@ void bind_batch(nb::module_& module) {
   define(type, "reorder", reorder_batch);
   define(type, "accept", accept_in_batch);
   define(type, "keep", keep_in_batch);
+  module.def("attend_to_latents", attend_to_latents);
   module.def("note_queries", note_batch_queries);
   module.def("device_of", [](const Batch& batch) { return device_text(device_of(batch)); });
 }

@@ -96,6 +96,8 @@ void bind_cache(nb::module_& module) {
     const ExactTokens exact = core::layout_of(cache).exact;
     return std::pair(exact.first, exact.last);
   });
+  module.def("can_attend_to_latents",
+             [](const Cache& cache) { return core::can_attend_to_latents(cache); });
   module.def("has_lost_tokens", [](const Cache& cache) {
     const ReleasedGil released;
     return core::has_lost_tokens(cache);

@@ -2,6 +2,7 @@
 #include <nanobind/stl/map.h>
 
 #include "bindings/parts.h"
+#include "cache/prefix/stops.h"
 #include "cache/private_api.h"
 #include "persist/chunks.h"
 #include "persist/fingerprint.h"
@@ -44,21 +45,27 @@ std::vector<persist::ChunkId> from_pairs(const ChunkPairs& pairs) {
   return ids;
 }
 
+nb::bytes to_bytes(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
 // A `model_id` replaces the cache's.
 void save(Sequence& sequence, nb::bytes path, const Array* tokens,
-          std::optional<std::string> model_id) {
+          std::optional<std::string> model_id, nb::bytes state) {
   const std::string file(view_of(path));
+  const std::string_view state_bytes = view_of(state);
   std::optional<TokenIds> ids;
   if (tokens) ids = ids_of(*tokens);
   Call("save", device_of(sequence)).run([&] {
-    if (model_id) return persist::save_snapshot(sequence, file, ids, *model_id);
-    return sequence.save(file, ids);
+    const std::string id = model_id.value_or(core::layout_of(sequence).model_id);
+    persist::save_snapshot(sequence, file, ids, id, state_bytes);
   });
 }
 
-Sequence load(Cache& cache, nb::bytes path) {
+nb::tuple load(Cache& cache, nb::bytes path) {
   const std::string file(view_of(path));
-  return Call("load", device_of(cache)).run([&] { return cache.load(file); });
+  std::string state;
+  const Call call("load", device_of(cache));
+  const Sequence sequence = call.run([&] { return persist::load_snapshot(cache, file, state); });
+  return nb::make_tuple(sequence, to_bytes(state));
 }
 
 nb::tuple inspect(nb::bytes path, bool verify) {
@@ -73,9 +80,32 @@ auto fingerprint_of(Object weight) {
   return call.run([&] { return persist::fingerprint(to_host(tensor)); });
 }
 
-void publish(Sequence& sequence, const Array& tokens, nb::bytes salt) {
+// An empty `state` makes no stop.
+void publish(Sequence& sequence, const Array& tokens, nb::bytes salt,
+             const std::vector<int64_t>& window_ends, nb::bytes state) {
   const std::string_view salt_bytes = view_of(salt);
-  Call("publish", device_of(sequence)).run([&] { sequence.publish(ids_of(tokens), salt_bytes); });
+  const std::string_view state_bytes = view_of(state);
+  Call("publish", device_of(sequence)).run([&] {
+    core::PublishOptions options{.window_ends = window_ends};
+    if (!state_bytes.empty()) options.state = std::make_shared<const std::string>(state_bytes);
+    core::publish_with(sequence, ids_of(tokens), salt_bytes, options);
+  });
+}
+
+nb::tuple resume(Cache& cache, const Array& tokens, nb::bytes salt, bool needs_stop,
+                 const std::vector<std::pair<int64_t, int64_t>>& unsplit) {
+  const Call call("match", device_of(cache));
+  const std::string_view salt_bytes = view_of(salt);
+  const core::ResumeOptions options{.needs_stop = needs_stop, .unsplit = unsplit};
+  core::State state;
+  const Sequence sequence =
+      call.run([&] { return core::resume(cache, ids_of(tokens), salt_bytes, options, state); });
+  return nb::make_tuple(sequence, state ? to_bytes(*state) : nb::bytes("", 0));
+}
+
+int64_t known_length(Cache& cache, const Array& tokens, nb::bytes salt) {
+  const std::string_view salt_bytes = view_of(salt);
+  return Call("match").run([&] { return core::known_length(cache, ids_of(tokens), salt_bytes); });
 }
 
 Sequence match(Cache& cache, const Array& tokens, nb::bytes salt) {
@@ -146,6 +176,8 @@ void bind_persist(nb::module_& module) {
   module.def("former_model_id", persist::former_model_id);
   module.def("publish", publish);
   module.def("match", match);
+  module.def("resume", resume);
+  module.def("known_length", known_length);
 
   module.def("chunk_tokens", persist::chunk_tokens);
   module.def("chunk_bytes", [](Cache& cache, int64_t index, int64_t part) {

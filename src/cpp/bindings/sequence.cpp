@@ -59,6 +59,11 @@ nb::tuple read_tokens(Sequence& self, Object layer, Object start, Object stop, u
       [&] { return self.read(range.layer, range.start, range.stop, dtype, shows_exact); }));
 }
 
+Array read_values(Sequence& self, int64_t layer, int64_t start) {
+  const Call call("read", device_of(self));
+  return Array{call.run([&] { return core::read_values(self, layer, start, kFloat32); })};
+}
+
 nb::tuple read_codes(Sequence& self, Object layer, Object start, Object stop) {
   const Call call("read_codes", device_of(self));
   const LayerRange range(call, layer, start, stop);
@@ -188,6 +193,7 @@ void bind_sequence(nb::module_& module) {
                    "queue"_a.none());
 
   define(type, "read", read_tokens);
+  type.def("read_values", read_values);
   define(type, "read_codes", read_codes);
   define(type, "write", write_tokens);
   define(type, "write_codes", write_codes);

@@ -12,18 +12,8 @@ Sequence Cache::sequence() { return Sequence(state_); }
 Batch Cache::batch(std::vector<Sequence> sequences) { return Batch(state_, std::move(sequences)); }
 
 Sequence Cache::match(TokenIds tokens, std::string_view salt) {
-  Sequence sequence(state_);
-  const auto lock = state_->enter();
-  // This gives back the pages that were readied for chunks which then did not come.
-  state_->storage().trim();
-  if (std::optional<core::Contents> found = state_->prefixes().match(tokens, salt)) {
-    state_->share(*found);
-    sequence.state_->contents() = std::move(*found);
-    state_->admit(sequence.state_->contents());
-  } else {
-    state_->settle_memory();
-  }
-  return sequence;
+  core::State unused;
+  return core::resume(*this, tokens, salt, {.takes_stops = false}, unused);
 }
 
 void Cache::reserve(int64_t tokens) {

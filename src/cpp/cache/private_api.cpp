@@ -24,6 +24,20 @@ Sequence fork_in_mid_step(const Sequence& sequence) {
   return child;
 }
 
+bool can_attend_to_latents(const Cache& cache) {
+  const Layout& layout = layout_of(cache);
+  for (int layer = 0; layer < std::ssize(layout.layers); ++layer) {
+    if (!can_attend_to_latents(layout, layer)) return false;
+  }
+  return true;
+}
+
+Tensor attend_to_latents(const Batch& batch, int64_t layer, const Tensor& q, const Tensor& mask,
+                         double scale) {
+  LayerStep step("attend", cache_of(batch), layer, {members_of(batch), true});
+  return step.attend_to_latents(q, {.causal = false, .scale = scale, .mask = &mask}).out;
+}
+
 bool has_lost_tokens(const Cache& cache) {
   CacheState& state = cache_of(cache);
   const auto lock = state.enter();

@@ -23,7 +23,13 @@ void set_checkpoint(Sequence& sequence, bool on);
 // If it leaves a prompt's attention to its framework, kv4 still needs the queries for its balance.
 void note_queries(const Batch& batch, int64_t layer, const Tensor& q);
 
-// Its users share a cache, so it replaces one that a GPU has failed.
+// Latent attention stores its latents as the keys, and their rotated part as the values. So it
+// reads those for a mask to add, and then weighs the keys.
+bool can_attend_to_latents(const Cache& cache);
+Tensor read_values(const Sequence& sequence, int64_t layer, int64_t start, DType dtype);
+Tensor attend_to_latents(const Batch& batch, int64_t layer, const Tensor& q, const Tensor& mask,
+                         double scale);
+// An adapter's users share a cache, so it replaces one that a GPU has failed.
 bool has_lost_tokens(const Cache& cache);
 
 // What a ScopedMetalCommands holds. C has no scopes, and keeps this for its thread instead.

@@ -63,10 +63,7 @@ void Sequence::free() {
 }
 
 void Sequence::publish(TokenIds tokens, std::string_view salt) const {
-  const auto lock = state_->enter("publish");
-  core::check_publishable(state_->contents(), tokens);
-  state_->cache().prefixes().publish(state_->contents(), tokens, salt);
-  state_->cache().settle_memory();
+  core::publish_with(*this, tokens, salt, {});
 }
 
 int64_t Sequence::length() const {

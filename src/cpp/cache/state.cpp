@@ -119,7 +119,8 @@ int64_t CacheState::release_memory(bool spill) {
 Stats CacheState::stats() {
   memory_keeper_.settle_releases();
   Stats stats = storage_.stats();
-  stats.resident_bytes += memory_keeper_.stranded_bytes();
+  stats.used_bytes += prefixes_.state_bytes();
+  stats.resident_bytes += prefixes_.state_bytes() + memory_keeper_.stranded_bytes();
   stats.sequences = std::ssize(sequences_);
   stats.prefix_blocks = prefixes_.held_blocks();
   stats.prefix_hits = prefixes_.hits();

@@ -13,7 +13,9 @@
 namespace kvx::persist {
 namespace {
 
-constexpr char kVersion[] = "1";
+// A file is written in the earliest version that can hold it.
+constexpr char kPlainVersion[] = "1";
+constexpr char kStateVersion[] = "2";
 // The header's checksum follows these words, and covers all bytes after itself.
 constexpr std::string_view kOpening = R"({"__metadata__":{"header_checksum":")";
 constexpr size_t kLengthBytes = 8;
@@ -163,7 +165,9 @@ std::string shown_text(const std::string& words) {
 }
 
 std::string encode_header(const Header& header) {
-  std::string json = text(kOpening, hex(0), R"(","kvx_snapshot":")", kVersion, "\"");
+  const bool has_state = std::ranges::count(header.entries, kStateName, &Entry::name) > 0;
+  const char* const version = has_state ? kStateVersion : kPlainVersion;
+  std::string json = text(kOpening, hex(0), R"(","kvx_snapshot":")", version, "\"");
   for (const auto& [name, value] : header.metadata) {
     json += text(",\"", name, "\":", json_string(value));
   }
@@ -199,9 +203,9 @@ Header read_header(const File& file) {
   if (version == header.metadata.end()) {
     refuse("it is a safetensors file, but has no kvx_snapshot version. Name one that save wrote.");
   }
-  if (version->second != kVersion) {
-    refuse("it has format version ", shown_text(version->second), ", and this kvx reads version ",
-           kVersion, ". Upgrade kvx.");
+  if (version->second != kPlainVersion && version->second != kStateVersion) {
+    refuse("it has format version ", shown_text(version->second), ", and this kvx reads up to ",
+           kStateVersion, ". Upgrade kvx.");
   }
   if (!json.starts_with(kOpening) || json.size() < kOpening.size() + kHexDigits ||
       json.substr(kOpening.size(), kHexDigits) != header_checksum(json)) {

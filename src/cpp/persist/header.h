@@ -21,6 +21,9 @@ struct Entry {
   uint64_t checksum = 0;
 };
 
+// The tensor with a caller's state. Only a file of version 2 has it.
+inline constexpr char kStateName[] = "state";
+
 struct Header {
   std::map<std::string, std::string> metadata;
   std::vector<Entry> entries;  // in the order of their bytes

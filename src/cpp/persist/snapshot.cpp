@@ -131,7 +131,8 @@ SnapshotShape shape_of(const core::Contents& contents, const Layout& layout) {
 }
 
 void write_snapshot(const core::SequenceState& sequence, const std::string& path,
-                    std::optional<TokenIds> tokens, const std::string& model_id) {
+                    std::optional<TokenIds> tokens, const std::string& model_id,
+                    std::string_view state) {
   auto lock = sequence.enter("save");
   sequence.check_between_steps("save");
   core::CacheState& cache = sequence.cache();
@@ -153,8 +154,9 @@ void write_snapshot(const core::SequenceState& sequence, const std::string& path
   if (tokens) tensors.add_integers("tokens", {shape.length}, tokens->data());
   const std::vector<PositionRun>& runs = contents.history.positions().runs();
   if (!runs.empty()) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
-  std::vector<uint8_t> frames = contents.tokens.frames().bytes();
-  tensors.add_frames(frames);
+  const std::vector<uint8_t> frames = contents.tokens.frames().bytes();
+  tensors.add_bytes("frames", std::ssize(frames), frames.data());
+  tensors.add_bytes(kStateName, std::ssize(state), state.data());
   tensors.add_layers(cache, shape, &contents, Direction::kGather);
   FileOrder order = tensors.in_file_order();
   header.entries = std::move(order.entries);
@@ -178,7 +180,7 @@ void take_slots(core::CacheState& cache, core::Contents& contents, const Snapsho
   }
 }
 
-Sequence read_snapshot(Cache& handle, const std::string& path) {
+Sequence read_snapshot(Cache& handle, const std::string& path, std::string& state) {
   core::CacheState& cache = core::cache_of(handle);
   const File file = open_snapshot(path);
   const Header header = read_header(file);
@@ -192,11 +194,14 @@ Sequence read_snapshot(Cache& handle, const std::string& path) {
     runs.resize(std::min(rows, length + 1));
   }
   std::vector<uint8_t> frames(core::Frames::size(cache.layout()));
+  const Entry* const saved_state = find_entry(header, kStateName);
+  const int64_t state_bytes = saved_state ? saved_state->end - saved_state->begin : 0;
   const auto tensors_of = [&](const core::Contents* contents) {
     SnapshotTensors tensors;
     if (find_entry(header, "tokens")) tensors.add_integers("tokens", {length}, nullptr);
     if (offsets) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
-    tensors.add_frames(frames);
+    tensors.add_bytes("frames", std::ssize(frames), frames.data());
+    tensors.add_bytes(kStateName, state_bytes, state.data());
     tensors.add_layers(cache, shape, contents, Direction::kStore);
     return tensors;
   };
@@ -206,6 +211,7 @@ Sequence read_snapshot(Cache& handle, const std::string& path) {
   if (header.metadata.contains("edited_from"))
     first_edited = count_field(header, "edited_from", length);
 
+  state.resize(state_bytes);
   Sequence sequence = handle.sequence();
   const auto lock = cache.enter();
   core::Contents& contents = core::state_of(sequence).contents();
@@ -248,9 +254,14 @@ SnapshotInfo read_info(const std::string& path, bool verify) {
 }  // namespace
 
 void save_snapshot(const Sequence& sequence, const std::string& path,
-                   std::optional<TokenIds> tokens, const std::string& model_id) {
+                   std::optional<TokenIds> tokens, const std::string& model_id,
+                   std::string_view state) {
   naming_file("save", path,
-              [&] { write_snapshot(core::state_of(sequence), path, tokens, model_id); });
+              [&] { write_snapshot(core::state_of(sequence), path, tokens, model_id, state); });
+}
+
+Sequence load_snapshot(Cache& cache, const std::string& path, std::string& state) {
+  return naming_file("load", path, [&] { return read_snapshot(cache, path, state); });
 }
 
 }  // namespace kvx::persist
@@ -258,11 +269,12 @@ void save_snapshot(const Sequence& sequence, const std::string& path,
 namespace kvx {
 
 void Sequence::save(const std::string& path, std::optional<TokenIds> tokens) const {
-  persist::save_snapshot(*this, path, tokens, state_->cache().layout().model_id);
+  persist::save_snapshot(*this, path, tokens, state_->cache().layout().model_id, {});
 }
 
 Sequence Cache::load(const std::string& path) {
-  return persist::naming_file("load", path, [&] { return persist::read_snapshot(*this, path); });
+  std::string unused;
+  return persist::load_snapshot(*this, path, unused);
 }
 
 SnapshotInfo inspect_snapshot(const std::string& path, bool verify) {

@@ -55,15 +55,14 @@ void SnapshotTensors::add_integers(const char* name, std::vector<int64_t> shape,
   add("", std::move(plane), rows, runs_.emplace_back(1, SlotRun{0, rows}));
 }
 
-void SnapshotTensors::add_frames(std::span<uint8_t> frames) {
-  if (frames.empty()) return;
-  StoredPlane plane{.name = "frames",
+void SnapshotTensors::add_bytes(const char* name, int64_t size, const void* data) {
+  if (size == 0) return;
+  StoredPlane plane{.name = name,
                     .dtype = kUInt8,
                     .slot_shape = {},
                     .slot_bytes = 1,
-                    .data = reinterpret_cast<std::byte*>(frames.data())};
-  add("", std::move(plane), std::ssize(frames),
-      runs_.emplace_back(1, SlotRun{0, std::ssize(frames)}));
+                    .data = static_cast<std::byte*>(const_cast<void*>(data))};
+  add("", std::move(plane), size, runs_.emplace_back(1, SlotRun{0, size}));
 }
 
 SnapshotTensors::CohortSlots SnapshotTensors::list_cohorts(const Layout& layout, int layer_group,

@@ -29,8 +29,8 @@ class SnapshotTensors {
  public:
   // Adds an int64 tensor of one or two axes.
   void add_integers(const char* name, std::vector<int64_t> shape, const void* data);
-  // Adds nothing for a cache without frames.
-  void add_frames(std::span<uint8_t> frames);
+  // Adds nothing if there are no bytes. Null for `data` leaves the place empty.
+  void add_bytes(const char* name, int64_t size, const void* data);
   // Adds every layer's tensors, to be stored in the cache or gathered from it. Without `contents`,
   // their places are empty.
   void add_layers(core::CacheState& cache, const SnapshotShape& shape,

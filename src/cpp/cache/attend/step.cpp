@@ -22,6 +22,11 @@ void check_queries(const Checks& checks, const Layout& layout, int layer, const 
   checks.token_shape("q", q, layer, target.batch_axis(), keys.heads, keys.dim, true);
 }
 
+bool can_attend_to_latents(const Layout& layout, int layer) {
+  const LayerLayout& own = layout.layers[layer];
+  return !own.is_centred() && !own.has_exact_copy && !layout.sparse;
+}
+
 LayerStep::LayerStep(const char* operation, CacheState& cache, int64_t layer,
                      const StepTarget& target)
     : lock_(cache.enter()),
@@ -129,7 +134,7 @@ void LayerStep::set_planes(AttendJob& job) {
   job.precision = layout_.precision;
   const LayerPlanes planes = manager_.planes(layer_);
   job.keys = planes.keys;
-  job.values = planes.values;
+  job.values = weighs_keys_ ? planes.keys : planes.values;
 }
 
 double LayerStep::work_of_attend(const AttendJob& job, const AttendOptions& options,
@@ -301,6 +306,14 @@ Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
   return results;
 }
 
+Attention LayerStep::attend_to_latents(const Tensor& q, const AttendOptions& options) {
+  if (!can_attend_to_latents(cache_.layout(), layer_)) {
+    fail("attend: latent attention takes no kv4, exact tokens or sparsity.");
+  }
+  weighs_keys_ = true;
+  return attend(q, options);
+}
+
 // The undo outlives this, so whatever may renumber blocks belongs after run_step instead.
 Attention LayerStep::try_attend(const Tensor& q, const AttendOptions& options) {
   if (options.k) {
@@ -324,7 +337,7 @@ Attention LayerStep::try_attend(const Tensor& q, const AttendOptions& options) {
                   memory_.positions_, index_of);
   const bool is_sparse = memory_.sparse_.begin(checks_, layer_, options, job, target_.is_batch);
   wait_before_copying(q, options);
-  call.set_results(layout_.values.dim);
+  call.set_results(weighs_keys_ ? layout_.keys.dim : layout_.values.dim);
   prepare_centring(&q, options.k, options.v);
   make_stoppable_if_long(work_of_attend(job, options, is_sparse));
   std::optional<ResultBackup> overwritten_inputs;

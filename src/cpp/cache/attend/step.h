@@ -29,6 +29,9 @@ struct StepTarget {
 void check_queries(const Checks& checks, const Layout& layout, int layer, const StepTarget& target,
                    const Tensor& q);
 
+// The kernels must be able to read a layer's keys as they read values.
+bool can_attend_to_latents(const Layout& layout, int layer);
+
 // One `append` or `attend` on one layer. It holds the cache's lock. A long one throws Interrupted
 // if its thread's Interruption asks for that.
 class LayerStep {
@@ -38,6 +41,8 @@ class LayerStep {
 
   void append(const Tensor& k, const Tensor& v);
   Attention attend(const Tensor& q, const AttendOptions& options);
+  // Like `attend`, but it weighs the keys themselves, as latent attention does.
+  Attention attend_to_latents(const Tensor& q, const AttendOptions& options);
   // Takes the queries of the latest tokens, for which the caller attends by itself.
   void note_queries(const Tensor& q);
 
@@ -78,6 +83,7 @@ class LayerStep {
   std::optional<StoppableKernels> stoppable_;
   std::optional<StepUndo> undo_;
   bool has_room_for_undo_ = true;
+  bool weighs_keys_ = false;
 };
 
 }  // namespace kvx::core

@@ -35,6 +35,17 @@ void RowReader::gather(TokenRange range, const Codes& rows, Holding holding) con
   manager.deliver();
 }
 
+void RowReader::gather_values(TokenRange range, const Tensor& values) const {
+  KVCacheManager& manager = storage_.manager();
+  const Segment segment = contents_.tokens.segment(layer_, range);
+  const LayerPlanes planes = manager.planes(layer_);
+  manager.gather({.keys = planes.keys,
+                  .values = planes.values,
+                  .v = as_rows(values),
+                  .segments = {&segment, 1}});
+  manager.deliver();
+}
+
 void RowReader::gather_exact_copies(TokenRange range, const Codes& rows) const {
   if (!layout().has_exact_copy) return;
   const ExactCopy& copy = contents_.exact[layer_];

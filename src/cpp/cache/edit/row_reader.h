@@ -22,6 +22,7 @@ class RowReader {
   // Returns fresh memory for the values of so many tokens.
   Codes allocate(int64_t tokens, DType dtype) const;
   void gather(TokenRange range, const Codes& rows, Holding holding) const;
+  void gather_values(TokenRange range, const Tensor& values) const;
   // Overwrites the rows of those tokens that have an exact copy, if the layer keeps any.
   void gather_exact_copies(TokenRange range, const Codes& rows) const;
 

@@ -6,6 +6,8 @@
 #include "backend/planes.h"
 #include "base/message.h"
 #include "cache/edit/row_reader.h"
+#include "cache/handles.h"
+#include "cache/private_api.h"
 #include "cache/sparse/summaries.h"
 #include "cache/state.h"
 #include "kvx/cache.h"
@@ -47,6 +49,14 @@ class RangeAccess {
     reader_.gather(range, result, Holding::kValues);
     if (exact) reader_.gather_exact_copies(range, result);
     return {result.keys, result.values};
+  }
+
+  Tensor read_values(int64_t start, DType dtype) {
+    const TokenRange range = checked_range(start, std::nullopt);
+    const Tensor shape(nullptr, dtype, {range.size(), layout_.values.heads, layout_.values.dim});
+    const Tensor values = cache_.device().allocate(shape);
+    reader_.gather_values(range, values);
+    return values;
   }
 
   Codes read_codes(int64_t start, std::optional<int64_t> stop) {
@@ -140,6 +150,10 @@ class RangeAccess {
 KeysValues Sequence::read(int64_t layer, int64_t start, std::optional<int64_t> stop, DType dtype,
                           bool exact) const {
   return RangeAccess("read", *state_, layer).read(start, stop, dtype, exact);
+}
+
+Tensor core::read_values(const Sequence& sequence, int64_t layer, int64_t start, DType dtype) {
+  return RangeAccess("read", state_of(sequence), layer).read_values(start, dtype);
 }
 
 Codes Sequence::read_codes(int64_t layer, int64_t start, std::optional<int64_t> stop) const {

@@ -133,7 +133,7 @@ void Storage::settle_bookkeeping(int64_t other_bytes) noexcept {
 
 // Returns the bytes of the blocks in memory once the layer groups use this many more blocks.
 double Storage::memory_with(std::span<const int64_t> counts) const {
-  double bytes = 0;
+  double bytes = static_cast<double>(state_bytes());
   for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
     const double blocks = 1.0 * blocks_[layer_group].used() + counts[layer_group];
     bytes += blocks * block_bytes_in_memory(layer_group);
@@ -488,7 +488,8 @@ Stats Storage::stats() const {
 }
 
 MemoryUse Storage::memory_use() const {
-  MemoryUse use{.bookkeeping = bookkeeping_bytes(),
+  MemoryUse use{.used = state_bytes(),
+                .bookkeeping = bookkeeping_bytes(),
                 .workspace = manager_->workspace_bytes(),
                 .freed_heap = heap_.freed_bytes()};
   for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {

@@ -21,7 +21,9 @@ namespace kvx::core {
 class Evictor {
  public:
   virtual int64_t held_blocks() const = 0;
-  // Frees some blocks that nothing else holds. Returns false if there are none.
+  // What else it keeps within the limit.
+  virtual int64_t state_bytes() const = 0;
+  // Frees some blocks that nothing else holds, or a state. Returns false if there are none.
   virtual bool evict() noexcept = 0;
   // `released` is sorted, and names a block once for each holder that is about to release it. This
   // lets go of those blocks that it would then hold alone.
@@ -33,7 +35,7 @@ class Evictor {
 
 // The bytes that a Storage takes in memory, apart from the stranded ones that a Compactor counts.
 struct MemoryUse {
-  int64_t used = 0;  // by blocks
+  int64_t used = 0;  // by blocks, and by the evictor's states
   int64_t idle = 0;
   int64_t bookkeeping = 0;   // of the used blocks, and of their holders
   int64_t free_entries = 0;  // the bookkeeping of free blocks
@@ -71,6 +73,8 @@ class Storage {
   // Takes the first step of make_room. Returns false if more to evict would help, and there is
   // none.
   bool evict_for(std::span<const int64_t> counts);
+  // Whether a state of that size is worth the room that it takes from blocks.
+  bool can_keep_state(int64_t bytes) const { return bytes <= soft_limit_ / 2; }
   // Evicts as make_room would, and says whether that would then succeed with no spill, and with
   // no growth that had better be waited for.
   bool has_room_for(std::span<const int64_t> counts);
@@ -137,6 +141,7 @@ class Storage {
   }
   bool has_more_to_spill() const { return can_spill() && spills_ < 2 * std::ssize(layout_.layers); }
   bool evict() { return evictor_ && evictor_->evict(); }
+  int64_t state_bytes() const { return evictor_ ? evictor_->state_bytes() : 0; }
   double bytes_of(std::span<const int64_t> counts) const;
   int64_t bookkeeping_bytes() const;
   double memory_with(std::span<const int64_t> counts) const;

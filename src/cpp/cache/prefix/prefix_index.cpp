@@ -15,7 +15,8 @@ TokenRange PrefixIndex::exact_tokens_in(int64_t block) const {
   return {begin, std::min(begin + layout_.block_size, layout_.exact.first)};
 }
 
-void PrefixIndex::publish(const Contents& contents, TokenIds tokens, std::string_view salt) {
+void PrefixIndex::publish(const Contents& contents, TokenIds tokens, std::string_view salt,
+                          const PublishOptions& options) {
   const int64_t block_size = layout_.block_size;
   const int64_t blocks = std::ssize(tokens) / block_size;
   std::vector<ExactSlots> exact;
@@ -29,19 +30,100 @@ void PrefixIndex::publish(const Contents& contents, TokenIds tokens, std::string
   }
   for (int layer_group = 0; layer_group < std::ssize(layout_.layer_groups); ++layer_group) {
     for (int64_t block = 0; block < blocks; ++block) {
-      if (!contents.tokens.holds(layer_group, {block * block_size, (block + 1) * block_size}))
+      if (!contents.tokens.holds(layer_group, {block * block_size, (block + 1) * block_size}) ||
+          !is_wanted(layer_group, block, options.window_ends))
         continue;
       attach(path, block, layer_group, contents.tokens.block_of(layer_group, block * block_size));
     }
   }
+  try {
+    if (options.state) add_stop(path, tokens, options.state);
+  } catch (...) {
+    touch(path);
+    throw;
+  }
   touch(path);
+  if (options.state) storage_.evict_for(std::vector<int64_t>(layout_.layer_groups.size()));
 }
 
-std::optional<Contents> PrefixIndex::match(TokenIds tokens, std::string_view salt) {
+bool PrefixIndex::is_wanted(int layer_group, int64_t block,
+                            std::span<const int64_t> window_ends) const {
+  const int64_t window = layout_.layer_groups[layer_group].window;
+  if (!window || window_ends.empty() || block < layout_.sink_blocks) return true;
+  const int64_t size = layout_.block_size;
+  return std::ranges::any_of(window_ends, [&](int64_t end) {
+    const int64_t blocks = end / size;
+    return block < blocks && (block + 1) * size > blocks * size - layout_.max_rollback - window;
+  });
+}
+
+namespace {
+
+// It has the ids past the stop's last whole block, and one more byte, which no block's label has.
+std::string stop_label(TokenIds ids) {
+  return std::string(reinterpret_cast<const char*>(ids.data()), ids.size_bytes()) + '.';
+}
+
+}  // namespace
+
+void PrefixIndex::add_stop(const Path& path, TokenIds tokens, State state) {
+  if (path.blocks() == 0 || !storage_.can_keep_state(std::ssize(*state))) return;
+  Node& parent = path[path.blocks() - 1];
+  const std::string label = stop_label(tokens.subspan(path.blocks() * layout_.block_size));
+  Node* stop = find_child(&parent, label);
+  if (!stop) {
+    stop = add_child(&parent, label, nullptr);
+    ++parent.stops;
+    state_bytes_ += std::ssize(*state);
+    stop->state = std::move(state);
+  }
+  mark_used(*stop);
+}
+
+// Returns the longest of a node's stops that `rest` starts with, and that leaves a token of it.
+PrefixIndex::Node* PrefixIndex::find_stop(const Node& parent, TokenIds rest) const {
+  if (parent.stops == 0) return nullptr;
+  for (int64_t count = std::min<int64_t>(std::ssize(rest), layout_.block_size); count-- > 0;) {
+    if (Node* const stop = find_child(&parent, stop_label(rest.first(count)))) return stop;
+  }
+  return nullptr;
+}
+
+PrefixBlocks PrefixIndex::usable_blocks(const Path& path, int64_t most_tokens) const {
+  return longest_prefix(layout_, most_tokens + 1, path.blocks(),
+                        [&](int part, int64_t block) { return has(path, part, block); });
+}
+
+std::optional<Contents> PrefixIndex::resume(TokenIds tokens, std::string_view salt,
+                                            const ResumeOptions& options, State& state) {
+  const int64_t size = layout_.block_size;
   const Path path = find(tokens, salt);
-  const PrefixBlocks prefix =
-      longest_prefix(layout_, std::ssize(tokens), path.blocks(),
-                     [&](int part, int64_t block) { return has(path, part, block); });
+  const PrefixBlocks longest = usable_blocks(path, std::ssize(tokens) - 1);
+  PrefixBlocks plain = options.needs_stop ? PrefixBlocks{} : longest;
+  for (auto range = options.unsplit.rbegin(); range != options.unsplit.rend(); ++range) {
+    const int64_t length = plain.blocks * size;
+    if (range->first < length && length < range->second) plain = usable_blocks(path, range->first);
+  }
+
+  const int64_t least = std::max<int64_t>(plain.blocks, 1);
+  for (int64_t blocks = longest.blocks; options.takes_stops && blocks >= least; --blocks) {
+    Node* const found = find_stop(path[blocks - 1], tokens.subspan(blocks * size));
+    if (!found) continue;
+    const PrefixBlocks prefix = usable_blocks(path, blocks * size);
+    if (prefix.blocks < blocks) continue;
+    const int64_t length = blocks * size + std::ssize(found->label) / int64_t{sizeof(int64_t)};
+    const auto is_split = [&](auto range) { return range.first < length && length < range.second; };
+    if (std::ranges::any_of(options.unsplit, is_split)) continue;
+    state = found->state;
+    mark_used(*found);
+    return take(path, prefix, length);
+  }
+  return take(path, plain, plain.blocks * size);
+}
+
+// Counts a hit of so many tokens.
+std::optional<Contents> PrefixIndex::take(const Path& path, const PrefixBlocks& prefix,
+                                          int64_t tokens) {
   if (prefix.blocks == 0) return std::nullopt;
   const int64_t length = prefix.blocks * layout_.block_size;
 
@@ -57,7 +139,7 @@ std::optional<Contents> PrefixIndex::match(TokenIds tokens, std::string_view sal
   if (path[0].frames) contents.tokens.frames() = *path[0].frames;
   touch(path);
   ++hits_;
-  hit_tokens_ += length;
+  hit_tokens_ += tokens;
   return contents;
 }
 
@@ -90,7 +172,7 @@ PrefixIndex::Node* PrefixIndex::find_child(const Node* parent, std::string_view 
 }
 
 PrefixIndex::Node* PrefixIndex::add_child(Node* parent, std::string_view label,
-                                          const Frames& frames) {
+                                          const Frames* frames) {
   // The node starts in a list of its own, so that a failed allocation leaves no trace.
   std::list<Node> added;
   added.push_back({.parent = parent,
@@ -99,7 +181,7 @@ PrefixIndex::Node* PrefixIndex::add_child(Node* parent, std::string_view label,
                    .blocks = std::vector(layout_.layer_groups.size(), kNoBlock),
                    .depth = parent ? parent->depth + 1 : 0});
   Node* const node = &added.back();
-  if (node->depth == 1 && layout_.cohort_tokens) node->frames = std::make_unique<Frames>(frames);
+  if (node->depth == 1 && layout_.cohort_tokens) node->frames = std::make_unique<Frames>(*frames);
   node->entry = added.begin();
   by_hash_.emplace(node->hash, node);
   nodes_.splice(nodes_.end(), added);
@@ -153,7 +235,7 @@ PrefixIndex::Path PrefixIndex::insert(TokenIds tokens, std::string_view salt,
   try {
     while (nodes.size() < depths) {
       Node* const parent = nodes.empty() ? nullptr : nodes.back();
-      nodes.push_back(add_child(parent, label_at(tokens, salt, nodes.size()), frames));
+      nodes.push_back(add_child(parent, label_at(tokens, salt, nodes.size()), &frames));
     }
   } catch (...) {
     touch(path);
@@ -195,7 +277,7 @@ void PrefixIndex::make_room_beside(const char* operation, const Path& path,
 }
 
 bool PrefixIndex::is_empty_leaf(const Node& node) {
-  return node.children == 0 && std::ranges::max(node.blocks) == kNoBlock;
+  return node.children == 0 && !node.state && std::ranges::max(node.blocks) == kNoBlock;
 }
 
 void PrefixIndex::touch(const Path& path) noexcept {
@@ -235,6 +317,10 @@ void PrefixIndex::erase(Node& node) noexcept {
   }
   exact_.release_list(node.exact);
   if (node.parent) --node.parent->children;
+  if (node.state) {
+    --node.parent->stops;
+    state_bytes_ -= std::ssize(*node.state);
+  }
   auto entry = by_hash_.equal_range(node.hash).first;
   while (entry->second != &node) ++entry;
   by_hash_.erase(entry);
@@ -264,7 +350,7 @@ bool PrefixIndex::evict() noexcept {
       mark_used(node);
       continue;
     }
-    const bool has_freed = release_unused_blocks(node);
+    const bool has_freed = node.state || release_unused_blocks(node);
     // No match can end at a node that lacks a block, but one may pass through it.
     const bool lacks_a_block = std::ranges::min(node.blocks) == kNoBlock;
     if (node.children == 0 && lacks_a_block) {
@@ -324,6 +410,7 @@ void PrefixIndex::clear() noexcept {
   by_hash_.clear();
   nodes_.clear();
   held_blocks_ = 0;
+  state_bytes_ = 0;
 }
 
 }  // namespace kvx::core

@@ -13,6 +13,7 @@
 #include "cache/paging/compactor.h"
 #include "cache/paging/storage.h"
 #include "cache/prefix/longest_prefix.h"
+#include "cache/prefix/stops.h"
 
 namespace kvx::core {
 
@@ -20,6 +21,8 @@ namespace kvx::core {
 // A node is one more holder of its blocks, so no sequence writes to them. Blocks that were encoded
 // with different frames never join: each set of frames has a first block of its own, and a tree
 // below it.
+//
+// A prefix can also end in a *stop*, at any token: a leaf with no block, but with a caller's state.
 class PrefixIndex final : public Evictor {
   struct Node {
     Node* parent;
@@ -28,7 +31,9 @@ class PrefixIndex final : public Evictor {
     std::vector<int32_t> blocks;                // for each layer group; kNoBlock where it has none
     ExactSlots exact = {};                      // of its share of the first tokens, or empty
     std::unique_ptr<const Frames> frames = {};  // of a first block, if any layer is centred
+    State state = {};                           // of a stop
     int64_t children = 0;
+    int32_t stops = 0;          // among those
     int32_t depth = 0;          // 0 for a root
     bool is_protected = false;  // from eviction
     std::list<Node>::iterator entry = {};
@@ -51,9 +56,12 @@ class PrefixIndex final : public Evictor {
       : layout_(storage.layout()), storage_(storage), exact_(exact) {}
 
   // The contents must have passed check_publishable.
-  void publish(const Contents& contents, TokenIds tokens, std::string_view salt);
-  // Returns the longest usable prefix, if any. The caller must then have the cache share it.
-  std::optional<Contents> match(TokenIds tokens, std::string_view salt);
+  void publish(const Contents& contents, TokenIds tokens, std::string_view salt,
+               const PublishOptions& options);
+  // Returns the whole blocks of the longest usable prefix, if any, and sets `state` if it ends in
+  // a stop. The caller must then have the cache share them.
+  std::optional<Contents> resume(TokenIds tokens, std::string_view salt,
+                                 const ResumeOptions& options, State& state);
   int64_t hits() const { return hits_; }
   int64_t hit_tokens() const { return hit_tokens_; }
 
@@ -77,6 +85,7 @@ class PrefixIndex final : public Evictor {
   // ---- Eviction. The least recently used blocks go first. ----
 
   int64_t held_blocks() const override { return held_blocks_; }
+  int64_t state_bytes() const override { return state_bytes_; }
   bool evict() noexcept override;
   // Lets go of one entry even if others hold its blocks, for the sake of the memory that the entry
   // itself takes. Returns false if there is none.
@@ -96,12 +105,18 @@ class PrefixIndex final : public Evictor {
 
  private:
   TokenRange exact_tokens_in(int64_t block) const;
+  bool is_wanted(int layer_group, int64_t block, std::span<const int64_t> window_ends) const;
+  PrefixBlocks usable_blocks(const Path& path, int64_t most_tokens) const;
+  std::optional<Contents> take(const Path& path, const PrefixBlocks& prefix, int64_t tokens);
+  void add_stop(const Path& path, TokenIds tokens, State state);
+  Node* find_stop(const Node& parent, TokenIds rest) const;
   std::string_view label_at(TokenIds tokens, std::string_view salt, size_t depth) const;
   static uint64_t hash_of(const Node* parent, std::string_view label);
   template <class Visit>
   void for_children(const Node* parent, std::string_view label, const Visit& visit) const;
   Node* find_child(const Node* parent, std::string_view label) const;
-  Node* add_child(Node* parent, std::string_view label, const Frames& frames);
+  // Only a first block needs `frames`.
+  Node* add_child(Node* parent, std::string_view label, const Frames* frames);
   void release_block(Node& node, int layer_group) noexcept;
   bool release_unused_blocks(Node& node) noexcept;
   void mark_used(Node& node) noexcept { nodes_.splice(nodes_.begin(), nodes_, node.entry); }
@@ -118,6 +133,7 @@ class PrefixIndex final : public Evictor {
   std::unordered_multimap<uint64_t, Node*> by_hash_;
   int64_t held_blocks_ = 0;
   int64_t heap_bytes_ = 0;
+  int64_t state_bytes_ = 0;
   int64_t hits_ = 0;
   int64_t hit_tokens_ = 0;
 };
