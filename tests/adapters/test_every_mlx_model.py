@@ -61,16 +61,16 @@ NO_REFERENCE_FOR_DRAFTS = {"plamo3"}
 build = functools.lru_cache(maxsize=1)(every.build)
 
 
-def has_only_keys_and_values(model):
+def has_only(model, *further_kinds):
     kinds = {type(part) for part in every.parts(stock.make_prompt_cache(model))}
-    return kinds <= {stock.KVCache, stock.RotatingKVCache}
+    return kinds <= {stock.KVCache, stock.RotatingKVCache, *further_kinds}
 
 
 def expected_outcome(name, mode):
     if name in CANNOT_RUN or (mode == "padded" and name in CANNOT_BATCH):
         return STOCK_FAILS
     if mode in ("matched", "loaded"):
-        is_held = name not in LEFT_TO_MLX_LM and has_only_keys_and_values(build(name))
+        is_held = name not in LEFT_TO_MLX_LM and has_only(build(name), stock.ArraysCache)
         return EQUAL if is_held else REFUSED
     if name in LEFT_TO_MLX_LM:
         return STEPS_ASIDE
@@ -165,7 +165,7 @@ def test_a_model_gives_the_stock_logits_or_is_refused(name, tmp_path):
     # Only a model's own make_cache gives it windows, or other than one cache for each layer.
     if not hasattr(model, "make_cache"):
         check_max_kv_size(name, model)
-    elif expected_outcome(name, "matched") == EQUAL and name not in NO_REFERENCE_FOR_DRAFTS:
+    elif has_only(model) and name not in LEFT_TO_MLX_LM | NO_REFERENCE_FOR_DRAFTS:
         check_drafts(model)
 
 

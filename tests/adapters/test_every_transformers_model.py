@@ -17,6 +17,7 @@ from support.stock_comparison import (
     loaded_cache,
     matched_cache,
     outcome,
+    pool_outcome,
     repeating_prompt,
 )
 from support.tiny_models import prompt
@@ -46,18 +47,17 @@ NO_LAYERS = {
     *("axk2", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "hy_v4", "qwen4", "qwen4_exp"),
     *("qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text"),
 }
-# transformers keeps a part of these models' state, which a prefix or a snapshot would miss.
+# A prefix or a snapshot would miss a part of these models' state, or they cannot go on from it.
 OTHER_STATES = {
-    *("bailing_hybrid", "bamba", "dots3_note", "dots3_note_text", "falcon_h1", "granitemoehybrid"),
-    *("inkling2_loop_text", "inkling2_text", "inkling_text", "jamba", "kimi_linear", "lara_mini"),
-    *("lfm2", "lfm2_moe", "lfm3", "mllama", "nemotron_h", "olmo_hybrid", "qwen3_5", "qwen3_5_moe"),
-    *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next", "recurrent_gemma", "zamba", "zamba2"),
-    *("kolibri1_1", "zaya"),
+    *("dots3_note", "dots3_note_text", "jamba", "kolibri1_1", "mllama", "recurrent_gemma"),
+    "zamba",
 }
 # These feed themselves other tokens than the prompt's, so `publish` warns and shares nothing.
 NEVER_HIT = {"cpmant", "xlm"}
 # Its generate replaces the prompt's first id, so `publish` refuses the prompt.
 FEEDS_OTHER_IDS = {"musicgen_melody"}
+# A pool runs these, but warns that it reuses nothing.
+UNSHARED = OTHER_STATES | NEVER_HIT | FEEDS_OTHER_IDS | {"moshi", "prophetnet"}
 # The keys are the rows of the table in docs/transformers.md.
 REFUSED = {
     "One prompt": NO_LAYERS,
@@ -65,8 +65,9 @@ REFUSED = {
     "After `publish` and `match`": NO_LAYERS | IGNORE_THE_CACHE | OTHER_STATES | FEEDS_OTHER_IDS,
     "After `load`": NO_LAYERS | IGNORE_THE_CACHE | OTHER_STATES,
     '`attn_implementation="kvx"`': NO_LAYERS,
+    "In a `Pool`, alone and padded": NO_LAYERS | IGNORE_THE_CACHE,
 }
-PLAIN, PADDED, MATCHED, LOADED, KVX_ATTENTION = REFUSED
+PLAIN, PADDED, MATCHED, LOADED, KVX_ATTENTION, POOLED = REFUSED
 
 
 @contextlib.contextmanager
@@ -108,8 +109,10 @@ def test_a_model_gives_the_stock_logits_or_is_refused(name):
         MATCHED: outcome(model, matched, *plain, is_used),
         LOADED: outcome(model, loaded_cache, *plain, is_used),
         KVX_ATTENTION: outcome(with_kvx_attention, empty_cache, *plain, is_used),
+        POOLED: pool_outcome(build(name), plain, padded),
     }
-    assert outcomes == {way: "refused" if name in REFUSED[way] else "equal" for way in REFUSED}
+    expected = {way: "refused" if name in REFUSED[way] else "equal" for way in REFUSED}
+    assert outcomes == expected | ({POOLED: "unshared"} if name in UNSHARED else {})
     assert outcome(with_kvx_attention, empty_cache, *padded, is_used) == outcomes[KVX_ATTENTION]
     for inputs, expected in plain, padded:
         assert_same_logits(generate(with_kvx_attention, inputs), expected)

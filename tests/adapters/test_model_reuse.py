@@ -13,7 +13,7 @@ import torch
 import transformers
 from kvx.transformers import load, match, model_id, publish, save
 from mlx_lm.tuner.lora import LoRALinear
-from support import tiny_mlx
+from support import every_mlx_model, every_model, tiny_mlx
 from support.tiny_models import CONFIGS, assert_same_generation, prompt, tiny
 
 PROMPT = prompt(length=70)["input_ids"]
@@ -47,13 +47,12 @@ def test_a_matched_cache_generates_the_same_tokens(name, through_a_store, tmp_pa
     assert match(model, PROMPT, salt="other", **options).get_seq_length() == 0
 
 
-@pytest.mark.filterwarnings("ignore:kvx copies")
 def test_latent_attention_matches():
     model = fresh("deepseek_v3")
-    publish(cache := match(model, PROMPT), generate(model, cache, PROMPT, fused=False))
+    publish(cache := match(model, PROMPT), generate(model, cache, PROMPT))
     cache = match(model, PROMPT)
     assert cache.get_seq_length() == 64
-    generate(model, cache, PROMPT, fused=False)
+    generate(model, cache, PROMPT)
 
 
 def test_stores_that_differ_only_in_their_secrets_are_kept_apart():
@@ -153,10 +152,14 @@ def test_what_cannot_be_stored_says_so(tmp_path):
         (lambda: publish(plain, PROMPT), ValueError, "must come from match"),
         (lambda: publish(batch, PROMPT), ValueError, "holds 3 sequences"),
         (lambda: save(model, batch, tmp_path / "a"), ValueError, "holds 3 sequences"),
-        (lambda: match(tiny("lfm2"), PROMPT), ValueError, "also has .* states"),
+        (lambda: match(every_model.build("kolibri1_1"), PROMPT), ValueError, "also has .* states"),
         (lambda: match(model.config, PROMPT), TypeError, "Pass the model"),
         (lambda: publish(transformers.DynamicCache(), PROMPT), TypeError, "DynamicCache"),
-        (lambda: kvx.mlx_lm.match(tiny_mlx.tiny("lfm2"), [1]), ValueError, "also has .* states"),
+        (
+            lambda: kvx.mlx_lm.match(every_mlx_model.build("llama4"), [1]),
+            ValueError,
+            "also has .* states",
+        ),
         (lambda: kvx.mlx_lm.publish([], [1]), TypeError, "prompt cache from kvx.mlx_lm"),
     ]:
         with pytest.raises(error, match=message):

@@ -97,7 +97,7 @@ def test_a_subclass_without_source_keeps_kvx_attention():
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("gemma2", "kvx"), ("gemma4_text", "sdpa"), ("bloom", None), ("deepseek_v3", None)],
+    [("gemma2", "kvx"), ("gemma4_text", "sdpa"), ("bloom", None)],
 )
 def test_the_warning_recommends_only_what_would_fuse(name, advice):
     model = build(name, "eager")

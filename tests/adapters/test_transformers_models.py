@@ -12,7 +12,6 @@ from support.tiny_models import CONFIGS, assert_same_generation, prompt, tiny
 pytestmark = pytest.mark.filterwarnings("ignore:kvx copies")
 # docs/transformers.md has this as a table.
 FUSED_ONLY_WITH_KVX_ATTENTION = {"gemma2", "gpt_oss"}
-NEVER_FUSED = {"deepseek_v3"}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -25,7 +24,7 @@ def test_architectures(name, own_attention, way):
         tiny(name, attn_implementation="kvx") if own_attention else reference,
         Cache(reference.config, block_size=4, max_rollback=2),
         reference=reference,
-        fused=name not in NEVER_FUSED and (own_attention or not needs_own),
+        fused=own_attention or not needs_own,
         num_beams=3 if way == "beams" else 1,
         **prompt(padded=way == "padded"),
     )

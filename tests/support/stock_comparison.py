@@ -2,6 +2,7 @@
 
 import tempfile
 import traceback
+import warnings
 from pathlib import Path
 
 import kvx
@@ -45,8 +46,14 @@ def matched_cache(model, hit=SHARED_TOKENS):
     """A cache that holds the prompt's first block, which another request has published."""
     tokens = prompt()["input_ids"]
     first = kvx.transformers.match(model, tokens)
-    generate(model, prompt(), cache=first)
-    kvx.transformers.publish(first, tokens)
+    # A recurrent state serves only the length at which it is published.
+    has_states = first._batch.model_cache.layout.other_states
+    shared = tokens[:, :SHARED_TOKENS] if has_states else tokens
+    new_tokens = 1 if has_states else NEW_TOKENS
+    model.generate(
+        shared, attention_mask=torch.ones_like(shared), cache=first, max_new_tokens=new_tokens
+    )
+    kvx.transformers.publish(first, shared)
     cache = kvx.transformers.match(model, tokens)
     assert cache.get_seq_length() == hit
     return cache
@@ -79,6 +86,24 @@ def outcome(model, make_cache, inputs, expected, is_used=True, **options):
     assert_same_logits(logits, expected)
     assert (cache.stats().used_bytes > 0) == is_used, "The model went round the cache."
     return "equal"
+
+
+def pool_outcome(model, *cases):
+    """Returns "equal", "unshared" or "refused". Each case is inputs and their stock logits."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            pool = kvx.transformers.Pool(model)
+            for inputs, expected in cases[0], *cases:
+                assert_same_logits(generate(pool, inputs), expected)
+        except ValueError as error:
+            if is_refusal(error):
+                return "refused"
+            raise
+    if pool.stats().prefix_hit_tokens >= SHARED_TOKENS:
+        return "equal"
+    assert any("reuses nothing" in str(warning.message) for warning in caught)
+    return "unshared"
 
 
 def repeating_prompt():

@@ -20,6 +20,8 @@ files _host_adapter.py, _reader.py, _batch.py and _view.py. A rule for both host
     settings.py     the settings in its second part
     rope.py         the RoPE settings in a config
     prefixes.py     PrefixScope: what a request may match and publish
+    stops.py        the places in a prompt at which windows and recurrent states are kept
     snapshots.py    the options that a snapshot was saved with
     adapter.py      Adapter: model_id, match, publish, save and load
+    pool.py         SharedPool and Request: one memory for a model, and a prompt's way through it
 """

@@ -45,7 +45,7 @@ def match(model: Any, tokens: Any, *, salt: Salt = None, **options: Any) -> list
 
     Raises:
         TypeError: `model` is not an MLX model, or `tokens` is not one list of ids.
-        ValueError: The model has recurrent layers, or an option has a wrong value.
+        ValueError: The model has a state that kvx cannot keep, or an option has a wrong value.
     """
     return ADAPTER.match(model, tokens, salt, options)
 
@@ -82,7 +82,7 @@ def save(model: Any, cache: list[Any], path: Path, tokens: Any = None) -> None:
 
     Raises:
         TypeError: `cache` is not kvx's, or `model` is not an MLX model.
-        ValueError: The cache does not hold exactly one sequence, the model has recurrent layers,
+        ValueError: The cache does not hold exactly one sequence, kvx cannot keep the model's state,
             the ids are not those that it was fed, or another model made its keys.
         kvx.SnapshotError: The file cannot be written.
     """
@@ -103,6 +103,6 @@ def load(model: Any, path: Path, **options: Any) -> list[Any]:
     Raises:
         kvx.SnapshotError: The file is missing or damaged, or is for another model or format.
         TypeError: `model` is not an MLX model.
-        ValueError: The model has recurrent layers, or an option has a wrong value.
+        ValueError: The model has a state that kvx cannot keep, or an option has a wrong value.
     """
     return ADAPTER.load(model, path, options)

@@ -20,3 +20,8 @@ def can_continue(config: Any, held: int, length: int) -> bool:
         # Its cache has a window but its mask has none, so the first call sees more than later ones.
         return length <= (config.sliding_window or length)
     return True
+
+
+def can_continue_with_padding(config: Any) -> bool:
+    # GIT takes a filled cache to start with an image, and moves the mask by that image's length.
+    return bool(config.model_type != "git")

@@ -13,6 +13,7 @@ from transformers import GenerationConfig, GenerationMixin
 
 from .._adapter.fed_ids import Ids
 from .._adapter.stops import Span
+from ._continuing import can_continue_with_padding
 from ._inputs import further_inputs, token_marks
 from ._media import Item, UnknownMediaError, find_items, join_inputs
 
@@ -113,6 +114,8 @@ class GenerateCall:
             value = self.setting(name)
             if value is not None and value is not False:
                 return f"the call has {name}"
+        if self.model.__class__.generate is not GenerationMixin.generate:
+            return "the model has a generate of its own, which may feed it other ids"
         ids = keywords.get("inputs", keywords.get("input_ids"))
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or ids.numel() == 0:
             return "the call has no ids of [rows, tokens]"
@@ -129,6 +132,8 @@ class GenerateCall:
         self._takes_positions = _forward_takes(self.model.__class__, "position_ids")
         if any(self.paddings) and not self._takes_positions:
             return "the model takes no positions, so padding would move its tokens"
+        if any(self.paddings) and not can_continue_with_padding(self.model.config):
+            return "the model misplaces padding once its cache is filled"
         return self._read_prompts()
 
     def _attention_mask(self) -> torch.Tensor:

@@ -47,7 +47,7 @@ def match(model: Any, tokens: Any, *, salt: Salt = None, **options: Any) -> Cach
 
     Raises:
         TypeError: `model` is not a transformers model, or `tokens` is not one list of ids.
-        ValueError: An option has a wrong value, or the model has recurrent layers or an encoder,
+        ValueError: An option has a wrong value, or the model has a state that kvx cannot keep,
             is not causal, or has an adapter with virtual tokens or that tokens switch on.
     """
     return ADAPTER.match(model, tokens, salt, options)
@@ -85,8 +85,8 @@ def save(model: Any, cache: Cache, path: Path, tokens: Any = None) -> None:
 
     Raises:
         TypeError: `cache` is not kvx's, or `model` is not a transformers model.
-        ValueError: The cache does not hold exactly one sequence, the model has recurrent layers
-            or an encoder, the ids are not those that it was fed, or another model made its keys.
+        ValueError: The cache does not hold exactly one sequence, kvx cannot keep the model's
+            state, the ids are not those that it was fed, or another model made its keys.
         kvx.SnapshotError: The file cannot be written.
     """
     ADAPTER.save(model, cache, path, tokens)
@@ -106,6 +106,6 @@ def load(model: Any, path: Path, **options: Any) -> Cache:
     Raises:
         kvx.SnapshotError: The file is missing or damaged, or is for another model or format.
         TypeError: `model` is not a transformers model.
-        ValueError: The model has recurrent layers or an encoder, or an option has a wrong value.
+        ValueError: The model has a state that kvx cannot keep, or an option has a wrong value.
     """
     return ADAPTER.load(model, path, options)
