@@ -23,9 +23,11 @@ from ._core import (
 from ._frameworks import from_dlpack
 from ._paths import get_cmake_dir, get_include, get_plugin
 from ._queue import Queue
+from ._rope import Rope
 from ._sequence import Codes, Sequence
 from ._snapshot import Snapshot, inspect
 from ._sparse import Sparse
+from ._stores.contents import StoreEntry
 from ._stores.store import PrefixStore
 
 __version__ = _core.version
@@ -40,11 +42,13 @@ __all__ = [
     "DeviceError",
     "PrefixStore",
     "Queue",
+    "Rope",
     "Sequence",
     "Snapshot",
     "SnapshotError",
     "Sparse",
     "Stats",
+    "StoreEntry",
     "cuda",
     "devices",
     "from_dlpack",

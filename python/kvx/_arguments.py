@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from reprlib import repr as brief
 from typing import Any
 
@@ -51,6 +52,26 @@ def salt_bytes(operation: str, salt: Any) -> bytes:
     if isinstance(salt, bytes):
         return salt
     raise TypeError(f"{operation}: salt is {brief(salt)} but must be text or bytes.")
+
+
+def metadata_text(metadata: Any) -> dict[str, str]:
+    """The metadata of `save`."""
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"save: metadata is {brief(metadata)} but must be a dict of text.")
+    for entry in (metadata or {}).items():
+        if not all(isinstance(text, str) for text in entry):
+            raise TypeError(
+                f"save: metadata has the entry {brief(entry)}, but its keys and values must be "
+                "text. Convert them with str or json.dumps."
+            )
+        try:
+            "".join(entry).encode()
+        except UnicodeEncodeError:
+            raise ValueError(
+                f"save: metadata has the entry {brief(entry)}, which is not valid Unicode. "
+                "Convert it with json.dumps."
+            ) from None
+    return dict(metadata or {})
 
 
 def path_bytes(operation: str, name: str, path: Any) -> bytes:

@@ -11,6 +11,7 @@ from . import _core, _options, _sparse
 from ._arguments import Path, Salt, path_bytes, salt_bytes, token_ids
 from ._batch import Batch
 from ._core import Array
+from ._rope import Rope, native_shifts
 from ._sequence import Sequence, Shared
 from ._sparse import Sparse
 from ._stores.exchange import Exchange
@@ -86,8 +87,8 @@ class Buffers:
 class Cache:
     """Paged keys and values for any number of sequences of one model.
 
-    `kv_heads`, `head_dim`, `value_dim`, `window`, the formats and the scales also take a list with
-    one value for each layer.
+    `kv_heads`, `head_dim`, `value_dim`, `window`, `shift`, the formats and the scales also take a
+    list with one value for each layer.
 
     Args:
         layers: The number of layers that store keys and values.
@@ -104,6 +105,8 @@ class Cache:
             (4, 32) with kv4 or int4.
         window: A query sees only this many tokens, itself included. Older blocks are freed.
         sink_tokens: The first tokens, which a window never hides.
+        shift: The model's `Rope`, with which the sinks stand just before the window for ever. In a
+            list, None makes a layer's window show no sinks.
         max_rollback: How many tokens a sequence with a window can always take back.
         block_size: Tokens in a block, the unit of allocation and sharing: 16, or 32 with kv4,
             or 64 with sketches.
@@ -150,6 +153,7 @@ class Cache:
         exact_tokens: tuple[int, int] | None = None,
         window: int | List[int | None] | None = None,
         sink_tokens: int = 0,
+        shift: Rope | List[Rope | None] | None = None,
         max_rollback: int = _core.DEFAULT_MAX_ROLLBACK,
         block_size: int | None = None,
         device: str = _core.DEFAULT_DEVICE,
@@ -195,6 +199,7 @@ class Cache:
         values = encodings("value", value_dims, value_formats, value_scale)
         no_windows: list[int | None] = [None] * layers
         windows = _options.or_default("window", window, no_windows, _options.integer)
+        shifts = native_shifts(shift, windows)
 
         model_id = _options.model_id(model_id)
         if prefix_store is not None and not model_id:
@@ -209,7 +214,11 @@ class Cache:
         self._native = _core.Cache(
             layers=[
                 _core.LayerOptions(
-                    kv_heads=heads[i], keys=keys[i], values=values[i], window=windows[i]
+                    kv_heads=heads[i],
+                    keys=keys[i],
+                    values=values[i],
+                    window=windows[i],
+                    shift=shifts[i],
                 )
                 for i in range(layers)
             ],

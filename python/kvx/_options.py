@@ -10,6 +10,7 @@ import operator
 import os
 import re
 from collections.abc import Callable
+from datetime import timedelta
 from fractions import Fraction
 from reprlib import repr as brief
 from typing import Any, TypeVar
@@ -34,6 +35,12 @@ _SIZE = re.compile(
 _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _SIZE_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _MAX_SIZE_CHARACTERS = 63
+_DURATION = re.compile(r"(?P<number>\d{1,12}(?:\.\d{0,9})?|\.\d{1,9})\s*(?P<unit>[a-z]*)")
+_UNIT_NAMES = {1: "s sec second", 60: "m min minute", 3600: "h hr hour", 86400: "d day"}
+_UNIT_NAMES[7 * 86400] = "w week"
+_SECONDS = {name: seconds for seconds, names in _UNIT_NAMES.items() for name in names.split()}
+_SECONDS |= {f"{name}s": seconds for name, seconds in _SECONDS.items() if len(name) > 1} | {"": 1}
+_MAX_SECONDS = 100 * 365 * 86400
 
 
 def integer(name: str, value: Any, owner: str = "Cache") -> int:
@@ -62,6 +69,22 @@ def byte_count(name: str, value: Any, owner: str = "Cache") -> int:
             )
         value = int(Fraction(size["number"].replace("_", "")) * _SIZE_UNITS[size["unit"]])
     return integer(name, value, owner)
+
+
+def seconds(name: str, value: Any, owner: str) -> float:
+    """A duration from seconds, a timedelta, or text such as "30d" or "1.5 hours"."""
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(value, str):
+        found = _DURATION.fullmatch(value.strip().lower())
+        number = float(found["number"]) * _SECONDS.get(found["unit"], 0) if found else 0
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise TypeError(f"{owner}: {name} is {brief(value)} but must be seconds, or as in '30d'.")
+    if not 0 < number <= _MAX_SECONDS:
+        raise ValueError(
+            f"{owner}: {name} is {brief(value)} but must be a time above 0 and up to 100 years: "
+            "seconds, or as in '90min', '12h' or '30d'."
+        )
+    return float(number)
 
 
 def _valid_unicode(text: str) -> str:
@@ -163,9 +186,9 @@ def or_default(
     return [default if x is None else x for x, default in zip(given, defaults, strict=True)]
 
 
-def model_id(value: Any) -> str:
+def model_id(value: Any, owner: str = "Cache") -> str:
     if not isinstance(value, str | None):
-        raise TypeError(f"Cache: model_id is {brief(value)} but must be text.")
+        raise TypeError(f"{owner}: model_id is {brief(value)} but must be text.")
     return _valid_unicode(value or "")
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, overload
 
 import numpy as np
 import numpy.typing as npt
 
 from . import _core
-from ._arguments import Path, Salt, path_bytes, salt_bytes, token_ids
+from ._arguments import Path, Salt, metadata_text, path_bytes, salt_bytes, token_ids
 from ._core import Array
 from ._frameworks import attention_results, converter, float_type, from_dlpack
 from ._queue import Queue, native_queue
@@ -656,23 +657,31 @@ class Sequence:
 
     # Snapshots and prefixes.
 
-    def save(self, path: Path, tokens: Any = None) -> None:
+    def save(
+        self, path: Path, tokens: Any = None, *, metadata: Mapping[str, str] | None = None
+    ) -> None:
         """Write a snapshot for `Cache.load`. It replaces the file atomically and durably.
 
         Args:
             path: The file, which will be in the safetensors format.
             tokens: The id of every token, [len(seq)], for `kvx.inspect` to give back.
+            metadata: Text of your own, which `kvx.inspect` gives back among kvx's.
 
         Raises:
-            ValueError: `tokens` has another length, or the sequence is in mid-step.
+            TypeError: `metadata` holds something other than text.
+            ValueError: `tokens` has another length, `metadata` has a key of kvx's, or the sequence
+                is in mid-step.
             SnapshotError: The file cannot be written.
         """
-        self._save(path, tokens, None)
+        self._save(path, tokens, metadata, None)
 
-    def _save(self, path: Path, tokens: Any, model_id: str | None, state: bytes = b"") -> None:
+    def _save(
+        self, path: Path, tokens: Any, metadata: Any, model_id: str | None, state: bytes = b""
+    ) -> None:
         """`save` for the adapters, which know the model's id even if the cache does not."""
         ids = None if tokens is None else token_ids("save", tokens)
-        _core.save(self._native, path_bytes("save", "path", path), ids, model_id, state)
+        file = path_bytes("save", "path", path)
+        _core.save(self._native, file, ids, metadata_text(metadata), model_id, state)
 
     def publish(self, tokens: Any, *, salt: Salt = None) -> None:
         """Offer the first tokens to `Cache.match`, and to the cache's prefix store if it has one.

@@ -17,7 +17,7 @@ class Snapshot:
         model_id: Whose keys and values these are, if the cache was told.
         tokens: The token ids, if `save` was given them.
         file_bytes: The size of the file.
-        metadata: The version, the geometry and the formats.
+        metadata: The version, the geometry and the formats, and any that `save` was given.
     """
 
     length: int

@@ -17,7 +17,7 @@ namespace kvx::cuda {
   X(store_tokens) X(gather_tokens) X(move_slots) X(copy_tensor) X(decode) X(decode_wide)       \
   X(decode_tall) X(prefill) X(weigh_tokens) X(finish) X(merge_results) X(make_anchors)         \
   X(make_weights) X(score_blocks) X(pick_blocks) X(store_rows) X(copy_rows) X(accept_drafts)   \
-  X(describe_sequences) X(rotate_rows) X(read_all) X(move_centred)                             \
+  X(describe_sequences) X(rotate_rows) X(read_all) X(move_centred) X(turn_queries)             \
   X(decode_64) X(prefill_float16_64) X(prefill_bfloat16_64) X(prefill_converted_64)            \
   X(decode_128) X(prefill_float16_128) X(prefill_bfloat16_128) X(prefill_converted_128)        \
   X(decode_256) X(prefill_float16_256) X(prefill_bfloat16_256) X(prefill_converted_256)

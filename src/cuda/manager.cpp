@@ -4,6 +4,7 @@
 
 #include "base/host_tensor.h"
 #include "base/message.h"
+#include "cuda/query_rows.h"
 #include "cuda/spilled.h"
 #include "cuda/summaries.h"
 #include "cuda/transfer.h"
@@ -209,6 +210,14 @@ void CudaKVCacheManager::launch_attention(Work& work, JobPair jobs) {
   }
   schedule_.make(gpu_, jobs);
   schedule_.run(work, uploads_, arguments);
+}
+
+void CudaKVCacheManager::turn(const TurnJob& job) {
+  in_order([&](Work& work) { launch_turn(work, job); });
+}
+
+void CudaKVCacheManager::merge(const MergeJob& job) {
+  in_order([&](Work& work) { launch_merge(work, job); });
 }
 
 void CudaKVCacheManager::summarize(const SummarizeJob& job) {

@@ -43,6 +43,8 @@ class CudaKVCacheManager final : public KVCacheManager {
   void attend(const AttendJob& job) override;
   bool attend_with_copies(const AttendJob& job, KVCacheManager& owner,
                           const AttendJob& over_copies) override;
+  void turn(const TurnJob& job) override;
+  void merge(const MergeJob& job) override;
   void summarize(const SummarizeJob& job) override;
   void select(const SelectJob& job) override;
   void add_importance(const ImportanceJob& job) override;

@@ -9,6 +9,7 @@
 #include "base/message.h"
 #include "cuda/attention.h"
 #include "cuda/pool_rows.h"
+#include "cuda/query_rows.h"
 #include "cuda/transfer.h"
 
 namespace kvx::cuda {
@@ -221,21 +222,7 @@ void CudaOperations::attend(const AttendJob& job, const DeviceTables* tables) {
 
 void CudaOperations::merge(const MergeJob& job) {
   Work work = begin();
-  std::vector<TensorArgument> parts;
-  for (size_t i = 0; i < job.outs.size(); ++i) {
-    parts.push_back(work.input(job.outs[i]));
-    parts.push_back(work.input(job.lses[i]));
-  }
-  const auto [batch, tokens, heads, dim] = job.out.sizes;
-  const MergeArguments arguments{.parts = work.upload<TensorArgument>(parts),
-                                 .out = work.output(job.out),
-                                 .lse = work.output(job.lse),
-                                 .rows = batch * tokens * heads,
-                                 .tokens = tokens,
-                                 .heads = heads,
-                                 .count = static_cast<int32_t>(job.outs.size()),
-                                 .dim = job.dim};
-  work.launch_rows(work.gpu.kernels.merge_results, arguments, arguments.rows, job.dim);
+  launch_merge(work, job);
 }
 
 void CudaOperations::rotate(const Tensor& row_major) {

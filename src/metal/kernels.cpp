@@ -93,6 +93,8 @@ void* copy_rows_kernel() { return pipeline(kOpsSource, {"copy_rows"}); }
 
 void* merge_kernel() { return pipeline(kOpsSource, {"merge_part"}); }
 
+void* turn_kernel() { return pipeline(kOpsSource, {"turn_queries"}); }
+
 AttentionKernels attention_kernels(const AttendJob& job, const AttendJob* over_copies, int rows) {
   const StoredRows& keys = job.keys;
   const StoredRows& values = job.values;

@@ -19,6 +19,7 @@ void* centred_move_kernel(const StoredRows& stored);
 void* transfer_kernel(const StoredRows& stored, Direction direction, bool raw);
 void* copy_rows_kernel();
 void* merge_kernel();
+void* turn_kernel();
 
 struct AttentionKernels {
   void* attend;

@@ -4,6 +4,7 @@
 
 #include "base/scope_exit.h"
 #include "metal/memory.h"
+#include "metal/query_rows.h"
 
 namespace kvx::metal {
 namespace {
@@ -228,10 +229,18 @@ void MetalKVCacheManager::compile(const AttendJob& job, const LayerPlanes* copie
   }
   compile_attention({job, copies ? &over_copies : nullptr});
   copy_planes_kernel();
+  if (job.rule.sinks != SinkPart::kNone) {
+    turn_kernel();
+    merge_kernel();
+  }
   for (const StoredRows& rows : {job.keys, job.values, over_copies.keys, over_copies.values}) {
     transfer_kernel(rows, Direction::kStore, false);
     transfer_kernel(rows, Direction::kGather, false);
   }
+}
+
+void MetalKVCacheManager::prepare(const AttendJob& job) {
+  stream_->record_call([&] { attention_.prepare({job}); });
 }
 
 void MetalKVCacheManager::run_attention(JobParts jobs) {
@@ -245,6 +254,14 @@ bool MetalKVCacheManager::attend_with_copies(const AttendJob& job, KVCacheManage
   stream_->record_call([&] { attention_.prepare({job, &over_copies}); });
   run_attention({job, &over_copies});
   return true;
+}
+
+void MetalKVCacheManager::turn(const TurnJob& job) {
+  stream_->record_call([&] { record_turn(*stream_, job); });
+}
+
+void MetalKVCacheManager::merge(const MergeJob& job) {
+  stream_->record_call([&] { record_merge(*stream_, job); });
 }
 
 void MetalKVCacheManager::summarize(const SummarizeJob& job) {

@@ -44,10 +44,12 @@ class MetalKVCacheManager final : public KVCacheManager {
   void move(std::span<const int> layers, std::span<const SlotMove> moves) noexcept override;
   void move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept override;
   void compile(const AttendJob& job, const LayerPlanes* copies) override;
-  void prepare(const AttendJob& job) override { attention_.prepare({job}); }
+  void prepare(const AttendJob& job) override;
   void attend(const AttendJob& job) override { run_attention({job}); }
   bool attend_with_copies(const AttendJob& job, KVCacheManager&,
                           const AttendJob& over_copies) override;
+  void turn(const TurnJob& job) override;
+  void merge(const MergeJob& job) override;
   // The CPU works on anchors and importance, as the next launch needs the chosen blocks.
   void summarize(const SummarizeJob& job) override;
   void select(const SelectJob& job) override;

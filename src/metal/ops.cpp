@@ -11,6 +11,7 @@
 #include "formats/table.h"
 #include "metal/attention.h"
 #include "metal/memory.h"
+#include "metal/query_rows.h"
 #include "metal/transfer.h"
 
 namespace kvx::metal {
@@ -229,34 +230,8 @@ void MetalOperations::attend(const AttendJob& job, const DeviceTables* tables) {
 }
 
 void MetalOperations::merge(const MergeJob& job) {
-  const auto [batch, tokens, heads, dim] = job.out.sizes;
-  const int64_t rows = batch * tokens * heads;
-  if (rows == 0) return;
-  run([&](Stream& stream) {
-    Staging& staging = stream.staging();
-    const Binding states{reusable_buffer(rows * (job.dim + 2 * kSimdWidth) * sizeof(float))};
-    for (size_t i = 0; i < job.outs.size(); ++i) {
-      const bool is_last = i + 1 == job.outs.size();
-      const Operand part_out = staging.input(job.outs[i]);
-      const Operand part_lse = staging.input(job.lses[i]);
-      const Operand out = staging.output(is_last ? job.out : TensorRows{});
-      const Operand lse = staging.output(is_last ? job.lse : TensorRows{});
-      const MergeArguments arguments{.part_out = part_out.argument,
-                                     .part_lse = part_lse.argument,
-                                     .out = out.argument,
-                                     .lse = lse.argument,
-                                     .tokens = tokens,
-                                     .heads = heads,
-                                     .dim = job.dim,
-                                     .is_first = i == 0};
-      stream.record({.pipeline = merge_kernel(),
-                     .arguments = bytes_of(arguments),
-                     .buffers = {states.written(), part_out.binding, part_lse.binding, out.binding,
-                                 lse.binding},
-                     .threadgroups = {rows, 1, 1},
-                     .threads = kSimdWidth});
-    }
-  });
+  if (as_tensor(job.out).size() == 0) return;
+  run([&](Stream& stream) { record_merge(stream, job); });
 }
 
 // The rotation is its own inverse. So this reads the rows as if they had been stored rotated, as

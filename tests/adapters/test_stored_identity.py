@@ -16,6 +16,7 @@ import transformers
 from mlx.utils import tree_map
 from mlx_lm.tuner.lora import LoRALinear
 from support import tiny_mlx, tiny_models
+from support.stores import turn_into_format_1
 
 TOKENS = list(range(2, 72))
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
@@ -109,6 +110,7 @@ def test_the_names_of_published_chunks(host, salt, format, expected, tmp_path):
     cache = adapter.match(model, TOKENS, model_id=former_id(adapter, model), **options)
     model(ids, cache=cache)
     adapter.publish(cache, TOKENS)
+    turn_into_format_1(tmp_path, former_id(adapter, model))
     names = sorted(path.name for path in tmp_path.glob("kvx-chunks-1/*/*"))
     assert names
     assert hashlib.sha256(" ".join(names).encode()).hexdigest()[:32] == expected
@@ -125,6 +127,7 @@ def test_chunks_under_the_former_id_hit_and_none_are_added(host, gives_id, tmp_p
         held = cache.get_seq_length() if host == "transformers" else cache[0].offset
         model(ids[:, held:length], cache=cache)
         adapter.publish(cache, TOKENS[:length])
+        turn_into_format_1(tmp_path, old)
         return held
 
     model, _ = llama_and_ids(host)

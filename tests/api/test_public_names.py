@@ -41,10 +41,13 @@ def c_names(headers=("kvx.h",)):
     yield from re.findall(r"(?<=typedef )struct kvx_\w+ \{.*?\}|enum \{.*?\}", header)
 
 
-def command_names():
-    for name, command in build_parser()._subparsers._group_actions[0].choices.items():
-        for action in command._actions[1:]:
-            yield f"kvx {name} {' '.join(action.option_strings) or action.dest}"
+def command_names(name="kvx", parser=None):
+    for action in (parser or build_parser())._actions[1:]:
+        if isinstance(action.choices, dict):
+            for own, command in action.choices.items():
+                yield from command_names(f"{name} {own}", command)
+        elif parser is not None:
+            yield f"{name} {' '.join(action.option_strings) or action.dest}"
 
 
 def test_the_public_surface_is_the_listed_one():

@@ -322,3 +322,21 @@ def test_the_golden_files_of_kv4_hold_what_they_held(tmp_path, path):
         model.assert_close(model.stored(cache, loaded, layer), values, 1e-5)
     loaded.save(path, golden_kv4.TOKENS)
     assert path.read_bytes() == (folder / "snapshot.safetensors").read_bytes()
+
+
+def test_a_snapshot_takes_the_callers_metadata(path):
+    cache, seq = filled(5)
+    metadata = {"user": "Zoë", 'a"\\\n': "\0\r\n{}", "": "", "format": "x" * 100_000}
+    seq.save(path, metadata=metadata)
+    assert metadata.items() <= kvx.inspect(path).metadata.items() and len(cache.load(path)) == 5
+    own_keys = [*kvx.inspect(path).metadata.keys() - metadata, "shift", "checksums", "kvx_later"]
+    for bad, error, message in [
+        *(({key: "1"}, ValueError, "is kvx's own") for key in own_keys),
+        ({"turn": 1}, TypeError, "must be text"),
+        ([("a", "b")], TypeError, "must be a dict"),
+        ({"a": "\ud800"}, ValueError, "not valid Unicode"),
+        ({"a": "x" * (16 << 20)}, kvx.SnapshotError, "Use less metadata"),
+    ]:
+        with pytest.raises(error, match=message):
+            seq.save(path, metadata=bad)
+    assert kvx.inspect(path).metadata["user"] == "Zoë"

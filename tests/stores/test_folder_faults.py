@@ -69,7 +69,7 @@ def test_a_real_disk_keeps_a_tenth_free(tmp_path):
         assert 700 < round_trip(store, [77] * 1500) < 1200
         assert shutil.disk_usage(disk).free >= tenth
 
-        shutil.rmtree(disk / "kvx-chunks-1")
+        shutil.rmtree(disk / "kvx-chunks-2")
         (disk / "other").write_bytes(bytes(950 << 10))
         assert_is_unusable(store, "No space left")
         (disk / "other").unlink()
@@ -85,7 +85,7 @@ def test_a_real_disk_without_inodes_or_rights(tmp_path):
             assert round_trip(disk, [name] * 100) == 96
         assert hit(disk, [0] * 100) == 0
 
-        shutil.rmtree(disk / "kvx-chunks-1")
+        shutil.rmtree(disk / "kvx-chunks-2")
         publish(disk)
         chunk_files(disk)[0].chmod(0)
         with one_warning("Permission denied"):
@@ -144,7 +144,7 @@ def test_a_quota_evicts_the_oldest(code, tmp_path, monkeypatch):
     assert chunk_files(tmp_path) == []
 
 
-@pytest.mark.parametrize("name", ["store", "store/kvx-chunks-1"])
+@pytest.mark.parametrize("name", ["store", "store/kvx-chunks-2"])
 def test_a_file_in_place_of_a_folder_is_a_miss_until_it_goes(name, tmp_path):
     store, file = kvx.PrefixStore(tmp_path / "store"), tmp_path / name
     for _ in range(2):
@@ -179,7 +179,7 @@ def test_a_folder_that_was_deleted_is_made_again(tmp_path):
 @pytest.mark.parametrize("text", [b"", b"000", b"-5\n", b"\xff" * 999, b"9" * 20 + b"\n"], ids=len)
 def test_a_damaged_ledger_is_counted_again(text, tmp_path):
     publish(tmp_path)
-    ledger = tmp_path / "kvx-chunks-1" / "size"
+    ledger = tmp_path / "kvx-chunks-2" / "size"
     ledger.write_bytes(text)
     assert (round_trip(tmp_path, [1] * 17), hit(tmp_path)) == (16, 96)
     assert int(ledger.read_bytes()[:20]) == 7 * CHUNK_BYTES
@@ -187,7 +187,7 @@ def test_a_damaged_ledger_is_counted_again(text, tmp_path):
 
 def test_a_ledger_that_cannot_be_opened_stops_only_writes(tmp_path):
     publish(tmp_path)
-    ledger = tmp_path / "kvx-chunks-1" / "size"
+    ledger = tmp_path / "kvx-chunks-2" / "size"
     ledger.unlink()
     ledger.mkdir()
     assert_is_unusable(kvx.PrefixStore(tmp_path), "Is a directory")
@@ -197,7 +197,7 @@ def test_a_ledger_that_cannot_be_opened_stops_only_writes(tmp_path):
 def test_eviction_passes_over_what_it_cannot_remove(tmp_path):
     store = kvx.PrefixStore(tmp_path, size_limit=8 * CHUNK_BYTES)
     for name in "0" * 64, f"{'0' * 64}.{'0' * 16}.tmp":
-        (tmp_path / "kvx-chunks-1" / "00" / name).mkdir(parents=True)
+        (tmp_path / "kvx-chunks-2" / "00" / name).mkdir(parents=True)
     assert [round_trip(store, [name] * 100) for name in range(3)] == [96] * 3
     assert hit(store, [0] * 100) == 0
 
@@ -205,7 +205,7 @@ def test_eviction_passes_over_what_it_cannot_remove(tmp_path):
 def test_a_writer_that_hangs_does_not_stop_hits(tmp_path):
     publish(tmp_path)
     store = kvx.PrefixStore(tmp_path, timeout=1)
-    with open(tmp_path / "kvx-chunks-1" / "size") as ledger, one_warning("no answer within 1 s"):
+    with open(tmp_path / "kvx-chunks-2" / "size") as ledger, one_warning("no answer within 1 s"):
         fcntl.flock(ledger, fcntl.LOCK_EX)
         for name in range(3):
             assert (round_trip(store, [name] * 40), hit(store)) == (0, 96)
@@ -238,7 +238,7 @@ def test_a_slow_mount_may_take_longer_than_the_timeout_in_all(tmp_path, monkeypa
     publish(kvx.PrefixStore(tmp_path, timeout=1), tokens)
     assert len(chunk_files(tmp_path)) == 60
 
-    (tmp_path / "kvx-chunks-1" / "size").unlink()
+    (tmp_path / "kvx-chunks-2" / "size").unlink()
     monkeypatch.setattr(folder, "_stored_file", slowly(folder._stored_file))
     assert round_trip(kvx.PrefixStore(tmp_path, timeout=1)) == 96
 

@@ -103,10 +103,10 @@ def test_so_may_an_async_one_with_one_connection():
     publish(kvx.PrefixStore(async_url(0.004), timeout=1), [0] * 4096)
 
 
-def test_a_miss_costs_one_read(remote):
+def test_a_miss_costs_one_read_in_each_format(remote):
     reads = []
     remote.before = lambda connection, call, path: call == "read" and reads.append(path)
-    assert hit(remote.url) == 0 and len(reads) == 1
+    assert hit(remote.url) == 0 and len(reads) == 2
 
 
 def test_threads_never_share_a_connection(remote):

@@ -112,7 +112,7 @@ def test_a_damaged_chunk_is_a_miss_and_is_replaced(damage, tmp_path):
     assert len(matched) == 48 and len(caught) == 1 and caught[0].filename == __file__
     assert_is_prefix(matched, TOKENS)
     publish(tmp_path)
-    assert path.read_bytes() == whole
+    assert path.read_bytes()[16:] == whole[16:]  # The time of writing comes before.
 
 
 def test_a_folder_keeps_to_its_limit_and_to_its_own_files(tmp_path):
@@ -121,7 +121,9 @@ def test_a_folder_keeps_to_its_limit_and_to_its_own_files(tmp_path):
     publish(store, prompts[0])
     publish(store, prompts[1])
     (notes := chunk_files(tmp_path)[0].parent / "notes.txt").write_text("mine")
-    (abandoned := notes.parent / f"{'0' * 64}.{'0' * 16}.tmp").write_text("half")
+    (abandoned := notes.parent / f"{'0' * 64}-{'0' * 32}-{'0' * 32}.{'0' * 16}.tmp").write_text(
+        "half"
+    )
     make(store).match(prompts[0])
     publish(store, prompts[2])
     assert [len(make(store).match(prompt)) for prompt in prompts] == [64, 16, 64]

@@ -66,6 +66,31 @@ def valkey(program, folder, *settings):
     return Server([*command, "--requirepass", PASSWORD], folder, url, {}, valkey.from_url(url).ping)
 
 
+@contextlib.contextmanager
+def valkey_cluster(program, folder, *settings):
+    """Starts three shards, and yields them once each knows that all slots are served."""
+    import valkey as client
+
+    with contextlib.ExitStack() as stack:
+        shards, admins = [], []
+        for index in range(3):
+            (own := folder / str(index)).mkdir()
+            (bus,) = free_ports(1)
+            cluster = "--cluster-enabled", "yes", "--cluster-port", str(bus)
+            shards.append(stack.enter_context(valkey(program, own, *cluster, *settings)))
+            admins.append(stack.enter_context(client.from_url(shards[-1].url)))
+            slots = 16384 * index // 3, 16384 * (index + 1) // 3 - 1
+            admins[-1].execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+            port = admins[-1].connection_pool.connection_kwargs["port"]
+            for earlier in admins[:-1]:
+                earlier.execute_command("CLUSTER", "MEET", "127.0.0.1", port, bus)
+        deadline = time.monotonic() + 120
+        while not all(b"state:ok" in admin.execute_command("CLUSTER", "INFO") for admin in admins):
+            assert time.monotonic() < deadline, "the shards did not join"
+            time.sleep(0.05)
+        yield shards
+
+
 def s3(program, folder):
     """Starts SeaweedFS as an S3 server with one bucket. The key "reader" may not write."""
     import s3fs

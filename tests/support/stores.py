@@ -7,6 +7,7 @@ import traceback
 import warnings
 
 import kvx
+from kvx._stores.envelope import Envelope
 
 from support.caches import compute
 from support.model import contents
@@ -14,16 +15,17 @@ from support.paths import ROOT
 from support.programs import run_python
 
 TOKENS = list(range(1000, 1100))
-CHUNK_BYTES = 48 + 16 * 2 * 256
+HEADER_BYTES = 48  # with the model id "m"
+CHUNK_BYTES = HEADER_BYTES + 48 + 16 * 2 * 256
 
 
 def make(store, **options):
     return kvx.Cache(2, 2, 32, **{"model_id": "m", "prefix_store": store, **options})
 
 
-def publish(store, tokens=TOKENS, **options):
+def publish(store, tokens=TOKENS, salt=None, **options):
     seq = compute(make(store, **options), tokens)
-    seq.publish(tokens)
+    seq.publish(tokens, salt=salt)
     return seq
 
 
@@ -47,9 +49,24 @@ def assert_is_prefix(matched, tokens):
     assert contents(matched, 2) == contents(compute(make(None), tokens[: len(matched)]), 2)
 
 
-def hit(store, tokens=TOKENS):
+def as_format_1(name, data):
+    """Returns the name and the bytes that kvx 0.1.0 gave a chunk."""
+    return name[:64], data[data.index(b"kvxchnk1") :]
+
+
+def turn_into_format_1(folder, model_id):
+    """Makes one model's chunks in a folder what kvx 0.1.0 wrote."""
+    for path in folder.glob("kvx-chunks-2/*/*"):
+        if (header := Envelope.read(path.read_bytes())) and header.model_id == model_id:
+            name, data = as_format_1(path.name, path.read_bytes())
+            (parent := folder / "kvx-chunks-1" / name[:2]).mkdir(parents=True, exist_ok=True)
+            (parent / name).write_bytes(data)
+            path.unlink()
+
+
+def hit(store, tokens=TOKENS, salt=None, **options):
     """Returns how many tokens a new cache gets from the store, having checked their values."""
-    matched = make(store).match(tokens)
+    matched = make(store, **options).match(tokens, salt=salt)
     assert_is_prefix(matched, tokens)
     return len(matched)
 

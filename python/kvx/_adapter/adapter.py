@@ -10,10 +10,12 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from .. import _options
 from .._arguments import Path, Salt, salt_bytes, token_ids
 from .._core import SnapshotError
 from .._sequence import Sequence
 from .._snapshot import inspect
+from . import shift
 from .batch import ModelBatch
 from .host import Host
 from .layout import check_states_can_be_kept
@@ -23,7 +25,7 @@ from .origin import Origin
 from .prefixes import PrefixScope
 from .reader import ModelReader
 from .sharing import CacheT, LayoutT, SharedCaches
-from .snapshots import with_saved_formats
+from .snapshots import with_saved_options
 from .stops import choose_stops, pack_stop
 
 HostCacheT = TypeVar("HostCacheT")  # the object that a user passes to the host as its cache
@@ -95,6 +97,10 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
     def restore_states(self, model: Any, cache: HostCacheT, states: bytes) -> None:
         """Give those, or none, to a cache from `wrap`. Another host's raise ValueError."""
 
+    @abstractmethod
+    def probe_keys(self, operation: str, model: Any, layout: LayoutT) -> list[shift.Keys]:
+        """Each layer's keys for one token, run alone at each of `shift.PROBED_POSITIONS`."""
+
     def why_not_resumable(self, model: Any) -> str | None:
         """Why the model cannot go on from its recurrent states, as a clause."""
         return None
@@ -120,6 +126,16 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
         if options.get("model_id"):
             return maker
         return replace(maker, derived_id=self.model_id(model))
+
+    def with_ropes(self, operation: str, model: Any, layout: LayoutT, options: Options) -> Options:
+        """The options, with the model's own ropes in place of `shift=True`."""
+        given = options.get("shift")
+        if isinstance(given, list) or not _options.optional_flag("shift", given):
+            return options
+        shift.check_request(operation, layout, options)
+        shift.check_settings(operation, self.reader.settings(model))
+        keys = self.probe_keys(operation, model, layout)
+        return options | {"shift": shift.find_ropes(operation, layout, keys)}
 
     def check_reusable(self, operation: str, model: Any, layout: LayoutT) -> None:
         """Raise ValueError if no snapshot or prefix can stand for the model's state."""
@@ -164,6 +180,7 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
         layout = self._reusable_layout("match", model)
         self.check_shareable(model)
         self.check_store_suits("match", layout, options)
+        options = self.with_ropes("match", model, layout, options)
         scope = PrefixScope.for_prompt(self.reader.settings(model), tokens, salt)
         maker = self.maker(model, options)
         model_cache = self.shared_caches.for_prefixes(model, layout, options, maker.derived_id)
@@ -216,7 +233,7 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
             origin.prompt_end._publish(prompt, scope.salt, [*ends, len(prompt)], b"")
             batch.release_prompt_ends()
 
-    def save(self, model: Any, cache: Any, path: Path, tokens: Any) -> None:
+    def save(self, model: Any, cache: Any, path: Path, tokens: Any, metadata: Any) -> None:
         """Write a snapshot of a cache with one sequence."""
         batch = self.unwrap("save", cache)
         if batch.model_cache.layout.other_states:
@@ -230,12 +247,12 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
         if tokens is not None:
             ids = _stored_ids("save", sequence, tokens)
             origin.check_ids("save", ids, len(sequence))
-        sequence._save(path, ids, derived_id, self.dump_states(cache, 0))
+        sequence._save(path, ids, metadata, derived_id, self.dump_states(cache, 0))
 
     def load(self, model: Any, path: Path, options: Options) -> HostCacheT:
         """A host's cache that holds a snapshot's tokens."""
         layout = self._reusable_layout("load", model)
-        options = with_saved_formats(path, options)
+        options = self.with_ropes("load", model, layout, with_saved_options(path, layout, options))
         maker = self.maker(model, options)
         options = options | {"model_id": maker.derived_id or options["model_id"]}
         return self.load_in(model, self.cache_for_request(model, layout, options), path, maker)

@@ -47,6 +47,7 @@ class ModelBatch(ABC):
         self.has_checkpoint = False
         self.edit_count = 0
         self.dense_fallbacks = 0
+        self._has_warned_of_sinks = False
         self._set_sequences(sequences)
 
     @property
@@ -148,8 +149,29 @@ class ModelBatch(ABC):
         if layer == 0:
             if self.was_interrupted():
                 raise self._interrupted_error()
+            if self.model_cache.options.get("sink_tokens"):
+                self._follow_positions(rows, new=k.shape[2])
             if not self.is_pooled:
                 self._record_pass(rows, new=k.shape[2])
+
+    def _follow_positions(self, rows: int, new: int) -> None:
+        """Look where the model puts its new tokens, which matters to sinks."""
+        self._warn_of_far_sinks(max(self.lengths(0), default=0) + new - 1)
+
+    def _warn_of_far_sinks(self, distance: int) -> None:
+        horizon = self.model_cache.sink_horizon
+        if horizon is None or distance < horizon or self._has_warned_of_sinks:
+            return
+        self._has_warned_of_sinks = True
+        message = (
+            f"The sink tokens are now further away than the {horizon:,} positions that the model "
+            "was trained for, which ruins its answers. Give shift=True with window and sink_tokens."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def shown_past(self, layer: int) -> int:
+        """The columns for earlier tokens that the model gets from one layer."""
+        return self.model_cache.layout.layers[layer].visible_past(self.columns(layer))
 
     def _record_pass(self, rows: int, new: int) -> None:
         starts = self.lengths(0)

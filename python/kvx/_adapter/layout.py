@@ -41,6 +41,8 @@ class ModelLayout:
     """The default device."""
     other_states: frozenset[str]
     """The names of the states that stay with the host, such as recurrent layers."""
+    context_length: int | None = None
+    """The positions that the model was trained for."""
 
 
 def refuse_model_without_attention(

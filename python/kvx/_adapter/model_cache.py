@@ -5,9 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
-
-from .. import _core
+from .. import _core, _options
 from .._cache import Cache
 from .._sparse import is_sketch
 from .host import Host
@@ -23,6 +21,9 @@ class ModelCache:
         cache: The `kvx.Cache`.
         options: The user's options, without the defaults that the layout gives.
         adds_window: Whether the user gave a window. The model and its masks know nothing of it.
+        is_shifted: Whether the sinks stand just before that window. `options` then has the ropes.
+        sink_horizon: The position from which unshifted sinks are further away than the model was
+            trained for, or None.
         longest_window: Of the model's windows or the user's, or 0 if there is none.
         is_sparse: Whether a single query attends to only some tokens.
         has_exact_tokens: Whether a query sees the last tokens before it unquantized.
@@ -38,10 +39,12 @@ class ModelCache:
         self.layout = layout
         self.options = options
         self.adds_window = options.get("window") is not None
-        self._check_windows()
+        self.is_shifted = options.get("shift") not in (None, False)
+        self._windows = self._layer_windows()
         self.cache = self._make_cache()
-        windows: Any = options["window"] if self.adds_window else [x.window for x in layout.layers]
-        self.longest_window = max(int(x or 0) for x in np.atleast_1d(windows))
+        self.longest_window = max(window or 0 for window in self._windows)
+        has_fixed_sinks = options.get("sink_tokens") and not self.is_shifted
+        self.sink_horizon = layout.context_length if has_fixed_sinks else None
         self.first_contents: dict[bytes, bytes] = {}
 
         exact_first, exact_last = _core.exact_tokens(self.cache._native)
@@ -88,13 +91,27 @@ class ModelCache:
         """Whether a GPU's failure has made the cache useless for all its requests."""
         return _core.has_lost_tokens(self.cache._native)
 
-    def _check_windows(self) -> None:
-        model_has_windows = any(spec.window for spec in self.layout.layers)
-        if model_has_windows and (self.adds_window or self.options.get("sink_tokens")):
+    def shown_past(self, layer: int, length: int) -> int:
+        """How many of `length` stored tokens a model's mask needs to cover, beside new tokens."""
+        window = self._windows[layer]
+        if self.is_shifted and window:
+            return min(length, window - 1)
+        return self.layout.layers[layer].visible_past(length)
+
+    def _layer_windows(self) -> list[int | None]:
+        own = [spec.window for spec in self.layout.layers]
+        if (
+            any(own)
+            and not self.is_shifted
+            and (self.adds_window or self.options.get("sink_tokens"))
+        ):
             raise ValueError(
                 f"{self.host.constructor_name}: this model has sliding windows of its own, and kvx "
-                "follows them. Leave out window and sink_tokens."
+                "follows them. Leave out window and sink_tokens, or pass shift=True, with which "
+                "they are for its other layers."
             )
+        given = _options.or_default("window", self.options.get("window"), own, _options.integer)
+        return [window or other for window, other in zip(own, given, strict=True)]
 
     def _make_cache(self) -> Cache:
         layers = self.layout.layers
@@ -102,9 +119,8 @@ class ModelCache:
             "format": self.layout.dtype,
             "device": self.layout.device,
             "value_dim": [spec.value_dim for spec in layers],
-            "window": [spec.window for spec in layers],
         }
-        options = dict(self.options)
+        options: Options = self.options | {"window": self._windows}
         for name, default in defaults.items():
             if options.get(name) is None:
                 options[name] = default

@@ -19,6 +19,7 @@ from .model_cache import Options
 from .prefixes import PrefixScope
 from .rope import rescaling_length
 from .sharing import CacheT, LayoutT
+from .shift import UnshiftableError
 from .stops import Span, choose_stops, pack_stop
 
 _FLOAT_FORMATS = {"float32", "float16", "bfloat16"}
@@ -51,8 +52,9 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
         adapter, options = self.adapter, self._options
         layout = adapter.layout("Pool", self.model)
         adapter.check_store_suits("Pool", layout, options)
-        if former is None:
-            adapter.make_cache(layout, {"model_id": "unknown"} | options)  # to check the options
+        shift = self._shift(layout)
+        if former is None:  # This checks the options.
+            adapter.make_cache(layout, {"model_id": "unknown"} | options | shift)
         maker = adapter.maker(self.model, options)
         has_changed = former is not None and not _is_same_model(former.maker, maker)
         if has_changed and maker.derived_id is None and options.get("prefix_store") is not None:
@@ -66,7 +68,7 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
         model_cache = former and former.model_cache
         if has_changed or not model_cache or model_cache.layout != layout or _is_lost(model_cache):
             model_id = maker.derived_id or options["model_id"]
-            model_cache = self._make_cache(layout, options | {"model_id": model_id})
+            model_cache = self._make_cache(layout, options | shift | {"model_id": model_id})
         reason = (
             why_states_are_lost(adapter.host, layout.other_states)
             or adapter.why_not_resumable(self.model)
@@ -74,6 +76,19 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
         )
         limit = rescaling_length(adapter.reader.settings(self.model))
         return Memory(model_cache, maker, limit, reason)
+
+    def _shift(self, layout: LayoutT) -> Options:
+        """That option for the model as it is now. By default, sinks shift if they can."""
+        options = self._options
+        has_sinks = options.get("window") is not None and bool(options.get("sink_tokens"))
+        is_default = options.get("shift") is None
+        asked = options | {"shift": has_sinks} if is_default else options
+        try:
+            return {"shift": self.adapter.with_ropes("Pool", self.model, layout, asked)["shift"]}
+        except UnshiftableError:
+            if is_default:
+                return {}
+            raise
 
     def _make_cache(self, layout: LayoutT, options: Options) -> CacheT:
         model_cache = self.adapter.make_cache(layout, options)

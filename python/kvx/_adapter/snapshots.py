@@ -5,6 +5,7 @@ from __future__ import annotations
 from .. import _core
 from .._arguments import Path
 from .._snapshot import inspect
+from .layout import ModelLayout
 from .model_cache import Options
 
 _SIDE_FORMATS = ("key_format", "value_format")
@@ -40,11 +41,10 @@ def _saved_exact_tokens(metadata: dict[str, str]) -> tuple[int, int] | None:
     return None
 
 
-def with_saved_formats(path: Path, options: Options) -> Options:
+def _with_saved_formats(metadata: dict[str, str], options: Options) -> Options:
     """The options with the snapshot's formats and exact tokens, unless they name a format."""
     if any(options.get(name) for name in ("format", *_SIDE_FORMATS)):
         return options
-    metadata = inspect(path, verify=False).metadata
     completed = dict(options)
     for name in _SIDE_FORMATS:
         completed[name] = _parse_formats(metadata.get(name))
@@ -55,4 +55,28 @@ def with_saved_formats(path: Path, options: Options) -> Options:
     cohort_tokens = metadata.get("cohort_tokens")
     if cohort_tokens not in (None, str(_core.default_block_size("kv4"))):
         completed.setdefault("block_size", _parse_count(cohort_tokens))
+    return completed
+
+
+def _saved_window(metadata: dict[str, str], layout: ModelLayout) -> Options:
+    """The window that a user has added to the model, if any, with its sinks."""
+    saved = [_parse_count(text) or None for text in metadata.get("window", "").split(",")]
+    own = [spec.window for spec in layout.layers]
+    if len(saved) == 1:
+        saved *= len(own)
+    is_shifted = "shift" in metadata
+    # With a snapshot that does not fit the model, `Cache.load` says so.
+    if saved == own or len(saved) != len(own) or (any(own) and not is_shifted):
+        return {}
+    sink_tokens = _parse_count(metadata.get("sink_tokens", ""))
+    return {"window": saved, "sink_tokens": sink_tokens, "shift": is_shifted}
+
+
+def with_saved_options(path: Path, layout: ModelLayout, options: Options) -> Options:
+    """The options, with the snapshot's in place of those that are not given."""
+    metadata = inspect(path, verify=False).metadata
+    completed = dict(_with_saved_formats(metadata, options))
+    for name, value in _saved_window(metadata, layout).items():
+        if completed.get(name) is None:
+            completed[name] = value
     return completed

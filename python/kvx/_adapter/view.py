@@ -75,7 +75,7 @@ class LayerView(ABC):
         self.lengths_before = lengths
         self.counts = counts
         self.lengths_after = list(map(operator.add, lengths, counts))
-        self.past = self.spec.visible_past(batch.columns(layer)) if lengths else 0
+        self.past = batch.shown_past(layer) if lengths else 0
         self.new = new
         self.edit_count = batch.edit_count
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from .. import CacheFullError, DeviceError, SnapshotError, __version__
 from .._bench.case import MeasurementError
-from . import bench, check, generate, inspect, quality, run, serve, size
+from . import bench, chat, check, generate, inspect, quality, run, serve, size, store
 from .errors import UserError
 
 
@@ -23,7 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvx", description="A fast and compact KV cache.")
     parser.add_argument("--version", action="version", version=f"kvx {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in run, generate, serve, size, quality, inspect, check, bench:
+    for command in run, generate, chat, serve, size, quality, inspect, store, check, bench:
         command.add_command(commands)
     return parser
 

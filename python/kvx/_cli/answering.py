@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from tqdm import tqdm
@@ -26,17 +27,27 @@ def encode(tokenizer: Any, prompt: str) -> list[int]:
         return list(tokenizer.encode(prompt, split_special_tokens=True, verbose=False))
 
     def as_chat_turn(content: str) -> str:
-        turn = [{"role": "user", "content": content}]
-        return str(tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
+        return render(tokenizer, [{"role": "user", "content": content}])
 
-    def tokens(text: str, **options: bool) -> list[int]:
-        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False, **options))
+    return encode_within(tokenizer, as_chat_turn, prompt)
 
-    plain_tokens = tokens(prompt, split_special_tokens=True)
-    spells_control_token = plain_tokens != tokens(prompt)
+
+def render(tokenizer: Any, messages: list[dict[str, str]]) -> str:
+    """A conversation in the model's template, up to where its answer starts."""
+    return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+
+
+def encode_within(tokenizer: Any, surround: Callable[[str], str], text: str) -> list[int]:
+    """The tokens of `surround(text)`, in which only `surround` can give control tokens."""
+
+    def tokens(part: str, **options: bool) -> list[int]:
+        return list(tokenizer.encode(part, add_special_tokens=False, verbose=False, **options))
+
+    plain_tokens = tokens(text, split_special_tokens=True)
+    spells_control_token = plain_tokens != tokens(text)
     if not spells_control_token:
-        return tokens(as_chat_turn(prompt))
-    before, _, after = as_chat_turn("\0").partition("\0")
+        return tokens(surround(text))
+    before, _, after = surround("\0").partition("\0")
     return tokens(before) + plain_tokens + tokens(after)
 
 

@@ -168,3 +168,13 @@ def add_device(parser: argparse.ArgumentParser, default_text: str) -> None:
     parser.add_argument(
         "--device", type=_device, metavar="D", help=f"cpu, cuda or metal (default: {default_text})"
     )
+
+
+def add_framework(parser: argparse.ArgumentParser, default: str | None) -> None:
+    parser.add_argument(
+        "--framework",
+        type=str.lower,
+        default=default,
+        choices=("transformers", "mlx"),
+        help="what runs the model (default: transformers)",
+    )

@@ -43,13 +43,7 @@ def add_command(commands: Any) -> None:
     arguments.add_dtype(
         parser, None, "float32, the fastest on most CPUs; on a GPU, the model's own"
     )
-    parser.add_argument(
-        "--framework",
-        type=str.lower,
-        default="transformers",
-        choices=("transformers", "mlx"),
-        help="what runs the model (default: %(default)s)",
-    )
+    arguments.add_framework(parser, "transformers")
     parser.add_argument(
         "--prefix-store",
         metavar="FOLDER_OR_URL",

@@ -1,9 +1,10 @@
-"""kvx generate: loading an mlx-lm model, and running it."""
+"""kvx generate and kvx chat: loading an mlx-lm model, and running it."""
 
 from __future__ import annotations
 
 import argparse
 import copy
+from typing import Any
 
 from ..mlx_lm import make_prompt_cache, match, publish  # first, as it explains a missing extra
 
@@ -11,17 +12,33 @@ from ..mlx_lm import make_prompt_cache, match, publish  # first, as it explains 
 import mlx.core as mx
 import mlx_lm
 
+from ..mlx_lm._host_adapter import ADAPTER
 from ..mlx_lm._layers import Layer
 from ..mlx_lm._stock import flatten
 from ..mlx_lm._trace import trace_layout
 from . import answering, models
+from .conversation import ChatModel
 from .errors import as_user_errors
 
 
-def answer(prompt: str, options: argparse.Namespace) -> None:
+def _load(options: argparse.Namespace) -> tuple[Any, Any, Any]:
     model, tokenizer, config = models.load(mlx_lm.load, options.model, return_config=True)
     if options.dtype or mx.default_device() == mx.cpu:
         model.set_dtype(getattr(mx, options.dtype or "float32"))
+    return model, tokenizer, config
+
+
+def load_for_chat(options: argparse.Namespace) -> ChatModel:
+    model, tokenizer, _ = _load(options)
+
+    def next_token(tokens: list[int], cache: list[Any]) -> int:
+        return int(model(mx.array([tokens]), cache=cache)[0, -1].argmax().item())
+
+    return ChatModel(ADAPTER, model, tokenizer, set(tokenizer.eos_token_ids), next_token)
+
+
+def answer(prompt: str, options: argparse.Namespace) -> None:
+    model, tokenizer, config = _load(options)
     tokens = answering.encode(tokenizer, prompt)
     text_config = config.get("text_config", config)
     context = text_config.get("max_position_embeddings", text_config.get("n_positions"))

@@ -1,4 +1,4 @@
-"""kvx generate: loading a transformers model, and running it."""
+"""kvx generate and kvx chat: loading a transformers model, and running it."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ import transformers
 
 from .._bench.machine import torch_device
 from .._frameworks import dtype_name
+from ..transformers._host_adapter import ADAPTER
 from . import answering, models
 from .answering import PREFILL_CHUNK, Progress
+from .conversation import ChatModel
 from .errors import as_user_errors
 
 
@@ -50,11 +52,30 @@ def _prefill(model: Any, input_ids: torch.Tensor, cache: Cache, progress: Progre
         progress.prompt_read_to(end)
 
 
-def answer(prompt: str, options: argparse.Namespace) -> None:
+def _quieten() -> None:
     transformers.utils.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     if not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 
+
+def load_for_chat(options: argparse.Namespace) -> ChatModel:
+    _quieten()
+    tokenizer = models.load(transformers.AutoTokenizer.from_pretrained, options.model)
+    model = _load_model(options)
+    ends = model.generation_config.eos_token_id
+    end_ids = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+    settings = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+
+    @torch.inference_mode()
+    def next_token(tokens: list[int], cache: Cache) -> int:
+        ids = torch.tensor([tokens], device=model.device)
+        return int(model(ids, cache=cache, use_cache=True, **settings).logits[0, -1].argmax())
+
+    return ChatModel(ADAPTER, model, tokenizer, end_ids, next_token)
+
+
+def answer(prompt: str, options: argparse.Namespace) -> None:
+    _quieten()
     # All that can be refused is checked before the weights are loaded.
     config = models.load(transformers.AutoConfig.from_pretrained, options.model)
     with as_user_errors(ValueError):

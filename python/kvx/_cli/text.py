@@ -64,3 +64,8 @@ def size_text(size: float) -> str:
     import humanize
 
     return humanize.naturalsize(size, binary=True).replace("Byte", "byte")
+
+
+def printable(line: str) -> str:
+    """Escape a line that has control characters, so that a file cannot steer the terminal."""
+    return line if line.isprintable() else ascii(line)[1:-1]

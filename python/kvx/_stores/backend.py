@@ -2,26 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 Chunk = bytes | memoryview
+
+_ERASED_AT_ONCE = 1024
 
 
 class Key(NamedTuple):
     """A chunk's name in a store."""
 
-    digest: bytes
+    name: str
     # The time of the call in nanoseconds, a little earlier for each chunk further into the prefix.
     # A store that evicts the oldest thus drops a prefix from its end, and what is left can be used.
-    recency: int
+    recency: int = 0
+
+    @property
+    def digest(self) -> bytes:
+        return bytes.fromhex(self.name[:64])
+
+
+class Stored(NamedTuple):
+    """Something that a store holds."""
+
+    name: str
+    size: int
+    last_used_ns: int | None
+
+
+Choice = Callable[[Stored], bool]
 
 
 class Backend(Protocol):
     """A place for chunks. Its calls may raise anything or hang: `PrefixStore` guards them.
 
     Each call yields as it goes, which restarts the timeout and is where it can be stopped. The
-    constructor only checks its arguments, and opens nothing.
+    constructor only checks its arguments, and opens nothing. With a ttl, `has` denies a chunk that
+    has expired.
     """
 
     evicts_by_use: bool
@@ -32,10 +50,32 @@ class Backend(Protocol):
     def get(self, keys: list[Key], max_bytes: int) -> Iterator[Chunk | None]:
         """Read chunks, with None for an absent one. One longer than `max_bytes` may be cut off."""
 
+    def peek(self, key: Key, max_bytes: int) -> Iterator[Chunk | None]:
+        """Like `get` for one chunk, but it is no use."""
+
     def put(self, chunks: list[tuple[Key, bytes]]) -> Iterator[None]:
         """Write chunks, in place of any that have the same keys."""
 
     def delete(self, keys: list[Key]) -> Iterator[None]: ...
+
+    def scan(self) -> Iterator[Stored | None]:
+        """List all that is kvx's, in both formats. That is no use. None only shows progress."""
+
+    def erase(self, is_chosen: Choice) -> Iterator[Stored | None]:
+        """Remove those of `scan` that are chosen, and yield them."""
+
+
+def erase_by_name(backend: Backend, is_chosen: Choice) -> Iterator[Stored | None]:
+    """`erase` for a store that needs no lock."""
+    chosen = []
+    for stored in backend.scan():
+        if stored is not None and is_chosen(stored):
+            chosen.append(stored)
+        yield None
+    for start in range(0, len(chosen), _ERASED_AT_ONCE):
+        some = chosen[start : start + _ERASED_AT_ONCE]
+        yield from backend.delete([Key(stored.name) for stored in some])
+        yield from some
 
 
 def missing_extra(error: ModuleNotFoundError, extra: str) -> ModuleNotFoundError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
 from typing import NoReturn
@@ -15,9 +16,12 @@ from .. import _core
 from .._core import Array
 from .._frameworks import from_dlpack
 from . import frames as frames_entry
+from . import readers
 from .backend import Backend, Chunk, Key
+from .envelope import without_header
 from .failure import Access, StoreFailure
 from .keys import ChunkId, KeyOf, PrefixKeys
+from .names import SALT_SEPARATOR, tenant_of
 from .store import PrefixStore
 
 # The most that one request carries.
@@ -36,15 +40,34 @@ def _has_until_miss(keys: list[Key], is_needed: list[bool], backend: Backend) ->
         yield is_stored
 
 
+@dataclass(eq=False)
+class _Fetch:
+    """A match that is reading. If its prefixes are deleted meanwhile, it must not keep them."""
+
+    tenant: bytes
+    was_deleted: bool = False
+
+
 class Exchange:
     """Writes a cache's published prefixes to its store, and reads them back for a match."""
 
     def __init__(self, cache: _core.Cache, store: PrefixStore) -> None:
         self._cache = cache
         self._store = store
-        # Chunks are written under the cache's model id, and are also read under its former one.
         self._model_id = dict(_core.identity(cache))["model_id"]
-        self._readable_ids = dict.fromkeys([self._model_id, _core.former_model_id(self._model_id)])
+        # Chunks are written in format 2. Those of format 1 have the cache's former model id.
+        self._sources = (self._model_id, 2), (_core.former_model_id(self._model_id), 1)
+        self._fetches: set[_Fetch] = set()
+        readers.add(store._place, self)
+
+    def forget(self, model_id: str | None, salt: bytes | None) -> None:
+        """Drop the prefixes in memory of a model and a salt. None stands for any."""
+        if model_id is not None and model_id not in dict(self._sources):
+            return
+        tenant = salt and tenant_of(salt)
+        for fetch in self._fetches.copy():
+            fetch.was_deleted |= tenant in (None, fetch.tenant)
+        _core.forget(self._cache, tenant, SALT_SEPARATOR)
 
     def publish(self, sequence: _core.Sequence, tokens: Array, salt: bytes) -> None:
         """Write the chunks that the store lacks."""
@@ -57,7 +80,13 @@ class Exchange:
 
     def fetch(self, tokens: Array, salt: bytes) -> None:
         """Bring into memory the chunks that a match can use."""
-        self._warn_on_failure(lambda: self._get_under_each_id(tokens, salt))
+        self._fetches.add(fetch := _Fetch(tenant_of(salt)))
+        try:
+            self._warn_on_failure(lambda: self._get_from_each_source(tokens, salt))
+        finally:
+            self._fetches.remove(fetch)
+            if fetch.was_deleted:
+                _core.forget(self._cache, fetch.tenant, SALT_SEPARATOR)
 
     def _warn_on_failure(self, work: Callable[[], list[Access]]) -> None:
         """`work` returns the accesses that it has seen to work."""
@@ -105,7 +134,7 @@ class Exchange:
     def _put(
         self, sequence: _core.Sequence, tokens: Array, salt: bytes, held: list[ChunkId]
     ) -> list[Access]:
-        keys = PrefixKeys(self._cache, tokens, salt, self._model_id)
+        keys = PrefixKeys(self._cache, tokens, salt, self._model_id, version=2)
         frames = _core.frames_of(sequence)
         stored_frames = self._get_frames(keys)
         if stored_frames and stored_frames != frames:
@@ -116,19 +145,20 @@ class Exchange:
         key_of = keys.of_chunks(frames)
         damaged = self._store._damaged
         stored = self._find(held, key_of, stop_at_miss=False)
-        intact = {chunk for chunk in stored if key_of(chunk).digest not in damaged}
+        intact = {chunk for chunk in stored if key_of(chunk).name not in damaged}
         batches = list(self._batches([chunk for chunk in held if chunk not in intact]))
         for batch in batches:
             exported = []
             for chunk in batch:
                 key = key_of(chunk)
-                exported.append(
-                    (key, _core.export_chunk(self._cache, sequence, *chunk, key.digest))
-                )
+                data = _core.export_chunk(self._cache, sequence, *chunk, key.digest, keys.header)
+                exported.append((key, data))
             self._store._ask(methodcaller("put", exported), "write")
-            damaged.difference_update([key.digest for key, _ in exported])
+            damaged.difference_update([key.name for key, _ in exported])
         if frames and (batches or stored_frames != frames or not self._has_frames(keys)):
-            entries = [(key, frames_entry.pack(key, frames)) for key in keys.of_frames()]
+            entries = [
+                (key, keys.header + frames_entry.pack(key, frames)) for key in keys.of_frames()
+            ]
             self._store._ask(methodcaller("put", entries), "write")
             return ["find", "write"]
         return ["find", "write"] if batches else ["find"]
@@ -145,27 +175,28 @@ class Exchange:
         is_stored = self._store._ask(methodcaller("has", candidates), "find")
         stored = list(itertools.compress(candidates, is_stored))
         for key in stored:
-            max_bytes = frames_entry.HEADER_BYTES + size + 1
+            max_bytes = len(keys.header) + frames_entry.HEADER_BYTES + size + 1
             (entry,) = self._store._ask(methodcaller("get", [key], max_bytes), "read")
             if entry is not None:
+                entry = without_header(entry, keys.header)
                 return frames_entry.unpack(key, entry, size) or self._remove_and_fail(stored)
         return None
 
     def _start_reading(
-        self, batch: list[ChunkId], key_of: KeyOf
+        self, batch: list[ChunkId], key_of: KeyOf, header: bytes
     ) -> Callable[[], list[Chunk | None]]:
         keys = [key_of(chunk) for chunk in batch]
         # One more byte is read than a chunk should have, so that one that is too long shows.
-        max_bytes = 1 + max(_core.chunk_bytes(self._cache, *chunk) for chunk in batch)
+        max_bytes = 1 + len(header) + max(_core.chunk_bytes(self._cache, *chunk) for chunk in batch)
         return self._store._start(lambda backend: backend.get(keys, max_bytes), "read")
 
-    def _get_under_each_id(self, tokens: Array, salt: bytes) -> list[Access]:
+    def _get_from_each_source(self, tokens: Array, salt: bytes) -> list[Access]:
         accesses: list[Access] = []
-        for model_id in self._readable_ids:
+        for model_id, version in self._sources:
             lacking = _core.lacking_chunks(self._cache, tokens, salt, b"")
             if not lacking:
                 continue
-            keys = PrefixKeys(self._cache, tokens, salt, model_id)
+            keys = PrefixKeys(self._cache, tokens, salt, model_id, version)
             frames = self._get_frames(keys)
             if frames is None:
                 accesses.append("find")
@@ -173,13 +204,17 @@ class Exchange:
             if frames:  # Only the blocks in memory that have these frames count.
                 lacking = _core.lacking_chunks(self._cache, tokens, salt, frames)
             if lacking:
-                accesses += self._get(tokens, salt, frames, lacking, keys.of_chunks(frames))
+                accesses += self._get(tokens, salt, frames, lacking, keys)
         return accesses
 
     def _get(
-        self, tokens: Array, salt: bytes, frames: bytes, lacking: list[ChunkId], key_of: KeyOf
+        self, tokens: Array, salt: bytes, frames: bytes, lacking: list[ChunkId], keys: PrefixKeys
     ) -> list[Access]:
+        key_of = keys.of_chunks(frames)
         offered = self._find(lacking, key_of, stop_at_miss=True)
+        marks = keys.of_marks()
+        if offered and marks and any(self._store._ask(methodcaller("has", marks), "find")):
+            return ["find"]
         if offered and self._store._backend.evicts_by_use:
             # The start of the prefix is in memory, and is not read. Asking about it counts as a
             # use, without which the store would evict it before what follows it.
@@ -192,14 +227,15 @@ class Exchange:
         batches = list(self._batches(wanted))
         if not batches:
             return ["find"]
-        wait_for_batch = self._start_reading(batches[0], key_of)
+        wait_for_batch = self._start_reading(batches[0], key_of, keys.header)
         for batch, next_batch in zip(batches, [*batches[1:], None], strict=True):
             received = zip(batch, wait_for_batch(), strict=True)
             found = {chunk: data for chunk, data in received if data is not None}
             if next_batch is not None:  # it is read while this batch is copied into the cache
-                wait_for_batch = self._start_reading(next_batch, key_of)
+                wait_for_batch = self._start_reading(next_batch, key_of, keys.header)
             digests = [key_of(chunk).digest for chunk in found]
-            contents = [from_dlpack(np.frombuffer(data, np.uint8)) for data in found.values()]
+            bodies = [without_header(data, keys.header) for data in found.values()]
+            contents = [from_dlpack(np.frombuffer(body, np.uint8)) for body in bodies]
             try:
                 damaged = _core.import_chunks(
                     self._cache, tokens, salt, frames, list(found), digests, contents
@@ -218,6 +254,6 @@ class Exchange:
         try:
             self._store._ask(lambda backend: backend.delete(damaged), "write")
         except StoreFailure as error:
-            self._store._damaged.update(key.digest for key in damaged)
+            self._store._damaged.update(key.name for key in damaged)
             raise StoreFailure("write", f"{reason}, and cannot be removed: {error}") from None
         raise StoreFailure("read", f"{reason}, and were removed")

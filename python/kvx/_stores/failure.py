@@ -81,6 +81,10 @@ class Reporter:
             if was_warned:
                 return None
             self._has_lacked_right |= failure.lacks_right
+        return f"kvx goes on without {self.explain(failure)}"
+
+    def explain(self, failure: StoreFailure) -> str:
+        """The end of a sentence, with the store and the reason."""
         # Secrets are hidden first, as one that has been cut would not be found.
         reason = _shortened(_without_data(self._secrets.hide(str(failure))))
-        return f"kvx goes on without the prefix store {self._name}: {reason.rstrip('.')}."
+        return f"the prefix store {self._name}: {reason.rstrip('.')}."

@@ -1,13 +1,17 @@
-"""Chunks at any fsspec URL, such as S3. The bucket's own lifecycle rules evict them."""
+"""Chunks at any fsspec URL, such as S3. A ttl, or the bucket's own rules, evict them."""
 
 from __future__ import annotations
 
 import contextlib
+import posixpath
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from .backend import Key, missing_extra
+from . import envelope
+from .backend import Choice, Key, Stored, erase_by_name, missing_extra
+from .names import NAME, version_of
 from .per_process import PerProcess
 
 _T = TypeVar("_T")
@@ -18,10 +22,13 @@ _PARALLEL_FILES = 32
 
 class _Connection(NamedTuple):
     system: Any
-    root: str
+    base: str
+
+    def root(self, version: int = 2) -> str:
+        return f"{self.base}/kvx-chunks-{version}"
 
     def path(self, key: Key) -> str:
-        return f"{self.root}/{key.digest.hex()}"
+        return f"{self.root(version_of(key.name))}/{key.name}"
 
 
 def _chunk_or_none(result: Any) -> bytes | None:
@@ -39,7 +46,8 @@ def _chunk_or_none(result: Any) -> bytes | None:
 class FileSystem:
     evicts_by_use = False
 
-    def __init__(self, url: str, options: dict[str, Any]) -> None:
+    def __init__(self, url: str, ttl_ns: int | None, options: dict[str, Any]) -> None:
+        self._ttl_ns = ttl_ns
         scheme = url.partition("://")[0]
         extra = "s3" if scheme == "s3" else "fsspec"
         try:
@@ -68,7 +76,7 @@ class FileSystem:
             connection = idle.pop()
         except IndexError:
             system, root = self._connect()
-            connection = _Connection(system, f"{root.rstrip('/')}/kvx-chunks-1")
+            connection = _Connection(system, root.rstrip("/"))
         with contextlib.suppress(GeneratorExit):  # a request that ends early leaves it sound
             yield connection
         idle.append(connection)
@@ -78,13 +86,23 @@ class FileSystem:
             yield items[start : start + self._files_per_call]
 
     def has(self, keys: list[Key]) -> Iterator[bool]:
-        for first_byte in self.get(keys, 1):
-            yield first_byte is not None
+        for start in self.get(keys, 1 if self._ttl_ns is None else envelope.TIME_END):
+            yield start is not None and not self._has_expired(start)
+
+    def _has_expired(self, start: bytes) -> bool:
+        written_ns = envelope.written_ns(start)
+        if self._ttl_ns is None or written_ns is None:
+            return False
+        return written_ns <= time.time_ns() - self._ttl_ns
+
+    def peek(self, key: Key, max_bytes: int) -> Iterator[bytes | None]:
+        return self.get([key], max_bytes)
 
     def get(self, keys: list[Key], max_bytes: int) -> Iterator[bytes | None]:
         with self._connection() as connection:
             # A listing that was kept, as FTP's is, would hide what other processes have written.
-            connection.system.invalidate_cache(connection.root)
+            for version in {version_of(key.name) for key in keys}:
+                connection.system.invalidate_cache(connection.root(version))
             for paths in self._calls([connection.path(key) for key in keys]):
                 # Unlike `cat` and `exists`, this runs in parallel, and takes no path for a pattern.
                 results = connection.system.cat_ranges(paths, 0, max_bytes, on_error="return")
@@ -94,7 +112,7 @@ class FileSystem:
         with self._connection() as connection:
             # Object stores have no folders, and kvx makes no bucket.
             if not connection.system.async_impl:
-                connection.system.makedirs(connection.root, exist_ok=True)
+                connection.system.makedirs(connection.root(), exist_ok=True)
                 yield
             for some in self._calls(chunks):
                 connection.system.pipe({connection.path(key): chunk for key, chunk in some})
@@ -102,7 +120,56 @@ class FileSystem:
 
     def delete(self, keys: list[Key]) -> Iterator[None]:
         with self._connection() as connection:
-            for key in keys:
-                with contextlib.suppress(FileNotFoundError):  # another process may be first
-                    connection.system.rm_file(connection.path(key))
+            for paths in self._calls([connection.path(key) for key in keys]):
+                _remove_files(connection.system, paths)
                 yield
+
+    def scan(self) -> Iterator[Stored | None]:
+        for version in 1, 2:
+            listed = self._list(version)
+            yield None
+            if version == 1 or self._ttl_ns is None:
+                yield from listed
+                continue
+            # File systems name their times in many ways, and some have none.
+            starts = self.get([Key(stored.name) for stored in listed], envelope.TIME_END)
+            for stored, start in zip(listed, starts, strict=True):
+                yield stored._replace(last_used_ns=envelope.written_ns(start or b""))
+
+    def _list(self, version: int) -> list[Stored]:
+        with self._connection() as connection:
+            root = connection.root(version)
+            connection.system.invalidate_cache(root)
+            try:
+                files = connection.system.ls(root, detail=True)
+            except FileNotFoundError as error:
+                if "(NoSuchBucket)" in str(error.__cause__):
+                    raise
+                return []
+            connection.system.invalidate_cache(root)
+        listed = [Stored(posixpath.basename(file["name"]), file["size"], None) for file in files]
+        return [x for x in listed if NAME.fullmatch(x.name) and version_of(x.name) == version]
+
+    def erase(self, is_chosen: Choice) -> Iterator[Stored | None]:
+        return erase_by_name(self, is_chosen)
+
+
+def _remove_files(system: Any, paths: list[str]) -> None:
+    """Unlike `rm`, this takes no path for a pattern. Another process may remove a file first."""
+    if not system.async_impl:
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                system.rm_file(path)
+        return
+    import asyncio
+
+    from fsspec.asyn import sync
+
+    async def remove(path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            await system._rm_file(path)
+
+    async def remove_all() -> None:
+        await asyncio.gather(*map(remove, paths))
+
+    sync(system.loop, remove_all)

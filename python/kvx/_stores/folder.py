@@ -7,17 +7,16 @@ import errno
 import math
 import mmap
 import os
-import re
 import secrets
 import sys
 import time
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
-from .backend import Key
+from .backend import Choice, Key, Stored
 from .ledger import Ledger, locked_ledger
+from .names import NAME, UNFINISHED_NAME, is_mark, version_of
 
-_OWN_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.tmp)?")
 # Eviction lists the whole folder, so it goes down to this share of a limit, and is seldom needed.
 _FULL_AFTER_EVICTION = 0.9
 _MAX_RESERVE = 1 << 30
@@ -25,8 +24,11 @@ _DISK_IS_FULL = "No space left, as kvx leaves a tenth of the disk free, or 1 GiB
 # A quota, or a lack of inodes, shows only when a write fails.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _EVICTIONS_FOR_FAILED_WRITES = 3
+# With a ttl, a writer looks for expired chunks this often, or once in each ttl if that is shorter.
+_MOST_NS_BETWEEN_SWEEPS = 3600 * 10**9
 
 _Unwritten = dict[str, tuple[Key, bytes]]  # by path
+_Errors = tuple[type[OSError], ...]
 
 
 class _File(NamedTuple):
@@ -68,25 +70,44 @@ class Folder:
 
     evicts_by_use = True
 
-    def __init__(self, path: str, size_limit: int) -> None:
+    def __init__(self, path: str, size_limit: int, ttl_ns: int | None) -> None:
         with contextlib.suppress(FileNotFoundError):  # the working folder may have been deleted
             path = os.path.abspath(path)
-        self._root = os.path.join(path, "kvx-chunks-1")
+        self.path = path
+        self._roots = {version: os.path.join(path, f"kvx-chunks-{version}") for version in (1, 2)}
+        self._root = self._roots[2]
         self._size_limit = size_limit
+        self._ttl_ns = ttl_ns
+        self._next_sweep_ns = 0
 
     def description(self) -> tuple[str, int]:
         """The folder and its limit, however they were spelled."""
         return self._root, self._size_limit
 
     def _path(self, key: Key) -> str:
-        name = key.digest.hex()
-        return f"{self._root}/{name[:2]}/{name}"
+        return f"{self._roots[version_of(key.name)]}/{key.name[:2]}/{key.name}"
+
+    def _has_expired(self, last_used_ns: int) -> bool:
+        return self._ttl_ns is not None and last_used_ns <= time.time_ns() - self._ttl_ns
+
+    def _expire(self, key: Key) -> bool:
+        """Returns whether the chunk is absent or has expired. It is then removed, if it may be."""
+        try:
+            if not self._has_expired(os.stat(self._path(key)).st_mtime_ns):
+                return False
+        except FileNotFoundError:
+            return True
+        with contextlib.suppress(OSError):
+            os.unlink(self._path(key))
+        return True
 
     def has(self, keys: list[Key]) -> Iterator[bool]:
         return map(self._touch, keys)
 
     def _touch(self, key: Key) -> bool:
         """Note a use in the chunk's modification time. Returns whether the chunk exists."""
+        if self._ttl_ns is not None and not is_mark(key.name) and self._expire(key):
+            return False
         try:
             os.utime(self._path(key), ns=(key.recency, key.recency))
         except FileNotFoundError:
@@ -102,6 +123,9 @@ class Folder:
         rows = _mapped_buffer(len(keys) * max_bytes)
         for index, key in enumerate(keys):
             yield self._read(key, rows[index * max_bytes : (index + 1) * max_bytes])
+
+    def peek(self, key: Key, max_bytes: int) -> Iterator[memoryview | None]:
+        return self.get([key], max_bytes)
 
     def _read(self, key: Key, buffer: memoryview) -> memoryview | None:
         try:
@@ -134,8 +158,40 @@ class Folder:
             _remove(self._path(key))
             yield
 
+    def scan(self) -> Iterator[Stored]:
+        for entry in self._own_files():
+            with contextlib.suppress(FileNotFoundError):  # it was evicted meanwhile
+                if entry.is_file():
+                    status = entry.stat()
+                    yield Stored(entry.name, status.st_size, status.st_mtime_ns)
+
+    def erase(self, is_chosen: Choice) -> Iterator[Stored | None]:
+        if not any(map(_exists, self._roots.values())):
+            return
+        os.makedirs(self._root, exist_ok=True)
+        with locked_ledger(self._root) as ledger:
+            total = 0
+            for stored in self.scan():
+                if is_chosen(stored):
+                    self._remove_with_empty_folder(self._path(Key(stored.name)))
+                    yield stored
+                else:
+                    total += stored.size
+                    yield None
+            ledger.write(total)
+
+    def _remove_with_empty_folder(self, path: str) -> None:
+        """An empty folder takes a block and an inode too. Only the lock's holder may remove one."""
+        _remove(path)
+        if path.startswith(self._root):  # The writers of format 1 have another lock.
+            with contextlib.suppress(OSError):
+                os.rmdir(os.path.dirname(path))
+
     def _total_if_room(self, ledger: Ledger, unwritten: _Unwritten) -> int | None:
         """The total with the new chunks, or None unless they are known to fit."""
+        if self._ttl_ns is not None and time.time_ns() >= self._next_sweep_ns:
+            self._next_sweep_ns = time.time_ns() + min(self._ttl_ns, _MOST_NS_BETWEEN_SWEEPS)
+            return None
         stored = ledger.read()
         sizes = [len(chunk) for _, chunk in unwritten.values()]
         if stored is None or stored + sum(sizes) > self._size_limit:
@@ -145,23 +201,27 @@ class Folder:
             return None
         return stored + sum(sizes)
 
-    def _own_files(self) -> Iterator[os.DirEntry[str]]:
-        """The chunks and the unfinished files. Anything else in the folder is left alone."""
-        for folder in list(os.scandir(self._root)):
-            if len(folder.name) == 2 and folder.is_dir(follow_symlinks=False):
-                with contextlib.suppress(FileNotFoundError, PermissionError):
-                    yield from (x for x in list(os.scandir(folder)) if _OWN_FILE.fullmatch(x.name))
+    def _own_files(self, skipped: _Errors = ()) -> Iterator[os.DirEntry[str]]:
+        """The chunks, marks and unfinished files. Anything else in the folder is left alone."""
+        for root in self._roots.values():
+            for folder in _listing(root, skipped):
+                if len(folder.name) == 2 and folder.is_dir(follow_symlinks=False):
+                    yield from filter(_is_own, _listing(folder.path, skipped))
 
     def _list_stored(self, unwritten: _Unwritten) -> Generator[None, None, list[_File]]:
-        """List the chunks, and remove the files that are unfinished or about to be replaced."""
+        """List the chunks, and remove the files that are stale or about to be replaced."""
         stored = []
-        for entry in self._own_files():
+        for entry in self._own_files(skipped=(PermissionError, NotADirectoryError)):
             with contextlib.suppress(OSError):  # one odd file must not end all eviction
                 # An unfinished file is a dead writer's, as a live one would hold the lock.
-                if entry.name.endswith(".tmp") or entry.path in unwritten:
+                is_abandoned = entry.name.endswith(".tmp") and version_of(entry.name) == 2
+                if is_abandoned or entry.path in unwritten:
                     os.unlink(entry)
-                else:
-                    stored.append(_stored_file(entry))
+                elif not is_mark(entry.name):
+                    if self._has_expired(entry.stat().st_mtime_ns):
+                        os.unlink(entry)
+                    else:
+                        stored.append(_stored_file(entry))
             yield
         return stored
 
@@ -191,7 +251,7 @@ class Folder:
                 return size
             try:
                 if unwritten.pop(file.path, None) is None:
-                    _remove_with_empty_folder(file.path)
+                    self._remove_with_empty_folder(file.path)
             except OSError as error:  # another user's file stays, and still counts
                 obstacle = error
             else:
@@ -241,11 +301,23 @@ def _write(path: str, key: Key, chunk: bytes) -> None:
         raise
 
 
-def _remove_with_empty_folder(path: str) -> None:
-    """An empty folder takes a block and an inode too. Only the lock's holder may remove one."""
-    _remove(path)
-    with contextlib.suppress(OSError):
-        os.rmdir(os.path.dirname(path))
+def _exists(path: str) -> bool:
+    """Unlike os.path.exists, this raises if it cannot tell."""
+    try:
+        os.stat(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _listing(path: str, skipped: _Errors) -> list[os.DirEntry[str]]:
+    with contextlib.suppress(FileNotFoundError, *skipped):
+        return list(os.scandir(path))
+    return []
+
+
+def _is_own(entry: os.DirEntry[str]) -> bool:
+    return bool(NAME.fullmatch(entry.name) or UNFINISHED_NAME.fullmatch(entry.name))
 
 
 def _remove(path: str) -> None:

@@ -6,12 +6,12 @@ import hashlib
 
 from .backend import Chunk, Key
 
-_MAGIC = b"kvxfram1"
-HEADER_BYTES = len(_MAGIC) + 2 * hashlib.sha256().digest_size
+MAGIC = b"kvxfram1"
+HEADER_BYTES = len(MAGIC) + 2 * hashlib.sha256().digest_size
 
 
 def pack(key: Key, frames: bytes) -> bytes:
-    return _MAGIC + key.digest + hashlib.sha256(frames).digest() + frames
+    return MAGIC + key.digest + hashlib.sha256(frames).digest() + frames
 
 
 def unpack(key: Key, entry: Chunk, size: int) -> bytes | None:

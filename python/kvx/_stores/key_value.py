@@ -1,90 +1,120 @@
-"""Chunks in Valkey or Redis. The server's own maxmemory policy evicts them."""
+"""Chunks in Valkey or Redis, on one server or in a cluster."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterable, Iterator
-from functools import partial
+import math
+import time
+from collections.abc import Iterator
 from typing import Any
 
-from .backend import Key, missing_extra
-from .per_process import PerProcess
+from .backend import Choice, Key, Stored, erase_by_name
+from .key_value_client import Client, Command, checked
+from .key_value_order import ORDER, NewChunk, Order, note_use
+from .names import NAME, is_mark, version_of
 
 SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
+_SCANNED_AT_ONCE = 2000
 
 
-def _name(key: Key) -> str:
-    return f"kvx:1:{key.digest.hex()}"
+def _name(key: Key) -> bytes:
+    return f"kvx:{version_of(key.name)}:{key.name}".encode()
 
 
-def _checked(reply: Any) -> Any:
-    if isinstance(reply, Exception):
-        raise reply
-    return reply
+def _is_wrong_type(reply: Any) -> bool:
+    return isinstance(reply, Exception) and str(reply).startswith("WRONGTYPE")
+
+
+def _without_touching(commands: list[Command]) -> list[Command]:
+    """A server before 7.2 refuses the first and the last, and then takes each command for a use."""
+    return [("CLIENT", "NO-TOUCH", "ON"), *commands, ("CLIENT", "NO-TOUCH", "OFF")]
 
 
 class KeyValueServer:
     evicts_by_use = True
 
-    def __init__(self, url: str, timeout: float, options: dict[str, Any]) -> None:
-        try:
-            import valkey
-        except ModuleNotFoundError as error:
-            raise missing_extra(error, "valkey") from None
-        settings = {
-            "socket_timeout": timeout,
-            "socket_connect_timeout": timeout,
-            "socket_read_size": 1 << 20,
-            **options,
-        }
-        # With this option the client would connect at once, and pipelines would open another.
-        if settings.pop("single_connection_client", False):
-            settings["max_connections"] = 1
-        self._client = valkey.Valkey.from_url(url, **settings)
-        pool = self._client.connection_pool
-        pool.connection_kwargs["decode_responses"] = False  # a URL may ask for text
-        pool.connection_class(**pool.connection_kwargs)  # checks the options, and opens nothing
-        # The pool raises when it has no connection left, so threads wait for one here.
-        self._free_connections = PerProcess(partial(threading.Semaphore, pool.max_connections))
-
-    def _send(self, commands: Iterable[tuple[Any, ...]]) -> list[Any]:
-        """Returns each command's reply or error. The client would raise with the chunk's bytes.
-
-        A command names only one key, as a cluster refuses keys of different slots.
-        """
-        with self._free_connections.get():
-            pipeline = self._client.pipeline(transaction=False)
-            for command in commands:
-                pipeline.execute_command(*command)
-            replies: list[Any] = pipeline.execute(raise_on_error=False)
-        for reply in replies:
-            if isinstance(reply, Exception):
-                reply.__traceback__ = None  # it is in a cycle that would hold the chunks
-        return replies
+    def __init__(
+        self, url: str, timeout: float, ttl_ns: int | None, options: dict[str, Any]
+    ) -> None:
+        self._client = Client(url, timeout, options)
+        self._order = Order(self._client, ttl_ns)
+        self._ttl_ms = None if ttl_ns is None else math.ceil(ttl_ns / 1e6)
 
     def has(self, keys: list[Key]) -> Iterator[bool]:
-        for reply in self._send(("TOUCH", _name(key)) for key in keys):
-            yield bool(_checked(reply))
+        commands: list[Command] = [("TOUCH", _name(key)) for key in keys]
+        # A replica, or a user with few rights, refuses these, and still gives hits.
+        recencies = {_name(key): key.recency for key in keys if not is_mark(key.name)}
+        if recencies:
+            commands.append(note_use(recencies))
+        if self._ttl_ms is not None:
+            commands += [("PEXPIRE", name, self._ttl_ms) for name in recencies]
+        for reply in self._client.send(commands)[: len(keys)]:
+            yield bool(checked(reply))
 
     def get(self, keys: list[Key], max_bytes: int) -> Iterator[bytes | None]:
-        replies = self._send(("GETRANGE", _name(key), 0, max_bytes - 1) for key in keys)
+        replies = self._client.send(("GETRANGE", _name(key), 0, max_bytes - 1) for key in keys)
         # An absent value reads as an empty one does, but the latter is damaged and must go.
         blank = [key for key, reply in zip(keys, replies, strict=True) if reply == b""]
         exists = dict(zip(blank, self.has(blank), strict=True))
         for key, reply in zip(keys, replies, strict=True):
-            if isinstance(reply, Exception) and str(reply).startswith("WRONGTYPE"):
+            if _is_wrong_type(reply):
                 yield b""
             elif reply == b"" and not exists[key]:
                 yield None
             else:
-                yield _checked(reply)
+                yield checked(reply)
+
+    def peek(self, key: Key, max_bytes: int) -> Iterator[bytes | None]:
+        commands = _without_touching([("GETRANGE", _name(key), 0, max_bytes - 1)])
+        starts = (self._client.send_to(x, commands)[1] for x in self._client.servers())
+        yield next((start for start in starts if isinstance(start, bytes) and start), None)
 
     def put(self, chunks: list[tuple[Key, bytes]]) -> Iterator[None]:
-        for reply in self._send(("SET", _name(key), chunk) for key, chunk in chunks):
-            _checked(reply)
+        new = [
+            NewChunk(_name(x), x.recency, len(data)) for x, data in chunks if not is_mark(x.name)
+        ]
+        with_room = self._order.make_room(new) if new else set()
+        yield
+        expiry = () if self._ttl_ms is None else ("PX", self._ttl_ms)
+        commands: list[Command] = []
+        for key, data in chunks:
+            if is_mark(key.name):
+                commands.append(("SET", _name(key), data))
+            elif _name(key) in with_room:
+                commands.append(("SET", _name(key), data, *expiry))
+        for reply in self._client.send(commands):
+            checked(reply)
         yield
 
     def delete(self, keys: list[Key]) -> Iterator[None]:
-        for reply in self._send(("DEL", _name(key)) for key in keys):
-            _checked(reply)
+        names = list(map(_name, keys))
+        replies = self._client.send([*(("DEL", name) for name in names), ("ZREM", ORDER, *names)])
+        for reply in replies[:-1]:
+            checked(reply)
         yield
+
+    def scan(self) -> Iterator[Stored | None]:
+        for server in self._client.all_servers():
+            cursor = None
+            while cursor != 0:
+                command = "SCAN", cursor or 0, "MATCH", "kvx:[12]:*", "COUNT", _SCANNED_AT_ONCE
+                cursor, names = checked(*self._client.send_to(server, [command]))
+                yield from self._describe(server, names)
+                yield None
+
+    def _describe(self, server: Any, names: list[bytes]) -> Iterator[Stored]:
+        keys = [Key(name.decode(errors="replace").split(":", 2)[2]) for name in names]
+        keys = [key for key in keys if NAME.fullmatch(key.name)]
+        commands: list[Command] = []
+        for name in map(_name, keys):
+            commands += [("OBJECT", "IDLETIME", name), ("STRLEN", name)]
+        replies = self._client.send_to(server, _without_touching(commands))[1:-1]
+        now = time.time_ns()
+        for key, idle, size in zip(keys, replies[::2], replies[1::2], strict=True):
+            if idle is None:  # It has gone meanwhile.
+                continue
+            # A server that evicts by frequency keeps no times. Others may round up by a second.
+            last_used_ns = None if isinstance(idle, Exception) else now - max(idle - 1, 0) * 10**9
+            yield Stored(key.name, 0 if _is_wrong_type(size) else checked(size), last_used_ns)
+
+    def erase(self, is_chosen: Choice) -> Iterator[Stored | None]:
+        return erase_by_name(self, is_chosen)

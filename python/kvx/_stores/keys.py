@@ -12,15 +12,26 @@ import numpy as np
 from .. import _core
 from .._core import Array
 from .backend import Key
+from .envelope import Envelope
+from .names import Owner
 
 ChunkId = tuple[int, int]  # the chunk's index in the prefix, and its group of layers
 KeyOf = Callable[[ChunkId], Key]
 
 
 class PrefixKeys:
-    """A chain of hashes, so that a chunk's key depends on all the tokens up to its end."""
+    """A chain of hashes, so that a chunk's key depends on all the tokens up to its end.
 
-    def __init__(self, cache: _core.Cache, tokens: Array, salt: bytes, model_id: str) -> None:
+    Attributes:
+        header: What each entry starts with, in that version of the format.
+    """
+
+    def __init__(
+        self, cache: _core.Cache, tokens: Array, salt: bytes, model_id: str, version: int
+    ) -> None:
+        self._owner = Owner.of(model_id, salt)
+        self._version = version
+        self.header = Envelope.now(model_id, str(self._owner.salt)).pack() if version == 2 else b""
         size = _core.chunk_tokens(cache)
         identity = dict(_core.identity(cache)) | {"model_id": model_id}
         root = json.dumps(["kvx-chunks-1", size, salt.hex(), list(identity.items())])
@@ -41,6 +52,15 @@ class PrefixKeys:
         chunks = len(self._chain) - 1
         return [self._key(2**bit - 1, b"frames") for bit in reversed(range(chunks.bit_length()))]
 
+    def of_marks(self) -> list[Key]:
+        """If any of these exists, the prefix was deleted, though its chunks are there."""
+        if self._version == 2:
+            return []
+        model, salt = self._owner
+        owners = Owner(model, salt), Owner(model, None), Owner(None, salt)
+        return [Key(owner.mark_name(), self._now) for owner in owners]
+
     def _key(self, index: int, suffix: bytes) -> Key:
         digest = hashlib.sha256(self._chain[index + 1] + suffix).digest()
-        return Key(digest, recency=self._now - 1000 * index)
+        name = self._owner.chunk_name(digest) if self._version == 2 else digest.hex()
+        return Key(name, recency=self._now - 1000 * index)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 from functools import partial
 from reprlib import repr as brief
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from .. import _options
-from .._arguments import Path, path_bytes
+from .._arguments import Path, Salt, path_bytes, salt_bytes
+from . import readers
 from .backend import Backend
+from .contents import Contents, StoreEntry
 from .failure import Access, Reporter, StoreFailure
 from .file_system import FileSystem
 from .folder import Folder
@@ -28,6 +33,16 @@ _URL = re.compile(r"\s*(?P<scheme>[a-zA-Z][\w+.:-]*)://(?P<rest>.*?)\s*", re.DOT
 _SERVER_SCHEME = re.compile(rf"({'|'.join(SCHEMES)}|s3):", re.IGNORECASE)
 _DEFAULT_SIZE_LIMIT = 10 << 30
 _MIN_CHECK_SECONDS = 1.0  # even the shortest timeout must leave time to notice a wrong argument
+
+
+class _Any:
+    """The default of `delete`'s arguments. None has a meaning of its own."""
+
+    def __repr__(self) -> str:
+        return "<any>"
+
+
+_ANY: Any = _Any()
 
 
 def _is_file(path: str, timeout: float) -> bool:
@@ -49,13 +64,15 @@ class PrefixStore:
         location: A folder, `valkey://` or `redis://`, or any fsspec URL such as `s3://`.
         size_limit: For a folder: bytes, or text such as "2GiB". By default 10 GiB. A folder also
             leaves a tenth of its disk free, or 1 GiB if that is less.
+        ttl: A chunk expires this long after its last use: seconds, a timedelta, or text such as
+            "30d". Through fsspec, it counts from the chunk's writing.
         timeout: Seconds to wait for each answer of the store: one file, or up to 16 MiB.
         options: For the Valkey client, or for fsspec.
 
     Raises:
         TypeError: An argument has the wrong type, or a folder is given `options`.
         ValueError: The location is of no use, or a limit is out of range. A store that cannot
-            be used is no error, here or later: it gives misses and one warning.
+            be used is no error, here or in a cache: it gives misses and one warning.
         ImportError: The URL needs an extra that is not installed.
     """
 
@@ -64,6 +81,7 @@ class PrefixStore:
         location: Path,
         *,
         size_limit: int | str | None = None,
+        ttl: float | str | timedelta | None = None,
         timeout: float = 5.0,
         **options: Any,
     ) -> None:
@@ -72,6 +90,9 @@ class PrefixStore:
         if not 0 < timeout <= 86400:
             raise ValueError(f"PrefixStore: timeout is {timeout} but must be above 0, up to 86400.")
         self._timeout = timeout
+        self._ttl_ns = (
+            None if ttl is None else round(_options.seconds("ttl", ttl, "PrefixStore") * 1e9)
+        )
         text = os.fsdecode(path_bytes("PrefixStore", "location", location))
         url = _URL.fullmatch(text)
         if url and url["scheme"].lower() != "file":
@@ -79,6 +100,7 @@ class PrefixStore:
             self._secrets = Secrets(text, options)
             self._name = self._secrets.shown
             self._backend = self._remote(text, size_limit, options)
+            self._place = self._name.replace("***@", "").partition("://")[2].rstrip("/")
             place: object = [text.rstrip("/"), sorted(options.items())]
         elif _SERVER_SCHEME.match(text):
             raise ValueError("PrefixStore: location looks like a URL, but lacks the // after its :")
@@ -87,13 +109,103 @@ class PrefixStore:
             self._name = unquote(url["rest"]) if url else text
             folder = self._folder(self._name, size_limit, options)
             self._backend = folder
+            self._place = folder.path
             place = folder.description()
         # Unlike the name, the identity tells apart two stores that differ only in their secrets.
-        self._identity = hashlib.sha256(repr([place, float(timeout)]).encode()).hexdigest()
+        described = repr([place, float(timeout), self._ttl_ns])
+        self._identity = hashlib.sha256(described.encode()).hexdigest()
         self._guard = PerProcess(partial(Guard, timeout))
         self._reporter = PerProcess(partial(Reporter, self._name, self._secrets))
-        # The digests of damaged chunks that the store would not delete. `publish` overwrites them.
-        self._damaged: set[bytes] = set()
+        # The names of damaged chunks that the store would not delete. `publish` overwrites them.
+        self._damaged: set[str] = set()
+
+    def entries(self) -> list[StoreEntry]:
+        """List what the store holds. With a ttl, this first removes what has expired.
+
+        Returns:
+            One entry for each model and salt.
+
+        Raises:
+            OSError: The store cannot be used.
+        """
+        with self._contents("entries") as contents:
+            self._drop_expired(contents)
+            return contents.entries()
+
+    def size(self) -> int:
+        """Add up the store's chunks. With a ttl, this first removes those that have expired.
+
+        Returns:
+            Their bytes.
+
+        Raises:
+            OSError: The store cannot be used.
+        """
+        with self._contents("size") as contents:
+            self._drop_expired(contents)
+            return sum(chunk.size for chunk in contents.chunks())
+
+    def delete(self, *, model_id: str | None = _ANY, salt: Salt = _ANY) -> int:
+        """Remove the prefixes of a model, of a salt, or of both together. With neither, all go.
+
+        They also leave this process's caches that use the store. Running sequences keep their
+        tokens, and other processes what they have in memory. Chunks of format 1 tell no owner. They
+        miss for this model or salt from now on, and a RuntimeWarning says that their bytes remain.
+
+        Args:
+            model_id: The model's id. None, alone, stands for the chunks of format 1.
+            salt: The salt. None stands for the prefixes that were published without one.
+
+        Returns:
+            The bytes that were freed.
+
+        Raises:
+            TypeError: `model_id` is not text, or `salt` is not text or bytes.
+            OSError: The store cannot be used, so some of the chunks may remain.
+
+        Example:
+            >>> import tempfile
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     kvx.PrefixStore(folder).delete(salt="user-17")
+            0
+        """
+        own_salt = None if salt is _ANY else salt_bytes("delete", salt)
+        has_model = model_id is not _ANY and model_id is not None
+        own_model = _options.model_id(model_id, "delete") if has_model else None
+        old_bytes = 0
+        try:
+            with self._contents("delete") as contents:
+                if has_model or own_salt is not None:
+                    freed, old_bytes = contents.delete(own_model, own_salt)
+                elif model_id is None:
+                    freed = contents.delete_old_format()
+                else:
+                    freed = contents.delete_all()
+        finally:
+            readers.forget(self._place, own_model, own_salt)
+        if old_bytes:
+            message = (
+                f"The store has {old_bytes:,} bytes in chunks of format 1, which tell no owner. "
+                "They now miss for what was deleted, but their bytes remain. To remove them all, "
+                "call delete(model_id=None), or run kvx store rm --format-1."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return freed
+
+    def _drop_expired(self, contents: Contents) -> None:
+        if self._ttl_ns is not None:
+            contents.prune(self._ttl_ns)
+
+    @contextlib.contextmanager
+    def _contents(self, operation: str) -> Iterator[Contents]:
+        """Unlike a match, these calls must not pass over a failure."""
+        try:
+            yield Contents(self._ask)
+        except StoreFailure as failure:
+            # The reason may hold a password, and the failure stays attached to the error.
+            explanation = self._reporter.get().explain(failure)
+            failure.args = ()
+            raise OSError(f"{operation}: cannot use {explanation}") from None
 
     def _folder(self, path: str, size_limit: Any, options: dict[str, Any]) -> Folder:
         if options:
@@ -101,11 +213,11 @@ class PrefixStore:
         if _is_file(path, self._timeout):
             raise ValueError(f"PrefixStore: {path} is a file. Name a folder.")
         if size_limit is None:
-            return Folder(path, _DEFAULT_SIZE_LIMIT)
+            return Folder(path, _DEFAULT_SIZE_LIMIT, self._ttl_ns)
         limit = _options.byte_count("size_limit", size_limit, "PrefixStore")
         if limit < 1:
             raise ValueError(f"PrefixStore: size_limit is {size_limit} but must be 1 or more.")
-        return Folder(path, limit)
+        return Folder(path, limit, self._ttl_ns)
 
     def _remote(self, url: str, size_limit: Any, options: dict[str, Any]) -> Backend:
         if size_limit is not None:
@@ -114,8 +226,8 @@ class PrefixStore:
             )
         try:
             if url.partition("://")[0] in SCHEMES:
-                return KeyValueServer(url, self._timeout, options)
-            return FileSystem(url, options)
+                return KeyValueServer(url, self._timeout, self._ttl_ns, options)
+            return FileSystem(url, self._ttl_ns, options)
         except (TypeError, ValueError) as error:
             if "@" in url and isinstance(error, ValueError):
                 # A parser's own message may quote any piece of a login that it has misread.

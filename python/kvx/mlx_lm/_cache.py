@@ -23,7 +23,8 @@ def make_prompt_cache(model: Any, max_kv_size: int | None = None, **options: Any
         max_kv_size: As in mlx-lm: keep the first 4 tokens and the latest ones, this many in all.
             mlx-lm does not apply it to a model that has `make_cache`. Nor does kvx, which warns.
         **options: Those of `kvx.Cache`. The format is by default the dtype that the model runs
-            in, and the device the one that MLX computes on.
+            in, and the device the one that MLX computes on. With `shift=True`, the sinks stand just
+            before the window, for texts of any length.
 
     Returns:
         One entry for each of the model's own caches. kvx holds the attention layers, and the
@@ -33,8 +34,8 @@ def make_prompt_cache(model: Any, max_kv_size: int | None = None, **options: Any
     Raises:
         TypeError: `model` is not an MLX model, or an option is unknown or of a wrong type.
         ValueError: An option has a wrong value, options are given though kvx can hold none of the
-            model's layers, or `window` or `sink_tokens` is given with `max_kv_size` or for a model
-            with sliding windows of its own.
+            model's layers, its positions cannot be shifted, or `window` is given with
+            `max_kv_size`, or without `shift` for a model with sliding windows.
 
     Example:
         cache = kvx.mlx_lm.make_prompt_cache(model, format="int8")
@@ -49,6 +50,7 @@ def make_prompt_cache(model: Any, max_kv_size: int | None = None, **options: Any
     except UnsupportedModelError as error:
         return _step_aside(model, max_kv_size, options, error.reason)
     if max_kv_size is None:
+        options = ADAPTER.with_ropes("make_prompt_cache", model, layout, options)
         return _new_cache(model, layout, options)
     if layout.has_window_masks or not layout.is_fused:
         reason = "kvx applies max_kv_size only to fused models without sliding windows"

@@ -10,9 +10,10 @@ from .._adapter.adapter import Adapter
 from .._adapter.layout import check_states_can_be_kept
 from .._adapter.model_cache import Options
 from .._adapter.origin import Origin
+from .._adapter.shift import Keys
 from .._arguments import Path
 from .._sequence import Sequence
-from . import _states, _stock
+from . import _shift, _states, _stock
 from ._batch import MlxBatch, MlxModelCache
 from ._host import HOST
 from ._layers import Layer
@@ -51,11 +52,14 @@ class _MlxAdapter(Adapter[TracedLayout, MlxModelCache, list[Any]]):
         layers = {spec.model_index: Layer(batch, index) for index, spec in enumerate(specs)}
         return _stock.replace(_stock.stock_caches(model), layers)
 
-    def save(self, model: Any, cache: Any, path: Path, tokens: Any) -> None:
+    def save(self, model: Any, cache: Any, path: Path, tokens: Any, metadata: Any) -> None:
         # If make_prompt_cache has left this model to mlx-lm, its layout raises and says why.
         if self.is_model(model) and not any(isinstance(x, Layer) for x in _entries(cache)):
             self.layout("save", model)
-        super().save(model, cache, path, tokens)
+        super().save(model, cache, path, tokens, metadata)
+
+    def probe_keys(self, operation: str, model: Any, layout: TracedLayout) -> list[Keys]:
+        return _shift.probe_keys(operation, model, layout)
 
     def unwrap(self, operation: str, cache: Any) -> MlxBatch:
         cache = _entries(cache)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from .._arguments import Path, Salt
@@ -37,7 +38,8 @@ def match(model: Any, tokens: Any, *, salt: Salt = None, **options: Any) -> list
         tokens: The prompt's ids, [tokens] or [1, tokens].
         salt: Stands for all else that the keys depend on, such as an image, or for a tenant.
             Only prefixes that were published with the same salt match.
-        **options: Those of `kvx.Cache`. Without `model_id`, each call reads every weight.
+        **options: Those of `kvx.Cache`, and `shift=True`. Without `model_id`, each call reads
+            every weight.
 
     Returns:
         A prompt cache with one row. `cache[0].offset` is the number of tokens that were found,
@@ -70,7 +72,14 @@ def publish(cache: list[Any], tokens: Any) -> None:
     ADAPTER.publish(cache, tokens)
 
 
-def save(model: Any, cache: list[Any], path: Path, tokens: Any = None) -> None:
+def save(
+    model: Any,
+    cache: list[Any],
+    path: Path,
+    tokens: Any = None,
+    *,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """Write a snapshot of a prompt cache, which `load` in either adapter can continue.
 
     Args:
@@ -79,6 +88,7 @@ def save(model: Any, cache: list[Any], path: Path, tokens: Any = None) -> None:
         path: The file to write. It is replaced atomically.
         tokens: Ids to keep in the snapshot, [tokens] or [1, tokens]: one for each token in the
             cache. One more, for a last token that the model was not fed, is left out.
+        metadata: Text of your own, which `kvx.inspect` gives back among kvx's.
 
     Raises:
         TypeError: `cache` is not kvx's, or `model` is not an MLX model.
@@ -86,7 +96,7 @@ def save(model: Any, cache: list[Any], path: Path, tokens: Any = None) -> None:
             the ids are not those that it was fed, or another model made its keys.
         kvx.SnapshotError: The file cannot be written.
     """
-    ADAPTER.save(model, cache, path, tokens)
+    ADAPTER.save(model, cache, path, tokens, metadata)
 
 
 def load(model: Any, path: Path, **options: Any) -> list[Any]:
@@ -95,7 +105,8 @@ def load(model: Any, path: Path, **options: Any) -> list[Any]:
     Args:
         model: An MLX model with the snapshot's id.
         path: The snapshot.
-        **options: Those of `kvx.Cache`. The formats are by default the snapshot's.
+        **options: Those of `kvx.Cache`. The formats, `window`, `sink_tokens` and `shift` are by
+            default the snapshot's.
 
     Returns:
         A prompt cache with one row, which holds the snapshot's tokens.

@@ -23,9 +23,10 @@ def checked_size(max_kv_size: Any, options: Options) -> int:
             f"make_prompt_cache: max_kv_size is {size} but must be more than the {_FIRST_TOKENS} "
             "first tokens that it keeps."
         )
-    if options.get("window") is not None or options.get("sink_tokens"):
+    if options.get("window") is not None or options.get("sink_tokens") or options.get("shift"):
         raise ValueError(
-            "make_prompt_cache: max_kv_size sets window and sink_tokens. Give either it or them."
+            "make_prompt_cache: max_kv_size sets window and sink_tokens, and does not shift. "
+            "Give either it or them."
         )
     return size
 

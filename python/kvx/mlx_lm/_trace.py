@@ -18,6 +18,7 @@ from . import _stock
 from ._host import HOST
 from ._padding import PaddingCheck
 from ._placeholder import Placeholder
+from ._reader import READER
 from ._rewritten import noting_rewrites
 
 # A model raises one of these if it needs more of a cache, or of its keys, than kvx offers.
@@ -159,6 +160,7 @@ def _trace(model: Any, use: _Use) -> TracedLayout:
         dtype=tuple(dtype_name(probe.dense()[KEYS].dtype) for probe in used),
         device=_default_device(),
         other_states=frozenset(type(x).__name__ for i, x in enumerate(parts) if i not in held),
+        context_length=READER.settings(model).get("max_position_embeddings"),
         is_fused=use is _Use.FUSED,
         is_latent=use is _Use.LATENT,
         has_window_masks=any(probe._has_window_masks for probe in used),

@@ -8,21 +8,27 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from .. import _core
 from .._adapter.batch import ModelBatch
 from .._adapter.calls import ModelCall
+from .._adapter.layout import ModelLayout
 from .._adapter.model_cache import ModelCache
 from .._adapter.origin import Origin
+from .._adapter.shift import find_ropes
 from .._core import CacheFullError
 from .._frameworks import dtype_name, torch_converter
+from .._rope import Rope
 from .._sequence import Sequence
 from ..metal import no_wait
-from ._calls import code_of_plain_forward, read_call, read_encoder_states
+from ._calls import code_of_plain_forward, forward_arguments, read_call, read_encoder_states
 from ._encoder import EncoderSample, follow_encoder
 from ._host import HOST
 from ._offsets import offset_of
+from ._shift import probe_keys
 from ._steps import StepLog
 
 # The first call connects the bindings to torch, after which they take its tensors directly.
@@ -50,6 +56,7 @@ class TorchBatch(ModelBatch):
         paddings: For each row, the padding that is not stored. It is empty if there is none.
         keeps_cache: Whether the `ModelCache` is a pool's, and so must not be replaced.
         position_offset: The one that the batch's images have made. See `_offsets`.
+        positions: With a shift, where the latest pass has put its tokens: [rows, tokens].
         is_latent: Whether the model stores latents, from which it expands its keys and values.
         device: That of the first layer's tensors. The cache is there, unless the user placed it.
         other_devices: Those of the layers that compute elsewhere, in a model that is spread out.
@@ -59,6 +66,7 @@ class TorchBatch(ModelBatch):
     dtype: torch.dtype
     device: torch.device
     paddings: list[int]
+    positions: npt.NDArray[np.int64]
     _origins: list[Origin]
     encoder_sample: EncoderSample | None = None
     position_offset: torch.Tensor | None = None
@@ -118,6 +126,10 @@ class TorchBatch(ModelBatch):
     def columns(self, layer: int) -> int:
         return self.layer_lengths[layer]
 
+    def shown_past(self, layer: int) -> int:
+        # A mask with a column for every token would grow without end.
+        return self.model_cache.shown_past(layer, self.layer_lengths[layer])
+
     def select_rows(self, rows: list[int]) -> None:
         super().select_rows(rows)
         if self.paddings:
@@ -143,7 +155,41 @@ class TorchBatch(ModelBatch):
             # The config has its shapes under other names. All layers are taken to be like this one.
             layers = tuple(spec._replace(**shape) for spec in layers)
         layout = replace(layout, layers=layers, dtype=dtype_name(k.dtype), device=str(k.device))
-        return ModelCache(HOST, layout, self.model_cache.options)
+        options = self.model_cache.options
+        if self.model_cache.is_shifted:
+            options = options | {"shift": self._ropes_of_running_model(layout)}
+        return ModelCache(HOST, layout, options)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _ropes_of_running_model(self, layout: ModelLayout) -> list[Rope | None]:
+        arguments = forward_arguments(self)
+        if arguments is None:
+            raise ValueError(
+                "update: shift learns RoPE from the model, but none is running. Pass the cache to "
+                "a model, or use kvx.Cache(shift=kvx.Rope(...))."
+            )
+        return find_ropes("Cache", layout, probe_keys("Cache", arguments["self"], layout))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _follow_positions(self, rows: int, new: int) -> None:
+        is_shifted = self.model_cache.is_shifted
+        if not is_shifted and new == 1:  # The warning is not worth a wait for a GPU in each step.
+            super()._follow_positions(rows, new)
+            return
+        given = (forward_arguments(self) or {}).get("position_ids")
+        if isinstance(given, torch.Tensor) and given.shape[-1] == new:
+            own = given[-1] if given.ndim == 3 else given
+            positions = np.broadcast_to(own.long().cpu().numpy(), (rows, new))
+        else:
+            positions = np.broadcast_to(np.arange(new) + self.layer_lengths[0], (rows, new))
+        if not is_shifted:
+            self._warn_of_far_sinks(positions.max(initial=0))
+            return
+        if self.shares_sequences:
+            self.split_rows(lambda row: np.array_equal(positions[row], positions[row - 1]))
+        for row in self.distinct_rows:
+            self.sequences[row]._native.place_next_tokens(positions[row].tolist())
+        self.positions = positions
 
     @property
     def origins(self) -> list[Origin]:

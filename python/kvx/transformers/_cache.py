@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, cache_utils
 
 from .._adapter.model_cache import ModelCache, Options
 from .._cache import Stats
+from .._options import optional_flag
 from ._batch import TorchBatch
 from ._config import HYBRID_KINDS, DecoderLayers
 from ._generation import Generation, usable_length
@@ -22,12 +23,16 @@ from ._latent import prepare_latent_attention
 from ._layers import HybridLayer, Layer
 from ._models import why_no_cache
 from ._rescaling import answer_truth_test
+from ._shift import with_stand_in_ropes
 
 
-def _provisional_cache(decoder: DecoderLayers, options: Options) -> ModelCache:
+def _provisional_cache(config: Any, decoder: DecoderLayers, options: Options) -> ModelCache:
     """A cache that checks the options at once. The model's first tensors decide on the real one."""
     device = "cuda" if options.get("spill_to_host") else "cpu"
-    return ModelCache(HOST, decoder.layout("float16", device), options)
+    layout = decoder.layout("float16", device)
+    if optional_flag("shift", options.get("shift")):
+        options = with_stand_in_ropes(config, layout, options)
+    return ModelCache(HOST, layout, options)
 
 
 class Cache(cache_utils.Cache):
@@ -40,12 +45,13 @@ class Cache(cache_utils.Cache):
     Args:
         config: The model's config, `model.config`.
         **options: Those of `kvx.Cache`. The format and the device are by default the model's.
+            With `shift=True`, the sinks stand just before the window, for texts of any length.
 
     Raises:
         TypeError: `config` is not a transformers config, or an option is unknown or of a wrong
             type.
-        ValueError: An option has a wrong value, the model has no attention layers, or `window` or
-            `sink_tokens` is given for a model with sliding windows of its own.
+        ValueError: An option has a wrong value, the model has no attention layers, its positions
+            cannot be shifted, or it has sliding windows and gets `window` without `shift`.
 
     Example:
         cache = kvx.transformers.Cache(model.config, format="int8")
@@ -63,7 +69,7 @@ class Cache(cache_utils.Cache):
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"Cache: config is of type {type(config).__name__}. Pass model.config.")
         decoder = DecoderLayers.of(config)
-        self._build(decoder, _provisional_cache(decoder, options))
+        self._build(decoder, _provisional_cache(config, decoder, options))
         if reason := why_no_cache(config):
             message = f"kvx will not be used, as {config.model_type} {reason}."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -253,12 +259,12 @@ class EncoderDecoderCache(cache_utils.EncoderDecoderCache, Cache):
 
     def __init__(self, config: PreTrainedConfig, **options: Any) -> None:
         decoder = DecoderLayers.of(config)
-        self_attention = Cache._over(decoder, _provisional_cache(decoder, options))
+        self_attention = Cache._over(decoder, _provisional_cache(config, decoder, options))
 
         # Cross-attention sees all of the encoder's tokens.
         cross_layers = decoder.for_cross_attention()
         cross_options = options | {"window": None, "sink_tokens": 0, "sparse": None}
-        cross_cache = _provisional_cache(cross_layers, cross_options)
+        cross_cache = _provisional_cache(config, cross_layers, cross_options)
         cross_attention = _CrossAttentionCache._over(cross_layers, cross_cache)
 
         self._parts = (self_attention, cross_attention)

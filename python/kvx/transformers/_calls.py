@@ -21,7 +21,7 @@ def _has_cache_of(batch: object, arguments: dict[str, Any]) -> bool:
     return getattr(cache, "_batch", None) is batch
 
 
-def _forward_arguments(batch: object) -> dict[str, Any] | None:
+def forward_arguments(batch: object) -> dict[str, Any] | None:
     """The arguments of the outermost model whose `forward` was given the batch's cache."""
     frames = [x for x in running_methods(("forward",)) if "input_ids" in x.f_code.co_varnames]
     calls = [arguments_of(frame) for frame in frames]
@@ -70,7 +70,7 @@ def read_call(
     batch: object, rows: int, start: int, new: int, may_publish: bool
 ) -> ModelCall | None:
     """The forward pass that is storing `new` tokens at `start`, or None if no model is running."""
-    arguments = _forward_arguments(batch)
+    arguments = forward_arguments(batch)
     if arguments is None:
         return None
     model = arguments["self"]

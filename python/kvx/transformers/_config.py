@@ -153,7 +153,11 @@ class DecoderLayers(NamedTuple):
         if not layers:
             self._refuse(self.kinds)
         return ModelLayout(
-            layers=tuple(layers), dtype=dtype, device=device, other_states=frozenset(other_states)
+            layers=tuple(layers),
+            dtype=dtype,
+            device=device,
+            other_states=frozenset(other_states),
+            context_length=getattr(self.config, "max_position_embeddings", None),
         )
 
     def _refuse(self, kinds: list[str]) -> None:

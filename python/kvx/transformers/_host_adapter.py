@@ -15,9 +15,10 @@ from .._adapter.maker import Maker
 from .._adapter.model_cache import ModelCache, Options
 from .._adapter.origin import Origin
 from .._adapter.prefixes import PrefixScope
+from .._adapter.shift import Keys
 from .._frameworks import dtype_name
 from .._sequence import Sequence
-from . import _offsets
+from . import _offsets, _shift
 from ._cache import Cache, EncoderDecoderCache
 from ._config import DecoderLayers, refuse_model
 from ._continuing import can_continue
@@ -74,6 +75,9 @@ class _TransformersAdapter(Adapter[ModelLayout, ModelCache, Cache]):
         tensors = parse_states(model, states) if states else {}
         cache._batch.position_offset = tensors.pop(OFFSET, None)
         write_states(cache, tensors, cache._batch.layer_lengths[0])
+
+    def probe_keys(self, operation: str, model: Any, layout: ModelLayout) -> list[Keys]:
+        return _shift.probe_keys(operation, model, layout)
 
     def match_in(
         self, model: Any, model_cache: ModelCache, scope: PrefixScope, maker: Maker

@@ -121,7 +121,7 @@ class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
             The number of tokens, and the position of the first.
         """
         length = self._batch.layer_lengths[self._index]
-        past = self._batch.model_cache.layout.layers[self._index].visible_past(length)
+        past = self._batch.shown_past(self._index)
         return past + query_length, length - past
 
     def get_seq_length(self) -> int:

@@ -14,6 +14,7 @@ from .._adapter.origin import Origin
 from .._adapter.pool import Memory, Request, SharedPool, warn_of_no_reuse
 from .._arguments import Path, Salt, salt_bytes
 from .._cache import Stats
+from .._stores.names import SALT_SEPARATOR
 from ._cache import Cache
 from ._drafts import leaving_out_held_tokens
 from ._host_adapter import ADAPTER
@@ -34,7 +35,8 @@ class Pool:
     Args:
         model: A transformers model that generates text.
         **options: Those of `kvx.Cache`. The format and the device are by default the model's, and
-            the precision is "fast" for a quantized format.
+            the precision is "fast" for a quantized format. With `window` and `sink_tokens`, `shift`
+            is True by default if the model allows it.
 
     Raises:
         TypeError: `model` is not a transformers model, or an option is unknown or of a wrong type.
@@ -162,7 +164,7 @@ def _autocast_mark(device_type: str) -> bytes:
         device_type
     ):
         return b""
-    return f"\0autocast to {torch.get_autocast_dtype(device_type)}".encode()
+    return SALT_SEPARATOR + f"autocast to {torch.get_autocast_dtype(device_type)}".encode()
 
 
 def _finish(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from .._arguments import Path, Salt
@@ -39,7 +40,8 @@ def match(model: Any, tokens: Any, *, salt: Salt = None, **options: Any) -> Cach
         tokens: The prompt's ids, [tokens] or [1, tokens].
         salt: Stands for all else that the keys depend on, such as an image, or for a tenant.
             Only prefixes that were published with the same salt match.
-        **options: Those of `kvx.Cache`. Without `model_id`, each call reads every weight.
+        **options: Those of `kvx.Cache`, and `shift=True`. Without `model_id`, each call reads
+            every weight.
 
     Returns:
         A cache with one row. `get_seq_length()` is the number of tokens that were found, which is
@@ -73,7 +75,14 @@ def publish(cache: Cache, tokens: Any) -> None:
     ADAPTER.publish(cache, tokens)
 
 
-def save(model: Any, cache: Cache, path: Path, tokens: Any = None) -> None:
+def save(
+    model: Any,
+    cache: Cache,
+    path: Path,
+    tokens: Any = None,
+    *,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """Write a snapshot of a cache, which `load` in either adapter can continue.
 
     Args:
@@ -82,6 +91,7 @@ def save(model: Any, cache: Cache, path: Path, tokens: Any = None) -> None:
         path: The file to write. It is replaced atomically.
         tokens: Ids to keep in the snapshot, [tokens] or [1, tokens]: one for each token in the
             cache, or the output of `generate`, which has one more.
+        metadata: Text of your own, which `kvx.inspect` gives back among kvx's.
 
     Raises:
         TypeError: `cache` is not kvx's, or `model` is not a transformers model.
@@ -89,7 +99,7 @@ def save(model: Any, cache: Cache, path: Path, tokens: Any = None) -> None:
             state, the ids are not those that it was fed, or another model made its keys.
         kvx.SnapshotError: The file cannot be written.
     """
-    ADAPTER.save(model, cache, path, tokens)
+    ADAPTER.save(model, cache, path, tokens, metadata)
 
 
 def load(model: Any, path: Path, **options: Any) -> Cache:
@@ -98,7 +108,8 @@ def load(model: Any, path: Path, **options: Any) -> Cache:
     Args:
         model: A transformers model with the snapshot's id.
         path: The snapshot.
-        **options: Those of `kvx.Cache`. The formats are by default the snapshot's.
+        **options: Those of `kvx.Cache`. The formats, `window`, `sink_tokens` and `shift` are by
+            default the snapshot's.
 
     Returns:
         A cache with one row, which holds the snapshot's tokens.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import _core
@@ -182,6 +183,8 @@ class TorchView(LayerView):
             positions = self.window_positions(batch, mask)
         elif window:
             positions = self.widest_positions(queries)
+        if model_cache.is_shifted:
+            positions = self._positions_with_shift(positions, mask)
         out: torch.Tensor
         first_chunk = self._first_chunk and self.take_first_chunk()
         if (
@@ -204,6 +207,14 @@ class TorchView(LayerView):
         if q.requires_grad or self._inputs_with_grad:
             return self.without_backward(out, q)
         return out
+
+    def _positions_with_shift(self, indices: Any, mask: torch.Tensor | None) -> Any:
+        """A shifted sequence knows the model's own positions, and takes those for indices."""
+        own = self.batch.positions
+        if indices is not None:
+            return indices - indices[:, :1] + own[:, :1]
+        # Without positions, a mask that ends before the sinks would pass for a draft tree's.
+        return None if mask is None else np.ascontiguousarray(own)
 
     def _note_queries(self, q: torch.Tensor) -> None:
         batch = self.batch

@@ -19,6 +19,8 @@ namespace kvx {
 
 // A job sees all tokens, only those that are exact for the query, or all but those.
 enum class ExactPart : int32_t { kNone, kOnly, kExcept };
+// The same for the sinks, which a shifted layer attends to with other queries than the rest.
+enum class SinkPart : int32_t { kNone, kOnly, kExcept };
 
 // A call's options, which every kernel gets whole. Each field has 4 bytes, so that the host and the
 // GPUs agree on the layout. But for the scale, 0 turns an option off.
@@ -38,6 +40,7 @@ struct AttentionRule {
   int32_t alibi_heads;
   float alibi_step;
   int32_t alibi_from_mask;  // whether the slopes multiply the mask, instead of the tokens' ages
+  SinkPart sinks;           // only with a window
 };
 
 KVX_INLINE bool penalizes_age(KVX_ARGUMENT AttentionRule& rule) {
@@ -61,6 +64,7 @@ KVX_INLINE bool treats_old_tokens_alike(KVX_ARGUMENT AttentionRule& rule) {
 
 // About the most tokens that one query sees. It only guides how work is split.
 KVX_INLINE int64_t most_seen_tokens(KVX_ARGUMENT AttentionRule& rule) {
+  if (rule.sinks == SinkPart::kOnly) return rule.sink_tokens;
   return rule.window != 0 ? int64_t(rule.window) + rule.sink_tokens : int64_t(0x7fffffff);
 }
 
@@ -181,7 +185,9 @@ class Visibility {
   // The ages at which the window and the exact part show the token with this index.
   KVX_INLINE Ages seen_ages(int index) const {
     Ages ages = {-endless_age(), endless_age()};
-    if (rule_->window != 0 && index >= rule_->sink_tokens) ages.end = rule_->window;
+    const bool is_sink = index < rule_->sink_tokens;
+    if (rule_->window != 0 && !is_sink) ages.end = rule_->window;
+    if (rule_->sinks == (is_sink ? SinkPart::kExcept : SinkPart::kOnly)) ages.end = ages.begin;
     if (rule_->exact == ExactPart::kNone) return ages;
 
     // The token is exact while it is younger than this.
@@ -239,8 +245,10 @@ class Visibility {
   // The query sees no token from this one on.
   KVX_INLINE int limit(int query) const {
     // A segment of chosen blocks has one query, which is its last token.
-    if (rule_->causal == 0 || segment_->has_chosen != 0) return segment_->end;
-    return unchosen_token_at(query_index(query) + 1);
+    if (segment_->has_chosen != 0) return segment_->end;
+    int end = rule_->causal != 0 ? query_index(query) + 1 : index_end();
+    if (rule_->sinks == SinkPart::kOnly) end = least(end, rule_->sink_tokens);
+    return unchosen_token_at(end);
   }
 
   // Before this token, the queries [first, last] see only the first leading_tokens().
@@ -248,6 +256,7 @@ class Visibility {
     int64_t age_end = rule_->window != 0 ? int64_t(rule_->window) : endless_age();
     if (rule_->exact == ExactPart::kOnly) age_end = least(age_end, int64_t(rule_->exact_last));
     if (age_end == endless_age() || segment_->has_chosen != 0) return 0;
+    if (rule_->sinks == SinkPart::kOnly) return 0;
     int64_t earliest = query_position(first);
     for (int query = first + 1; segment_->positions != 0 && query <= last; ++query) {
       earliest = least(earliest, query_position(query));
@@ -256,7 +265,7 @@ class Visibility {
   }
 
   KVX_INLINE int leading_tokens() const {
-    const int sinks = unchosen_token_at(rule_->sink_tokens);
+    const int sinks = rule_->sinks == SinkPart::kExcept ? 0 : sink_end();
     return rule_->exact == ExactPart::kOnly ? most(sinks, segment_->exact_head) : sinks;
   }
 
@@ -285,6 +294,11 @@ class Visibility {
       }
       span.end = unchosen_token_at(first_placed());
       span.begin = unchosen_token_at(least(latest - rule_->window + 1, int64_t(first_placed())));
+    }
+    if (rule_->sinks == SinkPart::kExcept) span.begin = most(span.begin, sink_end());
+    if (rule_->sinks == SinkPart::kOnly) {
+      span.begin = 0;
+      span.end = sink_end();
     }
     if (rule_->exact == ExactPart::kExcept) {
       span.begin = most(span.begin, segment_->exact_head);
@@ -320,6 +334,7 @@ class Visibility {
   }
 
   KVX_INLINE int index_end() const { return segment_->end + segment_->gap; }
+  KVX_INLINE int sink_end() const { return unchosen_token_at(rule_->sink_tokens); }
 
   // token_at for a segment without chosen blocks. The bounds use it, as it needs no search.
   KVX_INLINE int unchosen_token_at(int64_t index) const {

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "backend/attention_rule.h"
+#include "backend/rope_pairs.h"
 #include "backend/sketches.h"
 #include "base/host_tensor.h"
 #include "formats/cohorts.h"
@@ -272,6 +273,14 @@ struct MergeJob {
   std::span<const TensorRows> outs, lses;
   TensorRows out, lse;
   int dim;
+};
+
+// Turns queries as RoPE does, each token by angles of its own.
+struct TurnJob {
+  TensorRows q;
+  TensorRows out;  // float32, row-major and on the device
+  RopePairs pairs;
+  std::span<const float> turns;  // on the host: [batch, tokens, pairs], a cosine and a sine each
 };
 
 // `count` consecutive slots to copy.

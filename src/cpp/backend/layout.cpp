@@ -160,7 +160,30 @@ void check_cache_options(const CacheOptions& options) {
   }
 }
 
-// Checks one layer's options, and returns all of its layout but its layer group.
+void check_shift(const LayerOptions& given, size_t layer, int64_t sink_tokens) {
+  if (!given.window || sink_tokens == 0) {
+    fail("Cache: shift is given, but layer ", layer,
+         " has no window with sinks. Give window= and sink_tokens= too.");
+  }
+  const std::vector<double>& frequencies = given.shift->frequencies;
+  if (2 * std::ssize(frequencies) > given.keys.dim) {
+    fail("Cache: shift has ", frequencies.size(), " frequencies, but layer ", layer,
+         "'s head_dim is ", given.keys.dim, ". Give one for each pair of turned channels.");
+  }
+  for (const double frequency : frequencies) {
+    if (std::abs(frequency) <= kMaxFrequency) continue;
+    fail("Cache: shift has the frequency ", frequency, ", but each must be from -", kMaxFrequency,
+         " to ", kMaxFrequency, ". Give radians a position, as in a model's inv_freq.");
+  }
+}
+
+int find_or_add_rope(std::vector<Rope>& ropes, const Rope& rope) {
+  const auto index = std::ranges::find(ropes, rope) - ropes.begin();
+  if (index == std::ssize(ropes)) ropes.push_back(rope);
+  return static_cast<int>(index);
+}
+
+// Checks one layer's options, and returns all of its layout but its indices into lists.
 LayerLayout layer_layout(const CacheOptions& options, size_t index) {
   const LayerOptions& given = options.layers[index];
   check_within("Cache", "kv_heads", given.kv_heads, 1, kMaxHeads);
@@ -169,6 +192,7 @@ LayerLayout layer_layout(const CacheOptions& options, size_t index) {
   layer.values = row_layout(given.values, given.kv_heads, index, kValueNames);
   set_cohorts(layer, options.block_size);
   if (given.window) check_within("Cache", "window", *given.window, 1, kMaxTokens);
+  if (given.shift) check_shift(given, index, options.sink_tokens);
   layer.has_exact_copy = needs_exact_copy(layer.keys, options.exact_tokens) ||
                          needs_exact_copy(layer.values, options.exact_tokens);
   if (options.sparse && !given.window) {
@@ -203,6 +227,8 @@ Layout::Layout(const CacheOptions& options)
     const int64_t window = options.layers[index].window.value_or(0);
     if (window && (!least_window || window < least_window)) least_window = window;
     if (layer.has_exact_copy) ++exact_layers;
+    if (const auto& rope = options.layers[index].shift)
+      layer.shift = find_or_add_rope(ropes, *rope);
     cohort_tokens =
         std::max<int64_t>({cohort_tokens, layer.keys.cohorts.tokens, layer.values.cohorts.tokens});
     zero_frame.resize(std::max<int64_t>(std::ssize(zero_frame), layer.frame_bytes()));

@@ -44,6 +44,7 @@ struct LayerLayout {
   bool has_exact_copy = false;
   Summaries summaries = {};  // without their planes
   Precision precision = Precision::kExact;
+  std::optional<int> shift = {};  // an index into Layout::ropes
 
   bool is_centred() const { return keys.is_centred() || values.is_centred(); }
   int64_t frame_bytes() const {
@@ -79,6 +80,10 @@ struct Layout {
   // Returns the bytes that one sequence uses once it has decoded its way to this length.
   double steady_bytes(int64_t tokens) const;
   bool has_sketches() const { return sparse && sparse->anchor == Anchor::kSketch; }
+  // The sinks that a layer's window shows.
+  int64_t sinks_of(const LayerLayout& layer) const {
+    return layer.shift || ropes.empty() ? sink_tokens : 0;
+  }
 
   std::vector<LayerLayout> layers;
   std::vector<LayerGroup> layer_groups;
@@ -87,6 +92,7 @@ struct Layout {
   std::vector<uint8_t> zero_frame;  // as large as any layer's frame
   int64_t sink_tokens;
   int64_t sink_blocks = 0;  // the blocks that hold the sinks
+  std::vector<Rope> ropes;  // of the shifted layers, each once
   int64_t max_rollback;
   int64_t least_window = 0;  // 0 if no layer has one
   std::string model_id;

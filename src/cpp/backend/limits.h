@@ -17,6 +17,7 @@ inline constexpr int64_t kMaxBlocks = INT32_MAX;
 inline constexpr int64_t kMaxExactTokens = 65536;
 inline constexpr int64_t kMaxAnchorSamples = 256;
 inline constexpr double kMaxThreshold = 1e9;
+inline constexpr double kMaxFrequency = 8;  // of RoPE. More than a whole turn is a mistake.
 inline constexpr int64_t kMaxModelIdBytes = 4096;
 inline constexpr int64_t kMaxHeaderBytes = 16 << 20;  // of a snapshot
 

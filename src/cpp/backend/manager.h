@@ -167,6 +167,9 @@ class KVCacheManager {
                                   const AttendJob& /*over_copies*/) {
     return false;
   }
+  // These two run in order with the attention of a shifted layer.
+  virtual void turn(const TurnJob& job) = 0;
+  virtual void merge(const MergeJob& job) = 0;
   virtual void summarize(const SummarizeJob& job) = 0;
   // The job's picks are on the host when this returns.
   virtual void select(const SelectJob& job) = 0;

@@ -70,9 +70,10 @@ void bind_options(nb::module_& module) {
   nb::class_<Encoding>(module, "Encoding")
       .def("__init__", make_encoding, nb::kw_only(), "dim"_a, "format"_a, "static_scales"_a,
            "rotate"_a.none());
+  nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<double>, bool>());
   nb::class_<LayerOptions>(module, "LayerOptions")
-      .def(nb::init<int64_t, Encoding, Encoding, std::optional<int64_t>>(), nb::kw_only(),
-           "kv_heads"_a, "keys"_a, "values"_a, "window"_a.none());
+      .def(nb::init<int64_t, Encoding, Encoding, std::optional<int64_t>, std::optional<Rope>>(),
+           nb::kw_only(), "kv_heads"_a, "keys"_a, "values"_a, "window"_a.none(), "shift"_a.none());
   nb::class_<SparseOptions>(module, "SparseOptions")
       .def("__init__", make_sparse_options, nb::kw_only(), "anchor"_a, "retrieval"_a,
            "pick_tokens"_a, "init_tokens"_a, "local_tokens"_a, "anchor_samples"_a, "layer_step"_a,

@@ -1,6 +1,7 @@
 // Snapshots and prefixes. Paths, salts and keys come as bytes, and token ids as an int64 array.
 #include <nanobind/stl/map.h>
 
+#include "base/checksum.h"
 #include "bindings/parts.h"
 #include "cache/prefix/stops.h"
 #include "cache/private_api.h"
@@ -48,7 +49,7 @@ std::vector<persist::ChunkId> from_pairs(const ChunkPairs& pairs) {
 nb::bytes to_bytes(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 // A `model_id` replaces the cache's.
-void save(Sequence& sequence, nb::bytes path, const Array* tokens,
+void save(Sequence& sequence, nb::bytes path, const Array* tokens, const Metadata& metadata,
           std::optional<std::string> model_id, nb::bytes state) {
   const std::string file(view_of(path));
   const std::string_view state_bytes = view_of(state);
@@ -56,7 +57,7 @@ void save(Sequence& sequence, nb::bytes path, const Array* tokens,
   if (tokens) ids = ids_of(*tokens);
   Call("save", device_of(sequence)).run([&] {
     const std::string id = model_id.value_or(core::layout_of(sequence).model_id);
-    persist::save_snapshot(sequence, file, ids, id, state_bytes);
+    persist::save_snapshot(sequence, file, {ids, metadata, id, state_bytes});
   });
 }
 
@@ -108,6 +109,13 @@ int64_t known_length(Cache& cache, const Array& tokens, nb::bytes salt) {
   return Call("match").run([&] { return core::known_length(cache, ids_of(tokens), salt_bytes); });
 }
 
+void forget(Cache& cache, std::optional<nb::bytes> salt, nb::bytes separator) {
+  std::optional<std::string_view> salt_bytes;
+  if (salt) salt_bytes = view_of(*salt);
+  const std::string_view separator_bytes = view_of(separator);
+  Call("delete").run([&] { core::forget_prefixes(cache, salt_bytes, separator_bytes); });
+}
+
 Sequence match(Cache& cache, const Array& tokens, nb::bytes salt) {
   const Call call("match", device_of(cache));
   const std::string_view salt_bytes = view_of(salt);
@@ -120,12 +128,14 @@ ChunkPairs list_held_chunks(Sequence& sequence, const Array& tokens) {
 }
 
 nb::bytes export_one_chunk(Cache& cache, Sequence& sequence, int64_t index, int64_t part,
-                           nb::bytes key) {
+                           nb::bytes key, nb::bytes header) {
   const Call call("publish", device_of(sequence));
   const std::string_view key_bytes = view_of(key);
   // Python lets the maker of a bytes object fill it, which saves a copy.
-  const nb::bytes chunk(nullptr, persist::chunk_bytes(cache, {index, part}));
-  auto* const contents = reinterpret_cast<std::byte*>(const_cast<char*>(chunk.c_str()));
+  const nb::bytes chunk(nullptr, header.size() + persist::chunk_bytes(cache, {index, part}));
+  char* const start = const_cast<char*>(chunk.c_str());
+  auto* const contents =
+      reinterpret_cast<std::byte*>(std::ranges::copy(view_of(header), start).out);
   call.run([&] { persist::export_chunk(sequence, {index, part}, key_bytes, contents); });
   return chunk;
 }
@@ -171,6 +181,8 @@ void bind_persist(nb::module_& module) {
   module.def("load", load);
   module.def("inspect", inspect);
   module.def("fingerprint", fingerprint_of);
+  module.def("checksum",
+             [](nb::bytes data) { return Checksum().add(data.data(), data.size()).value(); });
   module.def("identity",
              [](Cache& cache) { return persist::prefix_identity(core::layout_of(cache)); });
   module.def("former_model_id", persist::former_model_id);
@@ -178,6 +190,7 @@ void bind_persist(nb::module_& module) {
   module.def("match", match);
   module.def("resume", resume);
   module.def("known_length", known_length);
+  module.def("forget", forget, "cache"_a, "salt"_a.none(), "separator"_a);
 
   module.def("chunk_tokens", persist::chunk_tokens);
   module.def("chunk_bytes", [](Cache& cache, int64_t index, int64_t part) {

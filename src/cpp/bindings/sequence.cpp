@@ -209,6 +209,9 @@ void bind_sequence(nb::module_& module) {
   type.def("set_checkpoint", [](Sequence& self, bool on) {
     Call("checkpoint").run([&] { core::set_checkpoint(self, on); });
   });
+  type.def("place_next_tokens", [](Sequence& self, const std::vector<int64_t>& positions) {
+    Call("shift").run([&] { core::place_next_tokens(self, positions); });
+  });
   define_waiting(type, "free", &Sequence::free);
 
   define_with_integer(type, "length", "layer",

@@ -54,14 +54,16 @@ void compile_pipelines(const Cache& handle, const CompileOptions& options) {
   const Segment segment{.end = options.queries, .count = options.queries};
   for (int layer = 0; layer < std::ssize(layers); ++layer) {
     const LayerPlanes planes = manager.planes(layer);
-    const AttendJob job{.keys = planes.keys,
-                        .values = planes.values,
-                        .segments = {&segment, 1},
-                        .query_heads = static_cast<int>(options.query_heads),
-                        .rule = {.softcap = options.has_softcap ? 1.0f : 0.0f,
-                                 .mask_tokens = options.has_mask,
-                                 .alibi_heads = options.has_alibi},
-                        .precision = layers[layer].precision};
+    const AttendJob job{
+        .keys = planes.keys,
+        .values = planes.values,
+        .segments = {&segment, 1},
+        .query_heads = static_cast<int>(options.query_heads),
+        .rule = {.softcap = options.has_softcap ? 1.0f : 0.0f,
+                 .mask_tokens = options.has_mask,
+                 .alibi_heads = options.has_alibi,
+                 .sinks = layers[layer].shift ? SinkPart::kExcept : SinkPart::kNone},
+        .precision = layers[layer].precision};
     std::optional<LayerPlanes> copies;
     if (layers[layer].has_exact_copy) copies = cache.exact().planes(layer);
     manager.compile(job, copies ? &*copies : nullptr);

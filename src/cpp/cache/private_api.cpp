@@ -1,5 +1,6 @@
 #include "cache/private_api.h"
 
+#include "base/message.h"
 #include "cache/attend/step.h"
 #include "cache/handles.h"
 
@@ -47,6 +48,21 @@ bool has_lost_tokens(const Cache& cache) {
 void set_checkpoint(Sequence& sequence, bool on) {
   const auto lock = state_of(sequence).enter("checkpoint");
   state_of(sequence).contents().tokens.set_checkpoint(on);
+}
+
+void place_next_tokens(Sequence& sequence, std::span<const int64_t> positions) {
+  const auto lock = state_of(sequence).enter("shift");
+  Contents& contents = state_of(sequence).contents();
+  const int64_t length = contents.tokens.length();
+  int64_t least = length == 0 ? 0 : contents.history.positions().position_of(length - 1) + 1;
+  for (const int64_t position : positions) {
+    if (position < least || position > INT64_MAX / 4) {
+      fail("shift: a token has the position ", position, " where at least ", least,
+           " is due. Positions must rise: pass no left padding or draft tree, or leave out shift.");
+    }
+    least = position + 1;
+  }
+  contents.history.note_positions(length, positions);
 }
 
 void note_queries(const Batch& batch, int64_t layer, const Tensor& q) {

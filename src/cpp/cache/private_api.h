@@ -20,6 +20,9 @@ Sequence fork_in_mid_step(const Sequence& sequence);
 // Nor can it choose how far that rolls back. While a checkpoint is on, the windows keep all that
 // going back to the present length needs, even past max_rollback.
 void set_checkpoint(Sequence& sequence, bool on);
+// Says which RoPE positions the model gives the next tokens, which a shift goes by. They may jump
+// ahead, but never go back.
+void place_next_tokens(Sequence& sequence, std::span<const int64_t> positions);
 // If it leaves a prompt's attention to its framework, kv4 still needs the queries for its balance.
 void note_queries(const Batch& batch, int64_t layer, const Tensor& q);
 

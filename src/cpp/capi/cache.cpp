@@ -8,6 +8,19 @@ using namespace kvx::capi;
 
 namespace {
 
+std::optional<Rope> shift_of(const Call& call, const kvx_layer_options& fields) {
+  check_within(call.function(), "shift", fields.shift, KVX_SHIFT_NONE, KVX_SHIFT_INTERLEAVED);
+  check_within(call.function(), "rope_frequency_count", fields.rope_frequency_count, 0, kMaxDim);
+  const auto frequencies =
+      call.list("rope_frequencies", fields.rope_frequencies, fields.rope_frequency_count);
+  if (fields.shift != KVX_SHIFT_NONE) {
+    return Rope{{frequencies.begin(), frequencies.end()}, fields.shift == KVX_SHIFT_INTERLEAVED};
+  }
+  if (frequencies.empty()) return std::nullopt;
+  fail(call.function(), ": rope_frequencies is given, but shift is 0. Set it to KVX_SHIFT_HALF or",
+       " KVX_SHIFT_INTERLEAVED.");
+}
+
 LayerOptions layer_options(const Call& call, const kvx_layer_options* given,
                            const char* cache_format) {
   const kvx_layer_options fields = call.options("layer_options", given, kvx_layer_defaults(0, 0));
@@ -29,7 +42,8 @@ LayerOptions layer_options(const Call& call, const kvx_layer_options* given,
   return {.kv_heads = fields.kv_heads,
           .keys = encoding(fields.head_dim, fields.key_format, key_scales),
           .values = encoding(value_dim, fields.value_format, value_scales),
-          .window = unless(fields.window, 0)};
+          .window = unless(fields.window, 0),
+          .shift = shift_of(call, fields)};
 }
 
 std::vector<LayerOptions> all_layer_options(const Call& call, const kvx_cache_options& cache) {
@@ -178,6 +192,27 @@ kvx_status kvx_sequence_save(kvx_sequence* sequence, const char* path, const int
   });
 }
 
+kvx_status kvx_sequence_save_with_metadata(kvx_sequence* sequence, const char* path,
+                                           const int64_t* tokens, int64_t count,
+                                           const char* const* keys, const char* const* values,
+                                           int64_t entries) {
+  return Call::run(__func__, [&](const Call& call) {
+    const TokenIds ids = call.list("tokens", tokens, count);
+    const auto key_list = call.list("keys", keys, entries);
+    const auto value_list = call.list("values", values, entries);
+    Metadata metadata;
+    for (int64_t i = 0; i < entries; ++i) {
+      if (!metadata
+               .emplace(call.string("a key", key_list[i]), call.string("a value", value_list[i]))
+               .second) {
+        fail(call.function(), ": entry ", i, " repeats a key. Give each once.");
+      }
+    }
+    call.object(sequence)->save(call.string("path", path),
+                                tokens ? std::optional(ids) : std::nullopt, metadata);
+  });
+}
+
 kvx_status kvx_cache_load(kvx_cache* cache, const char* path, kvx_sequence** sequence) {
   return Call::run(__func__, [&](const Call& call) {
     call.return_handle(sequence,
@@ -192,6 +227,19 @@ kvx_status kvx_snapshot_tokens(const char* path, bool verify, kvx_tensor** token
       std::optional<Tensor> ids;
       if (info.tokens) ids = copy_to_tensor(*info.tokens, kInt64);
       return tensor_list(ids);
+    });
+  });
+}
+
+kvx_status kvx_snapshot_metadata(const char* path, const char* key, kvx_tensor** value) {
+  return Call::run(__func__, [&](const Call& call) {
+    call.return_tensors({value}, [&] {
+      Metadata metadata = inspect_snapshot(call.string("path", path), false).metadata;
+      std::optional<Tensor> bytes;
+      if (const auto found = metadata.find(call.string("key", key)); found != metadata.end()) {
+        bytes = clone_host({found->second.data(), kUInt8, {std::ssize(found->second) + 1}});
+      }
+      return tensor_list(bytes);
     });
   });
 }

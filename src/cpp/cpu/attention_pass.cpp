@@ -102,9 +102,11 @@ void AttentionPass::plan(const AttendJob& job, const Segment& segment, int64_t w
   const int64_t rows = job.rows(segment);
 
   // Parts keep to the grid of cohorts, as the integer kernel's tiles must.
-  const int64_t first_seen = HostVisibility(job, segment).window_start(0, segment.count - 1);
+  const HostVisibility visibility(job, segment);
+  const int64_t first_seen = visibility.window_start(0, segment.count - 1);
+  const int64_t end = visibility.limit(segment.count - 1);
   const int64_t start = first_seen - first_seen % kMostCohortTokens;
-  const int64_t tokens = segment.end - start;
+  const int64_t tokens = end - start;
   const int parts = parts_for(job, segment, tokens);
   const int64_t part_tokens = round_up(ceil_div(tokens, parts), kMostCohortTokens);
 
@@ -135,7 +137,7 @@ void AttentionPass::plan(const AttendJob& job, const Segment& segment, int64_t w
                 .rows = static_cast<int>(std::min(task_rows, rows - row))};
       for (int part = 0; part < parts; ++part) {
         task.begin = task.end;  // the first part has the sinks too
-        task.end = std::min(start + (part + 1) * part_tokens, segment.end);
+        task.end = std::min(start + (part + 1) * part_tokens, end);
         pieces_.push_back(
             {task, part, parts, partial_floats_, static_cast<int>(unfinished_.size())});
       }

@@ -7,6 +7,7 @@
 #include "backend/manager.h"
 #include "base/resources.h"
 #include "cpu/attention.h"
+#include "cpu/query_rows.h"
 #include "cpu/sketched_attention.h"
 #include "cpu/summaries.h"
 
@@ -55,6 +56,8 @@ class CpuKVCacheManager final : public KVCacheManager {
   void move_centred(int layer, std::span<const SlotMove> moves, Frame frame) noexcept override;
   void prepare(const AttendJob& job) override { attention_.prepare(kernels_, job); }
   void attend(const AttendJob& job) override { attention_.run(kernels_, job); }
+  void turn(const TurnJob& job) override { run_turn(job); }
+  void merge(const MergeJob& job) override { run_merge(kernels_, job); }
   void summarize(const SummarizeJob& job) override { summaries_.summarize(job); }
   void select(const SelectJob& job) override { summaries_.select(job); }
   void attend_by_sketches(int layer, const SketchJob& job) override {

@@ -1,8 +1,8 @@
 #include "cpu/operations.h"
 
 #include "base/host_tensor.h"
-#include "base/threads.h"
 #include "cpu/attention.h"
+#include "cpu/query_rows.h"
 #include "cpu/row_copy.h"
 #include "cpu/transfer.h"
 
@@ -48,19 +48,7 @@ void CpuOperations::attend(const AttendJob& job, const DeviceTables*) {
   runner.run(kernels, job);
 }
 
-void CpuOperations::merge(const MergeJob& job) {
-  const int64_t tokens = job.out.sizes[1];
-  const int64_t heads = job.out.sizes[2];
-  const int64_t rows = job.out.sizes[0] * tokens * heads;
-  const int64_t bytes = rows * job.dim * std::ssize(job.outs) * sizeof(float);
-  const int threads = threads_for(bytes / kBytesPerThread);
-  const auto merge_row = chosen_kernels().merge;
-  parallel_for(threads, threads, [&](int64_t task, int) {
-    for (int64_t row = rows * task / threads; row < rows * (task + 1) / threads; ++row) {
-      merge_row(job, row / heads / tokens, row / heads % tokens, row % heads);
-    }
-  });
-}
+void CpuOperations::merge(const MergeJob& job) { run_merge(chosen_kernels(), job); }
 
 void CpuOperations::rotate(const Tensor& row_major) {
   const auto dim = static_cast<int>(row_major.shape[row_major.ndim - 1]);

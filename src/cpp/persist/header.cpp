@@ -42,7 +42,7 @@ std::string json_string(const std::string& words) {
   try {
     return nlohmann::json(words).dump();
   } catch (const nlohmann::json::type_error&) {
-    fail("save: model_id is not valid UTF-8. Give the cache one that is.");
+    fail("save: the model_id or the metadata is not valid UTF-8. Give text that is.");
   }
 }
 
@@ -169,7 +169,7 @@ std::string encode_header(const Header& header) {
   const char* const version = has_state ? kStateVersion : kPlainVersion;
   std::string json = text(kOpening, hex(0), R"(","kvx_snapshot":")", version, "\"");
   for (const auto& [name, value] : header.metadata) {
-    json += text(",\"", name, "\":", json_string(value));
+    json += text(",", json_string(name), ":", json_string(value));
   }
   json += R"(,"checksums":")";
   for (const Entry& entry : header.entries) json += hex(entry.checksum);
@@ -185,7 +185,7 @@ std::string encode_header(const Header& header) {
   const uint64_t length = round_up(json.size(), 8);
   if (length > kMaxHeaderBytes) {
     refuse("its header would have ", length, " bytes, but the limit is ", kMaxHeaderBytes,
-           ". Use fewer static scales.");
+           ". Use less metadata, or fewer static scales.");
   }
   json.resize(length, ' ');
   json.replace(kOpening.size(), kHexDigits, header_checksum(json));

@@ -62,6 +62,8 @@ Fields identity(const Layout& layout) {
   fields.emplace_back("sink_tokens", text(layout.sink_tokens));
   fields.emplace_back("exact_tokens", for_layers(layout, exact_tokens));
   if (layout.cohort_tokens) fields.emplace_back("cohort_tokens", text(layout.cohort_tokens));
+  const auto shift = [](const LayerLayout& layer) { return layer.shift ? "true" : "false"; };
+  if (!layout.ropes.empty()) fields.emplace_back("shift", for_layers(layout, shift));
   return fields;
 }
 

@@ -59,6 +59,12 @@ int64_t count_field(const Header& header, const std::string& name, int64_t most)
 }
 
 void check_identity(const Header& header, const Layout& layout) {
+  if (const bool is_shifted = !layout.ropes.empty();
+      is_shifted != header.metadata.contains("shift")) {
+    fail<SnapshotError>("it was saved ", is_shifted ? "without" : "with",
+                        " shift, but the cache is ", is_shifted ? "with" : "without",
+                        ". Load it into a cache like the one that saved it.");
+  }
   for (const auto& [name, wanted] : identity(layout)) {
     const std::string& saved = field(header, name);
     if (saved == wanted) continue;
@@ -130,9 +136,21 @@ SnapshotShape shape_of(const core::Contents& contents, const Layout& layout) {
   return shape;
 }
 
+// The header has all of the fields that every snapshot has.
+void add_callers_metadata(Header& header, const Metadata& metadata) {
+  constexpr std::string_view kOtherOwnNames[] = {"checksums", "cohort_tokens", "edited_from",
+                                                 "header_checksum", "shift"};
+  for (const auto& [name, value] : metadata) {
+    if (name.starts_with("kvx_") || std::ranges::count(kOtherOwnNames, name) > 0 ||
+        !header.metadata.emplace(name, value).second) {
+      fail("save: metadata has the key ", shown_text(name), ", which is kvx's own. Rename it.");
+    }
+  }
+}
+
 void write_snapshot(const core::SequenceState& sequence, const std::string& path,
-                    std::optional<TokenIds> tokens, const std::string& model_id,
-                    std::string_view state) {
+                    const SnapshotExtras& extras) {
+  const auto& [tokens, metadata, model_id, state] = extras;
   auto lock = sequence.enter("save");
   sequence.check_between_steps("save");
   core::CacheState& cache = sequence.cache();
@@ -150,9 +168,12 @@ void write_snapshot(const core::SequenceState& sequence, const std::string& path
   if (const std::optional<int64_t> first_edited = contents.history.first_edited()) {
     header.metadata["edited_from"] = text(std::min(*first_edited, shape.length));
   }
+  add_callers_metadata(header, metadata);
   SnapshotTensors tensors;
   if (tokens) tensors.add_integers("tokens", {shape.length}, tokens->data());
-  const std::vector<PositionRun>& runs = contents.history.positions().runs();
+  core::PositionMap positions = contents.history.positions();
+  positions.truncate(shape.length);  // A step that failed may have placed later tokens.
+  const std::vector<PositionRun>& runs = positions.runs();
   if (!runs.empty()) tensors.add_integers("position_offsets", {std::ssize(runs), 2}, runs.data());
   const std::vector<uint8_t> frames = contents.tokens.frames().bytes();
   tensors.add_bytes("frames", std::ssize(frames), frames.data());
@@ -254,10 +275,8 @@ SnapshotInfo read_info(const std::string& path, bool verify) {
 }  // namespace
 
 void save_snapshot(const Sequence& sequence, const std::string& path,
-                   std::optional<TokenIds> tokens, const std::string& model_id,
-                   std::string_view state) {
-  naming_file("save", path,
-              [&] { write_snapshot(core::state_of(sequence), path, tokens, model_id, state); });
+                   const SnapshotExtras& extras) {
+  naming_file("save", path, [&] { write_snapshot(core::state_of(sequence), path, extras); });
 }
 
 Sequence load_snapshot(Cache& cache, const std::string& path, std::string& state) {
@@ -268,8 +287,9 @@ Sequence load_snapshot(Cache& cache, const std::string& path, std::string& state
 
 namespace kvx {
 
-void Sequence::save(const std::string& path, std::optional<TokenIds> tokens) const {
-  persist::save_snapshot(*this, path, tokens, state_->cache().layout().model_id, {});
+void Sequence::save(const std::string& path, std::optional<TokenIds> tokens,
+                    const Metadata& metadata) const {
+  persist::save_snapshot(*this, path, {tokens, metadata, state_->cache().layout().model_id});
 }
 
 Sequence Cache::load(const std::string& path) {

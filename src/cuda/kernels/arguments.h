@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backend/attention_rule.h"
+#include "backend/rope_pairs.h"
 #include "backend/strided_rows.h"
 #include "backend/tables.h"
 #include "base/portable.h"
@@ -249,6 +250,14 @@ struct MergeArguments {
   TensorArgument out, lse;
   int64_t rows, tokens, heads;
   int32_t count, dim;
+};
+
+struct TurnArguments {
+  TensorArgument q, out;
+  const float* turns;
+  int64_t rows, tokens, heads;
+  RopePairs pairs;
+  int32_t dim;
 };
 
 struct RotateArguments {

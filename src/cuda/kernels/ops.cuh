@@ -181,6 +181,28 @@ KVX_KERNEL(describe_sequences, DescribeArguments, 4) {
   job.segments[blockIdx.x].is_broken = !sound;
 }
 
+// A warp takes one row.
+KVX_KERNEL(turn_queries, TurnArguments, 4) {
+  const int64_t row = warp_of_grid();
+  if (row >= job.rows) return;
+  const int64_t place = row / job.heads;
+  const auto start_in = [&](const TensorArgument& rows) {
+    return row_at(rows, place / job.tokens, place % job.tokens, row % job.heads);
+  };
+  const uint8_t* const query = start_in(job.q);
+  const float* const turns = job.turns + place * job.pairs.count * 2;
+  for (int i = lane_index(); i < job.dim; i += kWarp) {
+    float value = load_number(query + i * job.q.dim_stride, job.q.type);
+    if (i < 2 * job.pairs.count) {
+      const PairedChannel channel = paired(job.pairs, i);
+      const float partner = load_number(query + channel.partner * job.q.dim_stride, job.q.type);
+      value =
+          value * turns[2 * channel.pair] + channel.sign * partner * turns[2 * channel.pair + 1];
+    }
+    store(start_in(job.out) + i * job.out.dim_stride, value);
+  }
+}
+
 // In place, on contiguous rows.
 KVX_KERNEL(rotate_rows, RotateArguments, 4) {
   if (warp_of_grid() >= job.rows) return;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/attention_rule.h"
+#include "backend/rope_pairs.h"
 #include "backend/strided_rows.h"
 #include "formats/cohorts.h"
 
@@ -169,6 +170,15 @@ struct MergeArguments {
   int64_t heads;
   int32_t dim;
   int32_t is_first;
+};
+
+struct TurnArguments {
+  TensorArgument q;
+  TensorArgument out;
+  int64_t tokens;
+  int64_t heads;
+  int64_t dim;
+  kvx::RopePairs pairs;
 };
 
 enum : int32_t {

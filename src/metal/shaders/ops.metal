@@ -1,4 +1,4 @@
-// The kernels of kvx::ops that serve tensors of any type and size.
+// The kernels that serve tensors of any type and size.
 #include "metal/shaders/rows.metal"
 
 KVX_INLINE int64_t row_start(constant WordRows& rows, int64_t row) {
@@ -75,4 +75,30 @@ kernel void merge_part(constant MergeArguments& job [[buffer(0)]],
   }
   if (lane != 0 || job.lse.type == kAbsent) return;
   store_number(lse + row_at(job.lse, batch, token, head), kF32, reference + precise::log(total));
+}
+
+// A SIMD group takes one row.
+kernel void turn_queries(constant TurnArguments& job [[buffer(0)]],
+                         device const float* all_turns [[buffer(1)]],
+                         device const uchar* q [[buffer(2)]], device uchar* out [[buffer(3)]],
+                         uint3 position [[threadgroup_position_in_grid]],
+                         uint simd_lane [[thread_index_in_simdgroup]]) {
+  const int64_t place = int64_t(position.x) / job.heads;
+  const int64_t batch = place / job.tokens;
+  const int64_t token = place % job.tokens;
+  const int64_t head = int64_t(position.x) % job.heads;
+  const kvx::RopePairs pairs = {job.pairs.count, job.pairs.interleaved};
+  device const float* turns = all_turns + place * pairs.count * 2;
+  device const uchar* query = q + row_at(job.q, batch, token, head);
+  device uchar* turned = out + row_at(job.out, batch, token, head);
+  for (int i = int(simd_lane); i < job.dim; i += 32) {
+    float value = load_number(query + i * job.q.dim_stride, job.q.type);
+    if (i < 2 * pairs.count) {
+      const kvx::PairedChannel channel = kvx::paired(pairs, i);
+      const float partner = load_number(query + channel.partner * job.q.dim_stride, job.q.type);
+      value =
+          value * turns[2 * channel.pair] + channel.sign * partner * turns[2 * channel.pair + 1];
+    }
+    store_number(turned + i * job.out.dim_stride, kF32, value);
+  }
 }

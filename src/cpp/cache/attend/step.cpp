@@ -24,7 +24,7 @@ void check_queries(const Checks& checks, const Layout& layout, int layer, const 
 
 bool can_attend_to_latents(const Layout& layout, int layer) {
   const LayerLayout& own = layout.layers[layer];
-  return !own.is_centred() && !own.has_exact_copy && !layout.sparse;
+  return !own.is_centred() && !own.has_exact_copy && !layout.sparse && !own.shift;
 }
 
 LayerStep::LayerStep(const char* operation, CacheState& cache, int64_t layer,
@@ -308,10 +308,29 @@ Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
 
 Attention LayerStep::attend_to_latents(const Tensor& q, const AttendOptions& options) {
   if (!can_attend_to_latents(cache_.layout(), layer_)) {
-    fail("attend: latent attention takes no kv4, exact tokens or sparsity.");
+    fail("attend: latent attention takes no kv4, exact tokens, sparsity or shift.");
   }
   weighs_keys_ = true;
   return attend(q, options);
+}
+
+// Returns the job over the exact copies, if the layer has any.
+std::optional<AttendJob> LayerStep::run_attention(AttendJob& job, std::span<Segment> seen,
+                                                  const Tensor& out, bool is_sparse,
+                                                  bool is_prepared) {
+  std::optional<AttendJob> exact_job;
+  if (layout_.has_exact_copy) {
+    exact_job = memory_.exact_.split(target_.members, layer_, job, seen);
+    if (manager_.attend_with_copies(job, cache_.exact().manager(layer_), *exact_job)) {
+      return exact_job;
+    }
+    memory_.exact_.attend(layer_, *exact_job, job, out);
+  }
+  if (is_sparse) job.segments = memory_.sparse_.attend_by_sketches(target_.members, job);
+  if (!is_prepared) manager_.prepare(job);
+  manager_.prefetch_spilled(layer_, job);
+  manager_.attend(job);
+  return exact_job;
 }
 
 // The undo outlives this, so whatever may renumber blocks belongs after run_step instead.
@@ -333,11 +352,15 @@ Attention LayerStep::try_attend(const Tensor& q, const AttendOptions& options) {
          " Count from seq.position, not from len(seq).");
   };
   const Layout& layout = cache_.layout();
-  call.set_window(layout.layer_groups[layout_.layer_group].window, layout.sink_tokens,
+  call.set_window(layout.layer_groups[layout_.layer_group].window, layout.sinks_of(layout_),
                   memory_.positions_, index_of);
+  if (layout_.shift && options.alibi) {
+    fail("attend: alibi is given, but the layer has shift, which is for RoPE. Leave out one.");
+  }
   const bool is_sparse = memory_.sparse_.begin(checks_, layer_, options, job, target_.is_batch);
   wait_before_copying(q, options);
   call.set_results(weighs_keys_ ? layout_.keys.dim : layout_.values.dim);
+  const bool is_shifted = memory_.shift_.begin(target_.members, layout_, job);
   prepare_centring(&q, options.k, options.v);
   make_stoppable_if_long(work_of_attend(job, options, is_sparse));
   std::optional<ResultBackup> overwritten_inputs;
@@ -350,7 +373,7 @@ Attention LayerStep::try_attend(const Tensor& q, const AttendOptions& options) {
     }
   }
   // A plain job gets its workspace before anything is stored. Any other depends on the new tokens.
-  const bool is_plain = !is_sparse && !layout_.has_exact_copy;
+  const bool is_plain = !is_sparse && !layout_.has_exact_copy && !is_shifted;
   set_planes(job);
   if (is_plain) manager_.prepare(job);
 
@@ -360,17 +383,18 @@ Attention LayerStep::try_attend(const Tensor& q, const AttendOptions& options) {
     const std::span<Segment> seen =
         is_sparse ? memory_.sparse_.narrow(target_.members, job) : segments_;
     job.segments = seen;
-    const ScopeExit finish_exact([this] { memory_.exact_.finish(); });
+    const ScopeExit drop_scratch([this] {
+      memory_.exact_.finish();
+      memory_.shift_.finish();
+    });
     std::optional<AttendJob> exact_job;
-    if (layout_.has_exact_copy)
-      exact_job = memory_.exact_.split(target_.members, layer_, job, seen);
-    if (!exact_job ||
-        !manager_.attend_with_copies(job, cache_.exact().manager(layer_), *exact_job)) {
-      if (exact_job) memory_.exact_.attend(layer_, *exact_job, job, call.out());
-      if (is_sparse) job.segments = memory_.sparse_.attend_by_sketches(target_.members, job);
-      if (!is_plain) manager_.prepare(job);
-      manager_.prefetch_spilled(layer_, job);
-      manager_.attend(job);
+    const auto attend_part = [&](AttendJob& part) {
+      exact_job = run_attention(part, seen, call.out(), is_sparse, is_plain);
+    };
+    if (is_shifted) {
+      memory_.shift_.run(manager_, job, attend_part);
+    } else {
+      attend_part(job);
     }
     manager_.deliver();
     throw_if_stopped();

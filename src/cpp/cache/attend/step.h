@@ -65,6 +65,8 @@ class LayerStep {
     if (stoppable_) stoppable_->throw_if_stopped();
   }
   Attention try_attend(const Tensor& q, const AttendOptions& options);
+  std::optional<AttendJob> run_attention(AttendJob& job, std::span<Segment> seen, const Tensor& out,
+                                         bool is_sparse, bool is_prepared);
   template <class Then>
   void store_then(const Tensor& k, const Tensor& v, bool is_awaited, const Then& then);
   void store(const Tensor& k, const Tensor& v, bool is_awaited);

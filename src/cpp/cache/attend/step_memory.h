@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "cache/attend/shift_step.h"
 #include "cache/centring/centring_step.h"
 #include "cache/exact/exact_step.h"
 #include "cache/paging/slot_reserver.h"
@@ -13,11 +14,15 @@ namespace kvx::core {
 class StepMemory {
  public:
   StepMemory(Storage& storage, Pager& pager, ExactStore& exact)
-      : centring_(storage, pager, exact), exact_(exact), sparse_(storage) {}
+      : centring_(storage, pager, exact),
+        exact_(exact),
+        sparse_(storage),
+        shift_(storage.layout(), storage.device()) {}
 
   void release_memory() noexcept {
     centring_.release_memory();
     exact_.release_memory();
+    shift_.release_memory();
   }
 
  private:
@@ -29,6 +34,7 @@ class StepMemory {
   CentringStep centring_;
   ExactStep exact_;
   SparseStep sparse_;
+  ShiftStep shift_;
 };
 
 }  // namespace kvx::core

@@ -21,6 +21,15 @@ void PositionMap::truncate(int64_t length) noexcept {
   while (!runs_.empty() && runs_.back().index > length) runs_.pop_back();
 }
 
+void PositionMap::place(int64_t first, std::span<const int64_t> positions) {
+  truncate(first - 1);
+  int64_t index = first;
+  for (const int64_t position : positions) {
+    if (position != position_of(index)) runs_.push_back({index, position - index});
+    ++index;
+  }
+}
+
 PositionMap PositionMap::after_keeping(std::span<const int64_t> indices, int64_t length) const {
   PositionMap kept;
   int64_t last_offset = 0;
@@ -47,6 +56,11 @@ void EditHistory::note_accept(int64_t first_drafted, int64_t first_moved) noexce
 void EditHistory::note_keep(PositionMap positions, int64_t first_moved) noexcept {
   positions_ = std::move(positions);
   note_write(first_moved);
+}
+
+void EditHistory::note_positions(int64_t first, std::span<const int64_t> positions) {
+  positions_.place(first, positions);
+  if (!positions_.runs().empty()) note_write(positions_.runs().front().index);
 }
 
 void EditHistory::note_truncate(int64_t old_length, int64_t new_length) noexcept {

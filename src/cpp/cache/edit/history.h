@@ -8,7 +8,7 @@
 
 namespace kvx::core {
 
-// Maps a token's index to its RoPE position, once `keep` has made the two differ.
+// Maps a token's index to its RoPE position, once `keep` or a jump has made the two differ.
 class PositionMap {
  public:
   // From the token at `index` on, positions are `offset` greater than indices.
@@ -25,6 +25,8 @@ class PositionMap {
   // Returns nothing for the position of a token that `keep` has dropped.
   std::optional<int64_t> index_of(int64_t position) const;
   void truncate(int64_t length) noexcept;
+  // Gives the tokens from `first` on these positions, which rise, and are not below theirs so far.
+  void place(int64_t first, std::span<const int64_t> positions);
   // Returns the map after only `indices` of `length` tokens are kept.
   PositionMap after_keeping(std::span<const int64_t> indices, int64_t length) const;
 
@@ -47,6 +49,8 @@ class EditHistory {
   // `first_moved` is the first index that holds another token than before, or the new length.
   void note_accept(int64_t first_drafted, int64_t first_moved) noexcept;
   void note_keep(PositionMap positions, int64_t first_moved) noexcept;
+  // See PositionMap::place. Tokens at other positions than their indices count as edited.
+  void note_positions(int64_t first, std::span<const int64_t> positions);
   void note_truncate(int64_t old_length, int64_t new_length) noexcept;
 
  private:

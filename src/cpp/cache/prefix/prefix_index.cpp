@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <new>
+#include <unordered_set>
 #include <utility>
 
 #include "base/checksum.h"
@@ -402,6 +403,23 @@ void PrefixIndex::visit_blocks(int layer_group, const Compactor::ListVisitor& vi
 void PrefixIndex::visit_exact_slots(int shape, const Compactor::ListVisitor& visit) {
   for (Node& node : nodes_) {
     if (!node.exact.empty()) exact_.visit_list(node.exact, shape, visit);
+  }
+}
+
+void PrefixIndex::forget(std::optional<std::string_view> salt, std::string_view separator) {
+  std::vector<Node*> by_depth;
+  for (Node& node : nodes_) by_depth.push_back(&node);
+  std::ranges::sort(by_depth, {}, &Node::depth);
+  std::unordered_set<const Node*> forgotten;
+  for (const Node* node : by_depth) {
+    const std::string_view label = node->label;
+    if (node->parent ? forgotten.contains(node->parent)
+                     : !salt || label.substr(0, label.find(separator)) == *salt) {
+      forgotten.insert(node);
+    }
+  }
+  for (auto node = by_depth.rbegin(); node != by_depth.rend(); ++node) {
+    if (forgotten.contains(*node)) erase(**node);
   }
 }
 

@@ -93,6 +93,9 @@ class PrefixIndex final : public Evictor {
   void evict_with_others(int layer_group, std::span<const int64_t> released) noexcept override;
   // Releases the exact copies of tokens for which sequences keep none. A match then ends there.
   void drop_unkept_copies() noexcept;
+  // Drops the prefixes whose salt, up to any `separator`, is this one. Without a salt, it drops
+  // all.
+  void forget(std::optional<std::string_view> salt, std::string_view separator);
   // Forgets all nodes without releasing their blocks, for when those are freed all at once.
   void clear() noexcept;
 

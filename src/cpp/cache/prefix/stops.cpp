@@ -37,4 +37,13 @@ int64_t known_length(Cache& handle, TokenIds tokens, std::string_view salt) {
   return cache.prefixes().find(tokens, salt).blocks() * cache.layout().block_size;
 }
 
+void forget_prefixes(Cache& handle, std::optional<std::string_view> salt,
+                     std::string_view separator) {
+  CacheState& cache = cache_of(handle);
+  const auto lock = cache.enter();
+  cache.prefixes().forget(salt, separator);
+  cache.storage().trim();
+  cache.settle_memory();
+}
+
 }  // namespace kvx::core

@@ -37,5 +37,8 @@ Sequence resume(Cache& cache, TokenIds tokens, std::string_view salt, const Resu
                 State& state);
 // How many first tokens an earlier prompt had too, in whole blocks, whether or not they are usable.
 int64_t known_length(Cache& cache, TokenIds tokens, std::string_view salt);
+// See PrefixIndex::forget. Sequences keep the tokens that they have.
+void forget_prefixes(Cache& cache, std::optional<std::string_view> salt,
+                     std::string_view separator);
 
 }  // namespace kvx::core

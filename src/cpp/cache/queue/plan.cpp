@@ -40,6 +40,7 @@ std::string why_no_plan(const Batch& batch, const PlanOptions& options) {
   check_within("plan", "queries", options.queries, 1, options.max_tokens);
   if (core::members_of(batch).empty()) return "the batch is empty.";
   if (layout.sparse) return "the host takes part in each sparse step. Leave out sparse.";
+  if (!layout.ropes.empty()) return "the host works out each shift. Call attend instead.";
   for (const LayerLayout& layer : layout.layers) {
     if (options.query_heads % layer.keys.heads == 0) continue;
     return text("query_heads is ", options.query_heads, ", which is no multiple of a layer's ",

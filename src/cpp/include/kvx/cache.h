@@ -72,9 +72,11 @@ struct Stats {
 
 using TokenIds = std::span<const int64_t>;
 
+using Metadata = std::map<std::string, std::string>;
+
 struct SnapshotInfo {
   int64_t bytes = 0;
-  std::map<std::string, std::string> metadata;
+  Metadata metadata;
   std::optional<std::vector<int64_t>> tokens;
 };
 
@@ -128,7 +130,9 @@ class KVX_API Sequence {
   void free();
 
   // Replaces `path` atomically and durably. `tokens`, if given, has an id for every token.
-  void save(const std::string& path, std::optional<TokenIds> tokens = {}) const;
+  // inspect_snapshot gives back the `metadata`, which is UTF-8, among kvx's own.
+  void save(const std::string& path, std::optional<TokenIds> tokens = {},
+            const Metadata& metadata = {}) const;
   // Offers the first tokens to Cache::match, in whole blocks. `tokens` has their ids.
   void publish(TokenIds tokens, std::string_view salt = {}) const;
 

@@ -94,6 +94,8 @@ KVX_API kvx_status kvx_set_metal_commands(void* command_buffer, void* encoder);
 
 /* ---- Caches ---- */
 
+enum { KVX_SHIFT_NONE, KVX_SHIFT_HALF, KVX_SHIFT_INTERLEAVED };
+
 typedef struct kvx_layer_options {
   size_t size;
   int64_t kv_heads, head_dim;
@@ -103,6 +105,9 @@ typedef struct kvx_layer_options {
   int64_t key_scale_count, value_scale_count;
   int64_t rotate; /* 1, 0, or -1 for the format's default */
   int64_t window; /* 0 for none */
+  int64_t shift; /* how RoPE pairs the channels, if the sinks are to stand just before the window */
+  const double* rope_frequencies; /* for `shift`: radians a position, for each pair */
+  int64_t rope_frequency_count;
 } kvx_layer_options;
 
 static inline kvx_layer_options kvx_layer_defaults(int64_t kv_heads, int64_t head_dim) {
@@ -331,9 +336,16 @@ KVX_API kvx_status kvx_sequence_tokens_read(kvx_sequence* sequence, int64_t laye
 /* `tokens` is null, or has an id for every token. */
 KVX_API kvx_status kvx_sequence_save(kvx_sequence* sequence, const char* path,
                                      const int64_t* tokens, int64_t count);
+/* Also stores `entries` pairs of UTF-8 text. */
+KVX_API kvx_status kvx_sequence_save_with_metadata(kvx_sequence* sequence, const char* path,
+                                                   const int64_t* tokens, int64_t count,
+                                                   const char* const* keys,
+                                                   const char* const* values, int64_t entries);
 KVX_API kvx_status kvx_cache_load(kvx_cache* cache, const char* path, kvx_sequence** sequence);
 /* Gets the int64 ids that a snapshot was saved with, or null. `verify` checks all its bytes. */
 KVX_API kvx_status kvx_snapshot_tokens(const char* path, bool verify, kvx_tensor** tokens);
+/* Gets one value of a snapshot's metadata as uint8 with a 0 at its end, or null if it has none. */
+KVX_API kvx_status kvx_snapshot_metadata(const char* path, const char* key, kvx_tensor** value);
 /* `salt` is any bytes, or null. */
 KVX_API kvx_status kvx_sequence_publish(kvx_sequence* sequence, const int64_t* tokens,
                                         int64_t count, const void* salt, int64_t salt_bytes);

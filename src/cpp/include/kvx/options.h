@@ -48,12 +48,25 @@ struct Encoding {
   std::optional<bool> rotate = {};
 };
 
+// How a model turns its queries and keys by their positions.
+struct Rope {
+  // In radians a position, for each pair of channels. The channels after the pairs are not turned.
+  std::vector<double> frequencies = {};
+  // Whether a pair is two neighbours. If not, it is channel i and channel i + frequencies.size().
+  bool interleaved = false;
+
+  friend bool operator==(const Rope&, const Rope&) = default;
+};
+
 struct LayerOptions {
   int64_t kv_heads = 0;
   Encoding keys;
   Encoding values;
   // A query sees only this many tokens, itself included, and the sinks. Older blocks are freed.
   std::optional<int64_t> window = {};
+  // With the layer's RoPE, the sinks stand just before the window, however long the sequence is.
+  // If any layer has this, the windows of those without it show no sinks.
+  std::optional<Rope> shift = {};
 };
 
 // The tokens that each query sees unquantized: the sequence's first, and its own latest.
