@@ -58,19 +58,18 @@ class Backend(Protocol):
 
     def delete(self, keys: list[Key]) -> Iterator[None]: ...
 
-    def scan(self) -> Iterator[Stored | None]:
-        """List all that is kvx's, in both formats. That is no use. None only shows progress."""
+    def scan(self) -> Iterator[list[Stored]]:
+        """List all that is kvx's, in both formats, a page at a time. That is no use."""
 
     def erase(self, is_chosen: Choice) -> Iterator[Stored | None]:
-        """Remove those of `scan` that are chosen, and yield them."""
+        """Remove those of `scan` that are chosen, and yield them. None only shows progress."""
 
 
 def erase_by_name(backend: Backend, is_chosen: Choice) -> Iterator[Stored | None]:
     """`erase` for a store that needs no lock."""
     chosen = []
-    for stored in backend.scan():
-        if stored is not None and is_chosen(stored):
-            chosen.append(stored)
+    for page in backend.scan():
+        chosen += filter(is_chosen, page)
         yield None
     for start in range(0, len(chosen), _ERASED_AT_ONCE):
         some = chosen[start : start + _ERASED_AT_ONCE]

@@ -14,7 +14,7 @@ from .. import _core
 from . import envelope
 from .backend import Backend, Choice, Key, Stored
 from .failure import Access
-from .names import CHUNK_NAME, Owner, is_mark, version_of
+from .names import Owner, is_chunk, is_mark, owner_part, version_of
 
 _MARK = b"kvxdele2"
 # So many chunks of a model may be damaged or gone before its id is given as unknown.
@@ -60,14 +60,15 @@ class Contents:
         self._ask = ask
 
     def chunks(self) -> list[Stored]:
-        listed = filter(None, self._ask(methodcaller("scan"), "find"))
+        pages = self._ask(methodcaller("scan"), "find")
         # A server may list a key twice.
-        return list({x.name: x for x in listed if CHUNK_NAME.fullmatch(x.name)}.values())
+        return list({x.name: x for page in pages for x in page if is_chunk(x.name)}.values())
 
     def entries(self) -> list[StoreEntry]:
-        by_owner: dict[Owner, list[Stored]] = defaultdict(list)
+        groups: dict[str, list[Stored]] = defaultdict(list)
         for chunk in self.chunks():
-            by_owner[Owner.in_name(chunk.name)].append(chunk)
+            groups[owner_part(chunk.name)].append(chunk)
+        by_owner = {Owner.in_name(chunks[0].name): chunks for chunks in groups.values()}
         model_ids: dict[str | None, str | None] = {None: None}
         for owner, chunks in by_owner.items():
             if owner.model is not None and model_ids.get(owner.model) is None:
@@ -136,7 +137,7 @@ class Contents:
                     break
 
         def is_stale(stored: Stored) -> bool:
-            if not CHUNK_NAME.fullmatch(stored.name):
+            if not is_chunk(stored.name):
                 return not is_mark(stored.name)
             return stored.last_used_ns is not None and stored.last_used_ns <= expired_until
 

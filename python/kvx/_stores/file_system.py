@@ -124,17 +124,17 @@ class FileSystem:
                 _remove_files(connection.system, paths)
                 yield
 
-    def scan(self) -> Iterator[Stored | None]:
+    def scan(self) -> Iterator[list[Stored]]:
         for version in 1, 2:
             listed = self._list(version)
-            yield None
             if version == 1 or self._ttl_ns is None:
-                yield from listed
+                yield listed
                 continue
+            yield []
             # File systems name their times in many ways, and some have none.
             starts = self.get([Key(stored.name) for stored in listed], envelope.TIME_END)
             for stored, start in zip(listed, starts, strict=True):
-                yield stored._replace(last_used_ns=envelope.written_ns(start or b""))
+                yield [stored._replace(last_used_ns=envelope.written_ns(start or b""))]
 
     def _list(self, version: int) -> list[Stored]:
         with self._connection() as connection:

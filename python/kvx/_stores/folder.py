@@ -8,6 +8,7 @@ import math
 import mmap
 import os
 import secrets
+import stat
 import sys
 import time
 from collections.abc import Generator, Iterator
@@ -24,6 +25,7 @@ _DISK_IS_FULL = "No space left, as kvx leaves a tenth of the disk free, or 1 GiB
 # A quota, or a lack of inodes, shows only when a write fails.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _EVICTIONS_FOR_FAILED_WRITES = 3
+_SECONDS_FOR_A_PAGE = 0.01  # of a listing, so that a slow mount still shows progress
 # With a ttl, a writer looks for expired chunks this often, or once in each ttl if that is shorter.
 _MOST_NS_BETWEEN_SWEEPS = 3600 * 10**9
 
@@ -158,12 +160,21 @@ class Folder:
             _remove(self._path(key))
             yield
 
-    def scan(self) -> Iterator[Stored]:
+    def scan(self) -> Iterator[list[Stored]]:
+        page = []
+        next_page_time = time.monotonic() + _SECONDS_FOR_A_PAGE
         for entry in self._own_files():
-            with contextlib.suppress(FileNotFoundError):  # it was evicted meanwhile
-                if entry.is_file():
-                    status = entry.stat()
-                    yield Stored(entry.name, status.st_size, status.st_mtime_ns)
+            try:
+                status = entry.stat()
+            except FileNotFoundError:  # It was evicted meanwhile.
+                continue
+            if stat.S_ISREG(status.st_mode):
+                page.append(Stored(entry.name, status.st_size, status.st_mtime_ns))
+            if time.monotonic() >= next_page_time:
+                yield page
+                page = []
+                next_page_time = time.monotonic() + _SECONDS_FOR_A_PAGE
+        yield page
 
     def erase(self, is_chosen: Choice) -> Iterator[Stored | None]:
         if not any(map(_exists, self._roots.values())):
@@ -171,13 +182,14 @@ class Folder:
         os.makedirs(self._root, exist_ok=True)
         with locked_ledger(self._root) as ledger:
             total = 0
-            for stored in self.scan():
-                if is_chosen(stored):
-                    self._remove_with_empty_folder(self._path(Key(stored.name)))
-                    yield stored
-                else:
-                    total += stored.size
-                    yield None
+            for page in self.scan():
+                for stored in page:
+                    if is_chosen(stored):
+                        self._remove_with_empty_folder(self._path(Key(stored.name)))
+                        yield stored
+                    else:
+                        total += stored.size
+                yield None
             ledger.write(total)
 
     def _remove_with_empty_folder(self, path: str) -> None:

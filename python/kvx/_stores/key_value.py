@@ -92,14 +92,13 @@ class KeyValueServer:
             checked(reply)
         yield
 
-    def scan(self) -> Iterator[Stored | None]:
+    def scan(self) -> Iterator[list[Stored]]:
         for server in self._client.all_servers():
             cursor = None
             while cursor != 0:
                 command = "SCAN", cursor or 0, "MATCH", "kvx:[12]:*", "COUNT", _SCANNED_AT_ONCE
                 cursor, names = checked(*self._client.send_to(server, [command]))
-                yield from self._describe(server, names)
-                yield None
+                yield list(self._describe(server, names))
 
     def _describe(self, server: Any, names: list[bytes]) -> Iterator[Stored]:
         keys = [Key(name.decode(errors="replace").split(":", 2)[2]) for name in names]

@@ -16,8 +16,7 @@ _TAG_DIGITS = 32
 _DIGEST = "[0-9a-f]{64}"
 _TAG = f"[0-9a-f]{{{_TAG_DIGITS}}}"
 _MARK_ENDING = "-deleted"
-CHUNK_NAME = re.compile(f"{_DIGEST}(-{_TAG}-{_TAG})?")
-NAME = re.compile(f"{CHUNK_NAME.pattern}|{_DIGEST}{_MARK_ENDING}")
+NAME = re.compile(f"{_DIGEST}(?:-{_TAG}-{_TAG}|{_MARK_ENDING})?")
 UNFINISHED_NAME = re.compile(rf"({NAME.pattern})\.[0-9a-f]{{16}}\.tmp")
 
 
@@ -28,6 +27,16 @@ def version_of(name: str) -> int:
 def is_mark(name: str) -> bool:
     """Whether the name is one from `Owner.mark_name`."""
     return name.endswith(_MARK_ENDING)
+
+
+def is_chunk(name: str) -> bool:
+    """For a name that is kvx's: whether it is neither a mark nor an unfinished file's."""
+    return not name.endswith((_MARK_ENDING, ".tmp"))
+
+
+def owner_part(chunk_name: str) -> str:
+    """What the names of one owner's chunks have in common."""
+    return chunk_name[64:]
 
 
 def tenant_of(salt: bytes) -> bytes:
