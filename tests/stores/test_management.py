@@ -224,6 +224,17 @@ def test_both_formats_share_a_folders_limit_and_a_mark_outlasts_eviction(tmp_pat
     assert len(golden.make_cache(prefix_store=store).match(golden.TOKENS, salt="salt")) == 0
 
 
+def test_a_delete_under_another_name_and_limit_evicts_nothing_and_reaches_memory(tmp_path):
+    shutil.copytree(ROOT / "tests/golden/1", folder := tmp_path / "store")
+    (tmp_path / "link").symlink_to(folder)
+    fill(folder)
+    cache = make(folder)
+    assert len(cache.match(TOKENS, salt="alice")) == 96
+    with pytest.warns(RuntimeWarning, match="format 1"):
+        kvx.PrefixStore(tmp_path / "link", size_limit=100).delete(salt="alice")
+    assert hits(folder) == [0, 1, 0, 1] and len(cache.match(TOKENS, salt="alice")) == 0
+
+
 def test_the_golden_chunks_of_format_2(tmp_path):
     store = kvx.PrefixStore(shutil.copytree(ROOT / "tests/golden/2", tmp_path / "store"))
     cache = golden.make_cache(prefix_store=store)

@@ -75,10 +75,29 @@ def test_so_does_a_full_cluster(program, tmp_path):
         assert sum(found) >= 0.9 * sum(map(key_count, shards))
 
 
-def test_another_programs_old_keys_do_not_keep_chunks_out(program, tmp_path):
+@pytest.mark.parametrize("database", [0, 1])
+def test_another_programs_old_keys_do_not_keep_chunks_out(database, program, tmp_path):
     with servers.valkey(program, tmp_path, *FULL) as server, valkey.from_url(server.url) as admin:
         admin.set("model", bytes(np.random.default_rng(0).bytes(10_000)))
         dump = admin.dump("model")
         for name in range(1200):
             admin.restore(f"other:{name}", 0, dump, idletime=1000)
-        assert flood(server.url, prompts=4, tokens=960) == [60] * 4
+        assert flood(f"{server.url[:-1]}{database}", prompts=4, tokens=960) == [60] * 4
+
+
+def test_delete_takes_the_names_of_evicted_chunks_too(program, tmp_path):
+    with servers.valkey(program, tmp_path, *FULL) as server, valkey.from_url(server.url) as admin:
+        publish(server.url, salt="alice")
+        admin.delete(*admin.keys("kvx:2:*-*")[:3])
+        publish(server.url, salt="bob")
+        kvx.PrefixStore(server.url).delete(salt="alice")
+        assert set(admin.zrange("kvx:2:order", 0, -1)) == set(admin.keys("kvx:2:*-*"))
+        assert hit(server.url, salt="bob") == 96
+
+
+def test_every_shard_gets_all_of_the_clients_options(program, tmp_path):
+    with servers.valkey_cluster(program, tmp_path) as shards:
+        store = kvx.PrefixStore(shards[0].url, socket_read_size=12345)
+        assert round_trip(store) == 96
+        for shard in store._backend._client.all_servers():
+            assert shard.connection_pool.make_connection()._socket_read_size == 12345

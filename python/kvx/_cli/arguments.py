@@ -178,3 +178,12 @@ def add_framework(parser: argparse.ArgumentParser, default: str | None) -> None:
         choices=("transformers", "mlx"),
         help="what runs the model (default: transformers)",
     )
+
+
+def add_format(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format",
+        type=formats,
+        metavar="F",
+        help=f"the cache's: {', '.join(_core.format_names())}, or KEYS/VALUES (default: --dtype)",
+    )

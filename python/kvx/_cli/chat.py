@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _core, inspect
+from .. import inspect
 from . import arguments
 from .errors import UserError, as_user_errors
 
@@ -30,12 +30,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--system", metavar="TEXT", help="instructions, which the model never loses"
     )
-    parser.add_argument(
-        "--format",
-        type=arguments.formats,
-        metavar="F",
-        help=f"the cache's: {', '.join(_core.format_names())}, or KEYS/VALUES (default: --dtype)",
-    )
+    arguments.add_format(parser)
     parser.add_argument(
         "--memory-limit",
         type=arguments.byte_count,

@@ -6,7 +6,7 @@ import argparse
 import importlib
 from typing import Any
 
-from .. import PrefixStore, _core
+from .. import PrefixStore
 from . import arguments
 from .errors import UserError, as_user_errors
 from .text import read_text
@@ -22,12 +22,7 @@ def add_command(commands: Any) -> None:
         metavar="NAME_OR_FOLDER",
         help="default: %(default)s",
     )
-    parser.add_argument(
-        "--format",
-        type=arguments.formats,
-        metavar="F",
-        help=f"the cache's: {', '.join(_core.format_names())}, or KEYS/VALUES (default: --dtype)",
-    )
+    arguments.add_format(parser)
     parser.add_argument(
         "--sparse",
         type=arguments.sparse,

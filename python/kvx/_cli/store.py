@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import warnings
 from typing import Any
 
 from .. import PrefixStore, StoreEntry, _options
@@ -124,4 +125,8 @@ def _remove(store: PrefixStore, options: argparse.Namespace) -> None:
 def _prune(store: PrefixStore, options: argparse.Namespace) -> None:
     with as_user_errors(OSError), store._contents("prune") as contents:
         freed = contents.prune(store._ttl_ns, options.size_limit)
+        undated = options.ttl and sum(x.last_used_ns is None for x in contents.chunks())
+    if undated:
+        message = f"{undated:,} chunks stay, as the store cannot tell how old they are."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     print(f"freed {freed:,} bytes")

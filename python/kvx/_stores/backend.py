@@ -67,7 +67,7 @@ class Backend(Protocol):
 
 def erase_by_name(backend: Backend, is_chosen: Choice) -> Iterator[Stored | None]:
     """`erase` for a store that needs no lock."""
-    chosen = []
+    chosen: list[Stored] = []
     for page in backend.scan():
         chosen += filter(is_chosen, page)
         yield None

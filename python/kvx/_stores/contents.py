@@ -26,7 +26,7 @@ class StoreEntry:
     """The chunks in a prefix store that one model has under one salt.
 
     Attributes:
-        model_id: The model's id. It is None for format 1, or if the chunks are damaged.
+        model_id: The model's id. It is None for format 1, and empty if the chunks are damaged.
         salt_hash: Tells salts apart, as a store holds none in the clear. It is None for format 1.
         chunks: Their number.
         bytes: Their size.
@@ -71,7 +71,7 @@ class Contents:
         by_owner = {Owner.in_name(chunks[0].name): chunks for chunks in groups.values()}
         model_ids: dict[str | None, str | None] = {None: None}
         for owner, chunks in by_owner.items():
-            if owner.model is not None and model_ids.get(owner.model) is None:
+            if owner.model is not None and not model_ids.get(owner.model):
                 model_ids[owner.model] = self._model_id_in(chunks, owner)
         entries = [
             StoreEntry(
@@ -86,13 +86,13 @@ class Contents:
         ]
         return sorted(entries, key=lambda x: (-x.version, x.model_id or "", x.salt_hash or ""))
 
-    def _model_id_in(self, chunks: list[Stored], owner: Owner) -> str | None:
+    def _model_id_in(self, chunks: list[Stored], owner: Owner) -> str:
         for chunk in chunks[:_TRIES_FOR_MODEL_ID]:
             (start,) = self._ask(methodcaller("peek", Key(chunk.name), envelope.MOST_BYTES), "read")
             header = envelope.Envelope.read(start or b"")
             if header and Owner.of(header.model_id, None).includes(owner):
                 return header.model_id
-        return None
+        return ""
 
     def _erase(self, is_chosen: Choice) -> int:
         erased = filter(None, self._ask(methodcaller("erase", is_chosen), "write"))

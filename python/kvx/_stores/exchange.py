@@ -58,7 +58,7 @@ class Exchange:
         # Chunks are written in format 2. Those of format 1 have the cache's former model id.
         self._sources = (self._model_id, 2), (_core.former_model_id(self._model_id), 1)
         self._fetches: set[_Fetch] = set()
-        readers.add(store._place, self)
+        readers.add(self)
 
     def forget(self, model_id: str | None, salt: bytes | None) -> None:
         """Drop the prefixes in memory of a model and a salt. None stands for any."""
@@ -211,11 +211,14 @@ class Exchange:
         self, tokens: Array, salt: bytes, frames: bytes, lacking: list[ChunkId], keys: PrefixKeys
     ) -> list[Access]:
         key_of = keys.of_chunks(frames)
-        offered = self._find(lacking, key_of, stop_at_miss=True)
-        marks = keys.of_marks()
-        if offered and marks and any(self._store._ask(methodcaller("has", marks), "find")):
+        # Asking about deleted chunks must not renew them. Where it cannot, a miss skips the marks.
+        asking_renews = self._store._backend.evicts_by_use
+        if asking_renews and self._was_deleted(keys):
             return ["find"]
-        if offered and self._store._backend.evicts_by_use:
+        offered = self._find(lacking, key_of, stop_at_miss=True)
+        if offered and not asking_renews and self._was_deleted(keys):
+            return ["find"]
+        if offered and asking_renews:
             # The start of the prefix is in memory, and is not read. Asking about it counts as a
             # use, without which the store would evict it before what follows it.
             first_lacking_index = lacking[0][0]
@@ -247,6 +250,10 @@ class Exchange:
             if len(found) < len(batch):  # the store has evicted some meanwhile
                 break
         return ["find", "read"]
+
+    def _was_deleted(self, keys: PrefixKeys) -> bool:
+        marks = keys.of_marks()
+        return bool(marks) and any(self._store._ask(methodcaller("has", marks), "find"))
 
     def _remove_and_fail(self, damaged: list[Key]) -> NoReturn:
         """Damaged chunks are removed, so that the next `publish` replaces them."""

@@ -137,6 +137,12 @@ class Folder:
             return None
 
     def put(self, chunks: list[tuple[Key, bytes]]) -> Iterator[None]:
+        if all(is_mark(key.name) for key, _ in chunks):
+            # Whoever deletes may know another limit than the writers', and must evict nothing.
+            with locked_ledger(self._root):
+                for key, mark in chunks:
+                    _write(self._path(key), key, mark)
+            return
         if max(len(chunk) for _, chunk in chunks) > self._size_limit:
             raise ValueError(f"size_limit is {self._size_limit} bytes, less than one chunk")
         unwritten = {self._path(key): (key, chunk) for key, chunk in chunks}

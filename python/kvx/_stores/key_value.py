@@ -20,6 +20,10 @@ def _name(key: Key) -> bytes:
     return f"kvx:{version_of(key.name)}:{key.name}".encode()
 
 
+def _key(name: bytes) -> Key:
+    return Key(name.decode(errors="replace").split(":", 2)[-1])
+
+
 def _is_wrong_type(reply: Any) -> bool:
     return isinstance(reply, Exception) and str(reply).startswith("WRONGTYPE")
 
@@ -101,19 +105,20 @@ class KeyValueServer:
                 yield list(self._describe(server, names))
 
     def _describe(self, server: Any, names: list[bytes]) -> Iterator[Stored]:
-        keys = [Key(name.decode(errors="replace").split(":", 2)[2]) for name in names]
-        keys = [key for key in keys if NAME.fullmatch(key.name)]
+        keys = [key for key in map(_key, names) if NAME.fullmatch(key.name)]
         commands: list[Command] = []
         for name in map(_name, keys):
             commands += [("OBJECT", "IDLETIME", name), ("STRLEN", name)]
-        replies = self._client.send_to(server, _without_touching(commands))[1:-1]
+        untouched, *replies, _ = self._client.send_to(server, _without_touching(commands))
         now = time.time_ns()
         for key, idle, size in zip(keys, replies[::2], replies[1::2], strict=True):
             if idle is None:  # It has gone meanwhile.
                 continue
-            # A server that evicts by frequency keeps no times. Others may round up by a second.
-            last_used_ns = None if isinstance(idle, Exception) else now - max(idle - 1, 0) * 10**9
+            # A server that evicts by frequency keeps no times, and an old one that of a listing.
+            is_known = not isinstance(idle, Exception) and not isinstance(untouched, Exception)
+            last_used_ns = now - max(idle - 1, 0) * 10**9 if is_known else None  # It may round up.
             yield Stored(key.name, 0 if _is_wrong_type(size) else checked(size), last_used_ns)
 
     def erase(self, is_chosen: Choice) -> Iterator[Stored | None]:
-        return erase_by_name(self, is_chosen)
+        yield from erase_by_name(self, is_chosen)
+        yield from self._order.remove(lambda name: is_chosen(Stored(_key(name).name, 0, None)))

@@ -56,8 +56,9 @@ class Client:
         import valkey.cluster
 
         pool = self._server.connection_pool
+        # The cluster's client drops the settings that it does not know, some of TLS's among them.
         settings = pool.connection_kwargs | {
-            "connection_class": pool.connection_class,
+            "connection_class": partial(pool.connection_class, **pool.connection_kwargs),
             "max_connections": pool.max_connections,
         }
         settings.pop("db", None)  # A cluster has only the first.

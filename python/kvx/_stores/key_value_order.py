@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .key_value_client import Client, Command
@@ -20,6 +21,7 @@ _MOST_FREE_BYTES = 64 << 20
 _ALLOCATOR_FACTOR = 1.25  # jemalloc rounds a size up by this much at most
 _SAMPLES = 8
 _MOST_ROUNDS = 16
+_SCANNED_AT_ONCE = 2000
 
 
 class NewChunk(NamedTuple):
@@ -59,8 +61,10 @@ class Order:
 
     def _has_older_keys(self, server: Any) -> bool:
         """Whether keys outside the order, such as another program's, may be the ones to evict."""
-        sampled = self._client.send_to(server, [("RANDOMKEY",)] * _SAMPLES)
-        if _has_failed(sampled):
+        commands = [("INFO", "keyspace"), *[("RANDOMKEY",)] * _SAMPLES]
+        databases, *sampled = self._client.send_to(server, commands)
+        # The keys of other databases cannot be sampled.
+        if _has_failed([databases, *sampled]) or len(databases) > 1:
             return True
         names = list(set(sampled) - {None, ORDER})
         oldest, *scores = replies = self._client.send(
@@ -77,6 +81,18 @@ class Order:
             return True
         own_idle = math.floor(time.time() - float(score) / 1e6)
         return any(seconds is not None and seconds >= own_idle for seconds in idle)
+
+    def remove(self, is_chosen: Callable[[bytes], bool]) -> Iterator[None]:
+        """The order still has the names of chunks that the server has evicted."""
+        cursor = None
+        while cursor != 0:
+            (reply,) = self._client.send([("ZSCAN", ORDER, cursor or 0, "COUNT", _SCANNED_AT_ONCE)])
+            if isinstance(reply, Exception):
+                return
+            cursor, members = reply
+            if names := [name for name, _ in members if is_chosen(name)]:
+                self._client.send([("ZREM", ORDER, *names)])
+            yield
 
     def make_room(self, chunks: list[NewChunk]) -> set[bytes]:
         """Returns the names of those to write. The new chunks may themselves be the oldest."""

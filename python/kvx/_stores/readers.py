@@ -1,4 +1,8 @@
-"""The caches of this process that use each store, so that a deletion reaches their memory."""
+"""The caches of this process that have a store, so that a deletion reaches their memory.
+
+A store has many names, as through links or a cluster's nodes. So a deletion reaches all of these
+caches, and one with another store only has to read its prefixes again.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +14,15 @@ class Reader(Protocol):
     def forget(self, model_id: str | None, salt: bytes | None) -> None: ...
 
 
-# Unlike a WeakSet, a plain dict can be copied while other threads add to it.
-_places: dict[weakref.ref[Reader], str] = {}
+# Unlike a WeakSet, a plain set can be copied while other threads add to it.
+_readers: set[weakref.ref[Reader]] = set()
 
 
-def add(place: str, reader: Reader) -> None:
-    _places[weakref.ref(reader, _places.pop)] = place
+def add(reader: Reader) -> None:
+    _readers.add(weakref.ref(reader, _readers.discard))
 
 
-def forget(place: str, model_id: str | None, salt: bytes | None) -> None:
-    for reference, own_place in _places.copy().items():
-        if own_place == place and (reader := reference()) is not None:
+def forget(model_id: str | None, salt: bytes | None) -> None:
+    for reference in _readers.copy():
+        if (reader := reference()) is not None:
             reader.forget(model_id, salt)

@@ -32,6 +32,7 @@ _T = TypeVar("_T")
 _URL = re.compile(r"\s*(?P<scheme>[a-zA-Z][\w+.:-]*)://(?P<rest>.*?)\s*", re.DOTALL)
 _SERVER_SCHEME = re.compile(rf"({'|'.join(SCHEMES)}|s3):", re.IGNORECASE)
 _DEFAULT_SIZE_LIMIT = 10 << 30
+_LISTING_TIMEOUTS = 60  # fsspec gives a whole listing as one answer
 _MIN_CHECK_SECONDS = 1.0  # even the shortest timeout must leave time to notice a wrong argument
 
 
@@ -100,7 +101,6 @@ class PrefixStore:
             self._secrets = Secrets(text, options)
             self._name = self._secrets.shown
             self._backend = self._remote(text, size_limit, options)
-            self._place = self._name.replace("***@", "").partition("://")[2].rstrip("/")
             place: object = [text.rstrip("/"), sorted(options.items())]
         elif _SERVER_SCHEME.match(text):
             raise ValueError("PrefixStore: location looks like a URL, but lacks the // after its :")
@@ -109,7 +109,6 @@ class PrefixStore:
             self._name = unquote(url["rest"]) if url else text
             folder = self._folder(self._name, size_limit, options)
             self._backend = folder
-            self._place = folder.path
             place = folder.description()
         # Unlike the name, the identity tells apart two stores that differ only in their secrets.
         described = repr([place, float(timeout), self._ttl_ns])
@@ -148,7 +147,7 @@ class PrefixStore:
     def delete(self, *, model_id: str | None = _ANY, salt: Salt = _ANY) -> int:
         """Remove the prefixes of a model, of a salt, or of both together. With neither, all go.
 
-        They also leave this process's caches that use the store. Running sequences keep their
+        They also leave this process's caches that have a store. Running sequences keep their
         tokens, and other processes what they have in memory. Chunks of format 1 tell no owner. They
         miss for this model or salt from now on, and a RuntimeWarning says that their bytes remain.
 
@@ -182,7 +181,7 @@ class PrefixStore:
                 else:
                     freed = contents.delete_all()
         finally:
-            readers.forget(self._place, own_model, own_salt)
+            readers.forget(own_model, own_salt)
         if old_bytes:
             message = (
                 f"The store has {old_bytes:,} bytes in chunks of format 1, which tell no owner. "
@@ -199,8 +198,13 @@ class PrefixStore:
     @contextlib.contextmanager
     def _contents(self, operation: str) -> Iterator[Contents]:
         """Unlike a match, these calls must not pass over a failure."""
+        patience = _LISTING_TIMEOUTS if isinstance(self._backend, FileSystem) else 1
+
+        def ask(request: Callable[[Backend], Iterable[_T]], access: Access) -> list[_T]:
+            return Request(access, partial(request, self._backend), patience * self._timeout).wait()
+
         try:
-            yield Contents(self._ask)
+            yield Contents(ask)
         except StoreFailure as failure:
             # The reason may hold a password, and the failure stays attached to the error.
             explanation = self._reporter.get().explain(failure)
