@@ -14,7 +14,7 @@ import pytest
 import torch
 from kvx._adapter.shift import PROBED_POSITIONS
 from mlx.utils import tree_map
-from support import tiny_mlx, tiny_models
+from support import every_model, tiny_mlx, tiny_models
 from support.hub import SMOLLM2, model_folder
 from support.tiny_models import GROUPED, built, prompt
 
@@ -39,6 +39,7 @@ MODELS = {
     "interleaved": ("cohere", ONE),
     "interleaved and partial": ("glm", ONE),
 }
+GEMMA_4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
@@ -86,6 +87,39 @@ def test_frequencies_that_a_cast_has_rounded_are_found():
     first, second = cache._batch.model_cache.options["shift"]
     errors = first.frequencies - model.model.rotary_emb.inv_freq.double().numpy()
     assert first is second and np.abs(errors).max() * PROBED_POSITIONS[-1] < 0.02
+
+
+def test_masks_of_a_callers_own():
+    model = built("llama", ONE | {"attention_dropout": 0.3}).train()
+    model(TOKENS[:, :1], cache=kvx.transformers.Cache(model.config, **SHIFT))
+    assert all(module.training for module in model.modules())
+    run(model.eval(), cache := kvx.transformers.Cache(model.config, **SHIFT), TOKENS[:, :39], 39)
+    shown = torch.arange(40) != 1
+    with pytest.raises(ValueError, match="the attention mask hides tokens"):
+        model(TOKENS[:, 39:40], attention_mask=shown[None].long(), cache=cache)
+    logits = model(TOKENS[:, 39:40], attention_mask=shown[None, None, None], cache=cache).logits
+    ids, mask = torch.tensor([seen(TOKENS[0].tolist(), 40)]), shown[None, : SINKS + WINDOW].long()
+    assert_same(logits[0, -1], model(ids, attention_mask=mask, use_cache=False).logits[0, -1])
+
+
+@pytest.mark.parametrize("kept", [1, 3])
+def test_gemma_4_which_skips_queries(kept):
+    model = every_model.build("gemma4_text", num_kv_shared_layers=2, **GEMMA_4)
+    logits = [
+        model(TOKENS, cache=kvx.transformers.Cache(model.config, **SHIFT), **options).logits
+        for options in ({}, {"logits_to_keep": kept})
+    ]
+    assert_same(logits[1], logits[0][:, -kept:])
+
+
+def test_a_jump_within_a_pass_with_exact_tokens():
+    model, logits = tiny_models.tiny("gemma3_text"), []
+    for jump in 0, 200:
+        positions = torch.arange(60)[None] + jump
+        positions[:, :SINKS] -= jump
+        cache = kvx.transformers.Cache(model.config, format="int8", exact_tokens=(4, 64), **SHIFT)
+        logits.append(model(TOKENS, position_ids=positions, cache=cache).logits[0, 30:])
+    np.testing.assert_allclose(*logits, atol=0.01)  # The exact copies are float16.
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])

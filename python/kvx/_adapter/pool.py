@@ -17,7 +17,7 @@ from .layout import why_states_are_lost
 from .maker import Maker
 from .model_cache import Options
 from .prefixes import PrefixScope
-from .rope import rescaling_length
+from .rope import rescaling_length, rope_settings
 from .sharing import CacheT, LayoutT
 from .shift import UnshiftableError
 from .stops import Span, choose_stops, pack_stop
@@ -82,13 +82,21 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
         options = self._options
         has_sinks = options.get("window") is not None and bool(options.get("sink_tokens"))
         is_default = options.get("shift") is None
-        asked = options | {"shift": has_sinks} if is_default else options
+        asked = options
+        if is_default:
+            asked = options | {"shift": has_sinks and not self._places_images_on_a_grid()}
         try:
             return {"shift": self.adapter.with_ropes("Pool", self.model, layout, asked)["shift"]}
         except UnshiftableError:
             if is_default:
                 return {}
             raise
+
+    def _places_images_on_a_grid(self) -> bool:
+        """The positions of such an image's tokens do not rise, which a shift refuses."""
+        reader = self.adapter.reader
+        has_images = hasattr(reader.config(self.model), "vision_config")
+        return has_images and "mrope_section" in rope_settings(reader.settings(self.model))
 
     def _make_cache(self, layout: LayoutT, options: Options) -> CacheT:
         model_cache = self.adapter.make_cache(layout, options)

@@ -176,7 +176,8 @@ class TorchBatch(ModelBatch):
         if not is_shifted and new == 1:  # The warning is not worth a wait for a GPU in each step.
             super()._follow_positions(rows, new)
             return
-        given = (forward_arguments(self) or {}).get("position_ids")
+        arguments = forward_arguments(self) or {}
+        given = arguments.get("position_ids")
         if isinstance(given, torch.Tensor) and given.shape[-1] == new:
             own = given[-1] if given.ndim == 3 else given
             positions = np.broadcast_to(own.long().cpu().numpy(), (rows, new))
@@ -185,11 +186,22 @@ class TorchBatch(ModelBatch):
         if not is_shifted:
             self._warn_of_far_sinks(positions.max(initial=0))
             return
+        self._check_nothing_is_hidden(arguments.get("attention_mask"))
         if self.shares_sequences:
             self.split_rows(lambda row: np.array_equal(positions[row], positions[row - 1]))
         for row in self.distinct_rows:
             self.sequences[row]._native.place_next_tokens(positions[row].tolist())
         self.positions = positions
+
+    def _check_nothing_is_hidden(self, mask: Any) -> None:
+        """The masks that the model makes of this one will not reach as far as the sinks."""
+        if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+            return
+        if (mask == 0).sum(1).tolist() != (self.paddings or [0] * len(mask)):
+            raise ValueError(
+                "shift: the attention mask hides tokens, such as padding. Leave them out, use a "
+                "Pool for a batch with left padding, or pass shift=False."
+            )
 
     @property
     def origins(self) -> list[Origin]:

@@ -12,8 +12,11 @@ from ._batch import TorchBatch
 from ._host import HOST
 
 
-def _copy(sequence: Sequence, model_cache: ModelCache, like: torch.Tensor) -> Sequence:
-    duplicate = model_cache.cache.sequence()
+def _copy(batch: TorchBatch, row: int, model_cache: ModelCache) -> Sequence:
+    sequence, duplicate = batch.sequences[row], model_cache.cache.sequence()
+    if model_cache.is_shifted:
+        duplicate._native.place_next_tokens(batch.positions[row].tolist())
+    like = torch.empty(0, dtype=batch.dtype, device=batch.device)
     for layer in range(model_cache.cache.layers):
         if length := sequence.length(layer):
             duplicate.append(layer, *sequence.read(layer, 0, length, like=like, exact=True))
@@ -42,7 +45,6 @@ def fit_layer(batch: TorchBatch, layer: int, k: torch.Tensor, v: torch.Tensor) -
         )
     layers = (*layout.layers[:layer], new, *layout.layers[layer + 1 :])
     model_cache = ModelCache(HOST, replace(layout, layers=layers), batch.model_cache.options)
-    like = torch.empty(0, dtype=batch.dtype, device=batch.device)
-    copies = {id(sequence): _copy(sequence, model_cache, like) for sequence in batch.distinct}
+    copies = {id(batch.sequences[x]): _copy(batch, x, model_cache) for x in batch.distinct_rows}
     batch.move_to(model_cache, [copies[id(sequence)] for sequence in batch.sequences])
     return True

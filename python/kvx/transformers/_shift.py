@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,6 +31,18 @@ def with_stand_in_ropes(config: Any, layout: ModelLayout, options: Options) -> O
     return options | {"shift": [None if spec.window else Rope([]) for spec in layout.layers]}
 
 
+@contextlib.contextmanager
+def _without_dropout(model: Any) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
 @torch.no_grad()
 def probe_keys(operation: str, model: Any, layout: ModelLayout) -> list[shift.Keys]:
     """See `Adapter.probe_keys`. Each position is a row of one pass."""
@@ -39,11 +53,12 @@ def probe_keys(operation: str, model: Any, layout: ModelLayout) -> list[shift.Ke
     positions = torch.tensor(shift.PROBED_POSITIONS, device=model.device)[:, None]
     cache = DynamicCache(config=model.config)
     takes_old_name = "past_key_values" in inspect.signature(model.forward).parameters
-    model(
-        input_ids=torch.full_like(positions, token),
-        position_ids=positions,
-        use_cache=True,
-        **{"past_key_values" if takes_old_name else "cache": cache},
-    )
+    with _without_dropout(model):
+        model(
+            input_ids=torch.full_like(positions, token),
+            position_ids=positions,
+            use_cache=True,
+            **{"past_key_values" if takes_old_name else "cache": cache},
+        )
     layers: list[Any] = [cache.layers[spec.model_index] for spec in layout.layers]
     return [layer.keys[:, :, 0].cpu().double().numpy() for layer in layers]

@@ -164,7 +164,9 @@ class TorchView(LayerView):
         if causal and queries != tokens:
             return None
         if mask is not None:
-            mask = mask.expand(rows, heads, queries, tokens)
+            # With a shift, a caller's own mask may reach further back than the view.
+            columns = max(tokens, mask.shape[-1]) if model_cache.is_shifted else tokens
+            mask = mask.expand(rows, heads, queries, columns)
 
         if queries != self.new:
             are_heads_of_one_token = self.new == 1 and queries > 1 and not causal
@@ -173,7 +175,9 @@ class TorchView(LayerView):
             # Gemma 4's last layers skip the queries whose logits no one wants. Only their mask
             # tells where such queries are, so kvx cannot place a window of its own.
             is_placed = mask is not None and queries < self.new and not causal
-            if model_cache.adds_window or (window and not is_placed):
+            if window and not is_placed:
+                return None
+            if model_cache.adds_window and not window and not self._are_latest(queries, mask):
                 return None
         if model_cache.padding_conflicts and mask is not None and queries == batch.layer_lengths[0]:
             self._check_no_left_padding(mask)
@@ -184,7 +188,7 @@ class TorchView(LayerView):
         elif window:
             positions = self.widest_positions(queries)
         if model_cache.is_shifted:
-            positions = self._positions_with_shift(positions, mask)
+            positions = self._positions_with_shift(positions, mask, queries)
         out: torch.Tensor
         first_chunk = self._first_chunk and self.take_first_chunk()
         if (
@@ -208,13 +212,22 @@ class TorchView(LayerView):
             return self.without_backward(out, q)
         return out
 
-    def _positions_with_shift(self, indices: Any, mask: torch.Tensor | None) -> Any:
+    def _are_latest(self, queries: int, mask: torch.Tensor | None) -> bool:
+        """With a shift, and fewer queries than new tokens: whether they are the last ones."""
+        if not self.batch.model_cache.is_shifted or queries > self.new:
+            return False
+        if mask is None:
+            return queries == 1
+        latest = as_bool_mask(mask[:, 0, :, -queries:])
+        return bool((latest == torch.ones_like(latest).tril()).all())
+
+    def _positions_with_shift(self, indices: Any, mask: torch.Tensor | None, queries: int) -> Any:
         """A shifted sequence knows the model's own positions, and takes those for indices."""
         own = self.batch.positions
         if indices is not None:
-            return indices - indices[:, :1] + own[:, :1]
+            return np.take_along_axis(own, indices - indices[:, :1], 1)
         # Without positions, a mask that ends before the sinks would pass for a draft tree's.
-        return None if mask is None else np.ascontiguousarray(own)
+        return None if mask is None else np.array(own[:, -queries:])
 
     def _note_queries(self, q: torch.Tensor) -> None:
         batch = self.batch

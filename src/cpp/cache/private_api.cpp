@@ -58,7 +58,7 @@ void place_next_tokens(Sequence& sequence, std::span<const int64_t> positions) {
   for (const int64_t position : positions) {
     if (position < least || position > INT64_MAX / 4) {
       fail("shift: a token has the position ", position, " where at least ", least,
-           " is due. Positions must rise: pass no left padding or draft tree, or leave out shift.");
+           " is due. Positions must rise: pass no draft tree or image grid, or else shift=False.");
     }
     least = position + 1;
   }
