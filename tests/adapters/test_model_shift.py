@@ -89,11 +89,15 @@ def test_frequencies_that_a_cast_has_rounded_are_found():
     assert first is second and np.abs(errors).max() * PROBED_POSITIONS[-1] < 0.02
 
 
-def test_masks_of_a_callers_own():
+def test_dropout_does_not_hide_the_rope():
     model = built("llama", ONE | {"attention_dropout": 0.3}).train()
-    model(TOKENS[:, :1], cache=kvx.transformers.Cache(model.config, **SHIFT))
+    kvx.transformers.Pool(model, **SHIFT)
     assert all(module.training for module in model.modules())
-    run(model.eval(), cache := kvx.transformers.Cache(model.config, **SHIFT), TOKENS[:, :39], 39)
+
+
+def test_masks_of_a_callers_own():
+    model = built("llama", ONE)
+    run(model, cache := kvx.transformers.Cache(model.config, **SHIFT), TOKENS[:, :39], 39)
     shown = torch.arange(40) != 1
     with pytest.raises(ValueError, match="the attention mask hides tokens"):
         model(TOKENS[:, 39:40], attention_mask=shown[None].long(), cache=cache)
@@ -184,7 +188,8 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [
         ("llama", ONE | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "its scale"),
         (
             "phi3",
-            ONE | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16},
+            ONE
+            | {"rope_parameters": LONGROPE, "head_dim": 16, "original_max_position_embeddings": 16},
             "its scale",
         ),
         ("ministral3", ONE, "scales its queries"),
