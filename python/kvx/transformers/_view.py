@@ -283,7 +283,7 @@ class TorchView(LayerView):
         """For a model that passes the query heads of each KV head as if they were queries."""
         rows, kv_heads, heads_per_kv_head, dim = q.shape
         if mask is not None:
-            mask = mask.reshape(rows, -1, 1, self.past + self.new)
+            mask = mask.reshape(rows, -1, 1, mask.shape[-1])
         out = self.attend(q.reshape(rows, -1, 1, dim), mask, False, scale, softcap, sink_logits)
         if out is None:
             return None
