@@ -237,7 +237,7 @@ def test_damaged_frames_in_a_store_are_a_miss_and_are_replaced(tmp_path):
     seq.publish(range(70))
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     for entry in files:
-        if entry.read_bytes().startswith(b"kvxfram1"):
+        if b"kvxfram1" in entry.read_bytes():
             entry.write_bytes(entry.read_bytes()[:-1] + b"?")
     with pytest.warns(RuntimeWarning, match="damaged"):
         assert len(make_cache(**options).match(range(70))) == 0

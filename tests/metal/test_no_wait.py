@@ -18,9 +18,9 @@ pytestmark = [pytest.mark.metal, pytest.mark.filterwarnings("error::RuntimeWarni
 FORMATS = "float16", "int8", "kv4"
 
 
-def twins(format, tokens=40):
+def twins(format, tokens=40, **options):
     """Two equal sequences, whose first tokens are stored."""
-    sequences = [filled(tokens, format=format, device="metal")[1] for _ in range(2)]
+    sequences = [filled(tokens, format=format, device="metal", **options)[1] for _ in range(2)]
     for sequence in sequences:
         sequence.read(0)
     return sequences
@@ -40,8 +40,12 @@ def attend(sequence, given, send=on_gpu):
     return sequence.attend(0, send(given["q"]), k=k, v=k)
 
 
+SHIFTED = {"window": 24, "sink_tokens": 3, "shift": kvx.Rope([1.0, 0.1, 0.01])}
+
+
+@pytest.mark.parametrize("options", [{}, SHIFTED], ids=["plain", "shifted"])
 @pytest.mark.parametrize("format", FORMATS)
-def test_steps_and_edits_give_the_results_of_those_that_wait(format):
+def test_steps_and_edits_give_the_results_of_those_that_wait(format, options):
     def history(sequence):
         results = [attend(sequence, tokens(seed, count)) for seed, count in enumerate([1, 5, 90])]
         sequence.accept(4, [0, 2])
@@ -49,7 +53,7 @@ def test_steps_and_edits_give_the_results_of_those_that_wait(format):
         sequence.truncate(120)
         return [*results, attend(fork, tokens(3)), attend(sequence, tokens(4))]
 
-    first, second = twins(format)
+    first, second = twins(format, **options)
     with kvx.metal.no_wait():
         results = history(first)
     gc.collect()  # Its tensors are gone before the GPU has used them.

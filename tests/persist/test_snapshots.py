@@ -16,6 +16,7 @@ import safetensors.numpy
 import torch
 from golden import make as golden
 from golden import make_kv4 as golden_kv4
+from golden import make_shifted as golden_shifted
 from support import model
 from support.caches import filled, step
 from support.model import ROW_FORMATS, contents, normal
@@ -300,6 +301,16 @@ def test_the_golden_snapshots_load_and_are_what_is_written(path):
         assert path.read_bytes() == old.read_bytes()
         if tokens:
             seq.keep([0, 1, 2, 5, 6, 18])
+
+
+def test_the_golden_shifted_snapshot_goes_on():
+    file, cache = GOLDEN.with_name("shift-1") / "snapshot.safetensors", golden_shifted.make_cache()
+    loaded, seq = cache.load(file), golden_shifted.make_sequence(cache)
+    assert loaded.position == 1010
+    assert golden_shifted.METADATA.items() <= kvx.inspect(file).metadata.items()
+    q = np.ones((1, 1, 8), "f")
+    for layer in range(2):
+        np.testing.assert_array_equal(loaded.attend(layer, q), seq.attend(layer, q))
 
 
 def test_the_golden_chunks_match(tmp_path):
