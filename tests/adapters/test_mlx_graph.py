@@ -189,6 +189,7 @@ def test_a_graph_that_fails_leaves_the_cache_usable(is_evaluated, further):
     assert own.trim_prompt_cache(cache, 3 + further) == 3 + further
     assert cache[0].offset == 10 - further
     assert_same_generation(model, cache, prompt(), fed=10 - further)
+    assert cache[0]._batch.origins[0].ids.first(21).tolist() == prompt()
 
 
 def test_a_cache_that_lacks_the_tokens_of_a_failed_pass_is_refused():

@@ -40,7 +40,10 @@ class FedIds(NamedTuple):
     def with_pass(self, start: int, tensor: Any, row: int) -> FedIds:
         """The record after `tensor[row]` was fed at `start`. A tensor of None has defaults."""
         record = self
-        if len(self.unread) == _MAX_UNREAD_PASSES:
+        if self.unread and self.unread[-1].start >= start:
+            # A pass that was taken back is never read, as its graph may have failed.
+            record = self._replace(unread=tuple(x for x in self.unread if x.start < start))
+        elif len(self.unread) == _MAX_UNREAD_PASSES:
             # The newer half stays unread, as the device may still be computing it.
             half = _MAX_UNREAD_PASSES // 2
             older = self._replace(unread=self.unread[:half])
@@ -55,7 +58,8 @@ class FedIds(NamedTuple):
         end = len(known)
         for start, tensor, row in self.unread:
             ids[start:end] = self.default
-            fed = [] if tensor is None else tensor[row].tolist()[: max(count - start, 0)]
+            is_needed = tensor is not None and start < count
+            fed = tensor[row].tolist()[: count - start] if is_needed else []
             end = start + len(fed)
             ids[start:end] = fed
         return ids
