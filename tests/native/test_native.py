@@ -28,8 +28,8 @@ def test_the_c_abi(native):
     assert run(native / "kvx_c_tests") == f"ok, kvx {kvx.__version__}\n"
 
 
-@pytest.mark.parametrize("program", ["runtime", "sketch"])
-def test_what_the_c_abi_has_for_runtimes_and_sketches(native, program):
+@pytest.mark.parametrize("program", ["runtime", "sketch", "chat"])
+def test_what_the_c_abi_has_for_runtimes_sketches_and_chats(native, program):
     assert run(native / f"kvx_c_{program}_tests") == "ok\n"
 
 
