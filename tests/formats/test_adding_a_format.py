@@ -1,6 +1,7 @@
 """A new format needs its struct, its line in the list and its enum value, or nothing compiles."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -93,6 +94,9 @@ def cuda_errors(src):
 
 def metal_errors(src):
     """Compiles store, gather and the loads of attention, with the emulator's library."""
+    # To C++, a function constant is a constant that lacks its value.
+    rows = src / "metal/shaders/rows.metal"
+    rows.write_text(re.sub(r"\[\[function_constant\(\d+\)\]\]", "= false", rows.read_text()))
     shader_headers = TESTS / "support/emulators/metal/shader"
     lines = ['#include "metal_stdlib.h"', "using namespace metal;", "#define KVX_ROWS 1"]
     for name in "KVX", "KVX_KEY", "KVX_VALUE":

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/message.h"
 #include "cache/attend/attend_call.h"
 #include "cache/handles.h"
 
