@@ -31,6 +31,7 @@ def test_the_wheel_holds_what_it_needs_and_no_more(wheel):
     expected |= {f"kvx/{name}" for name in sources if name.startswith("include/")}
     executorch = {name for name in sources if name.startswith("src/hosts/executorch/")}
     expected |= {name.replace("src/hosts", "kvx/lib/cmake/kvx") for name in executorch}
+    expected |= {"kvx/lib/mlx/primitive.cpp", "kvx/lib/mlx/mlx_table.h"}
     libraries = "libkvx.a", "libkvx_ggml_static.a", "libkvx_ggml.so", "libkvx_onnxruntime.so"
     expected |= {f"kvx/lib/{name}" for name in libraries}
     built = r"kvx/(_core\..*\.so|include/kvx/dlpack/dlpack\.h|lib/cmake/kvx/kvx[^/]*\.cmake)"

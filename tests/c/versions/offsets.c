@@ -98,13 +98,6 @@ FIELD(kvx_plan_options, 1, query_heads);
 FIELD(kvx_plan_options, 2, max_tokens);
 FIELD(kvx_plan_options, 3, queries);
 
-FIELD(kvx_compile_options, 0, size);
-FIELD(kvx_compile_options, 1, query_heads);
-FIELD(kvx_compile_options, 2, queries);
-FIELD(kvx_compile_options, 3, has_mask);
-FIELD(kvx_compile_options, 4, has_softcap);
-FIELD(kvx_compile_options, 5, has_alibi);
-
 FIELD(kvx_draft_options, 0, size);
 FIELD(kvx_draft_options, 1, rewind);
 FIELD(kvx_draft_options, 2, rewinds);
