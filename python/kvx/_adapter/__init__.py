@@ -22,6 +22,7 @@ files _host_adapter.py, _reader.py, _batch.py and _view.py. A rule for both host
     prefixes.py     PrefixScope: what a request may match and publish
     stops.py        the places in a prompt at which windows and recurrent states are kept
     snapshots.py    the options that a snapshot was saved with
+    shift.py        finding a model's RoPE, for `shift=True`
     adapter.py      Adapter: model_id, match, publish, save and load
     pool.py         SharedPool and Request: one memory for a model, and a prompt's way through it
 """

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .._core import CacheFullError
 from .._sequence import Sequence
 from .calls import ModelCall
 from .model_cache import ModelCache
@@ -191,6 +192,15 @@ class ModelBatch(ABC):
         if len(origin.scope.prompt) - held not in (0, 1):
             return origin
         return origin._replace(prompt_end=self.fork_rows([row])[0])
+
+    def with_room(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """Take a step at once. If the cache is full, the windows kept for `publish` go first."""
+        try:
+            return step(*arguments)
+        except CacheFullError:
+            if not self.release_prompt_ends():
+                raise
+            return step(*arguments)
 
     def release_prompt_ends(self) -> bool:
         """Give up the windows that were kept for `publish`, and say whether there were any."""

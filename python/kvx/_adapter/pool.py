@@ -66,7 +66,12 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
             options = self._options = options | {"prefix_store": None}
 
         model_cache = former and former.model_cache
-        if has_changed or not model_cache or model_cache.layout != layout or _is_lost(model_cache):
+        if (
+            has_changed
+            or not model_cache
+            or model_cache.layout != layout
+            or model_cache.has_lost_tokens()
+        ):
             model_id = maker.derived_id or options["model_id"]
             model_cache = self._make_cache(layout, options | shift | {"model_id": model_id})
         reason = (
@@ -109,8 +114,7 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
         with self._lock:
             known = self._memory
             now = Maker.of(self.adapter.reader, self.model)
-            is_current = now.quick_state == known.maker.quick_state and _has_content(known, now)
-            if not is_current or _is_lost(known.model_cache):
+            if not _looks_the_same(known.maker, now) or known.model_cache.has_lost_tokens():
                 self._memory = self._new_memory(known)
             return self._memory
 
@@ -157,18 +161,14 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
         return memory.why_unshared or self.adapter.reader.call_condition(self.model)
 
 
-def _is_lost(model_cache: Any) -> bool:
-    return bool(model_cache.has_lost_tokens())
-
-
-def _has_content(memory: Memory, now: Maker) -> bool:
-    return now.content() == memory.maker.content()
+def _looks_the_same(former: Maker, now: Maker) -> bool:
+    return now.quick_state == former.quick_state and now.content() == former.content()
 
 
 def _is_same_model(former: Maker, now: Maker) -> bool:
     if now.derived_id is not None:
         return now.derived_id == former.derived_id
-    return now.quick_state == former.quick_state and now.content() == former.content()
+    return _looks_the_same(former, now)
 
 
 def warn_of_no_reuse(reason: str, stacklevel: int = 3) -> None:

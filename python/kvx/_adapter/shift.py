@@ -87,13 +87,14 @@ def _rope_of(operation: str, keys: Keys, known: list[Rope]) -> Rope:
     if not np.isfinite(keys).all() or not keys.any():
         raise UnshiftableError(operation, "the model's keys are all zero, or not finite")
     most_pairs = keys.shape[-1] // 2
-    candidates = [_fitted(keys, most_pairs, True)]
+    candidates = [*known, _fitted(keys, most_pairs, True)]
     candidates += [_fitted(keys, count, False) for count in range(most_pairs, 0, -1)]
-    least = min(_misfit(keys, rope) for rope in [*known, *candidates])
+    misfits = {rope: _misfit(keys, rope) for rope in candidates}
+    least = min(misfits.values())
     if least > _MOST_MISFIT:
         refuse_learned_positions(operation)
     # Layers with equal ropes share their work, so a known one wins if it fits within rounding.
-    return next(rope for rope in [*known, *candidates] if _misfit(keys, rope) <= 2 * least + 1e-9)
+    return next(rope for rope, misfit in misfits.items() if misfit <= 2 * least + 1e-9)
 
 
 def find_ropes(operation: str, layout: ModelLayout, keys: list[Keys]) -> list[Rope | None]:

@@ -14,7 +14,6 @@ from .._adapter.batch import ModelBatch
 from .._adapter.calls import ModelCall
 from .._adapter.model_cache import ModelCache, Options
 from .._adapter.origin import Origin
-from .._core import CacheFullError
 from .._sequence import Sequence
 from ._calls import read_call
 from ._host import HOST
@@ -123,15 +122,6 @@ class MlxBatch(ModelBatch):
     def fork_rows(self, rows: Iterable[int]) -> list[Sequence]:
         self.flush()
         return super().fork_rows(rows)
-
-    def with_room(self, step: Callable[[], Any]) -> Any:
-        """Take a step at once. If the cache is full, the windows kept for `publish` go first."""
-        try:
-            return step()
-        except CacheFullError:
-            if not self.release_prompt_ends():
-                raise
-            return step()
 
     def fed_tokens(self) -> int:
         """How many tokens all layers were fed for the longest row. It finishes what is pending."""

@@ -19,7 +19,6 @@ from .._adapter.layout import ModelLayout
 from .._adapter.model_cache import ModelCache
 from .._adapter.origin import Origin
 from .._adapter.shift import find_ropes
-from .._core import CacheFullError
 from .._frameworks import dtype_name, torch_converter
 from .._rope import Rope
 from .._sequence import Sequence
@@ -256,12 +255,7 @@ class TorchBatch(ModelBatch):
                 v = v[self.distinct_rows]
         tokens = _core.swap_middle_axes(k), _core.swap_middle_axes(v)
         with self.in_torch_stream():
-            try:
-                self.distinct.append(layer, *tokens)
-            except CacheFullError:
-                if not self.release_prompt_ends():
-                    raise
-                self.distinct.append(layer, *tokens)
+            self.with_room(self.distinct.append, layer, *tokens)
         self.layer_lengths[layer] += count
         self.is_started = True
 
