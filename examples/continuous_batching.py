@@ -1,5 +1,9 @@
-"""Requests join and leave a running batch. Each step mixes prompts and single tokens."""
+"""Requests join and leave a running batch. Each step mixes prompts and single tokens.
 
+A request is let in only if the cache has room for all of it, so no step ever fails.
+"""
+
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -19,6 +23,16 @@ class Request:
 
     def unread(self) -> list[int]:
         return (self.prompt + self.answer)[len(self.seq) :]
+
+    def tokens_to_come(self, block_size: int) -> int:
+        """The room that the request will still take. A sequence takes it in whole blocks."""
+        blocks = math.ceil((len(self.prompt) + self.wanted) / block_size)
+        return (blocks - math.ceil(len(self.seq) / block_size)) * block_size
+
+
+def have_room(cache: kvx.Cache, requests: list[Request]) -> bool:
+    needed = sum(request.tokens_to_come(cache.block_size) for request in requests)
+    return needed <= cache.stats().available_tokens
 
 
 def step(cache: kvx.Cache, running: list[Request]) -> None:
@@ -40,8 +54,10 @@ def serve(cache: kvx.Cache, jobs: list[tuple[list[int], int]], seats: int) -> li
     requests = [Request(cache.sequence(), prompt, wanted) for prompt, wanted in jobs]
     waiting, running = deque(requests), []
     while waiting or running:
-        while waiting and len(running) < seats:
+        while waiting and len(running) < seats and have_room(cache, [*running, waiting[0]]):
             running.append(waiting.popleft())
+        if not running:
+            raise ValueError("The next request does not fit even alone. Raise memory_limit.")
         step(cache, running)
         for request in running:
             if len(request.answer) == request.wanted:
@@ -55,6 +71,6 @@ if __name__ == "__main__":
     jobs = [(rng.integers(0, 24, length).tolist(), 3 + length % 11) for length in range(1, 60, 7)]
     shape = toy_model.LAYERS, toy_model.KV_HEADS, toy_model.DIM
     cache = kvx.Cache(*shape, format="float32", memory_limit="256KiB")
-    answers = serve(cache, jobs, seats=3)
+    answers = serve(cache, jobs, seats=8)
     assert answers == serve(cache, jobs, seats=1) and cache.stats().used_bytes == 0
     print(f"{len(answers)} requests, with the same answers as one at a time")

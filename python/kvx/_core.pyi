@@ -1,9 +1,12 @@
 """The compiled module. tests/bindings/test_stub.py checks this file against it."""
 
+from collections.abc import Callable
 from collections.abc import Sequence as _List
 from typing import Any, final, overload
 
 import numpy.typing as npt
+
+from ._array.methods import ArrayMethods as _ArrayMethods
 
 version: str
 
@@ -19,7 +22,16 @@ ANCHORS: tuple[str, ...]
 RETRIEVALS: tuple[str, ...]
 
 class CacheFullError(MemoryError):
-    """The memory limit, the system or the disk has no room for more tokens."""
+    """The memory limit, the system or the disk has no room for more tokens.
+
+    Attributes:
+        needed_bytes: The further blocks that the call asked for. None if other memory was refused.
+        available_bytes: What `memory_limit` leaves, with unused prefixes evicted. None unless it
+            was that limit which refused.
+    """
+
+    needed_bytes: int | None
+    available_bytes: int | None
 
 class DeviceError(RuntimeError):
     """A device is absent or has failed, or a tensor is on another one."""
@@ -28,7 +40,7 @@ class SnapshotError(OSError):
     """A snapshot cannot be written or read, is damaged, or does not fit the cache."""
 
 @final
-class Array:
+class Array(_ArrayMethods):
     """A tensor that any DLPack consumer, and `numpy.asarray`, takes without a copy."""
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,6 +82,24 @@ def from_capsule(capsule: object, read_only: bool, from_torch: bool) -> Array: .
 def is_same_memory(first: Array, second: Array, /) -> bool: ...
 def set_is_copy(array: Array, is_copy: bool, /) -> None: ...
 def retyped(array: Array, dlpack_code: int, /) -> Array: ...
+def make_array(
+    operation: str, shape: _List[int], dlpack_code: int, bits: int, device: str, is_zeroed: bool, /
+) -> Array: ...
+def view_of_array(
+    array: Array, shape: _List[int], strides: _List[int], offset: int, /
+) -> Array: ...
+def copy_of_array(array: Array, /) -> Array: ...
+def element_strides(array: Array, /) -> list[int]: ...
+def element_bytes(array: Array, /) -> int: ...
+def is_addressable(array: Array, /) -> bool: ...
+def is_writable(array: Array, /) -> bool: ...
+def opaque_getter(getter: Callable[[Any], Any], /) -> Callable[[Any], Any]: ...
+def xla_handlers() -> dict[str, object]: ...
+def add_xla_target(
+    number: int, native: Sequence | Batch, barrier: Callable[[], None], /
+) -> None: ...
+def remove_xla_target(number: int, /) -> None: ...
+def dim_of_pool(format: str, row_bytes: int, query_dim: int, /) -> int: ...
 def swap_middle_axes(x: object, /) -> Array: ...
 def connect_torch(tensor_type: type, library: bytes, /) -> bool: ...
 def follow_torch_streams() -> None: ...
@@ -347,6 +377,8 @@ def store(
     slots: object,
     key_format: str | None,
     value_format: str | None,
+    key_scale: object,
+    value_scale: object,
     /,
 ) -> None: ...
 def copy_slots(pools: object, dst: object, src: object, /) -> None: ...

@@ -20,8 +20,9 @@ static void fill_pools(void) {
   const DLTensor* const k = FLOATS(keys, CELLS, 1, WIDTH);
   const DLTensor* const v = FLOATS(values, CELLS, 1, WIDTH);
   const DLTensor* const all = TENSOR(kDLInt, 64, slots, CELLS);
-  FAILS(KVX_ERROR_VALUE, "q9", kvx_ops_store_as(k, v, KEY_POOL, VALUE_POOL, all, "q9", NULL));
-  OK(kvx_ops_store_as(k, v, KEY_POOL, VALUE_POOL, all, "q8_0", "f16"));
+  FAILS(KVX_ERROR_VALUE, "q9",
+        kvx_ops_store_as(k, v, KEY_POOL, VALUE_POOL, all, "q9", NULL, NULL, NULL));
+  OK(kvx_ops_store_as(k, v, KEY_POOL, VALUE_POOL, all, "q8_0", "f16", NULL, NULL));
 }
 
 /* Returns the last token's weight in the first of 8 heads, whose slope is 1/2. */
@@ -107,7 +108,36 @@ static void test_lent_threads(void) {
   CHECK(asked == 0);
 }
 
+static void test_quantizing_store(void) {
+  float row[2] = {1, -4}, scale = 0.5f, own_scale = 0;
+  int8_t codes[2], own_codes[2];
+  int64_t slot = 0;
+  OK(kvx_ops_store_as(FLOATS(row, 1, 1, 2), FLOATS(row, 1, 1, 2), TENSOR(kDLInt, 8, codes, 1, 1, 2),
+                      TENSOR(kDLInt, 8, own_codes, 1, 1, 2), TENSOR(kDLInt, 64, &slot, 1), NULL,
+                      NULL, FLOATS(&scale, 1), FLOATS(&own_scale, 1, 1)));
+  CHECK(codes[0] == 2 && codes[1] == -8 && own_codes[1] == -127);
+  CHECK(fabs(own_scale - 4.0 / 127) < 1e-8);
+}
+
+static void test_room(void) {
+  const int64_t block_bytes = 16 * 2 * ROW * 2;
+  kvx_cache_options options = one_layer("float16");
+  options.memory_limit = 3 * block_bytes;
+  const Filled own = fill(options, 5);
+  kvx_stats stats = {.size = sizeof stats};
+  OK(kvx_cache_stats(own.cache, &stats));
+  CHECK(stats.available_tokens == 32);
+  FAILS(KVX_ERROR_CACHE_FULL, "memory_limit", kvx_cache_reserve(own.cache, 33));
+  CHECK(kvx_last_needed_bytes() == 3 * block_bytes &&
+        kvx_last_available_bytes() == 2 * block_bytes);
+  FAILS(KVX_ERROR_VALUE, "tokens", kvx_cache_reserve(own.cache, -1));
+  CHECK(kvx_last_needed_bytes() == -1 && kvx_last_available_bytes() == -1);
+  drop(own);
+}
+
 int main(void) {
+  test_quantizing_store();
+  test_room();
   fill_pools();
   test_alibi();
   test_precision();

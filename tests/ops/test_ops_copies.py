@@ -156,7 +156,7 @@ def accepting(offsets=(0, 1, 2), indices=(1, 2), lengths=(6, 6), **options):
         (storing([0]), ValueError, "slots has 1 entries but must have 2"),
         (storing([0.0, 1.0]), TypeError, "slots is float64 but must be int32 or int64"),
         (storing([0, 1], v=ROWS[:1]), ValueError, "k has 2 rows but v has 1"),
-        (storing([0, 1], v=ROWS.astype("f2")), TypeError, "v is float16 but v_pool is float32"),
+        (storing([0, 1], v=ROWS.astype("i2")), TypeError, "v is int16 but v_pool is float32"),
         (storing([0, 1], v=ROWS[:, :2]), ValueError, r"v_pool has shape \(6, 4, 3\) but v needs"),
         (lambda p: ops.copy_slots([p[0], p], [0, 2], [1, 0]), IndexError, r"dst\[1\] is 2"),
         (lambda p: ops.copy_slots([p], [0, 1], [1, -1]), IndexError, r"src\[1\] is -1"),

@@ -113,3 +113,60 @@ def test_bad_paged_attention(changes, error, message):
     given = {"q": ROWS[None], "k_pool": POOL, "v_pool": POOL, "block_table": [[0]], "lengths": [3]}
     with pytest.raises(error, match=message):
         ops.paged_attention(**{**given, "format": "q8_0", **changes})
+
+
+@pytest.mark.parametrize("pool_dtype", ["float32", "float16", "bfloat16", "float8_e4m3fn"])
+def test_store_casts_to_the_pools_dtype(pool_dtype):
+    import ml_dtypes
+
+    dtype = np.dtype(getattr(ml_dtypes, pool_dtype, pool_dtype))
+    k, v = normal(1, 3, 2, 24).astype("f2"), normal(2, 3, 2, 24)
+    k_pool, v_pool = np.zeros((2, 4, 2, 24), dtype)
+    ops.store(k, v, k_pool, v_pool, [2, -1, 0])
+    for rows, pool in (k, k_pool), (v, v_pool):
+        assert pool[[2, 0]].tobytes() == rows[[0, 2]].astype(dtype).tobytes()
+        assert not pool[[1, 3]].astype("f").any()
+
+
+def test_store_quantizes_with_static_scales_and_with_each_rows_own():
+    k, v = normal(1, 5, 2, 24), normal(2, 5, 2, 24)
+    k_pool, v_pool = np.zeros((2, 2, 4, 2, 24), "i1")
+    static, value_scales = np.array([1 / 16, 1 / 256], "f"), np.zeros((2, 4, 2), "f")
+    slots = [7, 0, 1, 2, 3]
+    ops.store(k, v, k_pool, v_pool, slots, key_scale=static, value_scale=value_scales)
+
+    expected = np.clip(np.rint(k / static[:, None]), -127, 127)
+    assert np.array_equal(k_pool.reshape(8, 2, 24)[slots].clip(-127), expected)
+    own = value_scales.reshape(8, 2, 1)[slots]
+    np.testing.assert_allclose(own, np.abs(v).max(2, keepdims=True) / 127, rtol=1e-6)
+    assert (np.abs(v_pool.reshape(8, 2, 24)[slots] * own - v) <= 0.501 * own).all()
+    assert not value_scales[1, :3].any()
+
+    q = normal(3, 1, 1, 2, 24)
+    scales = {"key_scale": static, "value_scale": value_scales}
+    out = ops.paged_attention(q, k_pool, v_pool, [[0]], [4], **scales)
+    stored = k_pool[0] * static[:, None], v_pool[0] * value_scales[0, ..., None]
+    model.assert_close([out[0]], [model.attention(q[0], *stored)[0]], model.tolerance("int8"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"value_scale": None}, ValueError, "v_pool is int8, which needs .* value_scale"),
+        ({"value_scale": 0}, ValueError, "value_scale is 0 but must be a positive"),
+        ({"value_scale": [1, 2, 3]}, ValueError, r"value_scale has shape \(3,?\)"),
+        ({"value_scale": np.zeros((3, 2), "f")}, ValueError, r"value_scale has shape \(3, 2\)"),
+        ({"value_scale": np.zeros((4, 2))}, TypeError, "value_scale is float64"),
+        ({"value_scale": np.broadcast_to(np.float32(1), (4, 2))}, ValueError, "read-only"),
+        ({"v_pool": np.zeros((4, 2, 32), "f2")}, ValueError, "takes no value_scale"),
+        ({"v": ROWS.astype("i1")}, ValueError, "value_scale is given, but v is int8"),
+        ({"v_pool": np.zeros((4, 2, 32), "u1")}, TypeError, "v_pool is uint8 .* name its format"),
+        ({"slots": [4]}, IndexError, r"slots\[0\] is 4"),
+    ],
+)
+def test_a_bad_quantizing_store_changes_nothing(changes, error, message):
+    written = {"k_pool": np.zeros((4, 2, 32), "i1"), "key_scale": np.zeros((4, 2), "f")}
+    given = {"k": ROWS, "v": ROWS, "v_pool": np.zeros((4, 2, 32), "i1"), "value_scale": 0.1}
+    with pytest.raises(error, match=message):
+        ops.store(**{**given, **written, "slots": [0], **changes})
+    assert not any(x.any() for x in written.values())

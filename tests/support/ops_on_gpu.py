@@ -25,7 +25,7 @@ def through_gpu(function, device):
                 with contextlib.suppress(ValueError):
                     x = np.asarray(x, None if len(x) else np.int64)
             stays = (name in _INDICES and not moves_indices) or (
-                name.endswith("_scale") and np.asarray(x).dtype == float
+                name.endswith("_scale") and np.asarray(x).dtype != np.float32
             )
             sent[name] = x if stays else to_gpu(x, device)
         # Otherwise most ops on Metal would run on the CPU, in the same memory.
@@ -34,7 +34,7 @@ def through_gpu(function, device):
         getattr(kvx, device).synchronize()
         parts = result if isinstance(result, tuple) else () if result is None else (result,)
         outputs = [np.asarray(x) if isinstance(x, kvx.Array) else x for x in parts]
-        pools = {name: x for name, x in sent.items() if "pool" in name}
+        pools = {name: x for name, x in sent.items() if "pool" in name or name.endswith("_scale")}
         return outputs, pools
 
     def written(given, sent):
@@ -69,7 +69,8 @@ def through_gpu(function, device):
         pairs = zip(written(given, pools), written(given, with_gpu_indices[1]), strict=True)
         for (pool, own), (_, other) in list(pairs):
             assert len(set(targets)) < len(targets) or own.tobytes() == other.tobytes()
-            pool[...] = own
+            if pool.tobytes() != own.tobytes():  # Scales that are only read may be read-only.
+                pool[...] = own
         return None if not outputs else outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     return call

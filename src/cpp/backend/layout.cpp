@@ -38,8 +38,7 @@ std::vector<float> scales_per_head(const Encoding& encoding, int64_t heads, size
          ". Give one number, or one for each of its ", heads, " heads.");
   }
   for (float scale : scales) {
-    // The bounds keep every code times its scale a finite, normal float.
-    if (!(scale >= 1e-30f && scale <= 1e30f)) {
+    if (!(scale >= kLeastScale && scale <= kMostScale)) {
       fail("Cache: ", names.scale, " is ", scale, " in layer ", layer,
            " but must be a positive number from 1e-30 to 1e30.");
     }

@@ -21,4 +21,8 @@ inline constexpr double kMaxFrequency = 8;  // of RoPE. More than a whole turn i
 inline constexpr int64_t kMaxModelIdBytes = 4096;
 inline constexpr int64_t kMaxHeaderBytes = 16 << 20;  // of a snapshot
 
+// These bounds of a static scale keep every code times its scale a finite, normal float.
+inline constexpr float kLeastScale = 1e-30f;
+inline constexpr float kMostScale = 1e30f;
+
 }  // namespace kvx

@@ -65,26 +65,6 @@ std::optional<void*> consumer_stream(nb::handle stream, DLDevice device) {
   return stream_from_number(number);
 }
 
-// Returns the array on that device. Without `must_copy`, the two share their memory if they can.
-Array move_array(nb::handle self, DLDevice device, bool must_copy) {
-  const Array& array = nb::cast<const Array&>(self);
-  if (is_shared_gpu(array.tensor.device)) finish_unawaited_calls();
-  const bool stays = same_device(array.tensor.device, device);
-  if (stays && !must_copy) return array;
-  Call at_source("to", array.tensor.device);
-  Tensor tensor = at_source.tensor("the array", self);
-  const auto transfer = [&] {
-    return must_copy ? copy_to(tensor, device) : to_device(tensor, device);
-  };
-  if (find_streams(tensor.device)) {
-    if (stays) return Array(at_source.run(transfer));
-    // An array leaves a GPU by way of the host. That makes a copy already.
-    tensor = at_source.run([&] { return to_host(tensor); });
-    if (!find_streams(device)) return Array(to_device(tensor, device));
-  }
-  return Array(Call("to", device).run(transfer));
-}
-
 // Returns the device that a consumer has asked for, by default the tensor's own.
 DLDevice consumer_device(const Tensor& tensor, OptionalPair dl_device) {
   if (!dl_device) return tensor.device;
@@ -100,6 +80,22 @@ DLDevice consumer_device(const Tensor& tensor, OptionalPair dl_device) {
 bool has_negative_stride(const Tensor& tensor) {
   const std::span strides(tensor.strides.data(), tensor.ndim);
   return std::ranges::any_of(strides, [](int64_t stride) { return stride < 0; });
+}
+
+// Whether the tensor is a row-major one with its axes in some order.
+bool is_compact(Tensor tensor) {
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    const auto first = tensor.strides.begin();
+    tensor.swap_axes(axis, std::max_element(first + axis, first + tensor.ndim) - first);
+  }
+  return is_row_major(tensor);
+}
+
+// JAX refuses all other strides, and DLPack gives it no way to ask for a copy.
+bool needs_copy_for_jax(const Tensor& tensor) {
+  if (is_row_major(tensor) || !nb::cast<bool>(frameworks("is_called_by_jax")())) return false;
+  const auto shape = std::span(tensor.shape).first(tensor.ndim);
+  return !is_compact(tensor) || std::ranges::min(shape) <= 1;
 }
 
 // This is Array.__dlpack__.
@@ -123,7 +119,8 @@ nb::object export_capsule(nb::handle_t<Array> self, nb::handle stream, OptionalP
                   "Pass max_version=(1, 0), or allow a copy.");
   }
   // torch ends the process when it is handed a negative stride.
-  const bool copied = copy.value_or(!can_share || would_be_writable || has_negative_stride(tensor));
+  const bool has_bad_strides = has_negative_stride(tensor) || needs_copy_for_jax(tensor);
+  const bool copied = copy.value_or(!can_share || would_be_writable || has_bad_strides);
 
   const Array result = move_array(self, device, copied);
   if (result.latest_use && consumer) {
@@ -175,6 +172,25 @@ bool is_same_memory(const Array& first, const Array& second) {
 
 }  // namespace
 
+Array move_array(nb::handle self, DLDevice device, bool must_copy) {
+  const Array& array = nb::cast<const Array&>(self);
+  if (is_shared_gpu(array.tensor.device)) finish_unawaited_calls();
+  const bool stays = same_device(array.tensor.device, device);
+  if (stays && !must_copy) return array;
+  Call at_source("to", array.tensor.device);
+  Tensor tensor = at_source.tensor("the array", self);
+  const auto transfer = [&] {
+    return must_copy ? copy_to(tensor, device) : to_device(tensor, device);
+  };
+  if (find_streams(tensor.device)) {
+    if (stays) return Array(at_source.run(transfer));
+    // An array leaves a GPU by way of the host. That makes a copy already.
+    tensor = at_source.run([&] { return to_host(tensor); });
+    if (!find_streams(device)) return Array(to_device(tensor, device));
+  }
+  return Array(Call("to", device).run(transfer));
+}
+
 Array take_array(const char* operation, const char* name, nb::handle object, Memory memory) {
   if (auto tensor = take_torch_tensor(object, /*is_written=*/memory == Memory::kOwn)) {
     // The call works in torch's stream, so the array has no latest use to wait for.
@@ -222,12 +238,7 @@ void bind_array(nb::module_& module) {
           [](nb::handle_t<Array> self, nb::handle dtype, nb::handle copy) {
             return frameworks("as_numpy")(self, dtype, copy);
           },
-          "dtype"_a = nb::none(), "copy"_a = nb::none())
-      .def("__repr__", [](const Array& self) {
-        return text("kvx.Array(shape=", shape_text(self.tensor),
-                    ", dtype=", self.tensor.dtype.name(),
-                    ", device=", device_text(self.tensor.device), ")");
-      });
+          "dtype"_a = nb::none(), "copy"_a = nb::none());
 
   module.def(
       "take_array",

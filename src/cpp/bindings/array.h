@@ -40,6 +40,10 @@ enum class Memory {
 // producer is asked not to, and `is_copy` tells if it did. `name` is what errors call the tensor.
 Array take_array(const char* operation, const char* name, nb::handle object, Memory memory);
 
+// Returns the array on that device. Without `must_copy`, the two share their memory if they can.
+Array move_array(nb::handle self, DLDevice device, bool must_copy);
+
 void bind_array(nb::module_& module);
+void bind_array_memory(nb::module_& module);
 
 }  // namespace kvx::python

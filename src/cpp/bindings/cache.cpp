@@ -71,6 +71,7 @@ nb::dict get_stats(Cache& self) {
   fields["prefix_hits"] = stats.prefix_hits;
   fields["prefix_hit_tokens"] = stats.prefix_hit_tokens;
   fields["exact_bytes"] = stats.exact_bytes;
+  fields["available_tokens"] = stats.available_tokens;
   return fields;
 }
 

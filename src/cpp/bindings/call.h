@@ -14,6 +14,7 @@
 #include "bindings/torch.h"
 #include "bindings/unawaited.h"
 #include "bindings/warnings.h"
+#include "bindings/xla_targets.h"
 #include "kvx/error.h"
 
 namespace kvx::python {
@@ -90,6 +91,7 @@ class Call {
   // has cached, may make body() throw and run again.
   template <class Body>
   auto run(const Body& body) const {
+    wait_for_xla();
     const WarnOnReturn warnings;
     std::optional<StreamedCall> stream;
     if (find_streams(device_)) stream.emplace(device_, gpu_arguments_);

@@ -8,16 +8,30 @@ namespace kvx::python {
 namespace {
 
 // nanobind's own translation would fail on a message with a path that is not UTF-8.
-void set_python_error(PyObject* type, const std::exception& error) {
+nb::object message_of(const std::exception& error) {
   const std::string_view words = error.what();
-  const nb::object message =
-      nb::steal(PyUnicode_DecodeUTF8(words.data(), words.size(), "backslashreplace"));
+  return nb::steal(PyUnicode_DecodeUTF8(words.data(), words.size(), "backslashreplace"));
+}
+
+void set_python_error(PyObject* type, const std::exception& error) {
+  const nb::object message = message_of(error);
   if (message.is_valid()) PyErr_SetObject(type, message.ptr());
+}
+
+void set_cache_full_error(nb::handle type, const CacheFullError& error) {
+  const nb::object message = message_of(error);
+  if (!message.is_valid()) return;
+  const nb::object raised = type(message);
+  raised.attr("needed_bytes") = error.needed_bytes;
+  raised.attr("available_bytes") = error.available_bytes;
+  PyErr_SetObject(type.ptr(), raised.ptr());
 }
 
 void bind_errors(nb::module_& module) {
   static PyObject* const cache_full_error =
       nb::exception<CacheFullError>(module, "CacheFullError", PyExc_MemoryError).release().ptr();
+  nb::setattr(cache_full_error, "needed_bytes", nb::none());
+  nb::setattr(cache_full_error, "available_bytes", nb::none());
   static PyObject* const snapshot_error =
       nb::exception<SnapshotError>(module, "SnapshotError", PyExc_OSError).release().ptr();
   nb::exception<DeviceError>(module, "DeviceError", PyExc_RuntimeError);
@@ -29,7 +43,7 @@ void bind_errors(nb::module_& module) {
     } catch (const std::invalid_argument& error) {
       set_python_error(PyExc_ValueError, error);
     } catch (const CacheFullError& error) {
-      set_python_error(cache_full_error, error);
+      set_cache_full_error(cache_full_error, error);
     } catch (const SnapshotError& error) {
       set_python_error(snapshot_error, error);
     }
@@ -45,6 +59,7 @@ NB_MODULE(_core, module) {
   prepare_for_signals();
   bind_errors(module);
   bind_array(module);
+  bind_array_memory(module);
   bind_torch(module);
   bind_options(module);
   bind_sequence(module);
@@ -56,6 +71,7 @@ NB_MODULE(_core, module) {
   bind_ops(module);
   bind_cache(module);
   bind_persist(module);
+  bind_xla(module);
 
   module.attr("version") = KVX_VERSION;
   module.def("devices", devices, "List the devices that this build can use on this machine.");

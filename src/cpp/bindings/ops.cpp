@@ -3,6 +3,7 @@
 
 #include "bindings/attend_arguments.h"
 #include "bindings/parts.h"
+#include "ops/pool_format.h"
 
 namespace kvx::python {
 namespace {
@@ -17,15 +18,26 @@ ops::PoolFormats pool_formats(Object key_format, Object value_format) {
   return formats;
 }
 
+// A store writes the scales that are for each slot, and only reads static ones.
+std::optional<Tensor> scales_of_store(Call& call, const char* name, Object value) {
+  const std::optional<Tensor> scales = call.optional_tensor(name, value);
+  if (scales && scales->ndim > 1) return call.tensor(name, value, Memory::kOwn);
+  return scales;
+}
+
 void store(Object k, Object v, Object k_pool, Object v_pool, Object slots, Object key_format,
-           Object value_format) {
+           Object value_format, Object key_scale, Object value_scale) {
   Call call("store");
   const auto pools = call.pools({{"k_pool", k_pool}, {"v_pool", v_pool}}, Memory::kOwn);
   const Tensor keys = call.tensor("k", k);
   const Tensor values = call.tensor("v", v);
   const Tensor targets = call.indices("slots", slots);
   const ops::PoolFormats formats = pool_formats(key_format, value_format);
-  call.run([&] { ops::store(keys, values, pools[0], pools[1], targets, formats); });
+  const auto key_scales = scales_of_store(call, "key_scale", key_scale);
+  const auto value_scales = scales_of_store(call, "value_scale", value_scale);
+  const ops::PoolScales scales{core::pointer_or_null(key_scales),
+                               core::pointer_or_null(value_scales)};
+  call.run([&] { ops::store(keys, values, pools[0], pools[1], targets, formats, scales); });
 }
 
 void copy_slots(Object pools, Object dst, Object src) {
@@ -95,6 +107,12 @@ Array rotate_rows(Object x) {
   return Array{call.run([&] { return ops::rotate(tensor); })};
 }
 
+// A compiler must know the size of paged_attention's result before the call runs.
+int64_t dim_of_pool(std::string_view format_name, int64_t row_bytes, int64_t query_dim) {
+  const Format format = parse_format(format_name);
+  return ops::dim_of_rows(row_bytes / info(format).code_type.bytes(), format, query_dim);
+}
+
 }  // namespace
 
 void bind_ops(nb::module_& module) {
@@ -111,6 +129,7 @@ void bind_ops(nb::module_& module) {
                    "precision"_a, nb::kw_only());
   define(module, "merge_attention", merge_attention);
   define(module, "rotate", rotate_rows);
+  module.def("dim_of_pool", dim_of_pool);
 }
 
 }  // namespace kvx::python

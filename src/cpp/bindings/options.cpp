@@ -7,14 +7,6 @@
 namespace kvx::python {
 namespace {
 
-// `names` is in the order of the enum.
-template <class Enum>
-Enum enum_named(std::span<const std::string_view> names, std::string_view name) {
-  const auto found = std::ranges::find(names, name);
-  if (found == names.end()) fail("Sparse: '", name, "' is unknown.");
-  return static_cast<Enum>(found - names.begin());
-}
-
 nb::tuple name_tuple(std::span<const std::string_view> names) {
   nb::list list;
   for (const std::string_view name : names) list.append(name);
@@ -30,7 +22,7 @@ void make_sparse_options(SparseOptions* self, std::string_view anchor, std::stri
                          int64_t pick_tokens, int64_t init_tokens, int64_t local_tokens,
                          int64_t anchor_samples, int64_t layer_step, int64_t token_step,
                          int64_t layer_offset, double threshold) {
-  const SparseRule rule{.retrieval = enum_named<Retrieval>(core::kRetrievalNames, retrieval),
+  const SparseRule rule{.retrieval = core::enum_named<Retrieval>(core::kRetrievalNames, retrieval),
                         .pick_tokens = pick_tokens,
                         .init_tokens = init_tokens,
                         .local_tokens = local_tokens,
@@ -38,7 +30,7 @@ void make_sparse_options(SparseOptions* self, std::string_view anchor, std::stri
                         .token_step = token_step,
                         .layer_offset = layer_offset,
                         .threshold = threshold};
-  new (self) SparseOptions{.anchor = enum_named<Anchor>(core::kAnchorNames, anchor),
+  new (self) SparseOptions{.anchor = core::enum_named<Anchor>(core::kAnchorNames, anchor),
                            .anchor_samples = anchor_samples,
                            .rule = rule};
 }

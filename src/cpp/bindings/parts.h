@@ -67,5 +67,6 @@ void bind_plan(nb::module_& module);
 void bind_deferred(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_persist(nb::module_& module);
+void bind_xla(nb::module_& module);
 
 }  // namespace kvx::python

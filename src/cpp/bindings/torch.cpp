@@ -165,6 +165,9 @@ void bind_torch(nb::module_& module) {
     return to_torch(nb::cast<const Array&>(moved));
   });
   module.def("to_torch_on_gpu", to_torch);
+  // torch.compile traces a property whose getter is Python, but runs one that looks like C.
+  module.def("opaque_getter",
+             [](nb::callable getter) { return nb::steal(PyInstanceMethod_New(getter.ptr())); });
 }
 
 }  // namespace kvx::python

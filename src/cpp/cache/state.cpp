@@ -126,6 +126,7 @@ Stats CacheState::stats() {
   stats.prefix_hits = prefixes_.hits();
   stats.prefix_hit_tokens = prefixes_.hit_tokens();
   stats.exact_bytes = exact_.used_bytes();
+  stats.available_tokens = storage_.available_tokens();
   return stats;
 }
 

@@ -150,7 +150,8 @@ kvx_status kvx_cache_stats(kvx_cache* cache, kvx_stats* stats) {
                          .prefix_blocks = figures.prefix_blocks,
                          .sequences = figures.sequences,
                          .prefix_hits = figures.prefix_hits,
-                         .prefix_hit_tokens = figures.prefix_hit_tokens});
+                         .prefix_hit_tokens = figures.prefix_hit_tokens,
+                         .available_tokens = figures.available_tokens.value_or(-1)});
   });
 }
 

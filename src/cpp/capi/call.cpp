@@ -16,9 +16,20 @@ namespace {
 
 // The buffer has a fixed size, so that reporting a lack of memory takes none.
 thread_local char last_error[2048];
+thread_local int64_t last_needed_bytes = -1;
+thread_local int64_t last_available_bytes = -1;
 
 kvx_status report(kvx_status status, const char* message) {
   std::snprintf(last_error, sizeof last_error, "%s", message);
+  last_needed_bytes = -1;
+  last_available_bytes = -1;
+  return status;
+}
+
+kvx_status report_shortage(const CacheFullError& error) {
+  const kvx_status status = report(KVX_ERROR_CACHE_FULL, error.what());
+  last_needed_bytes = error.needed_bytes.value_or(-1);
+  last_available_bytes = error.available_bytes.value_or(-1);
   return status;
 }
 
@@ -39,7 +50,7 @@ kvx_status Call::run_erased(const char* function, void (*invoke)(const void*, co
   } catch (const std::out_of_range& error) {
     return report(KVX_ERROR_INDEX, error.what());
   } catch (const CacheFullError& error) {
-    return report(KVX_ERROR_CACHE_FULL, error.what());
+    return report_shortage(error);
   } catch (const SnapshotError& error) {
     return report(KVX_ERROR_SNAPSHOT, error.what());
   } catch (const DeviceError& error) {
@@ -138,6 +149,10 @@ void Call::export_tensors(std::span<kvx_tensor** const> results,
 const char* kvx_version() { return KVX_VERSION; }
 
 const char* kvx_last_error() { return kvx::capi::last_error; }
+
+int64_t kvx_last_needed_bytes() { return kvx::capi::last_needed_bytes; }
+
+int64_t kvx_last_available_bytes() { return kvx::capi::last_available_bytes; }
 
 void kvx_tensor_free(kvx_tensor* tensor) {
   if (tensor) tensor->deleter(tensor);

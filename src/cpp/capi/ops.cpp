@@ -70,12 +70,16 @@ kvx_status kvx_ops_store(const DLTensor* k, const DLTensor* v, const DLTensor* k
 
 kvx_status kvx_ops_store_as(const DLTensor* k, const DLTensor* v, const DLTensor* k_pool,
                             const DLTensor* v_pool, const DLTensor* slots, const char* key_format,
-                            const char* value_format) {
+                            const char* value_format, const DLTensor* key_scale,
+                            const DLTensor* value_scale) {
   return Call::run(__func__, [&](const Call& call) {
     const Operands operand(call);
+    const auto key_scales = operand.optional("key_scale", key_scale);
+    const auto value_scales = operand.optional("value_scale", value_scale);
     ops::store(operand("k", k), operand("v", v), operand("k_pool", k_pool),
                operand("v_pool", v_pool), take_indices(call, "slots", slots),
-               pool_formats(key_format, value_format));
+               pool_formats(key_format, value_format),
+               {core::pointer_or_null(key_scales), core::pointer_or_null(value_scales)});
   });
 }
 

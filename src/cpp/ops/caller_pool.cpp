@@ -7,16 +7,6 @@
 namespace kvx::ops {
 namespace {
 
-// A pool's dtype names its format, which therefore must have one code for each value.
-const FormatInfo& format_of(const char* name, const Tensor& codes) {
-  for (const FormatInfo& format : kFormats) {
-    if (format.code_type == codes.dtype && format.row_shape == RowShape::kAnySize) return format;
-  }
-  fail<TypeError>("paged_attention: ", name, " is ", codes.dtype.name(),
-                  " but must be float32, float16, bfloat16, int8 or float8_e4m3fn. View it as one, "
-                  "or name its format.");
-}
-
 void check_geometry(const char* name, const Tensor& codes, int64_t dim) {
   const int64_t blocks = codes.shape[0];
   const int64_t block_size = codes.shape[1];
@@ -49,9 +39,9 @@ CallerPool::CallerPool(const OpChecks& checks, const char* name, const Tensor& p
                        const char* scale_name, const Tensor* scale) {
   checks.resident(name, pool);
   checks.axes(name, pool, 4, "(blocks, block_size, heads, dim)");
-  const FormatInfo& format = named_format ? info(*named_format) : format_of(name, pool);
+  const FormatInfo& format = named_format ? info(*named_format) : format_of(checks, name, pool);
   const Tensor codes = named_format ? as_codes(checks, name, pool, *named_format) : pool;
-  const int64_t dim = dim_of_rows(codes, format.format, query_dim);
+  const int64_t dim = dim_of_rows(codes.shape[3], format.format, query_dim);
   if (dim == 0 && pool.shape[3] > 0) {
     fail("paged_attention: the rows of ", name, " have ", pool.shape[3], " bytes, but ",
          format.name, " takes ", format.group_bytes, " for each ", kGroupValues,
@@ -81,26 +71,11 @@ CallerPool::CallerPool(const OpChecks& checks, const char* name, const Tensor& p
 
 void CallerPool::set_scales(const OpChecks& checks, const char* name, Tensor scale,
                             int64_t blocks) {
-  checks.reachable(name, scale);
-  if (scale.dtype != kFloat32) {
-    fail<TypeError>("paged_attention: ", name, " is ", scale.dtype.name(), " but must be float32.");
-  }
-  if (scale.ndim <= 1 && scale.size() == 1) {
-    // One number serves every head.
-    scale.ndim = 1;
-    scale.shape[0] = rows_.heads;
-    scale.strides[0] = 0;
-  }
   const bool is_per_token = scale.ndim > 1;
   const Tensor wanted = is_per_token
                             ? Tensor(nullptr, kFloat32, {blocks, rows_.block_size, rows_.heads})
                             : Tensor(nullptr, kFloat32, {rows_.heads});
-  checks.same_shape(name, scale, wanted);
-  const bool has_adjacent_heads = rows_.heads == 1 || scale.strides[scale.ndim - 1] == 1;
-  const bool is_aligned = reinterpret_cast<uintptr_t>(scale.bytes()) % sizeof(float) == 0;
-  const bool is_readable =
-      has_adjacent_heads && is_aligned && same_device(scale.device, checks.device);
-  scales_ = is_readable ? scale : copy_to(scale, checks.device);
+  scales_ = readable_scales(checks, name, scale, wanted);
   check_buffer(name, scales_, 0);
   rows_.set_scales(scales_);
   rows_.scale_block_stride = is_per_token ? scales_.strides[0] : 0;

@@ -6,15 +6,29 @@
 
 namespace kvx::ops {
 
-// A caller's rows as the codes of a pool, ready to be copied into it.
-struct EncodedRows {
-  Tensor codes;
-  Tensor pool;  // with the codes' dtype
+// What errors call the arguments of one side of a store.
+struct SideNames {
+  const char* rows;
+  const char* pool;
+  const char* scale;
+};
+inline constexpr SideNames kKeyNames{"k", "k_pool", "key_scale"};
+inline constexpr SideNames kValueNames{"v", "v_pool", "value_scale"};
+
+// Rows that are ready to be copied into a pool, which has their dtype.
+struct RowsForPool {
+  Tensor rows;
+  Tensor pool;
 };
 
-// Encodes [rows, heads, dim] floats into new memory on the pool's device. Without a format, it
-// returns both tensors as they are.
-EncodedRows encode_rows(const OpChecks& checks, const char* name, const Tensor& rows,
-                        const char* pool_name, const Tensor& pool, std::optional<Format> format);
+struct EncodedRows {
+  RowsForPool codes;
+  std::optional<RowsForPool> scales = {};  // where each slot has its own
+};
+
+// Encodes [rows, heads, dim] floats into new memory on the pool's device. Rows that are codes
+// already stay as they are. `scale` may be null.
+EncodedRows encode_rows(const OpChecks& checks, const SideNames& names, const Tensor& rows,
+                        const Tensor& pool, std::optional<Format> format, const Tensor* scale);
 
 }  // namespace kvx::ops

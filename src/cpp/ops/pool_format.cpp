@@ -24,6 +24,15 @@ void check_alignment(const OpChecks& checks, const char* name, const Tensor& byt
 
 }  // namespace
 
+const FormatInfo& format_of(const OpChecks& checks, const char* name, const Tensor& pool) {
+  for (const FormatInfo& format : kFormats) {
+    if (format.code_type == pool.dtype && format.row_shape == RowShape::kAnySize) return format;
+  }
+  fail<TypeError>(checks.operation, ": ", name, " is ", pool.dtype.name(),
+                  " but must be float32, float16, bfloat16, int8 or float8_e4m3fn. View it as one, "
+                  "or name its format.");
+}
+
 Tensor as_codes(const OpChecks& checks, const char* name, const Tensor& pool, Format format) {
   const FormatInfo& known = info(format);
   if (known.is_centred()) {
@@ -46,13 +55,36 @@ Tensor as_codes(const OpChecks& checks, const char* name, const Tensor& pool, Fo
   return codes;
 }
 
-int64_t dim_of_rows(const Tensor& codes, Format format, int64_t likely_dim) {
+int64_t dim_of_rows(int64_t size, Format format, int64_t likely_dim) {
   const FormatInfo& known = info(format);
-  const int64_t size = codes.shape[codes.ndim - 1];
   if (known.row_shape == RowShape::kAnySize) return size;
   const bool is_possible = likely_dim >= 1 && likely_dim <= kMaxDim && known.takes_size(likely_dim);
   if (is_possible && known.row_bytes(likely_dim) == size) return likely_dim;
   return size % known.group_bytes == 0 ? size / known.group_bytes * kGroupValues : 0;
+}
+
+void check_scale_type(const OpChecks& checks, const char* name, const Tensor& scale) {
+  if (scale.dtype == kFloat32) return;
+  fail<TypeError>(checks.operation, ": ", name, " is ", scale.dtype.name(),
+                  " but must be float32.");
+}
+
+Tensor readable_scales(const OpChecks& checks, const char* name, Tensor scale,
+                       const Tensor& wanted) {
+  checks.reachable(name, scale);
+  check_scale_type(checks, name, scale);
+  const int64_t heads = wanted.shape[wanted.ndim - 1];
+  if (scale.ndim <= 1 && scale.size() == 1) {
+    scale.ndim = 1;
+    scale.shape[0] = heads;
+    scale.strides[0] = 0;
+  }
+  checks.same_shape(name, scale, wanted);
+  const bool has_adjacent_heads = heads == 1 || scale.strides[scale.ndim - 1] == 1;
+  const bool is_aligned = reinterpret_cast<uintptr_t>(scale.bytes()) % sizeof(float) == 0;
+  const bool is_readable =
+      has_adjacent_heads && is_aligned && same_device(scale.device, checks.device);
+  return is_readable ? scale : copy_to(scale, checks.device);
 }
 
 }  // namespace kvx::ops

@@ -62,11 +62,17 @@ void store(const Tensor& k, const Tensor& v, const Tensor& k_pool, const Tensor&
 }
 
 void store(const Tensor& k, const Tensor& v, const Tensor& k_pool, const Tensor& v_pool,
-           const Tensor& slots, const PoolFormats& formats) {
+           const Tensor& slots, const PoolFormats& formats, const PoolScales& scales) {
   const OpChecks checks("store", device_for(&k_pool));
-  const EncodedRows keys = encode_rows(checks, "k", k, "k_pool", k_pool, formats.keys);
-  const EncodedRows values = encode_rows(checks, "v", v, "v_pool", v_pool, formats.values);
-  store(keys.codes, values.codes, keys.pool, values.pool, slots);
+  const EncodedRows keys = encode_rows(checks, kKeyNames, k, k_pool, formats.keys, scales.keys);
+  const EncodedRows values =
+      encode_rows(checks, kValueNames, v, v_pool, formats.values, scales.values);
+  store(keys.codes.rows, values.codes.rows, keys.codes.pool, values.codes.pool, slots);
+  if (!keys.scales && !values.scales) return;
+  // A store takes two pools, so one that is alone goes twice.
+  const RowsForPool& first = keys.scales ? *keys.scales : *values.scales;
+  const RowsForPool& second = values.scales ? *values.scales : first;
+  store(first.rows, second.rows, first.pool, second.pool, slots);
 }
 
 void copy_slots(std::span<const Tensor> pools, const Tensor& dst, const Tensor& src) {

@@ -83,7 +83,10 @@ int32_t BlockAllocator::take(int32_t previous) noexcept {
 
 void BlockAllocator::release(int32_t block) noexcept {
   --table_entries_;
-  if (--blocks_[block].holders > 0) return;
+  if (--blocks_[block].holders > 0) {
+    if (non_prefix_holders(block) == 0) ++evictable_;
+    return;
+  }
   used_bits_[block / 64] &= ~(uint64_t{1} << (block % 64));
   first_open_word_ = std::min<int64_t>(first_open_word_, block / 64);
   --used_;
@@ -97,6 +100,7 @@ void BlockAllocator::share_with_prefix(int32_t block) noexcept {
 
 void BlockAllocator::release_from_prefix(int32_t block) noexcept {
   // The prefix first becomes a plain holder.
+  if (non_prefix_holders(block) == 0) --evictable_;
   --blocks_[block].prefix_holders;
   ++table_entries_;
   release(block);
@@ -147,6 +151,7 @@ BlockAllocator BlockAllocator::renumbered(std::span<const int32_t> targets,
     set_bit(result.written_bits_, targets[block]);
   }
   result.used_ = used_;
+  result.evictable_ = evictable_;
   result.table_entries_ = table_entries_;
   result.clean_changes_ = clean_changes_ + known();
   return result;

@@ -20,6 +20,8 @@ class BlockAllocator {
   int64_t capacity() const { return capacity_; }
   int64_t used() const { return used_; }
   int64_t idle() const { return idle_; }
+  // Counts the used blocks that only prefixes hold.
+  int64_t evictable() const { return evictable_; }
   // Returns one more than the highest block in use.
   int64_t extent() const;
   // Returns one more than the highest block that has ever been in use.
@@ -37,6 +39,7 @@ class BlockAllocator {
   // Takes a free block, which must exist: the one after `previous` if possible, else the lowest.
   int32_t take(int32_t previous) noexcept;
   void share(int32_t block) noexcept {
+    if (non_prefix_holders(block) == 0) --evictable_;
     ++blocks_[block].holders;
     ++table_entries_;
   }
@@ -84,6 +87,7 @@ class BlockAllocator {
   int64_t capacity_ = 0;
   int64_t used_ = 0;
   int64_t idle_ = 0;
+  int64_t evictable_ = 0;
   int64_t table_entries_ = 0;
   int64_t clean_changes_ = 0;
   int64_t first_open_word_ = 0;  // all words of used_bits_ before it are full

@@ -112,6 +112,32 @@ double Storage::bytes_of(std::span<const int64_t> counts) const {
   return bytes;
 }
 
+int64_t Storage::available_bytes() const {
+  int64_t bytes = hard_limit_;
+  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
+    const BlockAllocator& blocks = blocks_[layer_group];
+    bytes -= (blocks.used() - blocks.evictable()) * block_bytes_in_memory(layer_group);
+  }
+  return std::max<int64_t>(bytes, 0);
+}
+
+std::optional<int64_t> Storage::available_tokens() const {
+  if (!memory_limit_ || can_spill()) return std::nullopt;
+  int64_t bytes_of_block = 0;
+  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group)
+    bytes_of_block += block_bytes(layer_group);
+  return std::min(available_bytes() / bytes_of_block, kMaxBlocks) * layout_.block_size;
+}
+
+CacheFullError Storage::shortage(const std::string& message,
+                                 std::span<const int64_t> counts) const {
+  // Cache::reserve may ask for more bytes than an integer holds.
+  constexpr double kMostBytes = 0x1p62;
+  CacheFullError error(message);
+  error.needed_bytes = static_cast<int64_t>(std::min(bytes_of(counts), kMostBytes));
+  return error;
+}
+
 int64_t Storage::bookkeeping_bytes() const {
   int64_t bytes = heap_.live_bytes();
   for (const BlockAllocator& blocks : blocks_)
@@ -198,13 +224,17 @@ void Storage::make_room(const char* operation, std::span<const int64_t> counts) 
     if (counts[layer_group] > kMaxBlocks - blocks_[layer_group].used()) refuse(operation, counts);
   }
   evict_for(counts);
-  while (has_more_to_spill() && memory_with(counts) > soft_limit_) {
-    with_named_errors(operation, [this] { spill_next_layer(); });
-  }
   if (!can_spill() && memory_with(counts) > hard_limit_) refuse(operation, counts);
-  for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
-    if (lacks_blocks(layer_group, counts[layer_group]))
-      grow_or_evict(operation, layer_group, counts[layer_group]);
+  try {
+    while (has_more_to_spill() && memory_with(counts) > soft_limit_) {
+      with_named_errors(operation, [this] { spill_next_layer(); });
+    }
+    for (int layer_group = 0; layer_group < layer_groups(); ++layer_group) {
+      if (lacks_blocks(layer_group, counts[layer_group]))
+        grow_or_evict(operation, layer_group, counts[layer_group]);
+    }
+  } catch (const CacheFullError& error) {
+    throw shortage(error.what(), counts);
   }
 }
 
@@ -325,10 +355,13 @@ void Storage::refuse(const char* operation, std::span<const int64_t> counts) con
       memory_limit_ == hard_limit_
           ? text("memory_limit is ", bytes_text(hard_limit_), ". Raise it, free")
           : text("the device has room for ", bytes_text(hard_limit_), ". Free");
-  fail<CacheFullError>(operation, ": the cache holds ", bytes_text(stats().used_bytes),
-                       " and needs ", bytes_text(bytes_of(counts)), " more, but ", cause,
-                       " or truncate a sequence, ", spill_dir_ ? "" : "give a spill_dir, ",
-                       "or use a smaller format.");
+  const std::string message =
+      text(operation, ": the cache holds ", bytes_text(stats().used_bytes), " and needs ",
+           bytes_text(bytes_of(counts)), " more, but ", cause, " or truncate a sequence, ",
+           spill_dir_ ? "" : "give a spill_dir, ", "or use a smaller format.");
+  CacheFullError error = shortage(message, counts);
+  if (memory_limit_ && !can_spill()) error.available_bytes = available_bytes();
+  throw error;
 }
 
 void Storage::populate(int layer_group, int64_t first_block, int64_t count) noexcept {

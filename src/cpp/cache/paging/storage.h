@@ -130,6 +130,7 @@ class Storage {
   // layer's planes, this returns a copy that the store cannot overwrite.
   std::optional<Tensor> copy_if_in_planes(int layer, const Tensor& tensor) const;
   Stats stats() const;
+  std::optional<int64_t> available_tokens() const;
   MemoryUse memory_use() const;
   // Changes whenever a plane or a block may have moved.
   uint64_t generation() const { return generation_; }
@@ -143,6 +144,8 @@ class Storage {
   bool evict() { return evictor_ && evictor_->evict(); }
   int64_t state_bytes() const { return evictor_ ? evictor_->state_bytes() : 0; }
   double bytes_of(std::span<const int64_t> counts) const;
+  int64_t available_bytes() const;
+  CacheFullError shortage(const std::string& message, std::span<const int64_t> counts) const;
   int64_t bookkeeping_bytes() const;
   double memory_with(std::span<const int64_t> counts) const;
   bool lacks_blocks(int layer_group, int64_t count) const;

@@ -68,6 +68,9 @@ struct Stats {
   int64_t prefix_hits = 0;    // calls of `match` that found tokens
   int64_t prefix_hit_tokens = 0;
   int64_t exact_bytes = 0;  // the copies of exact tokens, which no other figure counts
+  // What a new sequence could take, with unused prefixes evicted. It is empty without a
+  // memory_limit, and for a cache that can spill.
+  std::optional<int64_t> available_tokens = {};
 };
 
 using TokenIds = std::span<const int64_t>;

@@ -64,6 +64,10 @@ typedef struct DLManagedTensorVersioned kvx_tensor;
 KVX_API const char* kvx_version(void);
 /* Returns the message of this thread's latest failed call. It lasts until the next one fails. */
 KVX_API const char* kvx_last_error(void);
+/* If that call failed with KVX_ERROR_CACHE_FULL, these return the bytes that it asked for, and
+ * those that memory_limit leaves. They return -1 where there is no such figure. */
+KVX_API int64_t kvx_last_needed_bytes(void);
+KVX_API int64_t kvx_last_available_bytes(void);
 KVX_API void kvx_tensor_free(kvx_tensor* tensor);
 /* Returns KVX_OK if this build can use that device here. If not, the message says why. */
 KVX_API kvx_status kvx_check_device(const char* device);
@@ -204,6 +208,7 @@ typedef struct kvx_stats {
   size_t size; /* set it before the call */
   int64_t used_bytes, resident_bytes, reserved_bytes, spilled_bytes, exact_bytes;
   int64_t used_blocks, free_blocks, prefix_blocks, sequences, prefix_hits, prefix_hit_tokens;
+  int64_t available_tokens; /* for a new sequence; -1 with no memory_limit, or with spilling */
 } kvx_stats;
 
 /* A layer's keys, or its values. On Metal, a tensor's `data` is its id<MTLBuffer>. */
@@ -433,10 +438,12 @@ static inline kvx_pool_options kvx_pool_defaults(void) {
 
 KVX_API kvx_status kvx_ops_store(const DLTensor* k, const DLTensor* v, const DLTensor* k_pool,
                                  const DLTensor* v_pool, const DLTensor* slots);
-/* Encodes floats for each pool whose format is not null. */
+/* Casts or quantizes floats to each pool's format or, if that is null, to its dtype. int8 needs a
+ * scale and fp8 takes one; the others take null. Scales for each slot, of int8, are written too. */
 KVX_API kvx_status kvx_ops_store_as(const DLTensor* k, const DLTensor* v, const DLTensor* k_pool,
                                     const DLTensor* v_pool, const DLTensor* slots,
-                                    const char* key_format, const char* value_format);
+                                    const char* key_format, const char* value_format,
+                                    const DLTensor* key_scale, const DLTensor* value_scale);
 KVX_API kvx_status kvx_ops_copy_slots(const DLTensor* pools, int64_t count, const DLTensor* dst,
                                       const DLTensor* src);
 KVX_API kvx_status kvx_ops_accept_drafts(const DLTensor* pools, int64_t count,

@@ -23,9 +23,16 @@ struct PoolFormats {
   std::optional<Format> values = {};
 };
 
-// The same, but it encodes floats for each pool that has a format. That must need no scales.
+// The float32 scales of two pools, as PoolOptions describes them.
+struct PoolScales {
+  const Tensor* keys = nullptr;
+  const Tensor* values = nullptr;
+};
+
+// The same, but it casts or quantizes floats to each pool's format. int8 needs scales, and fp8
+// takes them. If an int8 pool has scales for each slot, they are computed and written too.
 KVX_API void store(const Tensor& k, const Tensor& v, const Tensor& k_pool, const Tensor& v_pool,
-                   const Tensor& slots, const PoolFormats& formats);
+                   const Tensor& slots, const PoolFormats& formats, const PoolScales& scales = {});
 
 // In every pool, row dst[i] becomes what row src[i] held before the call.
 KVX_API void copy_slots(std::span<const Tensor> pools, const Tensor& dst, const Tensor& src);
