@@ -9,6 +9,8 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import _core, cuda, metal, ops
+from ._array.creation import asarray, empty, zeros
+from ._array.methods import add_methods as _add_methods
 from ._batch import Batch
 from ._cache import Buffers, Cache, Stats
 from ._core import (
@@ -49,8 +51,10 @@ __all__ = [
     "Sparse",
     "Stats",
     "StoreEntry",
+    "asarray",
     "cuda",
     "devices",
+    "empty",
     "from_dlpack",
     "get_cmake_dir",
     "get_include",
@@ -60,7 +64,10 @@ __all__ = [
     "metal",
     "ops",
     "set_num_threads",
+    "zeros",
 ]
+
+_add_methods()
 
 # Tracebacks and pickles name each class as users import it, whichever file defines it.
 for _name in __all__:
@@ -69,13 +76,15 @@ for _name in __all__:
         _public.__module__ = __name__
 
 if _TYPE_CHECKING:
+    from . import jax as jax
     from . import llama_cpp as llama_cpp
     from . import mlx_lm as mlx_lm
+    from . import torch as torch
     from . import transformers as transformers
 else:
 
     def __getattr__(name: str) -> object:
         # Adapters import their framework, so they load on first use.
-        if name in ("llama_cpp", "mlx_lm", "transformers"):
+        if name in ("jax", "llama_cpp", "mlx_lm", "torch", "transformers"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,6 +11,7 @@ from ._frameworks import attention_results, converter
 from ._queue import Queue, native_queue
 from ._sequence import Sequence, Shared, StepOptions
 from ._sparse import Sparse, native_override
+from ._tracing import graph_input, is_tracing, refuse_in_export, torch_handle
 from ._typing import Indices, OutT, Tensor, TensorT
 
 if TYPE_CHECKING:
@@ -47,10 +48,11 @@ class Batch:
         (2, 1, 8, 64)
     """
 
-    __slots__ = ("_native", "_sequences", "_shared")
-    _native: _core.Batch
+    __slots__ = ("__weakref__", "_sequences", "_shared", "_target")
+    _target: _core.Batch
     _sequences: tuple[Sequence, ...]
     _shared: Shared
+    _handle = graph_input(torch_handle)
 
     def __init__(self) -> None:
         raise TypeError("A Batch comes from cache.batch(sequences).")
@@ -58,10 +60,16 @@ class Batch:
     @classmethod
     def _wrap(cls, native: _core.Batch, sequences: tuple[Sequence, ...], shared: Shared) -> Batch:
         batch = object.__new__(cls)
-        batch._native = native
+        batch._target = native
         batch._sequences = sequences
         batch._shared = shared
         return batch
+
+    @property
+    def _native(self) -> _core.Batch:
+        """What the calls that are no operators of torch's work on."""
+        refuse_in_export()
+        return self._target
 
     def append(
         self,
@@ -86,7 +94,12 @@ class Batch:
             IndexError: There is no such layer.
             CacheFullError: There is no room. The first layer of a step gets the room for all.
         """
-        self._native.append(
+        if is_tracing():
+            from .torch import _steps
+
+            _steps.append(self, layer, k, v, counts=counts, queue=queue)
+            return
+        self._target.append(
             layer, k, v, counts, None if queue is None else native_queue("append", queue)
         )
 
@@ -181,7 +194,30 @@ class Batch:
             IndexError: There is no such layer.
             CacheFullError: There is no room for `k` and `v`.
         """
-        result, lse = self._native.attend(
+        if is_tracing():
+            from .torch import _steps
+
+            return _steps.attend(
+                self,
+                layer,
+                q,
+                k=k,
+                v=v,
+                counts=counts,
+                causal=causal,
+                scale=scale,
+                mask=mask,
+                positions=positions,
+                softcap=softcap,
+                alibi=alibi,
+                sink_logits=sink_logits,
+                return_lse=return_lse,
+                out=out,
+                sparse=sparse,
+                importance=importance,
+                queue=queue,
+            )
+        result, lse = self._target.attend(
             layer,
             q,
             counts,

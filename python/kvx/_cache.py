@@ -16,6 +16,7 @@ from ._sequence import Sequence, Shared
 from ._sparse import Sparse
 from ._stores.exchange import Exchange
 from ._stores.store import PrefixStore
+from ._tracing import refuse_in_export
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,8 @@ class Stats:
         prefix_hits: The calls of `match` that found tokens.
         prefix_hit_tokens: The tokens that those calls found.
         exact_bytes: The copies of exact tokens, which `memory_limit` counts but no other figure.
+        available_tokens: The most that a new sequence could take in one step, with unused prefixes
+            evicted. It is whole blocks. It is None without `memory_limit`, and with spilling.
     """
 
     used_bytes: int
@@ -48,6 +51,7 @@ class Stats:
     prefix_hits: int = 0
     prefix_hit_tokens: int = 0
     exact_bytes: int = 0
+    available_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,7 +138,7 @@ class Cache:
         100
     """
 
-    __slots__ = ("__weakref__", "_block_size", "_device", "_layers", "_native", "_shared")
+    __slots__ = ("__weakref__", "_block_size", "_device", "_layers", "_shared", "_target")
 
     def __init__(
         self,
@@ -211,7 +215,7 @@ class Cache:
             prefix_store = PrefixStore(prefix_store)
         if memory_limit is not None:
             memory_limit = _options.byte_count("memory_limit", memory_limit)
-        self._native = _core.Cache(
+        self._target = _core.Cache(
             layers=[
                 _core.LayerOptions(
                     kv_heads=heads[i],
@@ -235,7 +239,14 @@ class Cache:
             precision=None if precision is None else _options.precision(precision),
         )
         exchange = None if prefix_store is None else Exchange(self._native, prefix_store)
-        self._shared = Shared(exchange, sparse)
+        distinct_dims = value_dims if len(set(value_dims)) > 1 else value_dims[:1]
+        self._shared = Shared(exchange, sparse, tuple(distinct_dims))
+
+    @property
+    def _native(self) -> _core.Cache:
+        """What the calls that are no operators of torch's work on."""
+        refuse_in_export()
+        return self._target
 
     @property
     def layers(self) -> int:
@@ -324,20 +335,22 @@ class Cache:
             >>> len(cache.match(range(50)))
             32
         """
+        ids, encoded_salt = self._fetch_prefix(tokens, salt)
+        return Sequence._wrap(_core.match(self._native, ids, encoded_salt), self._shared)
+
+    def _fetch_prefix(self, tokens: Any, salt: Salt) -> tuple[Array, bytes]:
+        """Bring in what the prefix store has of a prompt. Returns the ids and the salt for C++."""
         ids = token_ids("match", tokens)
         encoded_salt = salt_bytes("match", salt)
         if self._shared.exchange is not None:
             self._shared.exchange.fetch(ids, encoded_salt)
-        return Sequence._wrap(_core.match(self._native, ids, encoded_salt), self._shared)
+        return ids, encoded_salt
 
     def _resume(
         self, tokens: Any, salt: Salt, needs_stop: bool, unsplit: list[tuple[int, int]]
     ) -> tuple[Sequence, bytes]:
         """`match` for the adapters. src/cpp/cache/prefix/stops.h explains the further options."""
-        ids = token_ids("match", tokens)
-        encoded_salt = salt_bytes("match", salt)
-        if self._shared.exchange is not None:
-            self._shared.exchange.fetch(ids, encoded_salt)
+        ids, encoded_salt = self._fetch_prefix(tokens, salt)
         native, state = _core.resume(self._native, ids, encoded_salt, needs_stop, unsplit)
         return Sequence._wrap(native, self._shared), state
 

@@ -19,8 +19,8 @@ from ._core import Array
 Converter = Callable[[Array], Any]
 
 # DLPack's codes for the types that numpy lacks. They travel as unsigned integers.
-_EXTENSION_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
-_UNSIGNED_CODE = 1
+EXTENSION_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
+UNSIGNED_CODE = 1
 _CPU_DEVICE = 1
 _CUDA_DEVICES = (2, 13)  # plain and managed memory
 _METAL_DEVICE = 8
@@ -67,6 +67,12 @@ def _framework(kind: Any) -> str:
 
 def _is_capsule(x: object) -> bool:
     return type(x).__name__ == "PyCapsule"
+
+
+def is_called_by_jax() -> bool:
+    """For `Array.__dlpack__`, which has no frame of its own: whether its caller is JAX's code."""
+    caller = sys._getframe().f_back
+    return caller is not None and caller.f_globals.get("__name__", "").startswith("jax.")
 
 
 def to_array(operation: str, name: str, x: Any, *, avoid_copy: bool = False) -> Array:
@@ -187,7 +193,7 @@ def _from_numpy(x: npt.NDArray[Any], avoid_copy: bool) -> Array:
         raise TypeError("its byte order is foreign; astype(dtype.newbyteorder('=')) swaps it")
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("it is a masked array, and its mask would be lost; call filled()")
-    code = _EXTENSION_CODES.get(x.dtype.name)
+    code = EXTENSION_CODES.get(x.dtype.name)
     if code is not None:
         return _core.retyped(_from_numpy(x.view(f"u{x.itemsize}"), avoid_copy), code)
     read_only = not x.flags.writeable
@@ -200,7 +206,7 @@ def _from_numpy(x: npt.NDArray[Any], avoid_copy: bool) -> Array:
 def to_numpy(array: Array) -> npt.NDArray[Any]:
     if array.device != "cpu":
         array = array.to("cpu")
-    if array.dtype not in _EXTENSION_CODES:
+    if array.dtype not in EXTENSION_CODES:
         try:
             return np.asarray(memoryview(array))  # type: ignore[arg-type]
         except BufferError:
@@ -211,7 +217,7 @@ def to_numpy(array: Array) -> npt.NDArray[Any]:
         raise TypeError(
             f"numpy has no {array.dtype}. Install ml_dtypes, or ask kvx for float32."
         ) from None
-    bits = to_numpy(_core.retyped(array, _UNSIGNED_CODE))
+    bits = to_numpy(_core.retyped(array, UNSIGNED_CODE))
     values: npt.NDArray[Any] = bits.view(np.dtype(getattr(ml_dtypes, array.dtype)))
     return values
 

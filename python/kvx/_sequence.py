@@ -15,6 +15,7 @@ from ._frameworks import attention_results, converter, float_type, from_dlpack
 from ._queue import Queue, native_queue
 from ._sparse import Sparse, native_override
 from ._stores.exchange import Exchange
+from ._tracing import graph_input, is_tracing, refuse_in_export, torch_handle
 from ._typing import Indices, OutT, Tensor, TensorT
 
 if TYPE_CHECKING:
@@ -57,6 +58,8 @@ class Shared(NamedTuple):
 
     exchange: Exchange | None
     sparse: Sparse | None
+    value_dims: tuple[int, ...]
+    """Each layer's, or just one if they are all the same."""
 
 
 class Codes(NamedTuple):
@@ -96,9 +99,10 @@ class Sequence:
         5
     """
 
-    __slots__ = ("__weakref__", "_native", "_shared")
-    _native: _core.Sequence
+    __slots__ = ("__weakref__", "_shared", "_target")
+    _target: _core.Sequence
     _shared: Shared
+    _handle = graph_input(torch_handle)
 
     def __init__(self) -> None:
         raise TypeError("A Sequence comes from cache.sequence(), or from fork().")
@@ -106,9 +110,15 @@ class Sequence:
     @classmethod
     def _wrap(cls, native: _core.Sequence, shared: Shared) -> Sequence:
         sequence = object.__new__(cls)
-        sequence._native = native
+        sequence._target = native
         sequence._shared = shared
         return sequence
+
+    @property
+    def _native(self) -> _core.Sequence:
+        """What the calls that are no operators of torch's work on."""
+        refuse_in_export()
+        return self._target
 
     # Steps.
 
@@ -126,7 +136,12 @@ class Sequence:
             IndexError: There is no such layer.
             CacheFullError: There is no room. The first layer of a step gets the room for all.
         """
-        self._native.append(layer, k, v, None if queue is None else native_queue("append", queue))
+        if is_tracing():
+            from .torch import _steps
+
+            _steps.append(self, layer, k, v, queue=queue)
+            return
+        self._target.append(layer, k, v, None if queue is None else native_queue("append", queue))
 
     @overload
     def attend(
@@ -250,8 +265,31 @@ class Sequence:
             >>> out.shape, lse.shape
             ((1, 8, 64), (1, 8))
         """
+        if is_tracing():
+            from .torch import _steps
+
+            return _steps.attend(
+                self,
+                layer,
+                q,
+                k=k,
+                v=v,
+                causal=causal,
+                scale=scale,
+                mask=mask,
+                positions=positions,
+                softcap=softcap,
+                alibi=alibi,
+                sink_logits=sink_logits,
+                return_lse=return_lse,
+                out=out,
+                sparse=sparse,
+                blocks=blocks,
+                importance=importance,
+                queue=queue,
+            )
         # The options go in the order of attend_keywords(), as so many keywords slow a small call.
-        result, lse = self._native.attend(
+        result, lse = self._target.attend(
             layer,
             q,
             None if queue is None else native_queue("attend", queue),
@@ -590,7 +628,12 @@ class Sequence:
         Raises:
             ValueError: `n` is not from 0 to `len(seq)`, or is further back than a window can go.
         """
-        self._native.truncate(n)
+        if is_tracing():
+            from .torch import _steps
+
+            _steps.truncate(self._handle, n)
+            return
+        self._target.truncate(n)
 
     def accept(self, drafted: int, indices: Indices) -> None:
         """Keep the accepted draft tokens and drop the other drafts, in every layer.
@@ -711,7 +754,11 @@ class Sequence:
     @property
     def position(self) -> int:
         """The next token's RoPE position: the length, plus the tokens that `keep` has evicted."""
-        return self._native.position()
+        if is_tracing():
+            from .torch import _steps
+
+            return _steps.position(self._handle)
+        return self._target.position()
 
     def length(self, layer: int) -> int:
         """Count the tokens in one layer.
@@ -725,11 +772,19 @@ class Sequence:
         Raises:
             IndexError: There is no such layer.
         """
-        return self._native.length(layer)
+        if is_tracing():
+            from .torch import _steps
+
+            return _steps.length(self._handle, layer)
+        return self._target.length(layer)
 
     def __len__(self) -> int:
         """The tokens that every layer holds."""
-        return len(self._native)
+        if is_tracing():
+            from .torch import _steps
+
+            return _steps.length(self._handle, None)
+        return len(self._target)
 
     def __enter__(self) -> Sequence:
         return self
@@ -745,6 +800,6 @@ class Sequence:
 
     def __repr__(self) -> str:
         try:
-            return f"<kvx.Sequence: {len(self)} tokens>"
+            return f"<kvx.Sequence: {len(self._target)} tokens>"
         except ValueError:
             return "<kvx.Sequence: freed>"

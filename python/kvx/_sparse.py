@@ -16,7 +16,12 @@ def _parse(name: str, value: Any) -> Any:
     if name == "threshold":
         if isinstance(value, bool) or not isinstance(value, Real):
             raise TypeError(f"Sparse: threshold is {brief(value)} but must be a number, as 0.8 is.")
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError:
+            raise ValueError(
+                f"Sparse: threshold is {brief(value)}, far beyond any limit."
+            ) from None
     if name not in CHOICES:
         return _options.integer(name, value, "Sparse")
     choices = CHOICES[name]

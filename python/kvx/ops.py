@@ -13,10 +13,9 @@ from typing import Any as _Any
 from typing import Literal as _Literal
 from typing import overload as _overload
 
-import numpy as _np
-
-from . import _core, _frameworks, _options
+from . import _core, _frameworks, _options, _pool_options
 from ._sequence import ScoreOptions as _ScoreOptions
+from ._tracing import is_tracing as _is_tracing
 from ._typing import Indices as _Indices
 from ._typing import OutT as _OutT
 from ._typing import Tensor as _Tensor
@@ -26,18 +25,6 @@ if _TYPE_CHECKING:
     from typing_extensions import Unpack as _Unpack
 
 __all__ = ["accept_drafts", "copy_slots", "merge_attention", "paged_attention", "rotate", "store"]
-
-
-def _formats(
-    caller: str, format: str | None, key_format: str | None, value_format: str | None
-) -> tuple[str | None, str | None]:
-    """The names of the two pools' formats."""
-
-    def named(name: str, value: str | None) -> str | None:
-        return None if value is None else _options.format_name(name, value, caller)
-
-    both = named("format", format)
-    return named("key_format", key_format) or both, named("value_format", value_format) or both
 
 
 def store(
@@ -50,22 +37,29 @@ def store(
     format: str | None = None,
     key_format: str | None = None,
     value_format: str | None = None,
+    key_scale: _Tensor = None,
+    value_scale: _Tensor = None,
 ) -> None:
-    """Put rows into slots of two pools. Without a format, it copies bytes and converts nothing.
+    """Put rows into slots of two pools, cast or quantized to what each pool holds.
 
     Args:
-        k, v: [rows, heads, dim]: floats for a pool with a format, and else in the pool's dtype.
+        k, v: [rows, heads, dim]. Rows that have their pool's dtype are copied as they are, unless
+            it has a format. Any others must be float32, float16 or bfloat16.
         k_pool, v_pool: Writable, [slots, heads, dim] or [blocks, block_size, heads, dim]. With a
             format, they may be uint8, and the last axis then has a row's bytes.
         slots: [rows]. Row i goes to slot slots[i], or nowhere if that is -1. Of several rows for
             one slot, the last wins.
-        format: How to encode the rows, such as "q8_0": any format but int8, which needs scales.
-            They are not rotated.
+        format: How to encode the rows, such as "q8_0"; by default, as the pool's dtype says. They
+            are not rotated.
         key_format, value_format: Replace `format` for the keys or the values.
+        key_scale, value_scale: For an int8 pool, which needs it, or an fp8 pool: a number, or one
+            for each head. int8 also takes a writable float32 tensor that is shaped like the pool
+            without its last axis. Each row's own scale is then computed, and stored there.
 
     Raises:
-        TypeError: The rows, their pool and its format differ in dtype.
-        ValueError: The shapes do not fit, the format is unknown, or a pool is read-only.
+        TypeError: The rows cannot be cast to their pool's dtype, or the format has another one.
+        ValueError: The shapes do not fit, the format is unknown, a scale is missing or not wanted,
+            or a pool is read-only.
         IndexError: The pools have no such slot.
 
     Example:
@@ -75,8 +69,26 @@ def store(
         >>> k_pool.ravel().tolist()
         [0.0, 1.0, 0.0, 1.0]
     """
-    key_format, value_format = _formats("store", format, key_format, value_format)
-    _core.store(k, v, k_pool, v_pool, slots, key_format, value_format)
+    if _is_tracing():
+        from .torch import _pools
+
+        _pools.store(
+            k,
+            v,
+            k_pool,
+            v_pool,
+            slots,
+            format=format,
+            key_format=key_format,
+            value_format=value_format,
+            key_scale=key_scale,
+            value_scale=value_scale,
+        )
+        return
+    key_format, value_format = _pool_options.pool_formats("store", format, key_format, value_format)
+    key_scale = _pool_options.written_scale("key_scale", key_scale)
+    value_scale = _pool_options.written_scale("value_scale", value_scale)
+    _core.store(k, v, k_pool, v_pool, slots, key_format, value_format, key_scale, value_scale)
 
 
 def copy_slots(pools: _List[_Tensor], dst: _Indices, src: _Indices) -> None:
@@ -90,6 +102,11 @@ def copy_slots(pools: _List[_Tensor], dst: _Indices, src: _Indices) -> None:
         ValueError: `dst` and `src` differ in length, or a pool is read-only.
         IndexError: The smallest pool has no such slot.
     """
+    if _is_tracing():
+        from .torch import _pools
+
+        _pools.copy_slots(pools, dst, src)
+        return
     _core.copy_slots(pools, dst, src)
 
 
@@ -131,6 +148,22 @@ def accept_drafts(
         ValueError: The shapes, the offsets or the rewinds do not fit, or a pool is read-only.
         IndexError: An index, a length or a block is out of range.
     """
+    if _is_tracing():
+        from .torch import _pools
+
+        _pools.accept_drafts(
+            pools,
+            offsets,
+            indices,
+            lengths,
+            rewind=rewind,
+            rewinds=rewinds,
+            slot_remap=slot_remap,
+            batch_slots=batch_slots,
+            block_table=block_table,
+            layout=layout,
+        )
+        return
     name = str(layout).strip().upper()
     if name not in ("NHD", "HND"):
         raise ValueError(f"accept_drafts: layout is {layout!r} but must be 'NHD' or 'HND'.")
@@ -157,17 +190,6 @@ class _PoolOptions(_ScoreOptions, total=False):
     key_format: str | None
     value_format: str | None
     precision: str
-
-
-def _scale(name: str, value: _Tensor) -> _Tensor:
-    """Tensors pass as they are, but numbers, lists and float64 from numpy become float32."""
-    is_tensor = hasattr(value, "__dlpack__") and not isinstance(value, _np.ndarray | _np.generic)
-    if value is None or is_tensor:
-        return value
-    numbers = _np.asarray(value)
-    if numbers.dtype.kind not in "fiu":
-        raise TypeError(f"paged_attention: {name} is {value!r} but must hold numbers.")
-    return numbers.astype(_np.float32, copy=False)
 
 
 @_overload
@@ -289,15 +311,44 @@ def paged_attention(
         >>> kvx.ops.paged_attention(q, k_pool, v_pool, block_table=[[3, 4]], lengths=[20]).shape
         (1, 1, 4, 64)
     """
-    key_format, value_format = _formats("paged_attention", format, key_format, value_format)
+    if _is_tracing():
+        from .torch import _pools
+
+        return _pools.paged_attention(
+            q,
+            k_pool,
+            v_pool,
+            block_table,
+            lengths,
+            key_scale=key_scale,
+            value_scale=value_scale,
+            window=window,
+            sink_tokens=sink_tokens,
+            causal=causal,
+            scale=scale,
+            mask=mask,
+            positions=positions,
+            softcap=softcap,
+            sink_logits=sink_logits,
+            return_lse=return_lse,
+            out=out,
+            alibi=alibi,
+            format=format,
+            key_format=key_format,
+            value_format=value_format,
+            precision=precision,
+        )
+    key_format, value_format = _pool_options.pool_formats(
+        "paged_attention", format, key_format, value_format
+    )
     result, lse = _core.paged_attention(
         q,
         k_pool,
         v_pool,
         block_table,
         lengths,
-        _scale("key_scale", key_scale),
-        _scale("value_scale", value_scale),
+        _pool_options.pool_scale("paged_attention", "key_scale", key_scale),
+        _pool_options.pool_scale("paged_attention", "value_scale", value_scale),
         window,
         sink_tokens,
         key_format,
@@ -345,6 +396,10 @@ def merge_attention(outs: _Tensor, lses: _Tensor) -> tuple[_Tensor, _Tensor]:
         >>> out.tolist()
         [[3.0]]
     """
+    if _is_tracing():
+        from .torch import _pools
+
+        return _pools.merge_attention(outs, lses)
     out, lse = _core.merge_attention(outs, lses)
     like = outs[0] if isinstance(outs, list | tuple) else outs
     convert = _frameworks.converter(like)
@@ -364,6 +419,12 @@ def rotate(x: _TensorT) -> _TensorT:
         TypeError: `x` has another dtype.
         ValueError: The last axis is missing, empty or longer than a head can be.
     """
+    rotated: _TensorT
+    if _is_tracing():
+        from .torch import _pools
+
+        rotated = _pools.rotate(x)
+        return rotated
     convert = _frameworks.converter(x)
-    rotated: _TensorT = convert(_core.rotate(x))
+    rotated = convert(_core.rotate(x))
     return rotated

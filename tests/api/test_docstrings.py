@@ -12,6 +12,7 @@ from typing import NamedTuple
 import kvx
 import numpy as np
 import pytest
+from kvx._array.methods import ArrayMethods
 
 STUB = ast.parse(Path(kvx.__file__).with_name("_core.pyi").read_text())
 SECTIONS = "Args", "Attributes", "Returns", "Raises", "Example"
@@ -40,7 +41,11 @@ def from_stub(name, parent):
     node = next(x for x in parent.body if getattr(x, "name", None) == own_name)
     docstring = ast.get_docstring(node) or ""
     if isinstance(node, ast.ClassDef):
-        yield Documented(name, docstring)
+        fields = [x.target.id for x in node.body if isinstance(x, ast.AnnAssign)]
+        yield Documented(name, docstring, attributes=fields)
+        for own, member in vars(ArrayMethods if own_name == "Array" else object).items():
+            if not own.startswith("_"):
+                yield from from_python(f"{name}.{own}", member)
         for member in node.body:
             if isinstance(member, ast.FunctionDef) and not member.name.startswith("_"):
                 yield from from_stub(f"{name}.{member.name}", node)
@@ -82,7 +87,7 @@ def public_things(module):
             yield from from_python(name, thing)
 
 
-PUBLIC = {thing.name: thing for thing in public_things(kvx)}
+PUBLIC = {thing.name: thing for module in (kvx, kvx.jax) for thing in public_things(module)}
 
 
 def section(docstring, title):

@@ -53,7 +53,7 @@ def command_names(name="kvx", parser=None):
 def test_the_public_surface_is_the_listed_one():
     found = [*python_names("kvx", kvx), *command_names()]
     found += c_names(["kvx.h", "ggml_plugin.h", "executorch.h"])
-    for name in "llama_cpp", "mlx_lm", "transformers":
+    for name in "jax", "llama_cpp", "mlx_lm", "torch", "transformers":
         found += python_names(f"kvx.{name}", getattr(kvx, name))
     listed = (ROOT / "tests/public_names.txt").read_text().splitlines()
     assert set(listed) - set(found) == set(), "these were public, and must stay"

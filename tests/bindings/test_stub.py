@@ -72,7 +72,7 @@ def declarations(stub):
     for name in classes.keys() - private.keys():
         bases = [ast.unparse(base) for base in classes[name].bases]
         inherited = [member for base in bases for member in private.get(base, [])]
-        found.add(f"class {name}({', '.join(base for base in bases if base not in private)})")
+        found.add(f"class {name}({', '.join(base for base in bases if base[0] != '_')})")
         found.update(f"{name}.{member}" for member in [*members(classes[name].body), *inherited])
     return {line for line in found if not line.endswith(".__repr__()")}
 

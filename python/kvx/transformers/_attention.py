@@ -14,7 +14,7 @@ from ._implementation import NAME, add_name_to_tables, settle
 from ._placeholder import view_to_attend
 
 
-def _dense_attention(
+def dense_attention(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -109,7 +109,7 @@ def attention(
         causal = False
     out = None if view is None else view.attend(query, mask, causal, scaling, softcap, s_aux)
     if out is None:
-        out = _dense_attention(query, key, value, mask, causal, dropout, scaling, softcap, s_aux)
+        out = dense_attention(query, key, value, mask, causal, dropout, scaling, softcap, s_aux)
     return out, None
 
 

@@ -22,9 +22,11 @@ from .._adapter.shift import find_ropes
 from .._frameworks import dtype_name, torch_converter
 from .._rope import Rope
 from .._sequence import Sequence
+from .._tracing import graph_input
 from ..metal import no_wait
 from ._calls import code_of_plain_forward, forward_arguments, read_call, read_encoder_states
 from ._encoder import EncoderSample, follow_encoder
+from ._graph_inputs import current_inputs
 from ._host import HOST
 from ._offsets import offset_of
 from ._shift import probe_keys
@@ -71,6 +73,7 @@ class TorchBatch(ModelBatch):
     position_offset: torch.Tensor | None = None
     keeps_cache = False
     is_latent = False
+    graph_inputs = graph_input(current_inputs)
 
     def __init__(self, model_cache: ModelCache) -> None:
         self._step_log = StepLog()
@@ -100,6 +103,13 @@ class TorchBatch(ModelBatch):
     def shares_cache(self) -> bool:
         """Whether other requests use the same `ModelCache`."""
         return self.keeps_cache or self.prefix_scope is not None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each row is one whole sequence of `distinct`, and all layers are in one place."""
+        return self.is_started and not (
+            self.shares_sequences or self.paddings or self.other_devices
+        )
 
     def reset(self) -> None:
         """Drop all rows."""
@@ -159,7 +169,6 @@ class TorchBatch(ModelBatch):
             options = options | {"shift": self._ropes_of_running_model(layout)}
         return ModelCache(HOST, layout, options)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _ropes_of_running_model(self, layout: ModelLayout) -> list[Rope | None]:
         arguments = forward_arguments(self)
         if arguments is None:
@@ -169,7 +178,6 @@ class TorchBatch(ModelBatch):
             )
         return find_ropes("Cache", layout, probe_keys("Cache", arguments["self"], layout))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _follow_positions(self, rows: int, new: int) -> None:
         is_shifted = self.model_cache.is_shifted
         if not is_shifted and new == 1:  # The warning is not worth a wait for a GPU in each step.
@@ -215,15 +223,12 @@ class TorchBatch(ModelBatch):
         log = self._step_log
         start = self.layer_lengths[0]
         is_step = new == 1 and start > 0 and log.forward_code is not None
-        if is_step and not torch.compiler.is_compiling():
+        if is_step:
             if not log.continues_at(start):
                 self._origins = log.merged_into(self._origins)
             if log.add(rows, start):
                 return
-        self._record_whole_pass(rows, new)
-
-    # torch.compile must not trace what reads the call stack.
-    _record_whole_pass = torch.compiler.disable(ModelBatch._record_pass)  # type: ignore[no-untyped-call]
+        super()._record_pass(rows, new)
 
     def _read_call(self, rows: int, start: int, new: int) -> ModelCall | None:
         call = read_call(self, rows, start, new, may_publish=self.prefix_scope is not None)

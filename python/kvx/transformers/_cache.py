@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -299,7 +299,8 @@ class EncoderDecoderCache(cache_utils.EncoderDecoderCache, Cache):
         """Report the memory in use.
 
         Returns:
-            The sums of the two parts' figures.
+            The sums of the two parts' figures. `available_tokens` is that of the decoder's own.
         """
-        first, second = (astuple(part.stats()) for part in self._parts)
-        return Stats(*(a + b for a, b in zip(first, second, strict=True)))
+        own, cross = (asdict(part.stats()) for part in self._parts)
+        available = own.pop("available_tokens")
+        return Stats(**{name: own[name] + cross[name] for name in own}, available_tokens=available)

@@ -61,7 +61,7 @@ def _wrap(module_class: Any) -> None:
 
 
 def _view_of(*arguments: Any) -> TorchView | None:
-    if [type(x) for x in arguments] != [Placeholder, Placeholder]:
+    if len(arguments) != 2 or not all(isinstance(x, Placeholder) for x in arguments):
         return None
     latents, rotated = arguments
     is_pair = (latents.side, rotated.side) == (KEYS, VALUES)

@@ -9,10 +9,11 @@ import torch
 from transformers import cache_utils
 
 from .._adapter.view import KEYS, VALUES
+from .._tracing import is_tracing
 from ._batch import TorchBatch
 from ._models import running_model
 from ._placeholder import make_placeholders
-from ._reshape import fit_layer
+from ._reshape import store_tokens
 from ._view import TorchView
 
 
@@ -38,7 +39,7 @@ class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
     @property
     def is_initialized(self) -> bool:  # type: ignore[override]
         """Whether the layer holds tokens. Some models tell a prefill from a later turn by this."""
-        return self._batch.layer_lengths[self._index] > 0
+        return self.get_seq_length() > 0
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         """Do nothing, as kvx allocates when tokens arrive."""
@@ -46,7 +47,24 @@ class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
     def _stored(self, side: int) -> torch.Tensor | None:
         if not self._batch.is_started:
             return None
-        return make_placeholders(TorchView(self._batch, self._index))[side]
+        if not is_tracing():
+            return make_placeholders(TorchView(self._batch, self._index))[side]
+        if self._needs_eager_code():
+            return self._outside_graph(self._stored, side)  # type: ignore[no-any-return]
+        from . import _graph
+
+        return make_placeholders(_graph.stored(self._batch, self._index))[side]
+
+    def _needs_eager_code(self) -> bool:
+        """A shift reads positions from the running model, and latent attention its weights."""
+        return self._batch.model_cache.is_shifted or self._batch.is_latent
+
+    @staticmethod
+    @torch.compiler.disable(reason="kvx's cache has shift=True, or holds latent attention")  # type: ignore[untyped-decorator,no-untyped-call]
+    def _outside_graph(method: Any, *arguments: Any) -> Any:
+        if is_tracing():
+            raise RuntimeError("torch.export cannot record shift=True, nor latent attention.")
+        return method(*arguments)
 
     @property
     def keys(self) -> torch.Tensor | None:  # type: ignore[override]
@@ -94,22 +112,25 @@ class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
             kvx.CacheFullError: The tokens do not fit within `memory_limit`.
         """
         batch = self._batch
-        rows, _, new, _ = key_states.shape
-        batch.prepare_append(self._index, rows, key_states, value_states)
-        view = TorchView(batch, self._index, new)
+        if is_tracing():
+            return self._traced_update(key_states, value_states)
+        store_tokens(batch, self._index, key_states, value_states)
+        new = key_states.shape[2]
+        view = TorchView.of_stored(batch, self._index, batch.layer_lengths[self._index], new)
         if key_states.requires_grad or value_states.requires_grad:
             view.refuse_backward_to(key_states, value_states)
-        try:
-            batch.append(self._index, key_states, value_states, new)
-        except ValueError:
-            if not fit_layer(batch, self._index, key_states, value_states):
-                raise
-            return self.update(key_states, value_states)
         if new > 1 and view.past == 0:
             view.offer_first_chunk(key_states, value_states)
         if new > 1 and batch.has_checkpoint:  # The tokens may be drafts.
             batch.kept_views[self._index] = view
         return make_placeholders(view)
+
+    def _traced_update(self, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._needs_eager_code():
+            return self._outside_graph(self.update, k, v)  # type: ignore[no-any-return]
+        from . import _graph
+
+        return make_placeholders(_graph.update(self._batch, self._index, k, v))
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         """Say which tokens the next `update` will return, for the model's mask.
@@ -120,12 +141,16 @@ class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
         Returns:
             The number of tokens, and the position of the first.
         """
-        length = self._batch.layer_lengths[self._index]
-        past = self._batch.shown_past(self._index)
+        length = self.get_seq_length()
+        past = self._batch.model_cache.shown_past(self._index, length)
         return past + query_length, length - past
 
     def get_seq_length(self) -> int:
         """Return the tokens in each row, with padding and with those that a window has freed."""
+        if is_tracing():
+            from . import _graph
+
+            return _graph.length(self._batch, self._index)
         return self._batch.layer_lengths[self._index]
 
     def get_max_length(self) -> int:

@@ -6,6 +6,7 @@ other use they make dense tensors, so a model that kvx does not know is slow but
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,19 +14,31 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._adapter.view import KEYS, VALUES
+from .._tracing import is_tracing
 from ._view import TorchView
 
 _Tensor: Any = torch.Tensor
 _make_wrapper = _Tensor._make_wrapper_subclass
 
-_PROPERTIES = ("dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta")
+_PROPERTIES = (
+    "shape",
+    "dtype",
+    "device",
+    "ndim",
+    "layout",
+    "requires_grad",
+    "is_cuda",
+    "is_cpu",
+    "is_meta",
+)
 _METHODS = ("size", "dim", "numel", "element_size", "is_floating_point", "__len__")
 # torch answers these from a tensor's description, without its data.
 _METADATA_FUNCTIONS = {
     *(getattr(_Tensor, name).__get__ for name in _PROPERTIES),
     *(getattr(_Tensor, name) for name in _METHODS),
 }
-_IN_PLACE_OPERATORS = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+# In a graph, these have the names of the `operator` module, without the underscores.
+_IN_PLACE_OPERATORS = {"setitem", "set", "iadd", "isub", "imul", "itruediv"}
 
 
 class Placeholder(torch.Tensor):
@@ -35,19 +48,13 @@ class Placeholder(torch.Tensor):
     [rows, KV heads, repeats, tokens, dim].
     """
 
-    __slots__ = ("layer_view", "side", "sizes")
-    layer_view: TorchView
+    layer_view: Any  # a TorchView or, in a graph, a TracedView
     side: int  # KEYS or VALUES
-    sizes: torch.Size
-
-    @property
-    def shape(self) -> torch.Size:  # type: ignore[override]
-        """Models ask for the shape often, and a property costs no __torch_function__ call."""
-        return self.sizes
+    sizes: tuple[int, ...]
 
     def dense_copy(self, reason: str) -> torch.Tensor:
         """A plain tensor with the data. `reason` is a clause that can follow "because"."""
-        dense = self.layer_view.dense(reason)[self.side]
+        dense: torch.Tensor = self.layer_view.dense_side(self.side, reason)
         if len(self.sizes) == 5:
             return dense[:, :, None].expand(self.sizes)
         repeats = self.sizes[1] // dense.shape[1]
@@ -70,6 +77,18 @@ class Placeholder(torch.Tensor):
                 return func(*args, **kwargs)
         return _run_on_dense_copies(func, args, kwargs)
 
+
+class _EagerPlaceholder(Placeholder):
+    """It has no memory, and also catches what skips __torch_function__. torch cannot trace that."""
+
+    __slots__ = ("layer_view", "side", "sizes")
+    sizes: torch.Size
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        """Models ask for the shape often, and a property costs no __torch_function__ call."""
+        return self.sizes
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -77,27 +96,35 @@ class Placeholder(torch.Tensor):
         return _run_on_dense_copies(func, args, kwargs or {})
 
 
-def make_placeholder(view: TorchView, side: int, shape: tuple[int, ...]) -> Placeholder:
-    tensor: Placeholder = _make_wrapper(
-        Placeholder, shape, dtype=view.batch.dtype, device=view.device
-    )
+def _is_recording_real_code() -> bool:
+    """Whether torch.export runs the model as it is, with tensors that can have no subclass."""
+    return is_tracing() and not torch.compiler.is_dynamo_compiling()
+
+
+def make_placeholder(view: Any, side: int, shape: tuple[int, ...]) -> Placeholder:
+    tensor: Placeholder
+    if isinstance(view, TorchView) or _is_recording_real_code():
+        tensor = _make_wrapper(_EagerPlaceholder, shape, dtype=view.dtype, device=view.device)
+    else:
+        one_element = torch.empty((), dtype=view.dtype, device=view.device)
+        tensor = one_element.expand(shape).as_subclass(Placeholder)
     tensor.layer_view = view
     tensor.side = side
     tensor.sizes = torch.Size(shape)
     return tensor
 
 
-def make_placeholders(view: TorchView) -> tuple[Placeholder, Placeholder]:
+def make_placeholders(view: Any) -> tuple[Placeholder, Placeholder]:
     """The keys and the values of a view."""
     key_shape, value_shape = view.shapes()
     return make_placeholder(view, KEYS, key_shape), make_placeholder(view, VALUES, value_shape)
 
 
-def view_to_attend(query: Any, key: Any, value: Any) -> TorchView | None:
+def view_to_attend(query: Any, key: Any, value: Any) -> Any:
     """The view whose keys and values these are, if kvx can attend to it with these queries."""
-    if type(key) is not Placeholder or type(value) is not Placeholder or type(query) is Placeholder:
+    if not isinstance(key, Placeholder) or not isinstance(value, Placeholder):
         return None
-    if key.side != KEYS or value.side != VALUES:
+    if isinstance(query, Placeholder) or key.side != KEYS or value.side != VALUES:
         return None
     query_shape = query.shape
     if not len(query_shape) == len(key.sizes) == len(value.sizes) == 4:
@@ -126,7 +153,7 @@ class _DenseAlias(torch.Tensor):
 def _check_no_write(name: str, args: Any, kwargs: dict[str, Any]) -> None:
     """Raise RuntimeError if the torch function of that name would write into keys or values."""
     is_in_place_method = name.endswith("_") and not name.endswith("__")
-    if is_in_place_method or name in _IN_PLACE_OPERATORS or kwargs.get("inplace"):
+    if is_in_place_method or name.strip("_") in _IN_PLACE_OPERATORS or kwargs.get("inplace"):
         written = [*args, *kwargs.values()][0]
     else:
         written = kwargs.get("out")
@@ -137,10 +164,16 @@ def _check_no_write(name: str, args: Any, kwargs: dict[str, Any]) -> None:
         )
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _name_of(func: Callable[..., Any]) -> str:
+    return getattr(func, "__name__", str(func)).partition(".")[0]
+
+
 def _run_on_dense_copies(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a torch function with plain tensors in place of the placeholders."""
-    name = getattr(func, "__name__", str(func)).partition(".")[0]
+    name = _name_of(func)
     _check_no_write(name, args, kwargs)
+    has_addresses = not is_tracing()
     copy_addresses = set()
 
     def to_plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -150,7 +183,8 @@ def _run_on_dense_copies(func: Callable[..., Any], args: Any, kwargs: dict[str, 
             plain = tensor.as_subclass(torch.Tensor)
         else:
             return tensor
-        copy_addresses.add(plain.untyped_storage().data_ptr())
+        if has_addresses:
+            copy_addresses.add(plain.untyped_storage().data_ptr())
         return plain
 
     def mark_if_alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -162,7 +196,8 @@ def _run_on_dense_copies(func: Callable[..., Any], args: Any, kwargs: dict[str, 
     with torch._C.DisableTorchFunctionSubclass():
         args, kwargs = tree_map_only(torch.Tensor, to_plain, (args, kwargs))
         result = func(*args, **kwargs)
-    if isinstance(result, torch.Size):  # tree_map_only would make it a plain tuple.
+    # tree_map_only would make a plain tuple of a size.
+    if not has_addresses or isinstance(result, torch.Size):
         return result
     return tree_map_only(torch.Tensor, mark_if_alias, result)
 
@@ -187,7 +222,7 @@ def _getitem(tensor: Any, index: Any) -> Placeholder | None:
     if not isinstance(index, tuple) or any(isinstance(x, torch.Tensor) for x in index):
         return None
     rows, heads, tokens, dim = tensor.sizes
-    if index != _NEW_REPEAT_AXIS or heads != tensor.layer_view.spec.kv_heads:
+    if index != _NEW_REPEAT_AXIS or heads != tensor.layer_view.kv_heads:
         return None
     return make_placeholder(tensor.layer_view, tensor.side, (rows, heads, 1, tokens, dim))
 
@@ -220,7 +255,7 @@ def _to(tensor: Any, *arguments: Any, **named: Any) -> Placeholder | None:
     if not isinstance(tensor, Placeholder) or named.keys() - {"device", "dtype"}:
         return None
     view = tensor.layer_view
-    unchanged = (view.batch.dtype, view.device, str(view.device))
+    unchanged = (view.dtype, view.device, str(view.device))
     for target in (*arguments, *named.values()):
         if torch.is_tensor(target) or target not in unchanged:
             return None
@@ -253,6 +288,7 @@ def _scaled_dot_product_attention(
 _HANDLERS: dict[Callable[..., Any], Callable[..., torch.Tensor | None]] = {
     torch.nn.functional.scaled_dot_product_attention: _scaled_dot_product_attention,
     _Tensor.__getitem__: _getitem,
+    operator.getitem: _getitem,  # torch.export calls it so
     _Tensor.expand: _expand,
     _Tensor.reshape: _reshape,
     _Tensor.to: _to,

@@ -1,4 +1,4 @@
-"""Corrects a cache for a layer whose keys or values have other shapes than the config gave."""
+"""Stores a layer's tokens, and corrects a cache whose config gave other shapes for them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _copy(batch: TorchBatch, row: int, model_cache: ModelCache) -> Sequence:
     return duplicate
 
 
-def fit_layer(batch: TorchBatch, layer: int, k: torch.Tensor, v: torch.Tensor) -> bool:
+def _fit_layer(batch: TorchBatch, layer: int, k: torch.Tensor, v: torch.Tensor) -> bool:
     """Move the batch to a cache that takes these tensors, if they are the layer's first.
 
     Returns:
@@ -48,3 +48,15 @@ def fit_layer(batch: TorchBatch, layer: int, k: torch.Tensor, v: torch.Tensor) -
     copies = {id(batch.sequences[x]): _copy(batch, x, model_cache) for x in batch.distinct_rows}
     batch.move_to(model_cache, [copies[id(sequence)] for sequence in batch.sequences])
     return True
+
+
+def store_tokens(batch: TorchBatch, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
+    """The part of a layer's `update` that changes the batch."""
+    rows, _, new, _ = k.shape
+    batch.prepare_append(layer, rows, k, v)
+    try:
+        batch.append(layer, k, v, new)
+    except ValueError:
+        if not _fit_layer(batch, layer, k, v):
+            raise
+        store_tokens(batch, layer, k, v)

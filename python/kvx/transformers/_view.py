@@ -59,6 +59,26 @@ class TorchView(LayerView):
         self._dense: list[torch.Tensor] | None = None
         self._first_chunk: tuple[torch.Tensor, torch.Tensor] | None = None
 
+    @classmethod
+    def of_stored(cls, batch: TorchBatch, layer: int, end: int, new: int) -> TorchView:
+        """The view of an append that has been stored, and that took the layer to `end` columns."""
+        view = cls(batch, layer)
+        later = batch.layer_lengths[layer] - end
+        view.lengths_after = [length - later for length in view.lengths_after]
+        view.lengths_before = [length - new for length in view.lengths_after]
+        view.counts = [new] * len(view.counts)
+        view.past = batch.model_cache.shown_past(layer, end - new)
+        view.new = new
+        return view
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.batch.dtype
+
+    @property
+    def kv_heads(self) -> int:
+        return self.spec.kv_heads
+
     @property
     def device(self) -> torch.device:
         """Where the model computes this layer."""
@@ -91,9 +111,9 @@ class TorchView(LayerView):
     def _identity(self) -> tuple[object, ...]:
         return self.batch, self.layer, self.past + self.new, self.lengths_after, self.edit_count
 
-    def shows_same_tokens(self, other: TorchView) -> bool:
+    def shows_same_tokens(self, other: object) -> bool:
         """Whether the two views are interchangeable. `layer.keys` makes a new one at each use."""
-        return self._identity() == other._identity()
+        return isinstance(other, TorchView) and self._identity() == other._identity()
 
     def _check_not_edited(self) -> None:
         if self.edit_count not in (self.batch.edit_count, _DETACHED):
@@ -122,6 +142,10 @@ class TorchView(LayerView):
             stacks = [torch.stack([self._padded(row) for row in side]) for side in sides]
             self._dense = [_refuse_backward(stack, self._inputs_with_grad) for stack in stacks]
         return self._dense
+
+    def dense_side(self, side: int, reason: str) -> torch.Tensor:
+        """The keys or the values of `dense`."""
+        return self.dense(reason)[side]
 
     def _padded(self, row: torch.Tensor) -> torch.Tensor:
         """[tokens, heads, dim] as [heads, columns, dim]."""
