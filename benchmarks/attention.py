@@ -122,7 +122,7 @@ def plot(path: str, tokens: int, shape: list[int], times: dict[str, float]) -> N
     axes.margins(x=0.06, y=0.01)
     axes.spines[:].set_visible(False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "kvx"}):
-        figure.savefig(path)
+        figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:

@@ -76,7 +76,7 @@ def main() -> None:
         rows.append([f"{start + PART:,}", *(f"{figure:.2f}" for figure in figures)])
     header = "up to", "perplexity", "ms a token", "cache MiB", "process MiB"
     print_table(f"Reading in chunks of {CHUNK}", header, rows)
-    print(f"The last part from fresh caches: {fresh_perplexity(model, ids, start, options):.2f}")
+    print(f"\nThe last part from fresh caches: {fresh_perplexity(model, ids, start, options):.2f}")
 
     steps[f"shifted, at {given.parts * PART:,}"] = step_of(model, cache)
     for name, shift in ("shifted", True), ("not shifted", False):

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
+import shutil
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 from kvx._bench.machine import describe_cpu
 from kvx._bench.tables import print_table
+
+# The tests' helper starts a server.
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from support import servers
 
 
 def first_token(options: argparse.Namespace, store: str | None) -> tuple[float, int, list[int]]:
@@ -50,14 +57,20 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=4000)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--valkey", action="store_true", help="also start a server on loopback")
     options = parser.parse_args()
+    valkey = shutil.which("valkey-server")
+    if options.valkey and not valkey:
+        parser.error("--valkey needs valkey-server on PATH")
 
     def in_fresh_process(store: str | None) -> tuple[float, int, list[int]]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(first_token, options, store).result()
 
-    with tempfile.TemporaryDirectory() as folder:
-        stores = {"none": None, "folder": folder}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+        stores = {"none": None, "folder": f"{folder}/store"}
+        if options.valkey:
+            stores["valkey"] = running.enter_context(servers.valkey(valkey, Path(folder))).url
         stores |= {url.partition(":")[0]: url for url in options.stores}
         for store in filter(None, stores.values()):
             in_fresh_process(store)

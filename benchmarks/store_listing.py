@@ -8,6 +8,7 @@ import time
 import kvx
 import numpy as np
 from kvx._bench.machine import describe_cpu
+from kvx._bench.tables import print_table
 
 TENANTS = 100
 CHUNKS = 1000  # of each tenant
@@ -29,7 +30,8 @@ def main() -> None:
         deleted = time.perf_counter()
         assert [entry.chunks for entry in entries] == [CHUNKS] * TENANTS
         assert freed == entries[0].bytes
-        print(f"entries: {listed - start:.2f} s\ndelete:  {deleted - listed:.2f} s")
+        rows = [["entries", f"{listed - start:.2f}"], ["delete", f"{deleted - listed:.2f}"]]
+        print_table(f"{TENANTS * CHUNKS:,} chunks", ("call", "seconds"), rows)
 
 
 if __name__ == "__main__":
