@@ -335,6 +335,30 @@ def test_the_golden_files_of_kv4_hold_what_they_held(tmp_path, path):
     assert path.read_bytes() == (folder / "snapshot.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize("through", ["folder", "fsspec"])
+def test_the_golden_store_of_version_2_holds_what_it_held(tmp_path, through):
+    golden_store, folder = GOLDEN.with_name("store-2"), tmp_path / "store"
+    for source in golden_store, GOLDEN:
+        shutil.copytree(source, folder, dirs_exist_ok=True)
+    store = folder
+    if through == "fsspec":
+        store = f"local://{folder}"
+        for chunk in list(folder.glob("kvx-chunks-*/*/*")):
+            chunk.rename(chunk.parent.parent / chunk.name)
+
+    for block_size, file in (32, "kv4-1/values.npy"), (16, "store-2/values-16.npy"):
+        cache = golden_kv4.make_cache(prefix_store=store, block_size=block_size)
+        matched, values = cache.match(golden_kv4.TOKENS), np.load(GOLDEN.parent / file)
+        np.testing.assert_array_equal([matched.read(x) for x in range(2)], values[:, :, :64])
+    loaded = cache.load(golden_store / "cohorts-16.safetensors")
+    np.testing.assert_array_equal([loaded.read(layer) for layer in range(2)], values)
+    # The mark hides the chunks of version 1, which hit without it.
+    assert len(golden.make_cache(prefix_store=store).match(golden.TOKENS, salt="salt")) == 0
+    (mark,) = folder.glob("**/*-deleted")
+    mark.unlink()
+    assert len(golden.make_cache(prefix_store=store).match(golden.TOKENS, salt="salt")) == 16
+
+
 def test_a_snapshot_takes_the_callers_metadata(path):
     cache, seq = filled(5)
     metadata = {"user": "Zoë", 'a"\\\n': "\0\r\n{}", "": "", "format": "x" * 100_000}
