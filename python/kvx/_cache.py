@@ -277,7 +277,9 @@ class Cache:
         return Sequence._wrap(self._native.sequence(), self._shared)
 
     def load(self, path: Path) -> Sequence:
-        """Read a snapshot that `Sequence.save` wrote, on any device and with any block size.
+        """Read a snapshot that `Sequence.save` wrote, on any device.
+
+        The block size may differ, unless with kv4 only one of the two is a multiple of 32.
 
         Args:
             path: The snapshot's file.

@@ -76,6 +76,16 @@ def test_generate_with_a_compiled_forward(name, implementation, padded):
     assert count_graphs() <= 3
 
 
+def test_autograd_may_be_on_until_a_backward_pass():
+    model = built("llama")
+    step = compiled(lambda ids, cache: model(ids, cache=cache).logits)
+    with torch.enable_grad():
+        logits = step(TOKENS[:, 5:6], filled(model))
+        assert_close(logits, model(TOKENS[:, :6], use_cache=False).logits[:, 5:])
+        with pytest.raises(RuntimeError, match="kvx computes no gradients"):
+            logits.sum().backward()
+
+
 def test_beams_go_through_a_compiled_forward():
     model = built("llama")
     model.forward = compiled(model.forward)
@@ -155,7 +165,8 @@ def test_an_exported_step_grows_the_cache(name, strict):
     model = tiny(name)
     caches = [filled(model)]
     module = Function(lambda ids: model(ids, cache=caches[0]).logits, model)
-    program = torch.export.export(module, (TOKENS[:, :1].clone(),), strict=strict)
+    with torch.enable_grad():
+        program = torch.export.export(module, (TOKENS[:, :1].clone(),), strict=strict)
     assert caches[0].get_seq_length() == 5
 
     file = io.BytesIO()

@@ -126,7 +126,7 @@ def add_block_options(parser: argparse.ArgumentParser) -> None:
         "--exact-tokens",
         type=_exact_tokens,
         metavar="FIRST,LAST",
-        help="that each query sees unquantized (default: 4,32 with kv4 or int4)",
+        help="the tokens that queries see unquantized (default: 4,32 with kv4 or int4)",
     )
     parser.add_argument(
         "--block-size",
@@ -166,7 +166,7 @@ def add_dtype(parser: argparse.ArgumentParser, default: str | None, default_text
 
 def add_device(parser: argparse.ArgumentParser, default_text: str) -> None:
     parser.add_argument(
-        "--device", type=_device, metavar="D", help=f"cpu, cuda or metal (default: {default_text})"
+        "--device", type=_device, metavar="D", help=f"cpu, cuda, cuda:N or metal (default: {default_text})"
     )
 
 

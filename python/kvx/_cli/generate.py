@@ -15,7 +15,7 @@ from .text import read_text
 def add_command(commands: Any) -> None:
     summary = "Answer a prompt with a model whose cache is kvx."
     parser = commands.add_parser("generate", help=summary, description=summary)
-    parser.add_argument("prompt", nargs="?", metavar="PROMPT")
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="what to ask the model")
     parser.add_argument(
         "--model",
         default=arguments.DEFAULT_MODEL,
@@ -27,7 +27,7 @@ def add_command(commands: Any) -> None:
         "--sparse",
         type=arguments.sparse,
         metavar="sketch|ANCHOR:BUDGET",
-        help="decode from the tokens that matter (sketch), or from so many, as in quest:4096",
+        help="read only the tokens that matter (sketch), or a fixed number, as in quest:4096",
     )
     arguments.add_block_options(parser)
     arguments.add_precision(parser)

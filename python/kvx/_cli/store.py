@@ -38,11 +38,11 @@ def add_command(commands: Any) -> None:
         action.add_argument("--model-id", "--model", metavar="ID", help="as ls shows it")
         action.add_argument("--salt", metavar="TEXT", help='"" stands for no salt')
     whole = removal.add_mutually_exclusive_group()
-    whole.add_argument("--format-1", action="store_true", help="the chunks that tell no owner")
+    whole.add_argument("--format-1", action="store_true", help="what kvx 0.1.0 stored, which names no model or salt")
     whole.add_argument("--all", action="store_true", help="everything")
     pruning = add_action("prune", _prune, "Remove unfinished files, and prefixes that are too old.")
     pruning.add_argument(
-        "--ttl", "--older-than", type=_duration, metavar="TIME", help="unused so long, as in 30d"
+        "--ttl", "--older-than", type=_duration, metavar="TIME", help="remove prefixes that were not used for this long, such as 30d"
     )
     pruning.add_argument(
         "--size-limit",

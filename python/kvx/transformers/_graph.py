@@ -6,7 +6,7 @@ the eager code does. So the graph knows nothing of the cache but a handle and it
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -15,9 +15,10 @@ from .._adapter.view import VALUES
 from .._frameworks import torch_converter
 from .._handles import owner_of
 from .._tracing import is_exporting
-from ..torch._operators import CacheOperator, count_operator, detached, new_output
+from ..torch._operators import CacheOperator, count_operator, define, detached, new_output
 from ._attention import dense_attention
 from ._batch import TorchBatch
+from ._gradients import refuse_backward, refuse_gradient
 from ._graph_inputs import ANY_EDIT, LENGTH_OFFSET
 from ._reshape import store_tokens
 from ._view import TorchView
@@ -132,6 +133,10 @@ _step = CacheOperator(
     _run_step,
     lambda handle, layer, end, q, value_dim, *_: new_output(q, value_dim, None),
 )
+# torch.compile traces a backward pass ahead of time. An operator raises only once that runs.
+gradient = define(
+    "model_gradient", "(Tensor gradient) -> Tensor", refuse_gradient, lambda x: x.new_empty(())
+)
 _length = count_operator(
     "model_length",
     "Tensor handle, int layer",
@@ -170,6 +175,7 @@ class TracedView:
         self.new = new
         self.dtype = keys.dtype
         self.device = keys.device
+        self._with_grad = [x for x in (keys, values) if x.requires_grad]
         rows, self.kv_heads = keys.shape[:2]
         spec = batch.model_cache.layout.layers[layer]
         self._has_window = spec.window is not None
@@ -185,8 +191,8 @@ class TracedView:
 
     def dense_side(self, side: int, reason: str) -> torch.Tensor:
         like = torch.empty((), dtype=self.dtype, device=self.device).expand(self._shapes[side])
-        dense: torch.Tensor = _read(self.handle, self.layer, self.end, self.new, side, like, reason)
-        return dense
+        dense = _read(self.handle, self.layer, self.end, self.new, side, like, reason)
+        return refuse_backward(dense, self._with_grad)
 
     def attend(
         self,
@@ -198,6 +204,7 @@ class TracedView:
         sink_logits: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """As `TorchView.attend`. What that cannot fuse, the kernel computes from dense copies."""
+        inputs = [q, *self._with_grad]
         q, mask = detached(q).transpose(1, 2), detached(mask)
         value_dim = self._shapes[VALUES][3]
         has_plain_scores = not causal and softcap is None and sink_logits is None
@@ -209,7 +216,7 @@ class TracedView:
         else:
             view = self.handle, self.layer, self.end, self.new
             out = _attend(*view, q, value_dim, mask, causal, scale, softcap, detached(sink_logits))
-        return cast(torch.Tensor, out)
+        return refuse_backward(out, inputs)
 
 
 def update(batch: TorchBatch, layer: int, k: torch.Tensor, v: torch.Tensor) -> TracedView:

@@ -12,30 +12,12 @@ from .._adapter.view import LayerView, as_bool_mask
 from .._frameworks import converter
 from . import _first_chunk
 from ._batch import TorchBatch, equals_previous_row
+from ._gradients import refuse_backward
 from ._host import HOST
 from ._implementation import implementation_that_fuses
 
 # The edit count of a view that no longer reads from its batch.
 _DETACHED = -1
-
-
-class _NoGradient(torch.autograd.Function):
-    """Lets a forward pass run with autograd on, but refuses to give wrong gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        return out.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise RuntimeError("kvx computes no gradients. Train without a cache: use_cache=False.")
-
-
-def _refuse_backward(out: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
-    """`out`, such that a backward pass from it to any of the inputs raises."""
-    if not inputs:
-        return out
-    return _NoGradient.apply(out, *inputs)  # type: ignore[no-untyped-call,no-any-return]
 
 
 def _moved(x: torch.Tensor | None, device: torch.device) -> torch.Tensor | None:
@@ -101,8 +83,7 @@ class TorchView(LayerView):
 
     def without_backward(self, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
         """A result, from which no backward pass reaches those inputs or the view's own."""
-        with_grad = [x for x in inputs if x.requires_grad]
-        return _refuse_backward(out, [*with_grad, *self._inputs_with_grad])
+        return refuse_backward(out, [*inputs, *self._inputs_with_grad])
 
     def refuse_backward_to(self, *inputs: torch.Tensor) -> None:
         """Make a backward pass raise if it goes from the view's results to these tensors."""
@@ -140,7 +121,7 @@ class TorchView(LayerView):
             rows = self.read_rows(self.batch, like, reason)
             sides = zip(*rows, strict=True)
             stacks = [torch.stack([self._padded(row) for row in side]) for side in sides]
-            self._dense = [_refuse_backward(stack, self._inputs_with_grad) for stack in stacks]
+            self._dense = [refuse_backward(stack, self._inputs_with_grad) for stack in stacks]
         return self._dense
 
     def dense_side(self, side: int, reason: str) -> torch.Tensor:

@@ -26,11 +26,11 @@ void check_encodable(const OpChecks& checks, const char* name, const Tensor& row
 
 void check_scale_suits(const SideNames& names, const FormatInfo& format, const Tensor* scale) {
   if (format.scaling == Scaling::kPerToken && !scale) {
-    fail("store: ", names.pool, " is ", format.name,
+    fail("store: the format of ", names.pool, " is ", format.name,
          ", which needs a plane of scales or static ones. Give ", names.scale, ", or use q8_0.");
   }
   if (format.scaling == Scaling::kNone && scale) {
-    fail("store: ", names.pool, " is ", format.name, ", which takes no ", names.scale,
+    fail("store: the format of ", names.pool, " is ", format.name, ", which takes no ", names.scale,
          ". Scales are for int8 and fp8 pools.");
   }
   if (format.scaling == Scaling::kOne && scale && scale->ndim > 1) {
