@@ -7,6 +7,7 @@ import sys
 import pytest
 from support.hub import GPT2, model_folder
 from support.paths import ROOT
+from support.programs import run
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_CODE = [page for page in PAGES if "```python" in page.read_text()]
@@ -33,6 +34,31 @@ def test_links_lead_somewhere(page):
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
         assert not anchor or anchor in anchors
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    run(sys.executable, ROOT / "scripts" / "write_reference.py", "--check")
+
+
+def test_each_message_that_troubleshooting_quotes_is_in_the_source():
+    files = [*ROOT.glob("python/kvx/**/*.py"), *ROOT.glob("src/**/*.cpp"), *ROOT.glob("src/**/*.h")]
+    source = "".join(path.read_text() for path in files)
+    page = (ROOT / "docs" / "troubleshooting.md").read_text()
+    quoted = re.findall(r"^\| `(.+?)` \|", page, re.MULTILINE)
+    assert len(quoted) > 25 and [piece for piece in quoted if piece not in source] == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in PAGES if page.parent.name == "docs"}
+
+
+def test_every_benchmark_of_the_performance_page_has_its_figures():
+    page = (ROOT / "docs" / "performance.md").read_text()
+    blocks = re.findall(r"<!-- run: ([^\n]*) -->\n(.*?)<!-- end -->", page, re.DOTALL)
+    assert len(blocks) == page.count("<!-- run:") > 20
+    for command, output in blocks:
+        assert f"\n    {command}\n" in output and "| --- |" in output, command
 
 
 def run_example(name):
