@@ -127,11 +127,6 @@ void BlockAllocator::drain_idle(const RunVisitor& discard) noexcept {
   idle_ = 0;
 }
 
-void BlockAllocator::for_free_runs(const RunVisitor& visit) const {
-  for_zero_runs(used_bits_, capacity_,
-                [&](int64_t first, int64_t end) { visit(first, end - first); });
-}
-
 void BlockAllocator::for_inner_clean_runs(const RunVisitor& visit) const {
   for_zero_runs(written_bits_, known(), [&](int64_t first, int64_t end) {
     if (end < known()) visit(first, end - first);

@@ -63,8 +63,7 @@ class BlockAllocator {
 
   // Calls `discard` for each run of free blocks that has idle ones. All are clean after.
   void drain_idle(const RunVisitor& discard) noexcept;
-  // Visits each run of free blocks, or of clean ones that comes before a block which is not.
-  void for_free_runs(const RunVisitor& visit) const;
+  // Visits each run of clean blocks that comes before a used or an idle block.
   void for_inner_clean_runs(const RunVisitor& visit) const;
 
   // Returns an allocator of that capacity in which each used block has the number targets[block],

@@ -107,7 +107,6 @@ class Storage {
   // Spills one more layer. Returns false if there is none, no place for it, or no room there.
   bool try_to_spill() noexcept;
   bool is_in_memory(int layer, int plane) const;
-  int64_t spilled_block_bytes(int layer_group) const { return spilled_block_bytes_[layer_group]; }
   // What even a free block takes: of the disk, or on some devices of memory too.
   int64_t free_block_bytes(int layer_group) const {
     return manager_->pays_for_free_blocks() ? block_bytes(layer_group)
