@@ -1,5 +1,8 @@
 #include "cache/attend/step.h"
 
+#include <algorithm>
+
+#include "backend/devices.h"
 #include "backend/limits.h"
 #include "backend/no_wait.h"
 #include "base/message.h"
@@ -9,22 +12,10 @@
 #include "cache/sparse/summaries.h"
 
 namespace kvx::core {
-namespace {
-
-int64_t count_tokens(const Tensor& tensor) { return tensor.shape[tensor.ndim - 3]; }
-
-}  // namespace
-
-void check_queries(const Checks& checks, const Layout& layout, int layer, const StepTarget& target,
-                   const Tensor& q) {
-  const RowLayout& keys = layout.layers[layer].keys;
-  checks.floats("q", q);
-  checks.token_shape("q", q, layer, target.batch_axis(), keys.heads, keys.dim, true);
-}
 
 bool can_attend_to_latents(const Layout& layout, int layer) {
-  const LayerLayout& own = layout.layers[layer];
-  return !own.is_centred() && !own.has_exact_copy && !layout.sparse && !own.shift;
+  const LayerLayout& stored = layout.layers[layer];
+  return !stored.is_centred() && !stored.has_exact_copy && !layout.sparse && !stored.shift;
 }
 
 LayerStep::LayerStep(const char* operation, CacheState& cache, int64_t layer,
@@ -39,45 +30,11 @@ LayerStep::LayerStep(const char* operation, CacheState& cache, int64_t layer,
       memory_(cache.step_memory()),
       segments_(memory_.segments_) {
   for (const SequenceState* member : target.members) member->check_live(operation);
-  if (!target.counts) return;
-  if (target.counts->size() != target.members.size()) {
-    fail(operation, ": counts has ", target.counts->size(), " entries but the batch has ",
-         target.members.size(), " sequences. Give one for each; 0 skips a sequence.");
-  }
-  for (const int64_t count : *target.counts) {
-    if (count < 0 || count > kMaxTokens) {
-      fail(operation, ": counts holds ", count, " but must be from 0 to ", kMaxTokens, ".");
-    }
-  }
+  if (target.counts) check_counts(operation, *target.counts, target.members.size());
 }
 
 // Handles may have been dropped during a long step, and their memory should not wait for the next.
 LayerStep::~LayerStep() { cache_.cache_lock().release_dropped(); }
-
-void LayerStep::check_keys_and_values(const Tensor& k, const Tensor& v) const {
-  const std::optional<int64_t> batch_axis = target_.batch_axis();
-  checks_.floats("k", k);
-  checks_.floats("v", v);
-  checks_.token_shape("k", k, layer_, batch_axis, layout_.keys.heads, layout_.keys.dim);
-  checks_.token_shape("v", v, layer_, batch_axis, layout_.values.heads, layout_.values.dim);
-  if (count_tokens(k) != count_tokens(v)) {
-    fail(checks_.operation, ": k has ", count_tokens(k), " tokens but v has ", count_tokens(v),
-         ". They must be the same tokens.");
-  }
-}
-
-void LayerStep::check_attend_tensors(const Tensor& q, const AttendOptions& options) const {
-  check_queries(checks_, cache_.layout(), layer_, target_, q);
-  if (!options.k && !options.v) return;
-  if (!options.k || !options.v) {
-    fail("attend: ", options.k ? "k" : "v", " is given alone. Pass both k and v, or neither.");
-  }
-  check_keys_and_values(*options.k, *options.v);
-  if (target_.counts && count_tokens(*options.k) != count_tokens(q)) {
-    fail("attend: q has ", count_tokens(q), " tokens but k has ", count_tokens(*options.k),
-         ", and counts describes both. Call append first, with its own counts.");
-  }
-}
 
 // Makes a segment for each sequence, as the layer will be after the call. The tokens of `tensor`
 // are the layer's last ones, or else are about to be appended.
@@ -244,7 +201,7 @@ void LayerStep::store(const Tensor& k, const Tensor& v, bool is_awaited) {
 }
 
 void LayerStep::append(const Tensor& k, const Tensor& v) {
-  check_keys_and_values(k, v);
+  check_keys_and_values(checks_, cache_.layout(), layer_, target_, k, v);
   run_step(StepKind::kAppend, [&] {
     make_segments("k", k, true);
     prepare_centring(nullptr, &k, &v);
@@ -298,7 +255,7 @@ void LayerStep::add_importance(const AttendJob& job, const std::optional<AttendJ
 }
 
 Attention LayerStep::attend(const Tensor& q, const AttendOptions& options) {
-  check_attend_tensors(q, options);
+  check_attend_tensors(checks_, cache_.layout(), layer_, target_, q, options);
   Attention results;
   const StepKind kind = options.k ? StepKind::kAppendAndAttend : StepKind::kAttend;
   run_step(kind, [&] { results = try_attend(q, options); });

@@ -6,28 +6,12 @@
 
 #include "backend/checks.h"
 #include "base/interruption.h"
+#include "cache/attend/step_target.h"
 #include "cache/attend/step_undo.h"
 #include "cache/state.h"
 #include "kvx/cache.h"
 
 namespace kvx::core {
-
-// The sequences of a step, and how the caller's tensors hold their tokens.
-struct StepTarget {
-  Sequences members;
-  bool is_batch = false;
-  Counts counts = {};  // for a batch whose tensors are packed
-
-  // The size of the tensors' batch axis, if they have one.
-  std::optional<int64_t> batch_axis() const {
-    if (!is_batch || counts) return std::nullopt;
-    return std::ssize(members);
-  }
-};
-
-// Throws unless `q` can be the queries of that step and layer. This needs no lock.
-void check_queries(const Checks& checks, const Layout& layout, int layer, const StepTarget& target,
-                   const Tensor& q);
 
 // The kernels must be able to read a layer's keys as they read values.
 bool can_attend_to_latents(const Layout& layout, int layer);
@@ -50,8 +34,6 @@ class LayerStep {
   PagedTokens& tokens_of(const Segment& segment) const {
     return target_.members[segment.batch]->contents().tokens;
   }
-  void check_keys_and_values(const Tensor& k, const Tensor& v) const;
-  void check_attend_tensors(const Tensor& q, const AttendOptions& options) const;
   void make_segments(const char* name, const Tensor& tensor, bool is_appended);
   void set_counts(const Tensor& tensor);
   void prepare_centring(const Tensor* q, const Tensor* k, const Tensor* v);
