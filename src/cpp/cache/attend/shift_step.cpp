@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include "backend/tensor_rows.h"
+#include "base/arithmetic.h"
 
 namespace kvx::core {
 namespace {
 
-constexpr int64_t kMostKeptFloats = 1 << 18;
 constexpr int64_t kAlignedFloats = 64;
 
 int64_t index_of_query(const Segment& segment, int64_t query) {
@@ -63,12 +63,10 @@ ShiftStep::Parts ShiftStep::split(const AttendJob& job) {
   const int64_t value_dim = job.values.dim;
   const int64_t rows = round_up(batch * tokens * heads, kAlignedFloats);
   const int64_t floats = rows * (key_dim + 2 * value_dim + 3);
-  if (!scratch_.data || scratch_.size() < floats) {
-    scratch_ = device_.allocate({nullptr, kFloat32, {floats}});
-  }
+  const Tensor& scratch = scratch_.reserve(device_, floats);
   int64_t taken = 0;
   const auto take = [&](int64_t dim) {
-    Tensor part = scratch_;
+    Tensor part = scratch;
     part.ndim = 4;
     std::copy_n(job.q.sizes.begin(), 3, part.shape.begin());
     part.shape[3] = dim;
@@ -98,12 +96,8 @@ void ShiftStep::merge(KVCacheManager& manager, const AttendJob& job, const Parts
   manager.merge({outs, lses, job.out, job.lse.data ? job.lse : parts.spare_lse, job.values.dim});
 }
 
-void ShiftStep::finish() noexcept {
-  if (scratch_.data && scratch_.size() > kMostKeptFloats) scratch_ = {};
-}
-
 void ShiftStep::release_memory() noexcept {
-  scratch_ = {};
+  scratch_.release();
   turned_rope_ = nullptr;
   distances_ = std::vector<int64_t>();
   turned_distances_ = std::vector<int64_t>();

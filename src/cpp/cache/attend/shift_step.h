@@ -3,10 +3,11 @@
 // itself. That result is merged with the one over the window.
 #pragma once
 
-#include <span>
+#include <cstdint>
 #include <vector>
 
 #include "backend/device.h"
+#include "cache/float_scratch.h"
 #include "cache/sequence_state.h"
 
 namespace kvx::core {
@@ -29,7 +30,7 @@ class ShiftStep {
     merge(manager, job, parts);
   }
   // Drops the scratch memory if it is too large to keep for the next step.
-  void finish() noexcept;
+  void finish() noexcept { scratch_.release_if_large(); }
   void release_memory() noexcept;
 
  private:
@@ -52,7 +53,7 @@ class ShiftStep {
   const Rope* turned_rope_ = nullptr;
   std::vector<int64_t> turned_distances_;
   std::vector<float> turns_;
-  Tensor scratch_;
+  FloatScratch scratch_;
 };
 
 }  // namespace kvx::core

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 
-#include "backend/checks.h"
+#include "backend/tensor_rows.h"
 #include "base/arithmetic.h"
 
 namespace kvx::core {
 namespace {
-
-constexpr int64_t kMostKeptFloats = 1 << 18;
 
 // In a sparse step, a token stays exact only if chosen blocks join it to its end of the sequence.
 void clip_to_chosen(Segment& segment, int64_t block_size) {
@@ -98,11 +96,8 @@ std::span<const Segment> ExactStep::list_copies(Sequences members, int layer,
 // Points the job's prior results at float32 memory in the shape of `out`.
 void ExactStep::place_result(int layer, AttendJob& job, const Tensor& out) {
   const int64_t floats = out.size() + out.size() / job.values.dim;
-  Tensor& result = floats > kMostKeptFloats ? large_result_ : kept_result_;
-  if (!result.data || result.size() < floats) {
-    result = store_.device(layer).allocate({nullptr, kFloat32, {floats}});
-  }
-  Tensor view = result;
+  FloatScratch& result = floats > FloatScratch::kMostKeptFloats ? large_result_ : kept_result_;
+  Tensor view = result.reserve(store_.device(layer), floats);
   view.ndim = out.ndim;
   view.shape = out.shape;
   view.set_row_major_strides();
@@ -114,9 +109,7 @@ void ExactStep::place_result(int layer, AttendJob& job, const Tensor& out) {
 }
 
 void ExactStep::finish() noexcept {
-  if (!large_result_.data) return;
-  large_result_ = {};
-  slots_ = std::vector<int32_t>();
+  if (large_result_.release_if_large()) slots_ = std::vector<int32_t>();
 }
 
 void ExactStep::note_attended(Sequences members, int layer,

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cache/exact/exact_store.h"
+#include "cache/float_scratch.h"
 #include "cache/sequence_state.h"
 
 namespace kvx::core {
@@ -32,7 +33,7 @@ class ExactStep {
   void attend(int layer, AttendJob& over_copies, AttendJob& job, const Tensor& out);
   // Drops what `attend` has made if it is too large to keep for the next step.
   void finish() noexcept;
-  void release_memory() noexcept { kept_result_ = {}; }
+  void release_memory() noexcept { kept_result_.release(); }
 
  private:
   void place_result(int layer, AttendJob& job, const Tensor& out);
@@ -42,8 +43,8 @@ class ExactStep {
   std::vector<Segment> segments_;
   std::vector<int32_t> slots_;
   // A result is float32: the output over the copies, and then its log-sum-exp.
-  Tensor kept_result_;
-  Tensor large_result_;  // only until `finish`
+  FloatScratch kept_result_;
+  FloatScratch large_result_;  // only until `finish`
 };
 
 }  // namespace kvx::core
