@@ -5,14 +5,6 @@
 #include "base/arithmetic.h"
 
 namespace kvx::core {
-namespace {
-
-int64_t blocks_to_drop(const Growth& growth, int layer_group) {
-  const PagedTokens& tokens = *growth.tokens;
-  return tokens.gap_blocks_at(layer_group, growth.length) - tokens.table(layer_group).gap();
-}
-
-}  // namespace
 
 bool StepUndo::has_room(CacheState& cache, std::span<const Growth> growths) {
   // Only spilling would come unnoticed: a step that finds no room at all runs again with no undo.
@@ -24,7 +16,7 @@ bool StepUndo::has_room(CacheState& cache, std::span<const Growth> growths) {
   for (int layer_group = 0; layer_group < std::ssize(layout.layer_groups); ++layer_group) {
     for (const Growth& growth : growths) {
       if (!growth.needs_slots()) continue;
-      dropped_blocks += blocks_to_drop(growth, layer_group);
+      dropped_blocks += growth.blocks_to_drop(layer_group);
       const int64_t full_blocks = growth.tokens->reserved_length() / layout.block_size;
       const int64_t new_blocks = ceil_div(growth.length, layout.block_size) - full_blocks;
       bytes += new_blocks * layout.layer_groups[layer_group].block_bytes;
@@ -56,7 +48,7 @@ void StepUndo::list_blocks(const Growth& growth, int layer_group) {
   const BlockAllocator& blocks = cache_.storage().blocks(layer_group);
   const BlockTable& table = growth.tokens->table(layer_group);
   const int64_t first_dropped = cache_.layout().sink_blocks;
-  const int64_t end_dropped = first_dropped + blocks_to_drop(growth, layer_group);
+  const int64_t end_dropped = first_dropped + growth.blocks_to_drop(layer_group);
   for (int64_t entry = 0; entry < table.size(); ++entry) {
     const Block block{layer_group, table[entry], blocks.fill_mark(table[entry])};
     const bool is_dropped = entry >= first_dropped && entry < end_dropped;

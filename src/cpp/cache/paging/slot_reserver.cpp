@@ -55,9 +55,9 @@ void SlotReserver::count_demand(std::span<const Growth> growths) {
 // Lists in `dropped_` each block that a window is about to drop, once for each sequence.
 void SlotReserver::list_dropped_blocks(std::span<const Growth> growths, int layer_group) {
   dropped_.clear();
-  for (const auto& [tokens, length] : growths) {
-    const BlockTable& table = tokens->table(layer_group);
-    const int64_t count = tokens->gap_blocks_at(layer_group, length) - table.gap();
+  for (const Growth& growth : growths) {
+    const BlockTable& table = growth.tokens->table(layer_group);
+    const int64_t count = growth.blocks_to_drop(layer_group);
     for (int64_t i = 0; i < count; ++i) dropped_.push_back(table[layout_.sink_blocks + i]);
   }
 }
@@ -105,7 +105,7 @@ void SlotReserver::commit(std::span<const Growth> growths) noexcept {
 
 void SlotReserver::drop_blocks(const Growth& growth, int layer_group) noexcept {
   BlockTable& table = growth.tokens->tables_[layer_group];
-  const int64_t count = growth.tokens->gap_blocks_at(layer_group, growth.length) - table.gap();
+  const int64_t count = growth.blocks_to_drop(layer_group);
   if (count == 0) return;
   for (int64_t i = 0; i < count; ++i)
     storage_.blocks(layer_group).release(table[layout_.sink_blocks + i]);

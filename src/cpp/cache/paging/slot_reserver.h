@@ -15,6 +15,10 @@ struct Growth {
 
   // Only the first layer of a step does: it gets the slots for all layers.
   bool needs_slots() const { return length > tokens->reserved_length(); }
+  // Counts the blocks that a layer group's window will free in this step.
+  int64_t blocks_to_drop(int layer_group) const {
+    return tokens->gap_blocks_at(layer_group, length) - tokens->table(layer_group).gap();
+  }
 };
 
 // Gets the slots for appended tokens, and frees the blocks that the windows have left behind.
