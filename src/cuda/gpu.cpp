@@ -88,8 +88,8 @@ Kernels load_kernels(int shared_bytes) {
 #undef KVX_FIND
 }
 
-// It goes by the image that was loaded, as one for an older GPU lacks the instructions. Drivers
-// before CUDA 12.3 cannot capture such a launch.
+// Asks about the kernel's loaded image and not about the GPU, as an image for an older GPU lacks
+// the instructions. Drivers before CUDA 12.3 cannot capture such a launch.
 bool can_start_early(CUfunction kernel) {
   int capability = 0;
   check(driver().cuFuncGetAttribute(&capability, CU_FUNC_ATTRIBUTE_PTX_VERSION, kernel),

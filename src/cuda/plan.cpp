@@ -219,7 +219,7 @@ class FixedPlan final : public DevicePlan {
     return jobs;
   }
 
-  // These only serve to split the work.
+  // Returns jobs with no tensors, which only serve to split the work.
   Jobs jobs_of(int layer, std::span<const Segment> segments) const {
     const LayerLayout& layout = layout_.layers[layer];
     const LayerPlanes planes = manager_.planes(layer);

@@ -70,7 +70,8 @@ std::pair<Binding, std::byte*> Staging::allocate(int64_t bytes) {
   return {Binding{.buffer = chunk->buffer, .offset = offset}, chunk->memory + offset};
 }
 
-// It is no part of a chunk, as Metal would order the launches that might write it with all others.
+// The placeholder has a buffer of its own. In a chunk, Metal would order the launches that might
+// write it with all others.
 Binding Staging::unused() {
   if (!unused_) unused_ = make_buffer(256);
   return {.buffer = unused_};

@@ -1,4 +1,4 @@
-// kvx/metal.h.
+// The functions of kvx/metal.h, with which a host program runs kvx in its own command buffers.
 #include "backend/limits.h"
 #include "backend/no_wait.h"
 #include "base/message.h"

@@ -27,8 +27,8 @@ std::unique_lock<std::mutex> CacheState::lock_after_queue() {
   return lock();
 }
 
-// The limit ends the wait of two threads for each other's caches. A call that needs the device
-// then fails.
+// Two threads can each wait for the other's cache, so the wait has a time limit. Past it, a call
+// that needs the device fails.
 void CacheState::wait_for_other_thread(std::unique_lock<std::mutex>& held) {
   const auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(30);
   do {

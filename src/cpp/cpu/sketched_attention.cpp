@@ -60,7 +60,8 @@ int64_t first_unpadded(const SketchJob& job) {
     }
     return true;
   };
-  // It may pass over a short gap in the padding. The tokens there can still be picked.
+  // The search takes a strip at a time, so it may pass over a short gap in the padding. The tokens
+  // there can still be picked.
   int64_t token = 0;
   while (token + kStripTokens < job.segment.end && is_padding(token + kStripTokens - 1))
     token += kStripTokens;

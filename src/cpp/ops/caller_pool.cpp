@@ -26,7 +26,7 @@ void check_geometry(const char* name, const Tensor& codes, int64_t dim) {
 // Kernels that take a buffer's handle count slots in 32 bits, and trust the pool to lie within it.
 void check_buffer(const char* name, const Tensor& tensor, int64_t slots) {
   if (!has_buffer_handles(tensor.device)) return;
-  host_view(tensor);  // It throws for a tensor that does not.
+  host_view(tensor);  // This throws for a tensor that reaches past its buffer.
   if (slots <= INT32_MAX) return;
   fail("paged_attention: ", name, " has ", slots, " slots, but the limit on ",
        device_text(tensor.device), " is ", INT32_MAX, ". Pass a part of it.");

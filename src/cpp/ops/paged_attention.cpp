@@ -128,7 +128,7 @@ Attention paged_attention(const Tensor& q, const Tensor& k_pool, const Tensor& v
                      v_pool.dtype,
                      {k_pool.shape[0], k_pool.shape[1], k_pool.shape[2], v_pool.shape[3]}});
   check_window(pools);
-  precision_name(pools.precision);  // It refuses any other value.
+  precision_name(pools.precision);  // This throws for a value that is no Precision.
   const CallerTable table(checks, block_table, k_pool.shape[0]);
   checks.indices("lengths", lengths, table.sequences(), "row of block_table");
   checks.floats("q", q);

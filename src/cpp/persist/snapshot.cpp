@@ -136,7 +136,7 @@ SnapshotShape shape_of(const core::Contents& contents, const Layout& layout) {
   return shape;
 }
 
-// The header has all of the fields that every snapshot has.
+// The header must already have the fields of every snapshot, so that a clash with them is found.
 void add_callers_metadata(Header& header, const Metadata& metadata) {
   constexpr std::string_view kOtherOwnNames[] = {"checksums", "cohort_tokens", "edited_from",
                                                  "header_checksum", "shift"};

@@ -127,7 +127,8 @@ void SnapshotTensors::add_layers(core::CacheState& cache, const SnapshotShape& s
       const LayerLayout& layer = layout.layers[index];
       const LayerPlanes planes = contents ? manager.planes(index) : LayerPlanes{};
       std::vector<StoredPlane> stored = token_planes(layer, planes);
-      // This goes by the snapshot, so that a sparse cache and a dense one load each other's.
+      // The snapshot decides whether there is importance, not the cache, so that a sparse cache and
+      // a dense one can load each other's snapshots.
       if (shape.has_importance && !layout.layer_groups[layer_group].window) {
         stored.push_back(importance_plane(layer, planes));
       }

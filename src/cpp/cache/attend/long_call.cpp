@@ -10,7 +10,7 @@
 namespace kvx::core {
 namespace {
 
-// This is some hundredths of a second for one core.
+// One core takes some hundredths of a second for this much work.
 constexpr double kLongWork = 1 << 29;
 // More threads may not be faster, as they can outnumber the free cores.
 constexpr int kMostCountedThreads = 4;

@@ -49,7 +49,7 @@ class ShiftStep {
   Device& device_;
   const Rope* rope_ = nullptr;
   std::vector<int64_t> distances_;  // for each token of the queries
-  // The layers of a step mostly share their turns, which are for these.
+  // Layers mostly need the same turns, so `turns_` is kept with the RoPE and distances it is for.
   const Rope* turned_rope_ = nullptr;
   std::vector<int64_t> turned_distances_;
   std::vector<float> turns_;

@@ -76,7 +76,7 @@ void LayerStep::set_counts(const Tensor& tensor) {
   for (Segment& segment : segments_) segment.count = count_tokens(tensor);
 }
 
-// This comes before the step's undo is made, which could not take back a frame.
+// Frames are fixed before the step's undo is made, as the undo could not take one back.
 void LayerStep::prepare_centring(const Tensor* q, const Tensor* k, const Tensor* v) {
   if (!layout_.is_centred()) return;
   for (Segment& segment : segments_) {
@@ -290,7 +290,7 @@ std::optional<AttendJob> LayerStep::run_attention(AttendJob& job, std::span<Segm
   return exact_job;
 }
 
-// The undo outlives this, so whatever may renumber blocks belongs after run_step instead.
+// The step's undo holds block numbers until run_step ends, so nothing here may renumber blocks.
 Attention LayerStep::try_attend(const Tensor& q, const AttendOptions& options) {
   if (options.k) {
     make_segments("k", *options.k, true);

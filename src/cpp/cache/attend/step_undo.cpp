@@ -7,7 +7,8 @@
 namespace kvx::core {
 
 bool StepUndo::has_room(CacheState& cache, std::span<const Growth> growths) {
-  // Only spilling would come unnoticed: a step that finds no room at all runs again with no undo.
+  // The blocks that an undo holds must not make a layer spill. A cache that cannot spill needs no
+  // check: a step that finds no room there runs again with no undo.
   const Storage& storage = cache.storage();
   if (!storage.can_spill() || storage.has_spilled() || !storage.memory_limit()) return true;
   const Layout& layout = cache.layout();
@@ -43,7 +44,8 @@ StepUndo::StepUndo(CacheState& cache, Sequences members, std::span<const Growth>
   for (const Block& block : held_) cache.storage().blocks(block.layer_group).share(block.number);
 }
 
-// Any block that is not listed stays in its table. To hold it would make the step copy it.
+// Lists the blocks that may leave the table in this step: dropped ones and shared ones. The undo
+// must hold no other block, as the step would then have to copy it.
 void StepUndo::list_blocks(const Growth& growth, int layer_group) {
   const BlockAllocator& blocks = cache_.storage().blocks(layer_group);
   const BlockTable& table = growth.tokens->table(layer_group);

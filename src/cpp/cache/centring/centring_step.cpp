@@ -78,8 +78,8 @@ void CentringStep::prepare_cohort(const char* operation, Contents& contents, int
   cohort_rows_ = reader(contents, layer).allocate(cohort.size(), kFloat32);
 }
 
-// It is empty unless the layer's last cohort has some tokens, all with copies, and is about to be
-// full.
+// Returns the layer's last cohort if the step fills it up and all its earlier tokens have copies.
+// Otherwise, or if it has no earlier tokens, the range is empty.
 TokenRange CentringStep::cohort_to_complete(const Contents& contents, int layer,
                                             int64_t new_length) const {
   const int64_t size = storage_.layout().cohort_tokens;

@@ -25,7 +25,8 @@ class ExactStep {
   // They are valid until the next call, or `finish`.
   std::span<const Segment> list_copies(Sequences members, int layer, std::span<Segment> segments,
                                        int64_t block_size);
-  // From then on, the next layer's append may take the memory of a long append's copies.
+  // Notes that queries have attended, so that the next layer's append may reuse the memory of a
+  // long append's copies.
   void note_attended(Sequences members, int layer, std::span<const Segment> segments) noexcept;
   // Changes `job` and its `segments` to leave out the exact tokens, and returns the job over those.
   AttendJob split(Sequences members, int layer, AttendJob& job, std::span<Segment> segments);

@@ -26,7 +26,7 @@ class Compactor {
 
   Storage& storage() const { return storage_; }
 
-  // Measures the stranded memory. That takes time, so the next two are for each step.
+  // Measuring the stranded memory is slow, so each step uses the bound or the estimate instead.
   int64_t stranded_bytes() const;
   int64_t most_stranded_bytes() const;
   int64_t estimate_stranded_bytes(int64_t most_error);

@@ -127,8 +127,8 @@ int64_t Storage::bookkeeping_bytes() const {
 }
 
 void Storage::settle_bookkeeping(int64_t other_bytes) noexcept {
-  // Those lists come from the same heap: they fill its gaps as they grow, and leave gaps as they
-  // go.
+  // The lists that `other_bytes` counts come from the same heap as this bookkeeping. They fill its
+  // gaps as they grow, and leave gaps when they are freed.
   settled_bookkeeping_ += settled_other_bytes_ - other_bytes;
   settled_other_bytes_ = other_bytes;
   settled_bookkeeping_ = bookkeeping_bytes();

@@ -21,7 +21,7 @@ namespace kvx::core {
 class Evictor {
  public:
   virtual int64_t held_blocks() const = 0;
-  // What else it keeps within the limit.
+  // The bytes of the callers' states that it keeps, which count against the limit as blocks do.
   virtual int64_t state_bytes() const = 0;
   // Frees some blocks that nothing else holds, or a state. Returns false if there are none.
   virtual bool evict() noexcept = 0;
@@ -70,8 +70,8 @@ class Storage {
   // spill files do not shrink below that room until `release_unused` or `clear`.
   void promise(int64_t count) noexcept;
   int64_t promised_blocks(int layer_group) const { return promised_blocks_[layer_group]; }
-  // Takes the first step of make_room. Returns false if more to evict would help, and there is
-  // none.
+  // Evicts until `counts` more blocks fit, which is make_room's first step. Returns false if they
+  // still do not fit, and evicting more would have helped.
   bool evict_for(std::span<const int64_t> counts);
   // Whether a state of that size is worth the room that it takes from blocks.
   bool can_keep_state(int64_t bytes) const { return bytes <= soft_limit_ / 2; }
@@ -107,7 +107,7 @@ class Storage {
   // Spills one more layer. Returns false if there is none, no place for it, or no room there.
   bool try_to_spill() noexcept;
   bool is_in_memory(int layer, int plane) const;
-  // What even a free block takes: of the disk, or on some devices of memory too.
+  // The bytes that even a free block takes: on the disk, and on some devices in memory too.
   int64_t free_block_bytes(int layer_group) const {
     return manager_->pays_for_free_blocks() ? block_bytes(layer_group)
                                             : spilled_block_bytes_[layer_group];
@@ -122,7 +122,8 @@ class Storage {
   void check_process() const;
 
   Buffers buffers(int layer) const;
-  // Does the same for a caller who may read any block, and so needs all of them to stay put.
+  // Returns `buffers` for a caller who may read any block. No block of the layer's group is moved
+  // for compaction while the result lives.
   Buffers lend_planes(int layer);
   bool has_lent_planes(int layer_group) const { return !loans_[layer_group].expired(); }
   // A caller may store a tensor that came from `buffers` or `view`. If the tensor overlaps the

@@ -11,7 +11,8 @@
 namespace kvx::core {
 namespace {
 
-// It has the ids past the stop's last whole block, and one more byte, which no block's label has.
+// A stop's label is the ids past its last whole block, and one more byte, so that it cannot equal a
+// block's label.
 std::string stop_label(TokenIds ids) {
   return std::string(reinterpret_cast<const char*>(ids.data()), ids.size_bytes()) + '.';
 }
@@ -121,7 +122,7 @@ std::optional<Contents> PrefixIndex::resume(TokenIds tokens, std::string_view sa
   return take(path, plain, plain.blocks * size);
 }
 
-// Counts a hit of so many tokens.
+// Returns the contents of a sequence that starts with the prefix, and counts a hit of `tokens`.
 std::optional<Contents> PrefixIndex::take(const Path& path, const PrefixBlocks& prefix,
                                           int64_t tokens) {
   if (prefix.blocks == 0) return std::nullopt;

@@ -72,7 +72,7 @@ class PrefixIndex final : public Evictor {
   // Finds the nodes of the tokens' whole blocks, as far as they are known. Without `frames`, it
   // takes those that reach furthest.
   Path find(TokenIds tokens, std::string_view salt, const Frames* frames = nullptr) const;
-  // Also adds the others, which hold nothing yet. The caller must `touch` the result.
+  // Like `find`, but adds an empty node for each unknown block. The caller must `touch` the result.
   Path insert(TokenIds tokens, std::string_view salt, const Frames& frames);
   // Whether the path has that part of a block. See exact_part.
   bool has(const Path& path, int part, int64_t block) const;

@@ -40,7 +40,7 @@ bool DeferredStep::claim_room(int64_t tokens) {
   CacheState& state = cache();
   const Batch* const batch = std::get_if<Batch>(&call_->target);
   const int64_t sequences = batch ? std::ssize(members_of(*batch)) : 1;
-  // The one more is for a copy of a last block that a sequence shares.
+  // Each sequence counts one extra block, as it may have to copy a last block that it shares.
   const int64_t blocks = sequences * (ceil_div(tokens, state.layout().block_size) + 1);
   const auto lock = state.enter();
   for (int shape = 0; shape < state.exact().shapes(); ++shape) {

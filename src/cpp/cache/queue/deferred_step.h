@@ -69,8 +69,8 @@ class DeferredStep {
   DeferredStep& operator=(const DeferredStep&) = delete;
 
   DLDevice device() const { return device_; }
-  // Counts on room for so many more tokens in each sequence, beside that of all other deferred
-  // steps. Returns false if the cache may lack it. A direct call can then give the exact answer.
+  // Sets room aside for so many more tokens in each sequence, beside that of all other deferred
+  // steps. Returns false if the cache may lack it. Only a direct call can then tell for sure.
   bool claim_room(int64_t tokens);
   // Whether it can go into a host's command buffer, if its first token has this index and it takes
   // so many multiplications.

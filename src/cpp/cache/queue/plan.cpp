@@ -215,7 +215,8 @@ class Plan::State {
     }
   }
 
-  // A graph stores kv4's tokens loose. Those of the step before get their centre now.
+  // A graph stores kv4's new tokens with no centre. A cohort that the previous step filled is
+  // stored again here, with its centre.
   void complete_cohorts() {
     for (size_t i = 0; i < members_.size(); ++i) {
       if (!old_lengths_[i]) continue;
