@@ -1,6 +1,5 @@
 #include "cpu/manager.h"
 
-#include "base/message.h"
 #include "base/threads.h"
 #include "cpu/transfer.h"
 

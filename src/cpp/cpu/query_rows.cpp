@@ -2,7 +2,6 @@
 
 #include "base/numbers.h"
 #include "base/threads.h"
-#include "cpu/row_copy.h"
 
 namespace kvx::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backend/limits.h"
+#include "base/arithmetic.h"
 #include "base/numbers.h"
 
 namespace kvx::cpu {

@@ -5,7 +5,6 @@
 #include <mutex>
 #include <stdexcept>
 #include <string_view>
-#include <utility>
 
 #include "hosts/ggml/graph.h"
 #include "hosts/ggml/releases.h"

@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
-#include <cstring>
 #include <optional>
 
 #include "hosts/ggml/hooks.h"

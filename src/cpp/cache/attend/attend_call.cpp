@@ -6,7 +6,6 @@
 #include <limits>
 
 #include "backend/devices.h"
-#include "backend/limits.h"
 #include "base/host_tensor.h"
 #include "base/message.h"
 #include "cache/attend/tensor_options.h"

@@ -1,8 +1,8 @@
 #include "cache/centring/centring_step.h"
 
 #include <algorithm>
+#include <array>
 
-#include "backend/checks.h"
 #include "backend/devices.h"
 #include "cache/centring/calibration.h"
 #include "cache/sparse/summaries.h"

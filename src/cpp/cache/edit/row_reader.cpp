@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/checks.h"
+#include "backend/tensor_rows.h"
 
 namespace kvx::core {
 

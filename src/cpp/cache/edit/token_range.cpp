@@ -1,5 +1,4 @@
 // The calls that read and overwrite a range of a layer's tokens, as values or as codes.
-#include <algorithm>
 #include <array>
 
 #include "backend/checks.h"
