@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 Chunk = bytes | memoryview
 
+MARK_BYTES = b"kvxdele2"  # Only a mark's name is ever read.
 _ERASED_AT_ONCE = 1024
 
 
@@ -55,6 +56,9 @@ class Backend(Protocol):
 
     def put(self, chunks: list[tuple[Key, bytes]]) -> Iterator[None]:
         """Write chunks, in place of any that have the same keys."""
+
+    def put_mark(self, key: Key) -> Iterator[None]:
+        """Write the mark that hides an owner's chunks of format 1. It has no ttl."""
 
     def delete(self, keys: list[Key]) -> Iterator[None]: ...
 

@@ -16,7 +16,6 @@ from .backend import Backend, Choice, Key, Stored
 from .failure import Access
 from .names import Owner, is_chunk, is_mark, owner_part, version_of
 
-_MARK = b"kvxdele2"
 # So many chunks of a model may be damaged or gone before its id is given as unknown.
 _TRIES_FOR_MODEL_ID = 8
 
@@ -122,7 +121,7 @@ class Contents:
         if old_sizes:
             former_owner = Owner.of(model_id and _core.former_model_id(model_id), salt)
             mark = Key(former_owner.mark_name(), time.time_ns())
-            self._ask(methodcaller("put", [(mark, _MARK)]), "write")
+            self._ask(methodcaller("put_mark", mark), "write")
         return freed, sum(old_sizes.values())
 
     def prune(self, ttl_ns: int | None, size_limit: int | None = None) -> int:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from . import envelope
-from .backend import Choice, Key, Stored, erase_by_name, missing_extra
+from .backend import MARK_BYTES, Choice, Key, Stored, erase_by_name, missing_extra
 from .names import NAME, version_of
 from .per_process import PerProcess
 
@@ -117,6 +117,9 @@ class FileSystem:
             for some in self._calls(chunks):
                 connection.system.pipe({connection.path(key): chunk for key, chunk in some})
                 yield
+
+    def put_mark(self, key: Key) -> Iterator[None]:
+        return self.put([(key, MARK_BYTES)])
 
     def delete(self, keys: list[Key]) -> Iterator[None]:
         with self._connection() as connection:

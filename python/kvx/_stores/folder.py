@@ -14,7 +14,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
-from .backend import Choice, Key, Stored
+from .backend import MARK_BYTES, Choice, Key, Stored
 from .ledger import Ledger, locked_ledger
 from .names import NAME, UNFINISHED_NAME, is_mark, version_of
 
@@ -137,12 +137,6 @@ class Folder:
             return None
 
     def put(self, chunks: list[tuple[Key, bytes]]) -> Iterator[None]:
-        if all(is_mark(key.name) for key, _ in chunks):
-            # Whoever deletes may know another limit than the writers', and must evict nothing.
-            with locked_ledger(self._root):
-                for key, mark in chunks:
-                    _write(self._path(key), key, mark)
-            return
         if max(len(chunk) for _, chunk in chunks) > self._size_limit:
             raise ValueError(f"size_limit is {self._size_limit} bytes, less than one chunk")
         unwritten = {self._path(key): (key, chunk) for key, chunk in chunks}
@@ -160,6 +154,12 @@ class Folder:
                         raise
                     total = yield from self._evict(unwritten, failed_write=error)
             yield from _write_all(ledger, total, unwritten)
+
+    def put_mark(self, key: Key) -> Iterator[None]:
+        """Unlike `put`, this evicts nothing: whoever deletes may not know the writers' limit."""
+        with locked_ledger(self._root):
+            _write(self._path(key), key, MARK_BYTES)
+        yield
 
     def delete(self, keys: list[Key]) -> Iterator[None]:
         for key in keys:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .backend import Choice, Key, Stored, erase_by_name
+from .backend import MARK_BYTES, Choice, Key, Stored, erase_by_name
 from .key_value_client import Client, Command, checked
 from .key_value_order import ORDER, NewChunk, Order, note_use
 from .names import NAME, is_mark, version_of
@@ -73,20 +73,21 @@ class KeyValueServer:
         yield next((start for start in starts if isinstance(start, bytes) and start), None)
 
     def put(self, chunks: list[tuple[Key, bytes]]) -> Iterator[None]:
-        new = [
-            NewChunk(_name(x), x.recency, len(data)) for x, data in chunks if not is_mark(x.name)
-        ]
-        with_room = self._order.make_room(new) if new else set()
+        new = [NewChunk(_name(key), key.recency, len(data)) for key, data in chunks]
+        with_room = self._order.make_room(new)
         yield
         expiry = () if self._ttl_ms is None else ("PX", self._ttl_ms)
         commands: list[Command] = []
         for key, data in chunks:
-            if is_mark(key.name):
-                commands.append(("SET", _name(key), data))
-            elif _name(key) in with_room:
+            if _name(key) in with_room:
                 commands.append(("SET", _name(key), data, *expiry))
         for reply in self._client.send(commands):
             checked(reply)
+        yield
+
+    def put_mark(self, key: Key) -> Iterator[None]:
+        (reply,) = self._client.send([("SET", _name(key), MARK_BYTES)])
+        checked(reply)
         yield
 
     def delete(self, keys: list[Key]) -> Iterator[None]:
