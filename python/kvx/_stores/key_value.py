@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from .backend import MARK_BYTES, Choice, Key, Stored, erase_by_name
-from .key_value_client import Client, Command, checked
+from .key_value_client import SCANNED_AT_ONCE, Client, Command, checked
 from .key_value_order import ORDER, NewChunk, Order, note_use
 from .names import NAME, is_mark, version_of
 
 SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
-_SCANNED_AT_ONCE = 2000
 
 
 def _name(key: Key) -> bytes:
@@ -101,7 +100,7 @@ class KeyValueServer:
         for server in self._client.all_servers():
             cursor = None
             while cursor != 0:
-                command = "SCAN", cursor or 0, "MATCH", "kvx:[12]:*", "COUNT", _SCANNED_AT_ONCE
+                command = "SCAN", cursor or 0, "MATCH", "kvx:[12]:*", "COUNT", SCANNED_AT_ONCE
                 cursor, names = checked(*self._client.send_to(server, [command]))
                 yield list(self._describe(server, names))
 

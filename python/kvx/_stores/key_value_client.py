@@ -12,6 +12,8 @@ from .per_process import PerProcess
 
 Command = tuple[Any, ...]
 
+SCANNED_AT_ONCE = 2000  # the COUNT of SCAN and ZSCAN
+
 
 def checked(reply: Any) -> Any:
     if isinstance(reply, Exception):

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .key_value_client import Client, Command
+from .key_value_client import SCANNED_AT_ONCE, Client, Command
 
 ORDER = b"kvx:2:order"
 # The server counts its buffers too, so this share of its memory stays free, up to a limit.
@@ -21,7 +21,6 @@ _MOST_FREE_BYTES = 64 << 20
 _ALLOCATOR_FACTOR = 1.25  # jemalloc rounds a size up by this much at most
 _SAMPLES = 8
 _MOST_ROUNDS = 16
-_SCANNED_AT_ONCE = 2000
 
 
 class NewChunk(NamedTuple):
@@ -86,7 +85,7 @@ class Order:
         """The order still has the names of chunks that the server has evicted."""
         cursor = None
         while cursor != 0:
-            (reply,) = self._client.send([("ZSCAN", ORDER, cursor or 0, "COUNT", _SCANNED_AT_ONCE)])
+            (reply,) = self._client.send([("ZSCAN", ORDER, cursor or 0, "COUNT", SCANNED_AT_ONCE)])
             if isinstance(reply, Exception):
                 return
             cursor, members = reply
