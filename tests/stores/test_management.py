@@ -197,6 +197,22 @@ def test_chunks_expire(place):
     assert store.size() == 0 and place.read() == {}
 
 
+def test_each_call_lists_the_store_once(place, monkeypatch):
+    store = store_at(place, ttl="1h")
+    fill(store)
+    scan, listings = store._backend.scan, []
+
+    def counted_scan():
+        listings.append(None)
+        return scan()
+
+    monkeypatch.setattr(store._backend, "scan", counted_scan)
+    assert [entry.bytes for entry in store.entries()] == [PREFIX_BYTES] * 4
+    assert store.size() == 4 * PREFIX_BYTES
+    assert store.delete() == 4 * PREFIX_BYTES
+    assert len(listings) == 3
+
+
 def age(folder, seconds):
     for path in chunk_files(folder):
         earlier = path.stat().st_mtime_ns - seconds * 10**9

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 Chunk = bytes | memoryview
@@ -35,6 +35,13 @@ class Stored(NamedTuple):
 Choice = Callable[[Stored], bool]
 
 
+class Progress(NamedTuple):
+    """What `erase` has removed, and what it has listed and kept, since it last yielded."""
+
+    removed: Sequence[Stored] = ()
+    kept: Sequence[Stored] = ()
+
+
 class Backend(Protocol):
     """A place for chunks. Its calls may raise anything or hang: `PrefixStore` guards them.
 
@@ -65,20 +72,26 @@ class Backend(Protocol):
     def scan(self) -> Iterator[list[Stored]]:
         """List all that is kvx's, in both formats, a page at a time. That is no use."""
 
-    def erase(self, is_chosen: Choice) -> Iterator[Stored | None]:
-        """Remove those of `scan` that are chosen, and yield them. None only shows progress."""
+    def erase(self, is_chosen: Choice) -> Iterator[Progress]:
+        """List the store once, as `scan` does, and remove what is chosen."""
 
 
-def erase_by_name(backend: Backend, is_chosen: Choice) -> Iterator[Stored | None]:
+def erase_by_name(backend: Backend, is_chosen: Choice) -> Iterator[Progress]:
     """`erase` for a store that needs no lock."""
     chosen: list[Stored] = []
     for page in backend.scan():
-        chosen += filter(is_chosen, page)
-        yield None
+        kept: list[Stored] = []
+        for stored in page:
+            if is_chosen(stored):
+                chosen.append(stored)
+            else:
+                kept.append(stored)
+        yield Progress(kept=kept)
     for start in range(0, len(chosen), _ERASED_AT_ONCE):
         some = chosen[start : start + _ERASED_AT_ONCE]
-        yield from backend.delete([Key(stored.name) for stored in some])
-        yield from some
+        for _ in backend.delete([Key(stored.name) for stored in some]):
+            yield Progress()
+        yield Progress(removed=some)
 
 
 def missing_extra(error: ModuleNotFoundError, extra: str) -> ModuleNotFoundError:

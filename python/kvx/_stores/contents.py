@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _core
 from . import envelope
-from .backend import Backend, Choice, Key, Stored
+from .backend import Backend, Choice, Key, Progress, Stored
 from .failure import Access
 from .names import Owner, is_chunk, is_mark, owner_part, version_of
 
@@ -50,6 +50,16 @@ def _is_old_chunk(stored: Stored) -> bool:
     return version_of(stored.name) == 1
 
 
+def _distinct(listed: Iterable[Stored]) -> list[Stored]:
+    """A server may list a key twice."""
+    return list({stored.name: stored for stored in listed}.values())
+
+
+class _Erased(NamedTuple):
+    freed_bytes: int
+    kept: list[Stored]
+
+
 class Contents:
     """Any of its methods raises StoreFailure. Those that remove return the bytes that they free."""
 
@@ -58,14 +68,19 @@ class Contents:
     ) -> None:
         self._ask = ask
 
-    def chunks(self) -> list[Stored]:
-        pages = self._ask(methodcaller("scan"), "find")
-        # A server may list a key twice.
-        return list({x.name: x for page in pages for x in page if is_chunk(x.name)}.values())
+    def chunks(self, ttl_ns: int | None = None) -> list[Stored]:
+        """List the chunks. With a ttl, the same listing removes those that have expired."""
+        if ttl_ns is None:
+            pages = self._ask(methodcaller("scan"), "find")
+            listed = _distinct(stored for page in pages for stored in page)
+        else:
+            listed = self._erase_stale(time.time_ns() - ttl_ns).kept
+        return [stored for stored in listed if is_chunk(stored.name)]
 
-    def entries(self) -> list[StoreEntry]:
+    def entries(self, ttl_ns: int | None) -> list[StoreEntry]:
+        """Group the result of `chunks` by its owners."""
         groups: dict[str, list[Stored]] = defaultdict(list)
-        for chunk in self.chunks():
+        for chunk in self.chunks(ttl_ns):
             groups[owner_part(chunk.name)].append(chunk)
         by_owner = {Owner.in_name(chunks[0].name): chunks for chunks in groups.values()}
         model_ids: dict[str | None, str | None] = {None: None}
@@ -93,36 +108,39 @@ class Contents:
                 return header.model_id
         return ""
 
-    def _erase(self, is_chosen: Choice) -> int:
-        erased = filter(None, self._ask(methodcaller("erase", is_chosen), "write"))
-        return sum({x.name: x.size for x in erased if not is_mark(x.name)}.values())
+    def _erase(self, is_chosen: Choice) -> _Erased:
+        steps: list[Progress] = self._ask(methodcaller("erase", is_chosen), "write")
+        removed = _distinct(stored for step in steps for stored in step.removed)
+        kept = _distinct(stored for step in steps for stored in step.kept)
+        return _Erased(sum(stored.size for stored in removed if not is_mark(stored.name)), kept)
 
     def delete_all(self) -> int:
-        return self._erase(lambda stored: not is_mark(stored.name)) + self._erase_marks()
+        return self._erase_with_marks(lambda stored: not is_mark(stored.name))
 
     def delete_old_format(self) -> int:
-        return self._erase(_is_old_chunk) + self._erase_marks()
+        return self._erase_with_marks(_is_old_chunk)
 
-    def _erase_marks(self) -> int:
-        """They go only after the chunks that they hide."""
-        return self._erase(lambda stored: is_mark(stored.name))
+    def _erase_with_marks(self, is_chosen: Choice) -> int:
+        """Marks go in a second pass, so that a failure never uncovers the chunks that they hide."""
+        erased = self._erase(is_chosen)
+        if any(is_mark(stored.name) for stored in erased.kept):
+            self._erase(lambda stored: is_mark(stored.name))
+        return erased.freed_bytes
 
     def delete(self, model_id: str | None, salt: bytes | None) -> tuple[int, int]:
-        """Also returns the bytes of format 1, of which some may be this owner's. Those now miss."""
+        """Remove an owner's chunks, and hide those of format 1 that may be its own behind a mark.
+
+        Returns:
+            The bytes that were freed, and those of all chunks of format 1, which remain.
+        """
         owner = Owner.of(model_id, salt)
-        old_sizes = {}
-
-        def is_owned(stored: Stored) -> bool:
-            if _is_old_chunk(stored):
-                old_sizes[stored.name] = stored.size
-            return owner.includes(Owner.in_name(stored.name))
-
-        freed = self._erase(is_owned)
-        if old_sizes:
+        erased = self._erase(lambda stored: owner.includes(Owner.in_name(stored.name)))
+        old_chunks = [stored for stored in erased.kept if _is_old_chunk(stored)]
+        if old_chunks:
             former_owner = Owner.of(model_id and _core.former_model_id(model_id), salt)
             mark = Key(former_owner.mark_name(), time.time_ns())
             self._ask(methodcaller("put_mark", mark), "write")
-        return freed, sum(old_sizes.values())
+        return erased.freed_bytes, sum(chunk.size for chunk in old_chunks)
 
     def prune(self, ttl_ns: int | None, size_limit: int | None = None) -> int:
         """Remove unfinished files, what has expired, and then the oldest beyond a size."""
@@ -134,6 +152,10 @@ class Contents:
                 if size_limit < 0:
                     expired_until = max(expired_until, chunk.last_used_ns or 0)
                     break
+        return self._erase_stale(expired_until).freed_bytes
+
+    def _erase_stale(self, expired_until: int) -> _Erased:
+        """Remove unfinished files, and the chunks that were last used at that time or before."""
 
         def is_stale(stored: Stored) -> bool:
             if not is_chunk(stored.name):

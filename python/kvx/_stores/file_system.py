@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from . import envelope
-from .backend import MARK_BYTES, Choice, Key, Stored, erase_by_name, missing_extra
+from .backend import MARK_BYTES, Choice, Key, Progress, Stored, erase_by_name, missing_extra
 from .names import NAME, version_of
 from .per_process import PerProcess
 
@@ -153,7 +153,7 @@ class FileSystem:
         listed = [Stored(posixpath.basename(file["name"]), file["size"], None) for file in files]
         return [x for x in listed if NAME.fullmatch(x.name) and version_of(x.name) == version]
 
-    def erase(self, is_chosen: Choice) -> Iterator[Stored | None]:
+    def erase(self, is_chosen: Choice) -> Iterator[Progress]:
         return erase_by_name(self, is_chosen)
 
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
-from .backend import MARK_BYTES, Choice, Key, Stored
+from .backend import MARK_BYTES, Choice, Key, Progress, Stored
 from .ledger import Ledger, locked_ledger
 from .names import NAME, UNFINISHED_NAME, is_mark, version_of
 
@@ -182,20 +182,22 @@ class Folder:
                 next_page_time = time.monotonic() + _SECONDS_FOR_A_PAGE
         yield page
 
-    def erase(self, is_chosen: Choice) -> Iterator[Stored | None]:
+    def erase(self, is_chosen: Choice) -> Iterator[Progress]:
         if not any(map(_exists, self._roots.values())):
             return
         os.makedirs(self._root, exist_ok=True)
         with locked_ledger(self._root) as ledger:
             total = 0
             for page in self.scan():
+                kept = []
                 for stored in page:
                     if is_chosen(stored):
                         self._remove_with_empty_folder(self._path(Key(stored.name)))
-                        yield stored
+                        yield Progress(removed=[stored])
                     else:
-                        total += stored.size
-                yield None
+                        kept.append(stored)
+                total += sum(stored.size for stored in kept)
+                yield Progress(kept=kept)
             ledger.write(total)
 
     def _remove_with_empty_folder(self, path: str) -> None:

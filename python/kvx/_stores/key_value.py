@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .backend import MARK_BYTES, Choice, Key, Stored, erase_by_name
+from .backend import MARK_BYTES, Choice, Key, Progress, Stored, erase_by_name
 from .key_value_client import SCANNED_AT_ONCE, Client, Command, checked
 from .key_value_order import ORDER, NewChunk, Order, note_use
 from .names import NAME, is_mark, version_of
@@ -119,6 +119,7 @@ class KeyValueServer:
             last_used_ns = now - max(idle - 1, 0) * 10**9 if is_known else None  # It may round up.
             yield Stored(key.name, 0 if _is_wrong_type(size) else checked(size), last_used_ns)
 
-    def erase(self, is_chosen: Choice) -> Iterator[Stored | None]:
+    def erase(self, is_chosen: Choice) -> Iterator[Progress]:
         yield from erase_by_name(self, is_chosen)
-        yield from self._order.remove(lambda name: is_chosen(Stored(_key(name).name, 0, None)))
+        for _ in self._order.remove(lambda name: is_chosen(Stored(_key(name).name, 0, None))):
+            yield Progress()

@@ -128,8 +128,7 @@ class PrefixStore:
             OSError: The store cannot be used.
         """
         with self._contents("entries") as contents:
-            self._drop_expired(contents)
-            return contents.entries()
+            return contents.entries(self._ttl_ns)
 
     def size(self) -> int:
         """Add up the store's chunks. With a ttl, this first removes those that have expired.
@@ -141,8 +140,7 @@ class PrefixStore:
             OSError: The store cannot be used.
         """
         with self._contents("size") as contents:
-            self._drop_expired(contents)
-            return sum(chunk.size for chunk in contents.chunks())
+            return sum(chunk.size for chunk in contents.chunks(self._ttl_ns))
 
     def delete(self, *, model_id: str | None = _ANY, salt: Salt = _ANY) -> int:
         """Remove the prefixes of a model, of a salt, or of both together. With neither, all go.
@@ -190,10 +188,6 @@ class PrefixStore:
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return freed
-
-    def _drop_expired(self, contents: Contents) -> None:
-        if self._ttl_ns is not None:
-            contents.prune(self._ttl_ns)
 
     @contextlib.contextmanager
     def _contents(self, operation: str) -> Iterator[Contents]:
