@@ -213,8 +213,7 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
         ids = _stored_ids("publish", sequence, tokens)
         origin.check_ids("publish", ids, len(sequence))
         model_cache = batch.model_cache
-        has_states = bool(model_cache.layout.other_states)
-        if has_states and len(ids) < len(sequence):
+        if model_cache.layout.other_states and len(ids) < len(sequence):
             message = (
                 f"No request can go on from these {len(ids)} tokens, as the model's recurrent "
                 f"states are of all {len(sequence)}. Publish all, or use a Pool."
@@ -223,15 +222,26 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
         # More ids than tokens are left for the sequence to refuse.
         if len(ids) <= len(sequence):
             ids = ids[: origin.shareable_count(min(len(ids), scope.max_tokens))]
-        stop = b""
-        if has_states and len(ids) == len(sequence):
-            stop = pack_stop(model_cache, sequence, self.dump_states(cache, 0))
-        sequence._publish(ids, scope.salt, [], stop)
+        sequence._publish(ids, scope.salt, [], self.stop_after(cache, batch, 0, len(ids)))
         if origin.prompt_end is not None:
             prompt = ids[: len(origin.prompt_end)]
             ends = choose_stops(model_cache, 0, scope.known, len(prompt))
             origin.prompt_end._publish(prompt, scope.salt, [*ends, len(prompt)], b"")
             batch.release_prompt_ends()
+
+    def stop_after(
+        self, cache: HostCacheT, batch: ModelBatch, row: int, count: int, ends_span: bool = False
+    ) -> bytes:
+        """The packed stop to publish with a row's first `count` tokens, or no bytes.
+
+        Recurrent states need a stop, and so does the end of an image or a sound. A stop can only
+        be made at the row's end.
+        """
+        sequence = batch.sequences[row]
+        is_needed = ends_span or batch.model_cache.layout.other_states
+        if not is_needed or count != len(sequence):
+            return b""
+        return pack_stop(batch.model_cache, sequence, self.dump_states(cache, row))
 
     def save(self, model: Any, cache: Any, path: Path, tokens: Any, metadata: Any) -> None:
         """Write a snapshot of a cache with one sequence."""

@@ -20,7 +20,7 @@ from .prefixes import PrefixScope
 from .rope import rescaling_length, rope_settings
 from .sharing import CacheT, LayoutT
 from .shift import UnshiftableError
-from .stops import Span, choose_stops, pack_stop
+from .stops import Span, choose_stops
 
 _FLOAT_FORMATS = {"float32", "float16", "bfloat16"}
 
@@ -135,18 +135,16 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
         return stats
 
     def publish(
-        self, memory: Memory, cache: Any, row: int, ids: Ids, salt: Salt, is_stop: bool = False
+        self, memory: Memory, cache: Any, row: int, ids: Ids, salt: Salt, ends_span: bool = False
     ) -> None:
         """Offer as many of these ids as one row holds, unless the model has changed meanwhile."""
         adapter = self.adapter
         if hash(adapter.reader.quick_state(self.model)) != memory.maker.quick_state:
             return
-        sequence = adapter.unwrap("generate", cache).sequences[row]
+        batch = adapter.unwrap("generate", cache)
+        sequence = batch.sequences[row]
         count = int(min(len(ids), len(sequence), memory.rescaling_length))
-        model_cache = memory.model_cache
-        stop = b""
-        if (is_stop or model_cache.layout.other_states) and count == len(sequence):
-            stop = pack_stop(model_cache, sequence, adapter.dump_states(cache, row))
+        stop = adapter.stop_after(cache, batch, row, count, ends_span)
         sequence._publish(ids[:count], salt, [count], stop)
 
     def empty_cache(self, memory: Memory) -> HostCacheT:
