@@ -116,6 +116,11 @@ def _device(name: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def after_dashes(remainder: list[str]) -> list[str]:
+    """The arguments for another program, without the `--` that argparse leaves before them."""
+    return remainder[1:] if remainder[:1] == ["--"] else remainder
+
+
 def add_count(parser: argparse.ArgumentParser, flag: str, default: int, meaning: str = "") -> None:
     text = f"{meaning} (default: {default})" if meaning else f"default: {default}"
     parser.add_argument(flag, type=count, default=default, metavar="N", help=text)
@@ -152,6 +157,10 @@ def add_precision(
         metavar="exact|fast",
         help=f"whether attention may round queries and weights (default: {default_text})",
     )
+
+
+def add_memory_limit(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--memory-limit", type=byte_count, metavar="SIZE", help=meaning)
 
 
 def add_dtype(parser: argparse.ArgumentParser, default: str | None, default_text: str) -> None:

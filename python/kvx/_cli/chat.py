@@ -31,12 +31,7 @@ def add_command(commands: Any) -> None:
         "--system", metavar="TEXT", help="instructions, which the model never loses"
     )
     arguments.add_format(parser)
-    parser.add_argument(
-        "--memory-limit",
-        type=arguments.byte_count,
-        metavar="SIZE",
-        help="the cache's, as in 200MiB. The window is chosen to fit",
-    )
+    arguments.add_memory_limit(parser, "the cache's, as in 200MiB. The window is chosen to fit")
     parser.add_argument(
         "--resume", metavar="FILE", help="go on from this file if it exists, and save to it"
     )

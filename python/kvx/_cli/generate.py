@@ -44,9 +44,7 @@ def add_command(commands: Any) -> None:
         metavar="FOLDER_OR_URL",
         help="reuse the start of a prompt from here, and keep this one there",
     )
-    parser.add_argument(
-        "--memory-limit", type=arguments.byte_count, metavar="SIZE", help="the cache's, as in 2GiB"
-    )
+    arguments.add_memory_limit(parser, "the cache's, as in 2GiB")
     parser.add_argument("--spill-dir", metavar="FOLDER", help="for a cache past its memory limit")
     arguments.add_device(parser, "cpu, but where MLX computes for --framework mlx")
     parser.set_defaults(run=run)

@@ -64,7 +64,7 @@ def start_watcher(folder: Path) -> int:
 
 
 def run(options: argparse.Namespace) -> None:
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    command = arguments.after_dashes(options.command)
     if not command or not command[0]:
         raise UserError("there is no program to run. Try: kvx run -- llama-server -m model.gguf")
     with as_user_errors(FileNotFoundError):

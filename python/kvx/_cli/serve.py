@@ -24,9 +24,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--format", type=arguments.formats, metavar="F", help="default: the model's dtype"
     )
-    parser.add_argument(
-        "--memory-limit", type=arguments.byte_count, metavar="SIZE", help="the pool's, as in 2GiB"
-    )
+    arguments.add_memory_limit(parser, "the pool's, as in 2GiB")
     parser.add_argument(
         "--prefix-store", metavar="FOLDER_OR_URL", help="keeps prefixes for other processes"
     )
@@ -35,8 +33,8 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    own = options.arguments[options.arguments[:1] == ["--"] :]
-    for argument in own:
+    server_arguments = arguments.after_dashes(options.arguments)
+    for argument in server_arguments:
         flag = argument.partition("=")[0]
         if flag in _REPLACED_FLAGS:
             raise UserError(
@@ -49,4 +47,4 @@ def run(options: argparse.Namespace) -> None:
         if options.prefix_store is not None:
             pool_options["prefix_store"] = PrefixStore(options.prefix_store)
         from ..mlx_lm._server import serve
-    serve(own, pool_options)
+    serve(server_arguments, pool_options)
