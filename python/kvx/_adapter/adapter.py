@@ -95,7 +95,10 @@ class Adapter(ABC, Generic[LayoutT, CacheT, HostCacheT]):
 
     @abstractmethod
     def restore_states(self, model: Any, cache: HostCacheT, states: bytes) -> None:
-        """Give those, or none, to a cache from `wrap`. Another host's raise ValueError."""
+        """Give a cache from `wrap` the result of `dump_states`, which may be empty.
+
+        It raises ValueError for the states of another host.
+        """
 
     @abstractmethod
     def probe_keys(self, operation: str, model: Any, layout: LayoutT) -> list[shift.Keys]:

@@ -156,7 +156,7 @@ class ModelBatch(ABC):
                 self._record_pass(rows, new=k.shape[2])
 
     def _follow_positions(self, rows: int, new: int) -> None:
-        """Look where the model puts its new tokens, which matters to sinks."""
+        """Warn if the new tokens are further from the sinks than the model was trained for."""
         self._warn_of_far_sinks(max(self.lengths(0), default=0) + new - 1)
 
     def _warn_of_far_sinks(self, distance: int) -> None:
@@ -185,7 +185,10 @@ class ModelBatch(ABC):
         self.origins = recorded or self.origins
 
     def _with_prompt_end(self, origin: Origin, row: int, held: int) -> Origin:
-        """An answer would make the windows free the prompt's tokens before they are published."""
+        """The origin, with a fork of the row if this pass starts at the end of its prompt.
+
+        The fork keeps the prompt's windows for `publish`. The answer would free them otherwise.
+        """
         if origin.scope is None or origin.prompt_end is not None or held == origin.reused:
             return origin
         # mlx-lm feeds a prompt's last token on its own.
@@ -194,7 +197,7 @@ class ModelBatch(ABC):
         return origin._replace(prompt_end=self.fork_rows([row])[0])
 
     def with_room(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        """Take a step at once. If the cache is full, the windows kept for `publish` go first."""
+        """Call `step`. If the cache is full, give up the windows kept for `publish`, and retry."""
         try:
             return step(*arguments)
         except CacheFullError:

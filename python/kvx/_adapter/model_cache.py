@@ -57,7 +57,7 @@ class ModelCache:
             self.padding_conflicts.append("leave out sink_tokens")
         if exact_first:
             self.padding_conflicts.append(f"pass exact_tokens=(0, {exact_last})")
-        # The sketch finds the first tokens by the mask.
+        # The sketch has no such conflict, as it finds a row's first tokens through the mask.
         if self.is_sparse and not is_sketch(self.cache._shared.sparse):
             self.padding_conflicts.append("leave out sparse")
 
@@ -68,7 +68,7 @@ class ModelCache:
 
     @functools.cached_property
     def formats(self) -> set[str]:
-        """Those of all layers' keys and values."""
+        """The names of the formats that any layer's keys or values have."""
         identity = dict(_core.identity(self.cache._native))
         return {name for side in ("key", "value") for name in identity[f"{side}_format"].split(",")}
 

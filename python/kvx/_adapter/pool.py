@@ -53,7 +53,8 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
         layout = adapter.layout("Pool", self.model)
         adapter.check_store_suits("Pool", layout, options)
         shift = self._shift(layout)
-        if former is None:  # This checks the options.
+        if former is None:
+            # This cache is thrown away. It makes a bad option fail before the weights are hashed.
             adapter.make_cache(layout, {"model_id": "unknown"} | options | shift)
         maker = adapter.maker(self.model, options)
         has_changed = former is not None and not _is_same_model(former.maker, maker)
@@ -65,10 +66,10 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
             warnings.warn(message, RuntimeWarning, stacklevel=4)
             options = self._options = options | {"prefix_store": None}
 
-        model_cache = former and former.model_cache
+        model_cache = None if former is None else former.model_cache
         if (
             has_changed
-            or not model_cache
+            or model_cache is None
             or model_cache.layout != layout
             or model_cache.has_lost_tokens()
         ):
@@ -83,7 +84,7 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
         return Memory(model_cache, maker, limit, reason)
 
     def _shift(self, layout: LayoutT) -> Options:
-        """That option for the model as it is now. By default, sinks shift if they can."""
+        """The `shift` option for the model as it is now. By default, sinks shift if they can."""
         options = self._options
         has_sinks = options.get("window") is not None and bool(options.get("sink_tokens"))
         is_default = options.get("shift") is None
@@ -98,7 +99,7 @@ class SharedPool(Generic[LayoutT, CacheT, HostCacheT]):
             raise
 
     def _places_images_on_a_grid(self) -> bool:
-        """The positions of such an image's tokens do not rise, which a shift refuses."""
+        """Whether images get positions on a grid. Those do not rise, so a shift refuses them."""
         reader = self.adapter.reader
         has_images = hasattr(reader.config(self.model), "vision_config")
         return has_images and "mrope_section" in rope_settings(reader.settings(self.model))
@@ -170,7 +171,7 @@ def _is_same_model(former: Maker, now: Maker) -> bool:
 
 
 def warn_of_no_reuse(reason: str, stacklevel: int = 3) -> None:
-    """For the caller of a pool's `generate`."""
+    """Warn the caller of a pool's `generate`. `reason` is a clause that can follow "because"."""
     warnings.warn(f"kvx reuses nothing here, because {reason}.", RuntimeWarning, stacklevel)
 
 
@@ -179,7 +180,7 @@ class Request:
 
     Attributes:
         cache: The host's cache for the prompt alone.
-        held: The prompt's tokens that it has.
+        held: How many of the prompt's tokens that cache holds.
         prompt: The ids that the prompt is filed under. They also stand for its images.
     """
 

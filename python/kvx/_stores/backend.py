@@ -59,7 +59,7 @@ class Backend(Protocol):
         """Read chunks, with None for an absent one. One longer than `max_bytes` may be cut off."""
 
     def peek(self, key: Key, max_bytes: int) -> Iterator[Chunk | None]:
-        """Like `get` for one chunk, but it is no use."""
+        """Like `get` for one chunk, but it does not count as a use of the chunk."""
 
     def put(self, chunks: list[tuple[Key, bytes]]) -> Iterator[None]:
         """Write chunks, in place of any that have the same keys."""
@@ -70,7 +70,7 @@ class Backend(Protocol):
     def delete(self, keys: list[Key]) -> Iterator[None]: ...
 
     def scan(self) -> Iterator[list[Stored]]:
-        """List all that is kvx's, in both formats, a page at a time. That is no use."""
+        """List all that is kvx's, in both formats, a page at a time. It renews no chunk."""
 
     def erase(self, is_chosen: Choice) -> Iterator[Progress]:
         """List the store once, as `scan` does, and remove what is chosen."""

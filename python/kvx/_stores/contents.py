@@ -16,7 +16,7 @@ from .backend import Backend, Choice, Key, Progress, Stored
 from .failure import Access
 from .names import Owner, is_chunk, is_mark, owner_part, version_of
 
-# So many chunks of a model may be damaged or gone before its id is given as unknown.
+# A model's id is read from a chunk's header. If this many are damaged or gone, it is unknown.
 _TRIES_FOR_MODEL_ID = 8
 
 
@@ -51,7 +51,7 @@ def _is_old_chunk(stored: Stored) -> bool:
 
 
 def _distinct(listed: Iterable[Stored]) -> list[Stored]:
-    """A server may list a key twice."""
+    """Each name once, as a server may list a key twice."""
     return list({stored.name: stored for stored in listed}.values())
 
 

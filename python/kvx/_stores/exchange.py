@@ -211,7 +211,8 @@ class Exchange:
         self, tokens: Array, salt: bytes, frames: bytes, lacking: list[ChunkId], keys: PrefixKeys
     ) -> list[Access]:
         key_of = keys.of_chunks(frames)
-        # Asking about deleted chunks must not renew them. Where it cannot, a miss skips the marks.
+        # If asking about chunks renews them, the marks are read first, so that deleted chunks still
+        # age. Otherwise they are read only after a hit, which saves a request for each miss.
         asking_renews = self._store._backend.evicts_by_use
         if asking_renews and self._was_deleted(keys):
             return ["find"]

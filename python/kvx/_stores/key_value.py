@@ -28,7 +28,10 @@ def _is_wrong_type(reply: Any) -> bool:
 
 
 def _without_touching(commands: list[Command]) -> list[Command]:
-    """A server before 7.2 refuses the first and the last, and then takes each command for a use."""
+    """Wrap commands so that the server does not count them as uses of their keys.
+
+    A server before 7.2 refuses the two CLIENT commands, and counts the uses anyway.
+    """
     return [("CLIENT", "NO-TOUCH", "ON"), *commands, ("CLIENT", "NO-TOUCH", "OFF")]
 
 
@@ -114,9 +117,11 @@ class KeyValueServer:
         for key, idle, size in zip(keys, replies[::2], replies[1::2], strict=True):
             if idle is None:  # It has gone meanwhile.
                 continue
-            # A server that evicts by frequency keeps no times, and an old one that of a listing.
+            # A server that evicts by frequency keeps no idle times. One without NO-TOUCH has only
+            # the time since the latest listing.
             is_known = not isinstance(idle, Exception) and not isinstance(untouched, Exception)
-            last_used_ns = now - max(idle - 1, 0) * 10**9 if is_known else None  # It may round up.
+            # The server may have rounded the idle seconds up.
+            last_used_ns = now - max(idle - 1, 0) * 10**9 if is_known else None
             yield Stored(key.name, 0 if _is_wrong_type(size) else checked(size), last_used_ns)
 
     def erase(self, is_chosen: Choice) -> Iterator[Progress]:

@@ -83,7 +83,10 @@ class Client:
         return self.send_to(self._cluster.get(), commands)
 
     def send_to(self, server: Any, commands: Iterable[Command]) -> list[Any]:
-        """The same for one of `servers`. The client would raise with a chunk's bytes."""
+        """Like `send`, but to one of `servers`.
+
+        Errors are returned, because those that the client raises quote a chunk's bytes.
+        """
         with self._free_connections.get():
             pipeline = server.pipeline(transaction=False)
             for command in commands:
@@ -102,7 +105,7 @@ class Client:
         return [cluster.get_valkey_connection(node) for node in cluster.get_primaries()]
 
     def all_servers(self) -> list[Any]:
-        """The same, but sure to be complete and current."""
+        """Like `servers`, but it first asks whether there is a cluster, and for its nodes."""
         if not self._is_cluster:
             (info,) = self.send_to(self._server, [("INFO", "cluster")])
             self._is_cluster = bool(checked(info).get("cluster_enabled"))

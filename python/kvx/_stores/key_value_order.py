@@ -30,7 +30,10 @@ class NewChunk(NamedTuple):
 
 
 def note_use(recencies: dict[bytes, int], *, adds: bool = False) -> Command:
-    """A score is in microseconds, which a double holds exactly."""
+    """The command that renews chunks in the order. With `adds`, it also enters new ones.
+
+    A score is in microseconds, which a double holds exactly.
+    """
     members = [x for name, recency in recencies.items() for x in (recency // 1000, name)]
     return ("ZADD", ORDER, *members) if adds else ("ZADD", ORDER, "XX", *members)
 
@@ -82,7 +85,7 @@ class Order:
         return any(seconds is not None and seconds >= own_idle for seconds in idle)
 
     def remove(self, is_chosen: Callable[[bytes], bool]) -> Iterator[None]:
-        """The order still has the names of chunks that the server has evicted."""
+        """Take the chosen names out of the order, even those of chunks that the server evicted."""
         cursor = None
         while cursor != 0:
             (reply,) = self._client.send([("ZSCAN", ORDER, cursor or 0, "COUNT", SCANNED_AT_ONCE)])

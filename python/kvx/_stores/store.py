@@ -191,7 +191,7 @@ class PrefixStore:
 
     @contextlib.contextmanager
     def _contents(self, operation: str) -> Iterator[Contents]:
-        """Unlike a match, these calls must not pass over a failure."""
+        """Lend the store's contents. A failure raises OSError, where a match would only warn."""
         patience = _LISTING_TIMEOUTS if isinstance(self._backend, FileSystem) else 1
 
         def ask(request: Callable[[Backend], Iterable[_T]], access: Access) -> list[_T]:

@@ -35,7 +35,10 @@ def _image_spans(tokens: list[int]) -> list[Span]:
 
 
 class PooledPromptCache(LRUPromptCache):  # type: ignore[misc]
-    """For a model that cannot share prefixes, or has a draft model, it is mlx-lm's own list."""
+    """The server's list of prompt caches, served from a pool.
+
+    For a model that cannot share prefixes, or has a draft model, it acts as mlx-lm's own list.
+    """
 
     def __init__(self, options: Options) -> None:
         super().__init__()
@@ -43,7 +46,7 @@ class PooledPromptCache(LRUPromptCache):  # type: ignore[misc]
         self._pool: SharedPool[Any, Any, Any] | None = None
 
     def use_model(self, model: Any, draft_model: Any) -> None:
-        """Comes when the server has loaded a model, or with None when it drops that."""
+        """Make a pool for the model that the server has loaded. None drops the pool."""
         self._pool = None
         if model is None:
             return
@@ -73,13 +76,13 @@ class PooledPromptCache(LRUPromptCache):  # type: ignore[misc]
             super().insert_cache(model, tokens, prompt_cache, **kind)
             return
         memory = self._pool.memory()
-        is_pools = ADAPTER.unwrap("publish", prompt_cache).model_cache is memory.model_cache
-        if is_pools and not self._pool.why_unshared(memory, len(tokens)):
+        is_in_pool = ADAPTER.unwrap("publish", prompt_cache).model_cache is memory.model_cache
+        if is_in_pool and not self._pool.why_unshared(memory, len(tokens)):
             self._pool.publish(memory, prompt_cache, 0, np.array(tokens), None)
 
 
 class _Generator(server.ResponseGenerator):  # type: ignore[misc]
-    """Outlives a full pool. mlx-lm's own thread ends at any error in a batch."""
+    """Fails the running requests when the pool is full, and goes on. mlx-lm's own would end."""
 
     def __init__(self, *arguments: Any) -> None:
         self._taken: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -113,7 +116,8 @@ def _reporting_a_full_pool(handle_completion: Any) -> Any:
             if handler.stream:
                 body = f"data: {body}\n\n"
             else:
-                handler._headers_buffer.clear()  # They say that all is well, but are not sent yet.
+                # The buffered headers report a success, but have not been sent yet.
+                handler._headers_buffer.clear()
                 handler._set_completion_headers(HTTPStatus.SERVICE_UNAVAILABLE)
                 handler.end_headers()
             handler.wfile.write(body.encode())

@@ -13,7 +13,7 @@ from .._adapter.model_cache import ModelCache
 
 # With fewer tokens, the products are too small for the matrix instructions to matter.
 _LEAST_TOKENS = 64
-# kvx has no kernels for these, and torch has.
+# torch has kernels that use these instructions, and kvx has none.
 _INSTRUCTIONS = {torch.bfloat16: ("amx_bf16", "avx512_bf16"), torch.float16: ("amx_fp16",)}
 _is_allowed = ContextVar("is_allowed", default=True)
 

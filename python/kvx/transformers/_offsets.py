@@ -30,7 +30,7 @@ def offset_of(model: Any) -> torch.Tensor | None:
 
 
 def _key(model: Any, ids: Ids, salt: Salt) -> bytes | None:
-    """An offset holds from the last of the images on, for which the salt stands."""
+    """An offset's name: the ids up to the last image, and the salt, which names the images."""
     images = placeholder_columns(model.config, torch.tensor(ids)[None])
     if not images:
         return None

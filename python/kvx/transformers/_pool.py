@@ -22,7 +22,7 @@ from ._implementation import choose_fusing_implementation
 from ._request import GenerateCall, unwrapped
 from ._states import join_states, read_states, write_states
 
-# No prompt starts with this id, so `generate` takes nothing from a cache that is said to.
+# No prompt starts with this id. `generate` thus reuses nothing of a row whose origin has it.
 _NO_ID = -2
 
 
@@ -159,10 +159,9 @@ class Pool:
 
 
 def _autocast_mark(device_type: str) -> bytes:
-    """Keys that were made under autocast are not those that the model makes without it."""
-    if not torch.amp.is_autocast_available(device_type) or not torch.is_autocast_enabled(
-        device_type
-    ):
+    """What the salt gains under autocast, where the model makes other keys than without it."""
+    is_available = torch.amp.is_autocast_available(device_type)
+    if not is_available or not torch.is_autocast_enabled(device_type):
         return b""
     return SALT_SEPARATOR + f"autocast to {torch.get_autocast_dtype(device_type)}".encode()
 

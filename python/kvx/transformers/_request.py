@@ -99,9 +99,9 @@ class GenerateCall:
     def longest_first_pass(self) -> float:
         """How far the pass that ends the prompt may reach. Drafts are a part of it."""
         columns = self.ids.shape[1]
-        return (
-            columns + (self.setting("max_new_tokens") or math.inf) if self.has_drafts else columns
-        )
+        if not self.has_drafts:
+            return columns
+        return columns + (self.setting("max_new_tokens") or math.inf)
 
     @property
     def repeats(self) -> int:
@@ -137,7 +137,7 @@ class GenerateCall:
         return self._read_prompts()
 
     def _attention_mask(self) -> torch.Tensor:
-        """Without one, transformers hides the padding id, unless that also ends a text."""
+        """The call's mask, or transformers' default, which hides a padding id that ends no text."""
         mask: torch.Tensor | None = self.keywords.get("attention_mask")
         if mask is not None:
             return mask
@@ -223,7 +223,7 @@ class GenerateCall:
         return hasattr(self.model.base_model, "rope_deltas") and self._takes_positions
 
     def keywords_for_the_rest(self) -> dict[str, Any]:
-        """Those for `generate` once the cache holds all images."""
+        """The keywords for the model's `generate`, once the cache holds all images."""
         keywords = {name: x for name, x in self.keywords.items() if name not in self._media}
         keywords["attention_mask"] = self._mask
         # Such a model would add the offset that the images of its latest request have left.

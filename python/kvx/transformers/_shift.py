@@ -49,7 +49,8 @@ def probe_keys(operation: str, model: Any, layout: ModelLayout) -> list[shift.Ke
     check_config(operation, model.config)
     embeddings = model.get_input_embeddings()
     token = len(embeddings.weight) // 2
-    token += token == getattr(embeddings, "padding_idx", None)
+    if token == getattr(embeddings, "padding_idx", None):
+        token += 1  # The padding's embedding may be all zeros.
     positions = torch.tensor(shift.PROBED_POSITIONS, device=model.device)[:, None]
     cache = DynamicCache(config=model.config)
     takes_old_name = "past_key_values" in inspect.signature(model.forward).parameters
