@@ -19,8 +19,10 @@ PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 MODULES = ["ops", "transformers", "mlx_lm", "jax", "llama_cpp", "cuda", "metal"]
 INTRODUCTION = """# Reference
 
-Every public name of the Python package, from its docstrings. `help(kvx.Sequence.attend)` shows the same text,
-and [the Python API](api.md) is the overview. The examples assume `import kvx` and `import numpy as np`.
+Every public name of the Python package, from its docstrings. `help(kvx.Sequence.attend)` shows the
+same text, and [the Python API](api.md) is the overview. The examples assume `import kvx` and
+`import numpy as np`.
+
 `scripts/write_reference.py` writes this page, so edit the docstrings instead.
 """
 # The compiled module's names are documented in its stub.
@@ -106,4 +108,6 @@ if __name__ == "__main__":
     elif sys.argv[1:] != ["--check"]:
         sys.exit(__doc__)
     elif PAGE.read_text("utf-8") != reference():
-        sys.exit("docs/reference.md is out of date. Run: .venv/bin/python scripts/write_reference.py")
+        sys.exit(
+            "docs/reference.md is out of date. Run: .venv/bin/python scripts/write_reference.py"
+        )

@@ -11,7 +11,7 @@ from ._frameworks import attention_results, converter
 from ._queue import Queue, native_queue
 from ._sequence import Sequence, Shared, StepOptions
 from ._sparse import Sparse, native_override
-from ._tracing import graph_input, is_tracing, refuse_in_export, torch_handle
+from ._tracing import graph_input, is_tracing, leave_graph, torch_handle
 from ._typing import Indices, OutT, Tensor, TensorT
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Batch:
     @property
     def _native(self) -> _core.Batch:
         """What the calls that are no operators of torch's work on."""
-        refuse_in_export()
+        leave_graph()
         return self._target
 
     def append(

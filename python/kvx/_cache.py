@@ -16,7 +16,7 @@ from ._sequence import Sequence, Shared
 from ._sparse import Sparse
 from ._stores.exchange import Exchange
 from ._stores.store import PrefixStore
-from ._tracing import refuse_in_export
+from ._tracing import leave_graph
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,7 +245,7 @@ class Cache:
     @property
     def _native(self) -> _core.Cache:
         """What the calls that are no operators of torch's work on."""
-        refuse_in_export()
+        leave_graph()
         return self._target
 
     @property

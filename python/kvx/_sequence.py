@@ -15,7 +15,7 @@ from ._frameworks import attention_results, converter, float_type, from_dlpack
 from ._queue import Queue, native_queue
 from ._sparse import Sparse, native_override
 from ._stores.exchange import Exchange
-from ._tracing import graph_input, is_tracing, refuse_in_export, torch_handle
+from ._tracing import graph_input, is_tracing, leave_graph, torch_handle
 from ._typing import Indices, OutT, Tensor, TensorT
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class Sequence:
     @property
     def _native(self) -> _core.Sequence:
         """What the calls that are no operators of torch's work on."""
-        refuse_in_export()
+        leave_graph()
         return self._target
 
     # Steps.

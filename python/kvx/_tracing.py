@@ -39,9 +39,16 @@ def refuse_in_export() -> None:
     """torch.export would run a call that is no operator just once, and leave it out."""
     if is_tracing() and is_exporting():
         raise RuntimeError(
-            "torch.export can record only attend, append, truncate, the lengths and kvx.ops, with "
-            "torch's tensors and no queue. Make this call outside the exported function."
+            "torch.export can record only attend, append, truncate, length, position and kvx.ops, "
+            "with torch's tensors and no queue. Make this call outside the exported function."
         )
+
+
+def leave_graph() -> None:
+    """Starts a call that is no operator. torch.compile would mangle its call of the bindings."""
+    if is_tracing():
+        refuse_in_export()
+        sys.modules["torch._dynamo"].skip_frame()
 
 
 def untraced(function: _FunctionT) -> _FunctionT:

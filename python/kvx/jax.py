@@ -6,7 +6,8 @@ A compiled function has no side effects that JAX can order, so a sequence goes t
 
 from __future__ import annotations
 
-import contextlib as _contextlib
+import os as _os
+import warnings as _warnings
 import weakref as _weakref
 from typing import Any as _Any
 
@@ -25,6 +26,7 @@ _HANDLE = _jax.ShapeDtypeStruct((2,), _np.uint32)
 _NUMBER_OPTIONS = ("scale", "softcap", "alibi")
 _TENSOR_OPTIONS = ("mask", "positions", "sink_logits")
 
+_importing_process = _os.getpid()
 _with_handles: _weakref.WeakSet[_Sequence | _Batch] = _weakref.WeakSet()
 
 for _name, _handler in _core.xla_handlers().items():
@@ -32,9 +34,15 @@ for _name, _handler in _core.xla_handlers().items():
 
 
 def _wait_for_jax() -> None:
-    # The results of a program that has failed raise its error.
-    with _contextlib.suppress(_jax.errors.JaxRuntimeError, ValueError):
+    if _os.getpid() != _importing_process:  # A forked child lacks the threads to wait for.
+        return
+    try:
         _jax.effects_barrier()
+    except (_jax.errors.JaxRuntimeError, ValueError) as error:
+        # The step's results raise this too, but nothing may ever read them.
+        _warnings.warn(
+            f"An earlier step of JAX's has failed: {error}", RuntimeWarning, stacklevel=3
+        )
 
 
 def handle(seq: _Sequence | _Batch) -> _Tensor:

@@ -157,6 +157,7 @@ def test_an_element_acts_as_its_number(device):
     assert (int(array[1]), float(array[1]), "abcd"[array[1]], array[1].item()) == (3, 3.0, "d", 3)
     assert array[1] == 3 and array[1] != 2 and not array[0] and list(array) == [0, 3]
     assert 3 in array and 4 not in array
+    assert {*array, *array} == {0, 3} and max(array) == 3 and f"{array[1]:02d}" == "03"
 
 
 def test_what_the_first_release_allowed_still_holds():
@@ -212,10 +213,12 @@ def test_stored_tokens_stay_read_only_through_views():
         (lambda a: a.item(), ValueError, "size 1"),
         (lambda a: len(a[0, 0]), TypeError, "no length"),
         (lambda a: float(a), TypeError, "is no number"),
+        (lambda a: a[a == 1], TypeError, "numpy.asarray"),
         (lambda a: a + 1, TypeError, "unsupported operand"),
         (lambda a: a.astype("q8_0"), TypeError, "astype: dtype is 'q8_0'. Choose one of bool"),
         (lambda a: a.astype(object), TypeError, "Choose one of"),
         (lambda _: kvx.asarray(["a"]), TypeError, "numbers in lists"),
+        (lambda _: kvx.asarray([300], "int8"), OverflowError, "300"),
         (lambda _: kvx.asarray(None), TypeError, "x is None"),
         (lambda _: kvx.zeros((2, -1)), ValueError, "no size can be negative"),
         (lambda _: kvx.zeros(2.0), TypeError, "must be an integer"),

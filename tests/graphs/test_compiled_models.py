@@ -171,9 +171,9 @@ def test_an_exported_step_grows_the_cache(name, strict):
 
     file = io.BytesIO()
     torch.export.save(program, file)
-    step = torch.export.load(file).module()
+    steps = [x.module() for x in (torch.export.load(file), program.run_decompositions())]
     expected = model(TOKENS[:, :20], use_cache=False).logits
     for position in [*range(5, 20), 18, 19]:
         caches[0].crop(position - caches[0].get_seq_length())
-        assert_close(step(TOKENS[:, [position]]), expected[:, [position]])
+        assert_close(steps[position % 2](TOKENS[:, [position]]), expected[:, [position]])
     assert caches[0].dense_fallbacks == 0

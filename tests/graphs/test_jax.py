@@ -13,6 +13,14 @@ jax = pytest.importorskip("jax")
 jnp = jax.numpy
 # JAX raises either, by how it has dispatched the call.
 RUN_ERRORS = jax.errors.JaxRuntimeError, ValueError
+pytestmark = pytest.mark.filterwarnings("ignore:An earlier step")
+
+
+@pytest.fixture(autouse=True)
+def _forget_failed_steps():
+    """JAX would raise their errors again as the process ends."""
+    yield
+    jax._src.dispatch.runtime_tokens.clear()
 
 
 def normal(seed, *shape):
@@ -158,6 +166,14 @@ def test_paged_attention_in_a_scan(dtype, row, options):
     for index, length in enumerate(lengths):
         expected = kvx.ops.paged_attention(*arguments, length, **options)
         assert_equal(tuple(x[index] for x in results), expected)
+
+
+def test_a_failed_step_that_nothing_reads_gives_a_warning():
+    seq = kvx.Cache(1, 2, 32, memory_limit=4096).sequence()
+    seq.append(0, *normal(0, 2, 16, 2, 32))
+    jax.jit(slow_step)(kvx.jax.handle(seq))
+    with pytest.warns(RuntimeWarning, match="earlier step .* memory_limit"):
+        assert len(seq) == 16
 
 
 def test_a_stale_handle_raises():

@@ -278,15 +278,42 @@ def test_other_calls_break_the_graph_and_work():
     def calls(seq, batch, q):
         with kvx.Queue() as queue:
             queued = seq.attend(0, q * 2, k=KV, v=KV, queue=queue)
-        seq.accept(3, [0, 2])
+        seq.accept(3, torch.tensor([0, 2]))
+        seq.keep(torch.arange(1, 42))
+        seq.write(0, 0, KV * 2, KV)
         fork = seq.fork()
         keys, _ = fork.read(0, like=q)
         array = kvx.from_dlpack(q + 1)
         from_array = torch.from_dlpack(fork.attend(0, array[1:]))
-        batch.reorder([1, 0])
+        batch.reorder(torch.tensor([1, 0]))
         return queued, keys + len(fork), from_array, seq.attend(0, q) * seq.position
 
     assert_equal(torch.compile(calls, backend="eager")(*filled(), Q), calls(*filled(), Q))
+
+
+@pytest.mark.parametrize("kind", [float, np.float64, torch.tensor])
+def test_numbers_may_vary_and_may_be_numpys_or_torchs(kind):
+    def step(seq, layer, scale, kept, pool):
+        seq.truncate(kept)
+        return seq.attend(layer, Q, **STEP, scale=scale), paged(pool, scale=scale, window=kept)
+
+    whole = {float: int, np.float64: np.int64}.get(kind, kind)
+    eager, traced, function = filled()[0], filled()[0], compiled(step)
+    for count in range(2, 14):
+        arguments = whole(0), kind(1 / count), whole(40 - count), pools()["floats"]
+        assert_equal(function(traced, *arguments), step(eager, *arguments))
+    assert count_graphs() <= 2
+
+
+def test_a_decomposed_program_reads_each_position_afresh():
+    seq, _ = filled()
+    program = torch.export.export(Function(lambda x: x + seq.position), (torch.zeros(1),))
+    step = program.run_decompositions().module()
+    for length in 30, 20:
+        seq.truncate(length)
+        assert step(torch.zeros(1)) == length
+    with pytest.raises(RuntimeError, match=r"Use seq\.length"):
+        exported(lambda x: x + len(seq), torch.zeros(1))
 
 
 def test_errors_are_those_of_an_eager_call():

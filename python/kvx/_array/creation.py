@@ -10,13 +10,13 @@ import numpy as np
 
 from .. import _core, _options
 from .._core import Array
-from .._frameworks import from_dlpack
+from .._frameworks import EXTENSION_CODES, from_dlpack
 from .._tracing import untraced
 from .dtypes import dlpack_type, parse_dtype
 from .host import from_values, values_of
 
 
-def _as_array(x: Any) -> Array:
+def _as_array(x: Any, dtype: str | None) -> Array:
     if isinstance(x, Array):
         return x
     if hasattr(x, "__dlpack__") or type(x).__name__ == "PyCapsule":
@@ -24,7 +24,8 @@ def _as_array(x: Any) -> Array:
     values = np.asarray(x)
     if values.dtype.kind in "OSUMm":
         raise TypeError(f"asarray: x is {brief(x)} but must be a tensor, or numbers in lists.")
-    return from_dlpack(values)
+    # Straight from Python's numbers, numpy refuses one that the dtype cannot hold.
+    return from_dlpack(values if dtype in (None, *EXTENSION_CODES) else np.asarray(x, dtype))
 
 
 @untraced
@@ -48,10 +49,10 @@ def asarray(x: Any, dtype: Any = None, device: str | None = None) -> Array:
         >>> kvx.asarray([[1, 2], [3, 4]], dtype="bfloat16")[:, 1]
         kvx.Array([2., 4.], dtype=bfloat16, device=cpu)
     """
-    array = _as_array(x)
-    name = array.dtype if dtype is None else parse_dtype("asarray", dtype)
+    name = None if dtype is None else parse_dtype("asarray", dtype)
+    array = _as_array(x, name)
     device = array.device if device is None else device
-    if name == array.dtype:
+    if name is None or name == array.dtype:
         return array.to(device)
     return from_values(values_of(array), name, device)
 

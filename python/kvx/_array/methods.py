@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from .._frameworks import to_numpy
 from .._tracing import untraced
 from . import pickles, views
 from .creation import asarray
-from .dtypes import decode, encode, parse_dtype
+from .dtypes import decode, parse_dtype
 from .host import bits_of, from_bits, from_values, values_of
 
 
@@ -43,7 +44,9 @@ def _scatter(array: Array, index: tuple[Any, ...], bits: Any) -> None:
 
 def _value_of_scalar(array: Array) -> Any:
     if array.shape:
-        raise TypeError(f"An array of shape {array.shape} is no number. Index it, or call item().")
+        raise TypeError(
+            f"An array of shape {array.shape} is no number. Index it, or give it to numpy.asarray."
+        )
     return array.item()
 
 
@@ -133,8 +136,7 @@ class ArrayMethods:
     def __setitem__(self: Any, index: Any, value: Any) -> None:
         if not _core.is_writable(self):
             raise ValueError("This array is read-only. Write to its copy() instead.")
-        given = asarray(value)
-        bits = bits_of(given) if given.dtype == self.dtype else encode(values_of(given), self.dtype)
+        bits = bits_of(asarray(value, self.dtype))
         view = views.sliced(self, _entries(index))
         target, rest = (self, _numpy_index(index)) if view is None else (view, (...,))
         if _core.is_addressable(target):
@@ -245,10 +247,29 @@ class ArrayMethods:
         return _options.integer("the value", _value_of_scalar(self), "Array")
 
     def __eq__(self: Any, other: Any) -> Any:
-        return NotImplemented if self.shape else self.item() == other
+        # A plain False would make `array[array == 1]` pick nothing, without a word.
+        if self.shape and not isinstance(other, Number):
+            return NotImplemented
+        return _value_of_scalar(self) == other
 
-    def __hash__(self) -> int:
-        return id(self)
+    def __lt__(self: Any, other: Any) -> Any:
+        return _value_of_scalar(self) < other
+
+    def __le__(self: Any, other: Any) -> Any:
+        return _value_of_scalar(self) <= other
+
+    def __gt__(self: Any, other: Any) -> Any:
+        return _value_of_scalar(self) > other
+
+    def __ge__(self: Any, other: Any) -> Any:
+        return _value_of_scalar(self) >= other
+
+    def __hash__(self: Any) -> int:
+        is_number = not self.shape and self == self  # NaN is none.
+        return hash(self.item()) if is_number else id(self)
+
+    def __format__(self: Any, spec: str) -> str:
+        return format(_value_of_scalar(self), spec) if spec else str(self)
 
     def __contains__(self: Any, value: Any) -> bool:
         return values_of(asarray(value)) in values_of(self)

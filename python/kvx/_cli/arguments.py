@@ -175,7 +175,10 @@ def add_dtype(parser: argparse.ArgumentParser, default: str | None, default_text
 
 def add_device(parser: argparse.ArgumentParser, default_text: str) -> None:
     parser.add_argument(
-        "--device", type=_device, metavar="D", help=f"cpu, cuda, cuda:N or metal (default: {default_text})"
+        "--device",
+        type=_device,
+        metavar="D",
+        help=f"cpu, cuda, cuda:N or metal (default: {default_text})",
     )
 
 

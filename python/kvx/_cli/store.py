@@ -35,14 +35,21 @@ def add_command(commands: Any) -> None:
     listing = add_action("ls", _list, "Show what each model has under each salt.")
     removal = add_action("rm", _remove, "Remove the prefixes of a model, of a salt, or of both.")
     for action in listing, removal:
-        action.add_argument("--model-id", "--model", metavar="ID", help="as ls shows it")
+        action.add_argument("--model-id", metavar="ID", help="as ls shows it")
         action.add_argument("--salt", metavar="TEXT", help='"" stands for no salt')
     whole = removal.add_mutually_exclusive_group()
-    whole.add_argument("--format-1", action="store_true", help="what kvx 0.1.0 stored, which names no model or salt")
+    whole.add_argument(
+        "--format-1",
+        action="store_true",
+        help="what kvx 0.1.0 stored, which names no model or salt",
+    )
     whole.add_argument("--all", action="store_true", help="everything")
     pruning = add_action("prune", _prune, "Remove unfinished files, and prefixes that are too old.")
     pruning.add_argument(
-        "--ttl", "--older-than", type=_duration, metavar="TIME", help="remove prefixes that were not used for this long, such as 30d"
+        "--ttl",
+        type=_duration,
+        metavar="TIME",
+        help="remove prefixes that were not used for this long, such as 30d",
     )
     pruning.add_argument(
         "--size-limit",

@@ -98,7 +98,8 @@ class Exchange:
             warning = reporter.note_failure(failure)
         # A filter may turn this into an error, which out here has no failure attached to it.
         if warning is not None:
-            warnings.warn(warning, RuntimeWarning, stacklevel=4)  # the caller of match or publish
+            # The fifth frame is the caller of match or publish.
+            warnings.warn(warning, RuntimeWarning, stacklevel=5)
 
     def _batches(self, chunks: list[ChunkId]) -> Iterator[list[ChunkId]]:
         batch: list[ChunkId] = []

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .._tracing import is_exporting, real_tensor, refuse_in_export
 
@@ -26,12 +27,14 @@ def returns_nothing(*_: Any, **__: Any) -> None:
     """The fake kernel of an operator that has no result."""
 
 
-def define(name: str, signature: str, kernel: Kernel, fake: Kernel = returns_nothing) -> Any:
+def define(
+    name: str, signature: str, kernel: Kernel, fake: Kernel = returns_nothing, *tags: Any
+) -> Any:
     """Make `torch.ops.kvx.<name>`, where the name may end with a dot and an overload.
 
     No argument should have a default. torch passes such by keyword, at about a microsecond each.
     """
-    _LIBRARY.define(name + signature, tags=_TAGS)  # type: ignore[no-untyped-call]
+    _LIBRARY.define(name + signature, tags=(*_TAGS, *tags))  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"kvx::{name}", fake, lib=_LIBRARY)
     packet, _, overload = name.partition(".")
@@ -54,7 +57,10 @@ class CacheOperator:
             lambda _, *values: kernel(*values),
             lambda _, *values: fake(*values),
         )
-        self._exported = define(f"{name}.exported", f"({arguments}) -> {result}", kernel, fake)
+        # The handle is a constant there. Without this tag, torch would compute the result once.
+        varies = torch.Tag.nondeterministic_seeded
+        signature = f"({arguments}) -> {result}"
+        self._exported = define(f"{name}.exported", signature, kernel, fake, varies)
         _register_effectful_op(self._exported, _EffectType.ORDERED)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -102,6 +108,27 @@ def index_tensor(indices: Any) -> Any:
     return torch.as_tensor(indices, device="cpu")
 
 
+def integer(value: Any) -> Any:
+    """An integer that may come as a tensor, as numpy's do under torch.compile."""
+    if value is None or isinstance(value, (int, torch.SymInt)):
+        return value
+    return value.item() if hasattr(value, "item") else value
+
+
+def are_constants(*values: Any) -> bool:
+    """Whether each value is None, or a number of Python's that is the same in every call."""
+    return all(x is None or (isinstance(x, (int, float)) and has_static_value(x)) for x in values)
+
+
+def split_number(value: Any) -> tuple[float | None, torch.Tensor | None]:
+    """A number as a constant or, if it may differ between calls, as a tensor."""
+    if are_constants(value):
+        return value, None
+    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+        return None, torch.zeros((), dtype=torch.float64, device="cpu") + value
+    return None, torch.as_tensor(value, device="cpu").detach()
+
+
 def deliver(operation: str, result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     """The result, or `out` once that holds it."""
     if out is None:
@@ -124,7 +151,10 @@ def new_lse(q: torch.Tensor) -> torch.Tensor:
     return q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
-@torch.compiler.disable(reason="kvx records only calls with torch's tensors and no queue")  # type: ignore[untyped-decorator,no-untyped-call]
+_REASON = "kvx records only calls with torch's tensors, no queue, and a constant softcap and alibi"
+
+
+@torch.compiler.disable(reason=_REASON)  # type: ignore[untyped-decorator,no-untyped-call]
 def outside_graph(function: Kernel, *arguments: Any, **options: Any) -> Any:
     """Make a call that no operator stands for. This breaks the graph."""
     refuse_in_export()

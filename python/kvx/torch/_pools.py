@@ -10,15 +10,18 @@ from .. import ops
 from .._pool_options import value_dim_of_pool
 from ._operators import (
     Kernel,
+    are_constants,
     are_tensors,
     define,
     deliver,
     detached,
     index_tensor,
+    integer,
     new_lse,
     new_output,
     outside_graph,
     returns_nothing,
+    split_number,
 )
 
 _FORMATS = "str? format, str? key_format, str? value_format"
@@ -26,7 +29,7 @@ _PAGED_ARGUMENTS = (
     "Tensor q, Tensor k_pool, Tensor v_pool, Tensor block_table, Tensor lengths, "
     "Tensor? key_scale, Tensor? value_scale, SymInt? window, SymInt sink_tokens, bool causal, "
     "float? scale, Tensor? mask, Tensor? positions, float? softcap, Tensor? sink_logits, "
-    f"float? alibi, {_FORMATS}, str precision, ScalarType? out_dtype"
+    f"float? alibi, {_FORMATS}, str precision, ScalarType? out_dtype, Tensor? varying_scale"
 )
 _DRAFT_INDICES = ("rewinds", "slot_remap", "batch_slots", "block_table")
 
@@ -63,7 +66,9 @@ def _paged_output(q: torch.Tensor, v_pool: torch.Tensor, out_dtype: Any, **optio
     return new_output(q, dim, out_dtype)
 
 
-def _run_paged_attention(out_dtype: Any, **arguments: Any) -> Any:
+def _run_paged_attention(out_dtype: Any, varying_scale: Any, **arguments: Any) -> Any:
+    if varying_scale is not None:
+        arguments["scale"] = varying_scale
     if out_dtype is not None:
         arguments["out"] = _paged_output(out_dtype=out_dtype, **arguments)
     return ops.paged_attention(**arguments)
@@ -156,16 +161,20 @@ def accept_drafts(pools: Any, *indices: Any, **options: Any) -> None:
         outside_graph(ops.accept_drafts, pools, *indices, **options)
         return
     options |= {name: index_tensor(options[name]) for name in _DRAFT_INDICES}
+    options["rewind"] = integer(options["rewind"])
     _accept_drafts([detached(pool) for pool in pools], *map(index_tensor, indices), **options)
 
 
 def paged_attention(q: Any, k_pool: Any, v_pool: Any, *indices: Any, **options: Any) -> Any:
     tensors = q, k_pool, v_pool
-    if not are_tensors(*tensors, options["mask"], options["sink_logits"], options["out"]):
+    is_direct = are_tensors(*tensors, options["mask"], options["sink_logits"], options["out"])
+    if not is_direct or not are_constants(options["softcap"], options["alibi"]):
         return outside_graph(ops.paged_attention, *tensors, *indices, **options)
     out, return_lse = options.pop("out"), options.pop("return_lse")
     options |= {name: detached(options[name]) for name in ("mask", "sink_logits")}
     options |= {name: _scale_tensor(options[name]) for name in ("key_scale", "value_scale")}
+    options |= {name: integer(options[name]) for name in ("window", "sink_tokens")}
+    options["scale"], options["varying_scale"] = split_number(options["scale"])
     options["positions"] = index_tensor(options["positions"])
     options["out_dtype"] = None if out is None else out.dtype
     operator = _paged_attention_with_lse if return_lse else _paged_attention

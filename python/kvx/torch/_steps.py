@@ -14,14 +14,17 @@ from .._handles import owner_of
 from .._sparse import Sparse, checked
 from ._operators import (
     CacheOperator,
+    are_constants,
     are_tensors,
     count_operator,
     deliver,
     detached,
     index_tensor,
+    integer,
     new_lse,
     new_output,
     outside_graph,
+    split_number,
 )
 
 # Each argument costs time in every call, so the usual ones have an operator of their own.
@@ -32,7 +35,7 @@ _USUAL_ARGUMENTS = (
 _ALL_ARGUMENTS = (
     f"{_USUAL_ARGUMENTS}, ScalarType? out_dtype, Tensor? mask, Tensor? counts, Tensor? positions, "
     "float? softcap, float? alibi, Tensor? sink_logits, str? sparse, Tensor? blocks, "
-    "bool importance"
+    "Tensor? varying_scale, bool importance"
 )
 
 
@@ -74,6 +77,7 @@ def _run_attend(
     sink_logits: torch.Tensor | None,
     sparse: str | None,
     blocks: torch.Tensor | None,
+    varying_scale: Any,
     importance: bool,
     *,
     return_lse: bool = False,
@@ -87,7 +91,7 @@ def _run_attend(
         q,
         k=k,
         v=v,
-        scale=scale,
+        scale=scale if varying_scale is None else varying_scale,
         causal=causal,
         mask=mask,
         positions=positions,
@@ -136,13 +140,13 @@ _append = CacheOperator(
     "()",
     _run_append,
 )
-truncate = CacheOperator(
+_truncate = CacheOperator(
     "truncate",
     "Tensor handle, SymInt n",
     "()",
     lambda handle, n: owner_of("truncate", int(handle)).truncate(n),
 )
-length = count_operator("length", "Tensor handle, SymInt? layer", _run_length)
+_length = count_operator("length", "Tensor handle, SymInt? layer", _run_length)
 position = count_operator(
     "position", "Tensor handle", lambda handle: owner_of("position", int(handle)).position
 )
@@ -175,20 +179,37 @@ def _value_dim(owner: Any, layer: int, q: torch.Tensor, v: torch.Tensor | None) 
     return int(dims[layer]) if 0 <= layer < len(dims) else q.shape[-1]
 
 
+def truncate(handle: torch.Tensor, n: Any) -> None:
+    _truncate(handle, integer(n))
+
+
+def length(handle: torch.Tensor, layer: Any) -> int:
+    """The tokens of one layer or, for None, the result of `len`."""
+    if layer is None and not torch.compiler.is_dynamo_compiling():
+        raise RuntimeError(
+            "torch.export cannot record len(seq). Use seq.length(0) or seq.position."
+        )
+    return _length(handle, integer(layer))
+
+
 def append(owner: Any, layer: int, k: Any, v: Any, **options: Any) -> None:
     """`append` of a sequence or a batch."""
     if options["queue"] is not None or not are_tensors(k, v):
         outside_graph(owner.append, layer, k, v, **options)
         return
-    _append(owner._handle, layer, detached(k), detached(v), index_tensor(options.get("counts")))
+    counts = index_tensor(options.get("counts"))
+    _append(owner._handle, integer(layer), detached(k), detached(v), counts)
 
 
 def attend(owner: Any, layer: int, q: Any, **options: Any) -> Any:
     """`attend` of a sequence or a batch, with every one of its options."""
     k, v, out = options["k"], options["v"], options["out"]
     mask, sink_logits = options["mask"], options["sink_logits"]
-    if options["queue"] is not None or not are_tensors(q, k, v, out, mask, sink_logits):
+    is_direct = options["queue"] is None and are_tensors(q, k, v, out, mask, sink_logits)
+    if not is_direct or not are_constants(options["softcap"], options["alibi"]):
         return outside_graph(owner.attend, layer, q, **options)
+    layer = integer(layer)
+    scale, varying_scale = split_number(options["scale"])
     usual = (
         owner._handle,
         layer,
@@ -196,7 +217,7 @@ def attend(owner: Any, layer: int, q: Any, **options: Any) -> Any:
         _value_dim(owner, layer, q, v),
         detached(k),
         detached(v),
-        options["scale"],
+        scale,
         options["causal"],
     )
     further = (
@@ -209,6 +230,7 @@ def attend(owner: Any, layer: int, q: Any, **options: Any) -> Any:
         detached(sink_logits),
         _sparse_text(options["sparse"]),
         index_tensor(options.get("blocks")),
+        varying_scale,
     )
     if options["return_lse"]:
         result, lse = _attend_with_lse(*usual, *further, options["importance"])
