@@ -55,13 +55,14 @@ def measure_calls() -> None:
 
     q = torch.randn(1, 8, 64)
     compiled = torch.compile(step, fullgraph=True, dynamic=False)
+    alone = torch.compile(lambda q: step(q, 1), fullgraph=True)
     empty = torch.compile(lambda q: q + tokens[0, 0], fullgraph=True)
     assert torch.equal(compiled(q, LAYERS), step(q, LAYERS))
     calls = {
         "eager": lambda: step(q, LAYERS),
         "compiled": lambda: compiled(q, LAYERS),
         "eager alone": lambda: step(q, 1),
-        "compiled alone": lambda: compiled(q, 1),
+        "compiled alone": lambda: alone(q),
         "empty": lambda: empty(q),
     }
     micros = {name: 1e6 * x for name, x in interleaved(calls, 2000).items()}

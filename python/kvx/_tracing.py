@@ -68,7 +68,7 @@ def untraced(function: _FunctionT) -> _FunctionT:
 
 def graph_input(getter: Callable[[Any], Any]) -> Any:
     """A property that torch.compile reads for each call of a graph, and does not trace."""
-    return property(_core.opaque_getter(getter))
+    return property(_core.opaque_getter(untraced(getter)))
 
 
 def real_tensor(values: Any) -> Any:

@@ -76,6 +76,38 @@ def test_generate_with_a_compiled_forward(name, implementation, padded):
     assert count_graphs() <= 3
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_decoding_layer_is_one_operator(mode):
+    model, calls = tiny("llama"), []
+
+    def backend(graph, _):
+        calls.extend(str(x.target) for x in graph.graph.nodes if "kvx." in str(x.target))
+        return graph
+
+    with mode():
+        compiled(lambda ids, cache: model(ids, cache=cache), backend)(TOKENS[:, :1], filled(model))
+    assert calls == ["kvx.model_step.default"] * 2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("between", [lambda k: k.add_(1), lambda _: torch._dynamo.graph_break()])
+def test_an_update_stores_its_own_tokens_whatever_comes_before_the_attention(between, mode):
+    def step(cache, x):
+        outs = []
+        for layer in range(2):
+            k = x * 2
+            keys, values = cache.update(k, k, layer)
+            between(k)
+            outs.append(torch.nn.functional.scaled_dot_product_attention(x, keys, values))
+        return outs
+
+    with mode():
+        eager, traced = (filled(tiny("llama")) for _ in range(2))
+        x = torch.ones(1, 2, 1, 32) / 4
+        assert_close(torch.compile(step, backend="aot_eager")(traced, x), step(eager, x))
+    assert (traced.get_seq_length(1), traced.dense_fallbacks) == (6, 0)
+
+
 def test_autograd_may_be_on_until_a_backward_pass():
     model = built("llama")
     step = compiled(lambda ids, cache: model(ids, cache=cache).logits)

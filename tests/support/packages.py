@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from support.paths import ROOT
 from support.programs import run
@@ -37,3 +38,18 @@ def check_installation(source, folder):
     # The loader would complain of a plug-in that it cannot load.
     done = subprocess.run([command, "run", "--", "true"], capture_output=True, text=True)
     assert done.returncode == 0 and done.stderr.startswith("kvx was not used")
+    check_plugins(next(folder.glob("venv/lib/*/site-packages")))
+
+
+def check_plugins(site):
+    """Runs real nodes of ggml and of ONNX Runtime against float64, on the installed plug-ins."""
+    env = os.environ | {"PYTHONPATH": str(site)}
+    source = "import kvx; print(kvx.get_plugin('ggml'), kvx.get_plugin('onnxruntime'), sep='\\n')"
+    paths = run(sys.executable, "-c", source, env=env).splitlines()
+    assert [Path(path).is_relative_to(site) for path in paths] == [True, True]
+    tests = (
+        "tests/hosts/test_ggml_nodes.py::test_a_node",
+        "tests/hosts/test_onnxruntime_gqa.py::test_each_feature_in_each_kind_of_step",
+        "tests/hosts/test_llama_cpp.py::test_ggmls_own_variable_loads_the_plugin",
+    )
+    run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, env=env, cwd=ROOT)

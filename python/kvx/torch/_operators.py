@@ -125,7 +125,8 @@ def split_number(value: Any) -> tuple[float | None, torch.Tensor | None]:
     if are_constants(value):
         return value, None
     if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-        return None, torch.zeros((), dtype=torch.float64, device="cpu") + value
+        zero: Any = torch.zeros((), dtype=torch.float64, device="cpu")
+        return None, zero + value
     return None, torch.as_tensor(value, device="cpu").detach()
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._dynamo.comptime import comptime
 
 from .. import _core
 from .._adapter.view import VALUES
@@ -18,6 +19,7 @@ from .._tracing import is_exporting
 from ..torch._operators import CacheOperator, count_operator, define, detached, new_output
 from ._attention import dense_attention
 from ._batch import TorchBatch
+from ._fusion import join_with_update, note_update
 from ._gradients import refuse_backward, refuse_gradient
 from ._graph_inputs import ANY_EDIT, LENGTH_OFFSET
 from ._reshape import store_tokens
@@ -47,35 +49,34 @@ def _view_of(handle: torch.Tensor, layer: int, end: int, new: int) -> TorchView:
 
 
 def _run_update(handle: torch.Tensor, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
-    batch = owner_of("update", handle.tolist()[0])
-    # The first layer's update also starts the batch, and checks it.
-    if layer and batch.is_plain and k.is_cpu:
-        try:
-            batch.distinct._target.append(layer, k, v, None, None)
-        except (ValueError, _core.CacheFullError):
-            pass  # Nothing has changed, and `store_tokens` may know a way out.
-        else:
-            batch.layer_lengths[layer] += k.shape[1]
-            return
-    store_tokens(batch, layer, k.transpose(1, 2), v.transpose(1, 2))
+    store_tokens(_batch_of(handle), layer, k.transpose(1, 2), v.transpose(1, 2))
 
 
 def _run_step(
-    handle: torch.Tensor,
-    layer: int,
-    end: int,
-    q: torch.Tensor,
-    value_dim: int,
-    mask: Any,
-    scale: Any,
+    handle: Any, layer: int, end: int, q: Any, value_dim: int, mask: Any, scale: Any, k: Any, v: Any
 ) -> Any:
-    """The attention of one new token, where the model's mask need not stand for its window."""
+    """The attention of one new token, which it first stores if it is given.
+
+    The model's mask must not stand for a window.
+    """
     number, edit_count = handle.tolist()
     batch = owner_of("update", number)
-    is_current = edit_count in (batch.edit_count, ANY_EDIT) and batch.layer_lengths[layer] == end
-    if is_current and end > 1 and batch.is_plain and q.is_cpu:
+    lengths = batch.layer_lengths
+    is_next = lengths[layer] == (end if k is None else end - 1) and end > 1
+    is_current = is_next and edit_count in (batch.edit_count, ANY_EDIT)
+    # The first layer's update also checks the batch, and records the pass.
+    if is_current and (layer or k is None) and batch.is_plain and q.is_cpu:
         attend = batch.distinct._target.attend
-        return _to_torch(attend(layer, q, None, None, causal=False, scale=scale, mask=mask)[0])
+        try:
+            out, _ = attend(layer, q, None, None, k=k, v=v, causal=False, scale=scale, mask=mask)
+        except (ValueError, _core.CacheFullError):
+            pass  # Nothing has changed, and the general code may know a way out.
+        else:
+            lengths[layer] = end
+            return _to_torch(out)
+    if k is not None:
+        _run_update(handle, layer, k, v)
+        return _run_step(handle, layer, end, q, value_dim, mask, scale, None, None)
     return _run_attend(handle, layer, end, 1, q, value_dim, mask, False, scale, None, None)
 
 
@@ -128,7 +129,8 @@ _attend = CacheOperator(
 )
 _step = CacheOperator(
     "model_step",
-    "Tensor handle, int layer, SymInt end, Tensor q, SymInt value_dim, Tensor? mask, float? scale",
+    "Tensor handle, int layer, SymInt end, Tensor q, SymInt value_dim, Tensor? mask, float? scale, "
+    "Tensor? k, Tensor? v",
     "Tensor",
     _run_step,
     lambda handle, layer, end, q, value_dim, *_: new_output(q, value_dim, None),
@@ -212,7 +214,8 @@ class TracedView:
         if has_plain_scores and has_plain_mask and self.new == 1 and q.shape[1] == 1:
             if mask is not None:  # kvx would align a narrower mask with the last token.
                 mask = mask.expand(-1, -1, -1, self.end)
-            out = _step(self.handle, self.layer, self.end, q, value_dim, mask, scale)
+            out = _step(self.handle, self.layer, self.end, q, value_dim, mask, scale, None, None)
+            comptime(join_with_update)
         else:
             view = self.handle, self.layer, self.end, self.new
             out = _attend(*view, q, value_dim, mask, causal, scale, softcap, detached(sink_logits))
@@ -222,6 +225,7 @@ class TracedView:
 def update(batch: TorchBatch, layer: int, k: torch.Tensor, v: torch.Tensor) -> TracedView:
     """Store new tokens, and return the view that ends with them."""
     _update(_handle(batch), layer, detached(k).transpose(1, 2), detached(v).transpose(1, 2))
+    comptime(note_update)
     new = k.shape[2]
     if not is_exporting():
         inputs = batch.graph_inputs

@@ -66,16 +66,29 @@ class Placeholder(torch.Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        handler = _HANDLERS.get(func)
-        if handler is not None:
-            result = handler(*args, **kwargs)
-            if result is not None:
-                return result
-        if func in _METADATA_FUNCTIONS:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
-        return _run_on_dense_copies(func, args, kwargs)
+        return _call(func, args, kwargs or {})
+
+
+def _is_being_inspected() -> bool:
+    """Whether torch.compile is describing a real placeholder, such as its strides, for a guard."""
+    return not is_tracing() and torch._guards.CompileContext.try_get() is not None
+
+
+def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a torch function of which some arguments are placeholders."""
+    handler = _HANDLERS.get(func)
+    if handler is not None:
+        result = handler(*args, **kwargs)
+        if result is not None:
+            return result
+    if func in _METADATA_FUNCTIONS or _is_being_inspected():
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+    return _run_on_dense_copies(func, args, kwargs)
+
+
+# After a graph break, torch.compile may meet the placeholders of an eager `update`.
+_call_untraced = torch.compiler.disable(_call)  # type: ignore[no-untyped-call]
 
 
 class _EagerPlaceholder(Placeholder):
@@ -88,6 +101,12 @@ class _EagerPlaceholder(Placeholder):
     def shape(self) -> torch.Size:  # type: ignore[override]
         """Models ask for the shape often, and a property costs no __torch_function__ call."""
         return self.sizes
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _call_untraced(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
