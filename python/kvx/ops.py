@@ -86,8 +86,9 @@ def store(
         )
         return
     key_format, value_format = _pool_options.pool_formats("store", format, key_format, value_format)
-    key_scale = _pool_options.written_scale("key_scale", key_scale)
-    value_scale = _pool_options.written_scale("value_scale", value_scale)
+    if key_scale is not None or value_scale is not None:
+        key_scale = _pool_options.written_scale("key_scale", key_scale)
+        value_scale = _pool_options.written_scale("value_scale", value_scale)
     _core.store(k, v, k_pool, v_pool, slots, key_format, value_format, key_scale, value_scale)
 
 
