@@ -24,9 +24,11 @@ def through_gpu(function, device):
             if name in _INDICES and moves_indices and x is not None:
                 with contextlib.suppress(ValueError):
                     x = np.asarray(x, None if len(x) else np.int64)
-            stays = (name in _INDICES and not moves_indices) or (
-                name.endswith("_scale") and np.asarray(x).dtype != np.float32
-            )
+            # kvx converts scales that are not float32 on the host, unless a store must write them.
+            is_converted = name.endswith("_scale") and np.asarray(x).dtype != np.float32
+            if is_converted and function.__name__ == "store":
+                is_converted = np.ndim(x) < 2
+            stays = is_converted or (name in _INDICES and not moves_indices)
             sent[name] = x if stays else to_gpu(x, device)
         # Otherwise most ops on Metal would run on the CPU, in the same memory.
         with kvx.metal.no_wait():
