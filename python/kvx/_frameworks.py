@@ -48,7 +48,7 @@ def from_dlpack(x: object) -> Array:
         ((2, 3), 'float16', 'cpu')
     """
     array = _core.take_array("from_dlpack", "x", x)
-    if _is_capsule(x):
+    if is_capsule(x):
         _core.set_is_copy(array, False)  # whatever a capsule holds, it now lives on as the array
     return array
 
@@ -65,7 +65,7 @@ def _framework(kind: Any) -> str:
     return ""
 
 
-def _is_capsule(x: object) -> bool:
+def is_capsule(x: object) -> bool:
     return type(x).__name__ == "PyCapsule"
 
 
@@ -77,7 +77,7 @@ def is_called_by_jax() -> bool:
 
 def to_array(operation: str, name: str, x: Any, *, avoid_copy: bool = False) -> Array:
     """Wrap any tensor. The bindings call this for all but plain numpy arrays and torch tensors."""
-    if _is_capsule(x):
+    if is_capsule(x):
         return _core.from_capsule(x, False, False)
     if not hasattr(x, "__dlpack__"):
         raise TypeError(

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _core, _options
 from .._core import Array
-from .._frameworks import EXTENSION_CODES, from_dlpack
+from .._frameworks import EXTENSION_CODES, from_dlpack, is_capsule
 from .._tracing import untraced
 from .dtypes import dlpack_type, parse_dtype
 from .host import from_values, values_of
@@ -19,7 +19,7 @@ from .host import from_values, values_of
 def _as_array(x: Any, dtype: str | None) -> Array:
     if isinstance(x, Array):
         return x
-    if hasattr(x, "__dlpack__") or type(x).__name__ == "PyCapsule":
+    if hasattr(x, "__dlpack__") or is_capsule(x):
         return from_dlpack(x)
     values = np.asarray(x)
     if values.dtype.kind in "OSUMm":
